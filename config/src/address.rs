@@ -1,0 +1,86 @@
+//! The values of settings that are more than a number or a word.
+
+use std::fmt;
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::str::FromStr;
+
+use abreast_record::NodeId;
+
+/// A host name or IP address, and a port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub host: String,
+    pub port: u16,
+}
+
+impl Address {
+    pub fn with_port(&self, port: u16) -> Address {
+        Address { host: self.host.clone(), port }
+    }
+
+    /// Blocks on the system's resolver. Prefers IPv4, so that `localhost` means the same on every machine.
+    pub fn resolve(&self) -> std::io::Result<SocketAddr> {
+        let found = (self.host.as_str(), self.port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
+        found.ok_or_else(|| std::io::ErrorKind::NotFound.into())
+    }
+}
+
+impl FromStr for Address {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Address, ()> {
+        let (host, port) = text.trim().rsplit_once(':').ok_or(())?;
+        let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+            Some(inner) => inner.parse::<Ipv6Addr>().is_ok().then_some(inner),
+            None => host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte)).then_some(host),
+        };
+        let host = host.filter(|host| (1..=253).contains(&host.len())).ok_or(())?;
+        Ok(Address { host: host.to_owned(), port: port.parse().ok().filter(|&port| port > 0).ok_or(())? })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.host.contains(':') {
+            write!(f, "[{}]:{}", self.host, self.port)
+        } else {
+            write!(f, "{}:{}", self.host, self.port)
+        }
+    }
+}
+
+/// A controller voter and the address of its controller listener.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Voter {
+    pub node: NodeId,
+    pub address: Address,
+}
+
+impl FromStr for Voter {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Voter, ()> {
+        let (node, address) = text.trim().split_once('@').ok_or(())?;
+        Ok(Voter { node: NodeId(node.parse().map_err(drop)?), address: address.parse()? })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Roles {
+    /// Holds partitions.
+    pub broker: bool,
+    /// Votes in the controller quorum.
+    pub controller: bool,
+}
+
+impl FromStr for Roles {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Roles, ()> {
+        text.split(',').try_fold(Roles { broker: false, controller: false }, |roles, role| match role.trim() {
+            "broker" => Ok(Roles { broker: true, ..roles }),
+            "controller" => Ok(Roles { controller: true, ..roles }),
+            _ => Err(()),
+        })
+    }
+}

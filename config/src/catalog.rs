@@ -1,0 +1,164 @@
+//! Every setting: its name, type, default, range and explanation.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use abreast_record::{ClusterId, NodeId};
+
+use crate::setting::Kind::{Limit, Number, OneOf, Switch, Text};
+use crate::setting::Value;
+use crate::{Address, ConfigError, Overrides, Roles, Setting, Voter};
+
+const ANY: i64 = i64::MAX;
+const INT: i64 = i32::MAX as i64;
+const DAY: i64 = 86_400_000;
+
+macro_rules! settings {
+    ($(#[$doc:meta])* $struct:ident {$(
+        $(#[doc = $text:literal])+
+        $field:ident: $type:ty = $name:literal $(or $cluster_name:literal)?, $kind:expr $(, default $default:literal)?;
+    )*}) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub struct $struct {
+            $($(#[doc = $text])+ pub $field: $type,)*
+        }
+
+        impl $struct {
+            pub const ALL: &[Setting] = &[$(Setting {
+                name: $name,
+                cluster_name: [$($cluster_name,)? $name][0],
+                default: [$(Some($default),)? None][0],
+                explanation: concat!($($text),+).trim_ascii(),
+                kind: $kind,
+                parses: |text| <$type as Value>::parse(text).is_some(),
+            }),*];
+
+            pub(crate) fn read(layers: &[&Overrides]) -> Result<$struct, ConfigError> {
+                let mut all = Self::ALL.iter();
+                Ok($struct { $($field: all.next().expect("there is a setting for each field").typed(layers)?,)* })
+            }
+        }
+    };
+}
+
+settings! {
+    /// What one node reads from its file at start.
+    NodeSettings {
+        /// This node's number, unique in the cluster.
+        node_id: NodeId = "node.id", Number(0, INT);
+        /// The cluster that this node belongs to.
+        cluster_id: ClusterId = "cluster.id", Text("16 hexadecimal digits");
+        /// A broker holds partitions, and a controller votes in the metadata quorum.
+        roles: Roles = "process.roles", Text("broker, controller, or both with a comma"), default "broker,controller";
+        /// The data directory. Relative paths in the file start from the file's own directory.
+        data_directory: PathBuf = "log.dirs", Text("one path"), default "data";
+        /// A file to write the process id to.
+        pid_file: Option<PathBuf> = "pid.file", Text("a path");
+        /// Where clients reach this node, over UDP. The first shard listens here.
+        listener: Address = "listeners", Text("HOST:PORT"), default "127.0.0.1:9092";
+        /// The address that clients and other nodes are told to use. Unset, it is `listeners`.
+        advertised: Option<Address> = "advertised.listeners", Text("HOST:PORT");
+        /// The controller voters, of which there are 1, 3 or 5. Each voter listens on the port given for it here.
+        voters: Vec<Voter> = "controller.quorum.voters", Text("ID@HOST:PORT, separated by commas");
+        /// Threads that hold partitions. Unset, it is the number of cores.
+        shards: Option<usize> = "num.shards", Number(1, 256);
+        /// The UDP port of the second shard; further shards count up from it. Unset, it is 100 above the port of
+        /// `listeners`.
+        shard_port: Option<u16> = "shard.port.base", Number(1, 65_535);
+        /// Replicas of a partition are spread across racks.
+        rack: Option<String> = "broker.rack", Text("a name of up to 255 bytes");
+        /// The certificate of the cluster's own authority, in PEM.
+        authority: PathBuf = "ssl.ca.location", Text("a path"), default "ca.pem";
+        /// This node's certificate, in PEM.
+        certificate: PathBuf = "ssl.certificate.location", Text("a path"), default "node.pem";
+        /// This node's private key, in PEM.
+        key: PathBuf = "ssl.key.location", Text("a path"), default "node.key";
+        /// Clients are not authenticated, so a node listens beyond loopback only if this is set.
+        allow_anonymous: bool = "allow.anonymous", Switch, default "false";
+        /// Whether to use io_uring where the kernel allows it. Otherwise disk I/O goes through blocking threads.
+        io_uring: bool = "io.uring.enable", Switch, default "true";
+        /// Memory for the newest batches of the partitions that this node leads, shared out among the shards.
+        tail_cache_bytes: usize = "log.tail.cache.bytes", Number(0, ANY), default "33554432";
+        /// A follower in the controller quorum calls an election after one to two times this long without a leader.
+        election_timeout: Duration = "controller.quorum.election.timeout.ms", Number(50, 60_000), default "300";
+    }
+}
+
+settings! {
+    /// What the controller holds for the whole cluster.
+    ClusterSettings {
+        /// Partitions of a topic that is created without a number.
+        partitions: u32 = "num.partitions", Number(1, 10_000), default "1";
+        /// Replication factor of a topic that is created without one.
+        replication_factor: u32 = "default.replication.factor", Number(1, 32), default "1";
+        /// How often a node reports to the controller.
+        heartbeat_interval: Duration = "broker.heartbeat.interval.ms", Number(10, 60_000), default "100";
+        /// A node that is silent for this long is fenced: it leaves every ISR and leads nothing. It must be at least
+        /// twice the heartbeat interval.
+        session_timeout: Duration = "broker.session.timeout.ms", Number(100, DAY), default "700";
+        /// A follower that has not caught up, or not been heard from, for this long leaves the ISR.
+        lag_limit: Duration = "replica.lag.time.max.ms", Number(100, INT), default "30000";
+        /// Whether leadership goes back to each partition's first replica once it is in sync.
+        rebalance_leaders: bool = "auto.leader.rebalance.enable", Switch, default "true";
+        /// How often that is done.
+        rebalance_seconds: u64 = "leader.imbalance.check.interval.seconds", Number(1, INT), default "300";
+        /// How often retention is applied.
+        retention_interval: Duration = "log.retention.check.interval.ms", Number(100, INT), default "300000";
+    }
+}
+
+settings! {
+    /// What applies to one topic. Each falls back to a cluster-wide default.
+    TopicSettings {
+        /// With fewer replicas in sync, `acks=all` writes fail and the high watermark stands still. A topic's value
+        /// cannot exceed its replication factor; the cluster's is capped at it.
+        min_in_sync: u32 = "min.insync.replicas", Number(1, INT), default "1";
+        /// Whether a replica that may lack committed records can lead when no complete one is alive.
+        unclean_election: bool = "unclean.leader.election.enable", Switch, default "false";
+        /// Sync once this many records are unsynced. With 1, a record is on disk on every in-sync replica before
+        /// it is acked.
+        flush_records: u64 = "flush.messages" or "log.flush.interval.messages", Number(1, ANY), default "9223372036854775807";
+        /// Sync records this long after they are written. Anything above a second counts as a second.
+        flush_interval: Duration = "flush.ms" or "log.flush.interval.ms", Number(0, ANY), default "9223372036854775807";
+        /// The largest batch that is accepted, after compression.
+        max_batch_bytes: usize = "max.message.bytes" or "message.max.bytes", Number(0, 33_554_432), default "1048588";
+        /// What becomes of old records.
+        cleanup: String = "cleanup.policy" or "log.cleanup.policy", OneOf(&["delete"]), default "delete";
+        /// A segment is deleted once its newest record is this old. -1 keeps it.
+        retention_age: Option<Duration> = "retention.ms" or "log.retention.ms", Limit(0, ANY), default "604800000";
+        /// The oldest segment is deleted while the partition would hold this much without it. -1 sets no limit.
+        retention_bytes: Option<u64> = "retention.bytes" or "log.retention.bytes", Limit(0, ANY), default "-1";
+        /// A new segment is begun at this size.
+        segment_bytes: u64 = "segment.bytes" or "log.segment.bytes", Number(16_384, INT), default "1073741824";
+        /// A new segment is begun once the last one is this old.
+        segment_age: Duration = "segment.ms" or "log.roll.ms", Number(1, ANY), default "604800000";
+        /// The least distance between two entries of a segment's index.
+        index_interval_bytes: u64 = "index.interval.bytes" or "log.index.interval.bytes", Number(0, 16_777_216), default "4096";
+    }
+}
+
+impl ClusterSettings {
+    /// The first layer that sets a value wins.
+    pub fn resolve(layers: &[&Overrides]) -> ClusterSettings {
+        ClusterSettings::read(layers).expect("every cluster setting has a default")
+    }
+
+    pub fn check(&self) -> Result<(), ConfigError> {
+        if self.session_timeout >= 2 * self.heartbeat_interval {
+            return Ok(());
+        }
+        Err(ConfigError::Conflict(format!(
+            "broker.session.timeout.ms ({}) must be at least twice broker.heartbeat.interval.ms ({})",
+            self.session_timeout.as_millis(),
+            self.heartbeat_interval.as_millis(),
+        )))
+    }
+}
+
+impl TopicSettings {
+    /// The first layer that sets a value wins.
+    pub fn resolve(layers: &[&Overrides]) -> TopicSettings {
+        TopicSettings::read(layers).expect("every topic setting has a default")
+    }
+}

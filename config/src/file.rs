@@ -1,0 +1,115 @@
+//! A node's TOML file. `a.b = 1`, `"a.b" = "1"`, and `b = 1` under `[a]` all mean the same.
+
+use std::io::Read;
+use std::path::Path;
+
+use crate::{ClusterSettings, ConfigError, NodeSettings, Overrides, Scope};
+
+const MAX_FILE_LEN: u64 = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeConfig {
+    pub node: NodeSettings,
+    /// The cluster settings that the file gives. They take effect while this node is the active controller.
+    pub cluster: Overrides,
+}
+
+impl NodeConfig {
+    pub fn load(path: &Path) -> Result<NodeConfig, ConfigError> {
+        let (node, cluster) = NodeConfig::load_overrides(path)?;
+        NodeConfig::from_overrides(&node, cluster, path.parent().unwrap_or(Path::new("")))
+            .map_err(|error| ConfigError::File { path: path.to_owned(), problem: error.to_string() })
+    }
+
+    /// The node's and the cluster's settings in a file, each checked by itself.
+    pub fn load_overrides(path: &Path) -> Result<(Overrides, Overrides), ConfigError> {
+        let in_file = |problem: String| ConfigError::File { path: path.to_owned(), problem };
+        let mut bytes = Vec::new();
+        let read = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes));
+        if read.map_err(|error| in_file(error.to_string()))? as u64 > MAX_FILE_LEN {
+            return Err(in_file(format!("it is longer than {MAX_FILE_LEN} bytes")));
+        }
+        let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
+        let text = text.ok_or_else(|| in_file("it is not UTF-8 text; save it as UTF-8".into()))?;
+        let table =
+            text.trim_start_matches('\u{feff}').parse().map_err(|error: toml::de::Error| in_file(error.to_string()))?;
+        let mut pairs = Vec::new();
+        flatten("", table, &mut pairs);
+        NodeConfig::sort(&pairs).map_err(|error| in_file(error.to_string()))
+    }
+
+    /// Checks names and values, and sorts them into the node's and the cluster's.
+    pub fn sort(pairs: &[(String, String)]) -> Result<(Overrides, Overrides), ConfigError> {
+        let (mut node, mut cluster) = (Overrides::new(), Overrides::new());
+        for (name, value) in pairs {
+            let (scope, _) = Scope::find(&[Scope::Node, Scope::Cluster], name.trim())?;
+            let (name, value) = scope.check(name, value)?;
+            if (if scope == Scope::Node { &mut node } else { &mut cluster }).insert(name.into(), value).is_some() {
+                return Err(ConfigError::Repeated(name));
+            }
+        }
+        Ok((node, cluster))
+    }
+
+    pub fn from_overrides(node: &Overrides, cluster: Overrides, directory: &Path) -> Result<NodeConfig, ConfigError> {
+        let mut node = NodeSettings::read(&[node])?;
+        let paths = [&mut node.data_directory, &mut node.authority, &mut node.certificate, &mut node.key];
+        for path in paths.into_iter().chain(&mut node.pid_file) {
+            *path = directory.join(&*path);
+        }
+        check_voters(&node).map_err(ConfigError::Conflict)?;
+        ClusterSettings::resolve(&[&cluster]).check()?;
+        Ok(NodeConfig { node, cluster })
+    }
+
+    /// A file that sets these, each with its explanation.
+    pub fn render(node: &Overrides, cluster: &Overrides) -> String {
+        let mut text = String::new();
+        for (scope, overrides) in [(Scope::Node, node), (Scope::Cluster, cluster)] {
+            for setting in scope.settings() {
+                let name = scope.name_of(setting);
+                let Some(value) = overrides.get(name) else { continue };
+                let plain =
+                    value.parse::<bool>().is_ok() || value.parse::<i64>().is_ok_and(|n| n.to_string() == *value);
+                let value = if plain { value.clone() } else { toml::Value::from(value.as_str()).to_string() };
+                text += &format!("# {}\n{name} = {value}\n\n", setting.explanation);
+            }
+        }
+        text.trim_end().to_owned() + "\n"
+    }
+}
+
+fn check_voters(node: &NodeSettings) -> Result<(), String> {
+    let mut ids: Vec<_> = node.voters.iter().map(|voter| voter.node).collect();
+    ids.sort();
+    ids.dedup();
+    if ids.len() != node.voters.len() || ![1, 3, 5].contains(&ids.len()) {
+        return Err("controller.quorum.voters must name 1, 3 or 5 different nodes".into());
+    }
+    match (node.roles.controller, ids.contains(&node.node_id)) {
+        (true, false) => {
+            Err(format!("process.roles has controller, but controller.quorum.voters lacks node {}", node.node_id))
+        }
+        (false, true) => {
+            Err(format!("controller.quorum.voters has node {}, but process.roles lacks controller", node.node_id))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn flatten(prefix: &str, table: toml::Table, pairs: &mut Vec<(String, String)>) {
+    for (key, value) in table {
+        match value {
+            toml::Value::Table(inner) => flatten(&format!("{prefix}{key}."), inner, pairs),
+            value => pairs.push((format!("{prefix}{key}"), as_text(value))),
+        }
+    }
+}
+
+fn as_text(value: toml::Value) -> String {
+    match value {
+        toml::Value::String(text) => text,
+        toml::Value::Array(items) => items.into_iter().map(as_text).collect::<Vec<_>>().join(","),
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,37 @@
+//! Renders the catalog as `docs/settings.md`.
+
+use crate::{ClusterSettings, NodeSettings, Setting, TopicSettings};
+
+const OPENING: &str = "\
+# Settings
+
+Settings have Kafka's names and defaults wherever Kafka has the setting, except for the heartbeat interval, the session
+timeout and the quorum's election timeout, which are far shorter. `abreast settings` prints this page.
+
+A node's file is TOML in UTF-8, of at most 1 MiB. Keys may be dotted, quoted or grouped in tables, numbers may be in
+quotes, and a byte order mark or CRLF line ends make no difference. An unknown name is an error.
+
+The value in force is the first that is set of:
+
+1. the topic's own (`abreast topics alter --topic T --config KEY=VALUE`);
+2. the cluster's (`abreast configs alter --config KEY=VALUE`);
+3. the one in the active controller's file, so give every voter the same;
+4. the default.
+";
+
+pub fn reference_page() -> String {
+    let sections = [("Node", NodeSettings::ALL), ("Cluster", ClusterSettings::ALL), ("Topic", TopicSettings::ALL)];
+    sections.iter().fold(OPENING.to_owned(), |page, (title, settings)| {
+        let rows: String = settings.iter().map(row).collect();
+        format!("{page}\n## {title} settings\n\n| Name | Default | Takes | Meaning |\n|---|---|---|---|\n{rows}")
+    })
+}
+
+fn row(setting: &Setting) -> String {
+    let mut name = format!("`{}`", setting.name);
+    if setting.cluster_name != setting.name {
+        name += &format!(" (cluster: `{}`)", setting.cluster_name);
+    }
+    let default = setting.default.map_or(String::new(), |default| format!("`{default}`"));
+    format!("| {name} | {default} | {} | {} |\n", setting.allowed(), setting.explanation)
+}

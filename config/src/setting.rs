@@ -1,0 +1,182 @@
+//! What a setting is, and how a name and a value are checked against the catalog.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use abreast_record::{ClusterId, NodeId};
+
+use crate::{Address, ClusterSettings, ConfigError, NodeSettings, Roles, TopicSettings, Voter};
+
+const MAX_VALUE_LEN: usize = 4096;
+
+/// Checked values by canonical name.
+pub type Overrides = BTreeMap<String, String>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Node,
+    /// Cluster settings, and the defaults of topic settings.
+    Cluster,
+    Topic,
+}
+
+#[derive(Debug)]
+pub(crate) enum Kind {
+    Number(i64, i64),
+    /// A number in the range, or -1 for none.
+    Limit(i64, i64),
+    Switch,
+    OneOf(&'static [&'static str]),
+    /// Whatever the field's type can parse, described in words.
+    Text(&'static str),
+}
+
+#[derive(Debug)]
+pub struct Setting {
+    pub name: &'static str,
+    /// For a topic setting, the name of its cluster-wide default. Otherwise the same as `name`.
+    pub cluster_name: &'static str,
+    pub default: Option<&'static str>,
+    pub explanation: &'static str,
+    pub(crate) kind: Kind,
+    pub(crate) parses: fn(&str) -> bool,
+}
+
+impl Setting {
+    pub fn allowed(&self) -> String {
+        let range = |low: i64, high: i64| match high {
+            i64::MAX => format!("a whole number from {low}"),
+            _ => format!("a whole number from {low} to {high}"),
+        };
+        match self.kind {
+            Kind::Number(low, high) => range(low, high),
+            Kind::Limit(low, high) => format!("{}, or -1", range(low, high)),
+            Kind::Switch => "true or false".into(),
+            Kind::OneOf(words) => words.join(" or "),
+            Kind::Text(words) => words.into(),
+        }
+    }
+
+    fn canonical(&self, value: &str) -> Option<String> {
+        let value = match self.kind {
+            Kind::Limit(..) if value == "-1" => value.to_owned(),
+            Kind::Number(low, high) | Kind::Limit(low, high) => {
+                value.parse().ok().filter(|number| (low..=high).contains(number))?.to_string()
+            }
+            Kind::Switch => value.to_ascii_lowercase(),
+            Kind::OneOf(words) => words.iter().find(|word| word.eq_ignore_ascii_case(value))?.to_string(),
+            Kind::Text(_) => value.to_owned(),
+        };
+        (value.len() <= MAX_VALUE_LEN && (self.parses)(&value)).then_some(value)
+    }
+
+    /// The first layer's value, or else the default. A layer can use either of the setting's names.
+    pub fn value_in<'a>(&self, layers: &[&'a Overrides]) -> Option<&'a str> {
+        let set = layers.iter().find_map(|layer| layer.get(self.name).or_else(|| layer.get(self.cluster_name)));
+        set.map(String::as_str).or(self.default)
+    }
+
+    pub(crate) fn typed<T: Value>(&self, layers: &[&Overrides]) -> Result<T, ConfigError> {
+        let set = self.value_in(layers).and_then(T::parse);
+        set.or_else(|| self.default.and_then(T::parse)).or_else(T::unset).ok_or(ConfigError::Missing(self.name))
+    }
+}
+
+impl Scope {
+    pub fn settings(self) -> impl Iterator<Item = &'static Setting> {
+        let (own, inherited): (_, &[Setting]) = match self {
+            Scope::Node => (NodeSettings::ALL, &[]),
+            Scope::Cluster => (ClusterSettings::ALL, TopicSettings::ALL),
+            Scope::Topic => (TopicSettings::ALL, &[]),
+        };
+        own.iter().chain(inherited)
+    }
+
+    pub fn name_of(self, setting: &Setting) -> &'static str {
+        if self == Scope::Cluster { setting.cluster_name } else { setting.name }
+    }
+
+    fn word(self) -> &'static str {
+        match self {
+            Scope::Node => "node",
+            Scope::Cluster => "cluster",
+            Scope::Topic => "topic",
+        }
+    }
+
+    fn get(self, name: &str) -> Option<&'static Setting> {
+        self.settings().find(|setting| setting.name == name || setting.cluster_name == name)
+    }
+
+    /// Looks a name up in the first of `scopes` that has it.
+    pub fn find(scopes: &[Scope], name: &str) -> Result<(Scope, &'static Setting), ConfigError> {
+        let within = |scopes: &[Scope]| scopes.iter().find_map(|&scope| Some((scope, scope.get(name)?)));
+        if let Some(found) = within(scopes) {
+            return Ok(found);
+        }
+        if let (Some((actual, setting)), Some(wanted)) = (within(&[Scope::Node, Scope::Cluster]), scopes.first()) {
+            return Err(ConfigError::WrongScope { name: setting.name, actual: actual.word(), wanted: wanted.word() });
+        }
+        let name: String = name.chars().take(100).collect();
+        let names =
+            scopes.iter().flat_map(|&scope| scope.settings().flat_map(move |each| [scope.name_of(each), each.name]));
+        let lower = name.to_lowercase();
+        let nearest = names.min_by_key(|known| (!known.contains(&lower), strsim::damerau_levenshtein(known, &lower)));
+        Err(ConfigError::Unknown { name, nearest: nearest.unwrap_or_default() })
+    }
+
+    /// Checks one name and value, and returns both as they are stored.
+    pub fn check(self, name: &str, value: &str) -> Result<(&'static str, String), ConfigError> {
+        let (_, setting) = Scope::find(&[self], name.trim())?;
+        let name = self.name_of(setting);
+        let bad =
+            || ConfigError::BadValue { name, value: value.chars().take(100).collect(), allowed: setting.allowed() };
+        Ok((name, setting.canonical(value.trim()).ok_or_else(bad)?))
+    }
+}
+
+pub(crate) trait Value: Sized {
+    fn parse(text: &str) -> Option<Self>;
+
+    /// What the field holds if the setting has no value and no default. `None` makes it required.
+    fn unset() -> Option<Self> {
+        None
+    }
+}
+
+macro_rules! values {
+    ($($type:ty: $parse:expr;)*) => {$(
+        impl Value for $type {
+            fn parse(text: &str) -> Option<Self> {
+                ($parse as fn(&str) -> Option<Self>)(text)
+            }
+        }
+    )*};
+}
+
+values! {
+    bool: |text| text.parse().ok();
+    u16: |text| text.parse().ok();
+    u32: |text| text.parse().ok();
+    u64: |text| text.parse().ok();
+    usize: |text| text.parse().ok();
+    Address: |text| text.parse().ok();
+    Roles: |text| text.parse().ok();
+    Duration: |text| text.parse().ok().map(Duration::from_millis);
+    NodeId: |text| text.parse().ok().map(NodeId);
+    ClusterId: |text| u64::from_str_radix(text, 16).ok().filter(|_| text.len() == 16).map(ClusterId);
+    String: |text| ((1..=255).contains(&text.len()) && !text.contains(char::is_control)).then(|| text.into());
+    PathBuf: |text| (!text.is_empty() && !text.contains('\0')).then(|| text.into());
+    Vec<Voter>: |text| text.split(',').map(|voter| voter.parse().ok()).collect();
+}
+
+impl<T: Value> Value for Option<T> {
+    fn parse(text: &str) -> Option<Self> {
+        T::parse(text).map(Some).or((text == "-1").then_some(None))
+    }
+
+    fn unset() -> Option<Self> {
+        Some(None)
+    }
+}

@@ -1,0 +1,80 @@
+use std::time::Duration;
+
+use abreast_config::*;
+
+const CLEAN: &str = "node.id = 1\ncluster.id = \"00000000000000aa\"\ncontroller.quorum.voters = \"1@localhost:9093\"\nmin.insync.replicas = 2\n";
+
+fn load(directory: &tempfile::TempDir, text: impl AsRef<[u8]>) -> Result<NodeConfig, String> {
+    let path = directory.path().join("node.toml");
+    std::fs::write(&path, text).unwrap();
+    NodeConfig::load(&path).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_is_spelled() {
+    let directory = tempfile::tempdir().unwrap();
+    let clean = load(&directory, CLEAN).unwrap();
+    assert_eq!(clean.node.data_directory, directory.path().join("data"));
+    assert_eq!(clean.cluster["min.insync.replicas"], "2");
+    let (node, cluster) = NodeConfig::load_overrides(&directory.path().join("node.toml")).unwrap();
+    for variant in [
+        format!("\u{feff}{CLEAN}"),
+        CLEAN.replace('\n', "\r\n"),
+        CLEAN.replace("node.id = 1", "\"node.id\" = \" 1\""),
+        CLEAN.replace("\"1@localhost:9093\"", "[\"1@localhost:9093\"]"),
+        CLEAN.replace("min.insync.replicas = 2\n", "[min.insync]\nreplicas = '2'"),
+        NodeConfig::render(&node, &cluster),
+    ] {
+        assert_eq!(load(&directory, &variant).as_ref(), Ok(&clean), "{variant}");
+    }
+}
+
+#[test]
+fn a_bad_file_names_its_fault() {
+    let directory = tempfile::tempdir().unwrap();
+    for (extra, expected) in [
+        ("num.shard = 2", "the nearest is num.shards"),
+        ("num.shards = 0", "from 1 to 256"),
+        ("num.shards = 1.5", "cannot be \"1.5\""),
+        ("listeners = \"9092\"", "HOST:PORT"),
+        ("\"node.id\" = 2", "node.id is set twice"),
+        ("process.roles = \"broker\"", "process.roles lacks controller"),
+        ("broker.heartbeat.interval.ms = 500", "at least twice"),
+        ("broker.rack = ", "line 5"),
+    ] {
+        let error = load(&directory, format!("{CLEAN}{extra}\n")).unwrap_err();
+        assert!(error.contains(expected) && error.contains("node.toml"), "{error}");
+    }
+    assert!(load(&directory, "").unwrap_err().contains("node.id must be set"));
+    assert!(load(&directory, b"\xff\xfen\0").unwrap_err().contains("UTF-8"));
+}
+
+#[test]
+fn a_setting_is_checked_in_its_scope() {
+    assert_eq!(Scope::Cluster.check("retention.ms", "+05"), Ok(("log.retention.ms", "5".into())));
+    assert_eq!(Scope::Topic.check("unclean.leader.election.enable", "TRUE").unwrap().1, "true");
+    let refusal = |name, value| Scope::Topic.check(name, value).unwrap_err().to_string();
+    assert!(refusal("min.insync.replica", "2").ends_with("the nearest is min.insync.replicas"));
+    assert!(refusal("retention.ms", "-2").contains("or -1"));
+    assert!(refusal("num.partitions", "2").contains("is a cluster setting"));
+}
+
+#[test]
+fn a_topic_falls_back_to_the_cluster_and_then_to_the_default() {
+    let topic = Overrides::from([("retention.ms".into(), "-1".into())]);
+    let cluster = Overrides::from([("log.retention.ms".into(), "7".into()), ("log.roll.ms".into(), "9".into())]);
+    let settings = TopicSettings::resolve(&[&topic, &cluster]);
+    assert_eq!(
+        (settings.retention_age, settings.segment_age, settings.min_in_sync),
+        (None, Duration::from_millis(9), 1)
+    );
+}
+
+#[test]
+fn every_default_is_in_range() {
+    for scope in [Scope::Node, Scope::Cluster] {
+        for (name, default) in scope.settings().filter_map(|setting| Some((setting.name, setting.default?))) {
+            assert_eq!(scope.check(name, default).unwrap().1, default);
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! Managing topics and settings, and looking at the cluster.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use abreast_net::api::{self, AdminChange, Metadata};
+use abreast_net::rpc::Request;
+use abreast_record::{NodeId, PartitionId};
+use futures_util::future::join_all;
+use rustc_hash::FxHashMap;
+
+use crate::cluster::{Cluster, Fanout, millis};
+use crate::description::event_page;
+use crate::streams::Target;
+use crate::topic::{no_such_topic, shard_target};
+use crate::{ClusterDescription, Error, EventPage, NodeDescription, PartitionDescription, TopicDescription};
+
+/// How long a description waits for each node's own part of it.
+const NODE_WAIT: Duration = Duration::from_secs(1);
+
+/// A topic to create. What is not given comes from the cluster's settings.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct NewTopic {
+    name: String,
+    replication_factor: Option<u32>,
+    change: TopicChange,
+}
+
+impl NewTopic {
+    /// A name has up to 249 ASCII letters, digits, dots, underscores and hyphens.
+    pub fn new(name: impl Into<String>) -> NewTopic {
+        NewTopic { name: name.into(), replication_factor: None, change: TopicChange::new() }
+    }
+
+    /// From 1 to 10,000.
+    pub fn partitions(self, count: u32) -> Self {
+        NewTopic { change: self.change.partitions(count), ..self }
+    }
+
+    /// How many nodes hold each partition.
+    pub fn replication_factor(self, factor: u32) -> Self {
+        NewTopic { replication_factor: Some(factor), ..self }
+    }
+
+    /// Chooses the nodes of each partition, the preferred leader first.
+    pub fn assignment(self, replicas: Vec<Vec<NodeId>>) -> Self {
+        NewTopic { change: self.change.assignment(replicas), ..self }
+    }
+
+    /// Gives the topic its own value of a setting.
+    pub fn set(self, name: impl Into<String>, value: impl ToString) -> Self {
+        NewTopic { change: self.change.set(name, value), ..self }
+    }
+}
+
+/// Changes to a topic, made together or not at all.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct TopicChange {
+    partitions: Option<u32>,
+    assignment: Vec<Vec<NodeId>>,
+    settings: Vec<(String, Option<String>)>,
+}
+
+impl TopicChange {
+    /// No change yet.
+    pub fn new() -> TopicChange {
+        TopicChange::default()
+    }
+
+    /// Raises the number of partitions to this. Keys will then map to other partitions than before.
+    pub fn partitions(self, count: u32) -> Self {
+        TopicChange { partitions: Some(count), ..self }
+    }
+
+    /// The nodes of every partition: those that exist as they are, then the new ones.
+    pub fn assignment(self, replicas: Vec<Vec<NodeId>>) -> Self {
+        TopicChange { assignment: replicas, ..self }
+    }
+
+    /// Gives the topic its own value of a setting.
+    pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
+        self.settings.push((name.into(), Some(value.to_string())));
+        self
+    }
+
+    /// Makes the topic take a setting from the cluster again.
+    pub fn unset(mut self, name: impl Into<String>) -> Self {
+        self.settings.push((name.into(), None));
+        self
+    }
+}
+
+/// Which election to hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Election {
+    /// Each partition's first replica leads, if it is in sync.
+    Preferred,
+    /// An offline partition is given to its best live replica. Committed records that this one lacks are lost.
+    Unclean,
+}
+
+/// Changes go through the active controller, and so need a majority of the voters. Looking needs any one node.
+///
+/// ```no_run
+/// # use abreast_client::{Client, NewTopic};
+/// # async fn example(client: Client) -> Result<(), abreast_client::Error> {
+/// let admin = client.admin();
+/// admin.create_topic(NewTopic::new("orders").partitions(6).replication_factor(3).set("min.insync.replicas", 2)).await?;
+/// for partition in admin.describe_topic("orders").await?.partitions {
+///     println!("{} is led by {:?}", partition.partition, partition.leader);
+/// }
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Admin {
+    cluster: Arc<Cluster>,
+}
+
+impl Admin {
+    pub(crate) fn new(cluster: Arc<Cluster>) -> Admin {
+        Admin { cluster }
+    }
+
+    async fn change(&self, change: AdminChange) -> Result<(), Error> {
+        // A little short of the client's own deadline, so that the node's account of the wait arrives.
+        let request = api::Administer {
+            token: fastrand::u64(..),
+            timeout: millis(self.cluster.request_timeout.mul_f32(0.9)),
+            change,
+        };
+        let fanout = Fanout { at_once: 1, then_every: Duration::from_millis(500) };
+        let reply = self.cluster.ask(&request, fanout, |_| Ok(())).await;
+        self.cluster.require_version(reply.map_err(|error| error.clone().landed_if(!error.is_definite()))?.version);
+        Ok(())
+    }
+
+    /// Creates a topic.
+    pub async fn create_topic(&self, topic: NewTopic) -> Result<(), Error> {
+        let NewTopic { name, replication_factor, change: TopicChange { partitions, assignment, settings } } = topic;
+        self.change(AdminChange::CreateTopic { name, partitions, replication_factor, assignment, settings }).await
+    }
+
+    /// Adds partitions to a topic, or changes its settings.
+    pub async fn alter_topic(&self, name: &str, change: TopicChange) -> Result<(), Error> {
+        let TopicChange { partitions, assignment, settings } = change;
+        self.change(AdminChange::AlterTopic { name: name.into(), partitions, assignment, settings }).await
+    }
+
+    /// Deletes a topic and its records.
+    pub async fn delete_topic(&self, name: &str) -> Result<(), Error> {
+        self.change(AdminChange::DeleteTopic { name: name.into() }).await
+    }
+
+    /// Changes cluster settings, and the defaults of topic settings. `None` removes a value.
+    pub async fn alter_settings(
+        &self,
+        settings: impl IntoIterator<Item = (String, Option<String>)>,
+    ) -> Result<(), Error> {
+        self.change(AdminChange::AlterCluster { settings: settings.into_iter().collect() }).await
+    }
+
+    /// Holds an election in every partition, or in those of one topic, or in one of them.
+    pub async fn elect(&self, election: Election, topic: Option<&str>, partition: Option<u32>) -> Result<(), Error> {
+        self.change(AdminChange::Elect {
+            topic: topic.map(str::to_owned),
+            partition,
+            unclean: election == Election::Unclean,
+        })
+        .await
+    }
+
+    /// The names of all topics, in order.
+    pub async fn list_topics(&self) -> Result<Vec<String>, Error> {
+        Ok(self.cluster.metadata(None).await?.topics.into_iter().map(|topic| topic.name).collect())
+    }
+
+    /// Describes one topic. A dead or frozen node delays this by a second at most.
+    pub async fn describe_topic(&self, name: &str) -> Result<TopicDescription, Error> {
+        let metadata = self.cluster.metadata(Some(vec![name.into()])).await?;
+        self.describe(metadata).await.pop().ok_or_else(|| no_such_topic(name))
+    }
+
+    /// Describes all topics, in order of name.
+    pub async fn describe_topics(&self) -> Result<Vec<TopicDescription>, Error> {
+        Ok(self.describe(self.cluster.metadata(None).await?).await)
+    }
+
+    /// Describes the nodes and the cluster's settings.
+    pub async fn describe_cluster(&self) -> Result<ClusterDescription, Error> {
+        let metadata = self.cluster.metadata(Some(Vec::new())).await?;
+        let nodes = metadata.nodes.iter().map(async |node| {
+            let status = self.ask_shard(shard_target(&metadata.nodes, (node.id, 0)), api::GetNodeStatus).await;
+            let active = !node.fenced && status.as_ref().is_some_and(|status| status.serving);
+            let (version, disk_engine) = status.map(|status| (status.version, status.disk_engine)).unzip();
+            let (address, rack) = (node.shards.first().cloned().unwrap_or_default(), node.rack.clone());
+            NodeDescription { id: node.id, address, rack, shards: node.shards.len(), active, version, disk_engine }
+        });
+        let nodes = join_all(nodes.collect::<Vec<_>>()).await;
+        let (id, settings) = (metadata.cluster.to_string(), metadata.settings.into_iter().collect());
+        Ok(ClusterDescription { id, controller: metadata.controller, nodes, settings })
+    }
+
+    /// The events from number `from` on, of the latest 10,000. If there are none yet, it waits up to `wait` for one.
+    pub async fn events(&self, topic: Option<&str>, from: u64, wait: Duration) -> Result<EventPage, Error> {
+        let wait = wait.min(self.cluster.request_timeout / 2);
+        let request = api::GetEvents { topic: topic.map(str::to_owned), from, max_wait: millis(wait) };
+        let fanout = if wait.is_zero() { Fanout::QUICK } else { Fanout { at_once: 3, then_every: wait + NODE_WAIT } };
+        self.cluster.ask(&request, fanout, |_| Ok(())).await.map(event_page)
+    }
+
+    async fn ask_shard<R: Request>(&self, target: Option<Target>, request: R) -> Option<R::Reply> {
+        let asking = async { self.cluster.streams.get(&target?).await.ok()?.call(&request).await.ok() };
+        tokio::time::timeout(NODE_WAIT, asking).await.ok()?
+    }
+
+    async fn describe(&self, metadata: Metadata) -> Vec<TopicDescription> {
+        let mut by_shard = FxHashMap::<(NodeId, u16), Vec<PartitionId>>::default();
+        for topic in &metadata.topics {
+            for (partition, index) in topic.partitions.iter().zip(0..) {
+                partition
+                    .replicas
+                    .iter()
+                    .for_each(|&shard| by_shard.entry(shard).or_default().push(PartitionId { topic: topic.id, index }));
+            }
+        }
+        let (nodes, asked): (Vec<_>, Vec<_>) = (by_shard.into_iter())
+            .map(|(shard, partitions)| {
+                (shard.0, self.ask_shard(shard_target(&metadata.nodes, shard), api::GetLogStates { partitions }))
+            })
+            .unzip();
+        let mut logs = FxHashMap::default();
+        for (node, reply) in nodes.into_iter().zip(join_all(asked).await) {
+            logs.extend(reply.into_iter().flat_map(|reply| reply.logs).map(|log| ((node, log.partition), log)));
+        }
+        let describe_topic = |topic: api::TopicMetadata| {
+            let partitions = topic.partitions.into_iter().zip(0..).map(|(state, index)| {
+                let log_on = |node| logs.get(&(node, PartitionId { topic: topic.id, index }));
+                let leaders = state.leader.and_then(log_on);
+                PartitionDescription {
+                    partition: index,
+                    leader: state.leader,
+                    leader_epoch: state.leader_epoch.0,
+                    replicas: state.replicas.iter().map(|&(node, _)| node).collect(),
+                    isr: state.isr,
+                    eligible_leaders: state.eligible,
+                    min_in_sync: state.min_isr,
+                    log_start: leaders.map(|log| log.start),
+                    high_watermark: leaders.map(|log| log.high_watermark),
+                    log_ends: state.replicas.iter().map(|&(node, _)| (node, log_on(node).map(|log| log.end))).collect(),
+                    size_bytes: leaders.map(|log| log.size_bytes),
+                }
+            });
+            TopicDescription {
+                partitions: partitions.collect(),
+                name: topic.name,
+                settings: topic.settings.into_iter().collect(),
+            }
+        };
+        metadata.topics.into_iter().map(describe_topic).collect()
+    }
+}

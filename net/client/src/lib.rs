@@ -1,0 +1,46 @@
+//! The native async client for Abreast, a replicated log broker. It runs on any
+//! tokio runtime.
+//!
+//! ```no_run
+//! use abreast_client::{Client, NewTopic, Position, Record};
+//! use futures_util::TryStreamExt;
+//!
+//! # async fn example() -> Result<(), abreast_client::Error> {
+//! let client = Client::connect("localhost:9092").await?;
+//! client.admin().create_topic(NewTopic::new("orders").replication_factor(3)).await?;
+//!
+//! let producer = client.producer().build();
+//! let delivery = producer.send("orders", Record::new("two coffees").key("table 4")).await?;
+//! println!("stored at offset {:?}", delivery.await?.offset);
+//!
+//! let mut consumer = client.consumer("orders").start(Position::Beginning).build().await?;
+//! while let Some(record) = consumer.try_next().await? {
+//!     println!("{:?}", record.value);
+//! }
+//! # Ok(()) }
+//! ```
+//!
+//! Every call has a deadline, every [`Error`] says whether a write may have landed, and dropping anything never
+//! blocks.
+
+#![warn(missing_docs)]
+
+mod admin;
+mod client;
+mod cluster;
+mod consumer;
+mod description;
+mod error;
+mod producer;
+mod streams;
+mod topic;
+
+pub use abreast_net::ErrorCode;
+pub use abreast_net::api::Acks;
+pub use abreast_record::{Compression, Header, NodeId, Offset};
+pub use admin::{Admin, Election, NewTopic, TopicChange};
+pub use client::{Client, ClientBuilder};
+pub use consumer::{ConsumedRecord, Consumer, ConsumerBuilder, Position};
+pub use description::{ClusterDescription, Event, EventPage, NodeDescription, PartitionDescription, TopicDescription};
+pub use error::{Error, ErrorKind};
+pub use producer::{Delivered, Delivery, Producer, ProducerBuilder, Record, partition_for_key};

@@ -1,0 +1,61 @@
+//! Which partition a record goes to.
+
+use abreast_net::api::PartitionMetadata;
+
+/// The partition that Kafka's Java producer picks for this key, out of `partitions`.
+pub fn partition_for_key(key: &[u8], partitions: u32) -> u32 {
+    (murmur2(key) & 0x7fff_ffff) % partitions.max(1)
+}
+
+/// MurmurHash2, with Kafka's seed.
+fn murmur2(bytes: &[u8]) -> u32 {
+    const MIX: u32 = 0x5bd1_e995;
+    let (words, tail) = bytes.as_chunks();
+    let mut hash = words.iter().fold(0x9747_b28c ^ bytes.len() as u32, |hash, &word| {
+        let word = u32::from_le_bytes(word).wrapping_mul(MIX);
+        hash.wrapping_mul(MIX) ^ (word ^ word >> 24).wrapping_mul(MIX)
+    });
+    if !tail.is_empty() {
+        hash = (hash ^ tail.iter().rfold(0, |word, &byte| word << 8 | u32::from(byte))).wrapping_mul(MIX);
+    }
+    hash = (hash ^ hash >> 13).wrapping_mul(MIX);
+    hash ^ hash >> 15
+}
+
+/// Records with no key fill one partition's batch and then move on to the next that has a leader.
+pub(super) struct Sticky {
+    partition: usize,
+    bytes: usize,
+}
+
+impl Sticky {
+    pub fn new() -> Sticky {
+        Sticky { partition: fastrand::usize(..1 << 20), bytes: 0 }
+    }
+
+    pub fn choose(&mut self, partitions: &[PartitionMetadata], len: usize, batch_bytes: usize) -> u32 {
+        if self.bytes > 0 && self.bytes + len > batch_bytes {
+            (self.partition, self.bytes) = (self.partition + 1, 0);
+        }
+        let mut order = (0..partitions.len()).map(|step| (self.partition + step) % partitions.len());
+        self.partition =
+            order.find(|&index| partitions[index].leader.is_some()).unwrap_or(self.partition % partitions.len());
+        self.bytes += len;
+        self.partition as u32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::murmur2;
+
+    /// The values that Kafka's `Utils.murmur2` gives.
+    #[test]
+    fn keys_hash_as_in_kafka() {
+        for (key, hash) in
+            [("21", -973932308), ("foobar", -790332482), ("abc", 479470107), ("a-little-bit-long-string", -985981536)]
+        {
+            assert_eq!(murmur2(key.as_bytes()) as i32, hash, "{key}");
+        }
+    }
+}

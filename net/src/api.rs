@@ -1,0 +1,246 @@
+//! What clients ask of a node. Times on the wire are in milliseconds.
+
+use abreast_record::{ClusterId, LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId};
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::frame::Message;
+use crate::rpc::Request;
+
+macro_rules! wire {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
+        $item
+    )*};
+}
+
+/// Gives each request its kind, and its reply the next.
+#[macro_export]
+macro_rules! requests {
+    ($($kind:literal: $request:ty => $reply:ty,)*) => {$(
+        impl Message for $request {
+            const KIND: u16 = $kind;
+        }
+
+        impl Message for $reply {
+            const KIND: u16 = $kind + 1;
+        }
+
+        impl Request for $request {
+            type Reply = $reply;
+        }
+    )*};
+}
+
+requests! {
+    100: GetMetadata => Metadata,
+    102: Produce => Produced,
+    104: Fetch => Fetched,
+    106: FindOffset => FoundOffset,
+    108: GetLogStates => LogStates,
+    110: Administer => Administered,
+    112: GetEvents => Events,
+    114: NewProducer => ProducerGranted,
+    116: GetNodeStatus => NodeStatus,
+}
+
+/// How much must have happened to a record before its write is acknowledged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Archive, Serialize, Deserialize)]
+pub enum Acks {
+    /// Nothing: the node sends no reply (`acks=0`).
+    None,
+    /// The leader has written it (`acks=1`).
+    Leader,
+    /// Every in-sync replica has written it, and they are at least `min.insync.replicas` (`acks=all`).
+    #[default]
+    All,
+}
+
+wire! {
+    /// Any node answers, from its own copy, as soon as that is of `min_version` or the wait is over.
+    pub struct GetMetadata {
+        /// `None` for all. A name that no topic has is left out of the reply.
+        pub topics: Option<Vec<String>>,
+        pub min_version: u64,
+        pub max_wait: u32,
+    }
+
+    pub struct Metadata {
+        pub cluster: ClusterId,
+        pub version: u64,
+        /// Empty, like `topics` and `settings`, if `version` is below the one asked for.
+        pub nodes: Vec<NodeMetadata>,
+        pub controller: Option<NodeId>,
+        /// Those that differ from the defaults.
+        pub settings: Vec<(String, String)>,
+        pub topics: Vec<TopicMetadata>,
+    }
+
+    pub struct NodeMetadata {
+        pub id: NodeId,
+        pub epoch: NodeEpoch,
+        pub rack: Option<String>,
+        /// `HOST:PORT` of each shard. The first is the node's client address.
+        pub shards: Vec<String>,
+        pub fenced: bool,
+    }
+
+    pub struct TopicMetadata {
+        pub id: TopicId,
+        pub name: String,
+        /// The topic's own.
+        pub settings: Vec<(String, String)>,
+        pub max_batch_bytes: u32,
+        pub partitions: Vec<PartitionMetadata>,
+    }
+
+    pub struct PartitionMetadata {
+        pub leader: Option<NodeId>,
+        pub leader_epoch: LeaderEpoch,
+        /// In assignment order, each with the shard that holds it.
+        pub replicas: Vec<(NodeId, u16)>,
+        pub isr: Vec<NodeId>,
+        pub eligible: Vec<NodeId>,
+        pub min_isr: u32,
+    }
+
+    /// The payload is one batch.
+    pub struct Produce {
+        pub partition: PartitionId,
+        pub acks: Acks,
+        pub timeout: u32,
+    }
+
+    pub struct Produced {
+        pub base_offset: Offset,
+    }
+
+    /// Waits until a committed record follows `offset`, or the wait is over.
+    pub struct Fetch {
+        pub partition: PartitionId,
+        pub leader_epoch: LeaderEpoch,
+        pub offset: Offset,
+        /// Of the last batch that the consumer read, so that a log cut beneath it is noticed.
+        pub last_epoch: Option<LeaderEpoch>,
+        pub max_bytes: u32,
+        pub max_wait: u32,
+    }
+
+    /// The payload is whole batches, from the one that holds the offset.
+    pub struct Fetched {
+        pub high_watermark: Offset,
+        pub log_start: Offset,
+    }
+
+    #[derive(Copy)]
+    pub enum OffsetQuery {
+        Earliest,
+        /// The high watermark.
+        Latest,
+        /// The first committed record with at least this timestamp, or else the high watermark.
+        Time(i64),
+    }
+
+    pub struct FindOffset {
+        pub partition: PartitionId,
+        pub leader_epoch: LeaderEpoch,
+        pub query: OffsetQuery,
+    }
+
+    pub struct FoundOffset {
+        pub offset: Offset,
+    }
+
+    /// Asks a shard how far its replicas have got. Those that it does not hold are left out.
+    pub struct GetLogStates {
+        pub partitions: Vec<PartitionId>,
+    }
+
+    pub struct LogStates {
+        pub logs: Vec<LogState>,
+    }
+
+    #[derive(Copy)]
+    pub struct LogState {
+        pub partition: PartitionId,
+        pub start: Offset,
+        pub high_watermark: Offset,
+        pub end: Offset,
+        pub size_bytes: u64,
+    }
+
+    /// Any node passes this on to the active controller.
+    pub struct Administer {
+        /// Drawn at random, and kept on a retry, so that a change whose answer was lost is not then refused.
+        pub token: u64,
+        pub timeout: u32,
+        pub change: AdminChange,
+    }
+
+    /// In `settings`, a name with no value goes back to its default.
+    pub enum AdminChange {
+        CreateTopic {
+            name: String,
+            partitions: Option<u32>,
+            replication_factor: Option<u32>,
+            assignment: Vec<Vec<NodeId>>,
+            settings: Vec<(String, Option<String>)>,
+        },
+        AlterTopic {
+            name: String,
+            partitions: Option<u32>,
+            /// For all partitions, those that exist included.
+            assignment: Vec<Vec<NodeId>>,
+            settings: Vec<(String, Option<String>)>,
+        },
+        DeleteTopic { name: String },
+        AlterCluster { settings: Vec<(String, Option<String>)> },
+        /// Moves leadership to the preferred replicas, or with `unclean`, gives offline partitions the best live one.
+        Elect { topic: Option<String>, partition: Option<u32>, unclean: bool },
+    }
+
+    pub struct Administered {
+        /// Metadata of this version shows the change.
+        pub version: u64,
+    }
+
+    /// Waits until there is an event numbered `from` or later, or the wait is over.
+    pub struct GetEvents {
+        pub topic: Option<String>,
+        pub from: u64,
+        pub max_wait: u32,
+    }
+
+    pub struct Events {
+        pub events: Vec<Event>,
+        /// What to ask for next.
+        pub next: u64,
+    }
+
+    pub struct Event {
+        pub number: u64,
+        pub time: i64,
+        /// Topic name and partition.
+        pub partition: Option<(String, u32)>,
+        pub node: Option<NodeId>,
+        pub kind: String,
+        pub reason: String,
+        pub text: String,
+    }
+
+    pub struct NewProducer;
+
+    pub struct ProducerGranted {
+        pub id: ProducerId,
+    }
+
+    pub struct GetNodeStatus;
+
+    pub struct NodeStatus {
+        pub node: NodeId,
+        pub version: String,
+        /// This very process has registered, and is active.
+        pub serving: bool,
+        /// `io_uring` or `blocking`.
+        pub disk_engine: String,
+    }
+}

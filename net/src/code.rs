@@ -1,0 +1,117 @@
+//! The ways in which a node says no.
+
+use std::fmt;
+
+macro_rules! codes {
+    ($($(#[$doc:meta])* $name:ident = $number:literal,)*) => {
+        /// Why a node refused a request. Where Kafka has the error, it has the same number.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum ErrorCode {
+            /// An error that a later version of the node has and this library does not know.
+            Unknown,
+            $($(#[$doc])* $name,)*
+        }
+
+        impl ErrorCode {
+            pub fn number(self) -> i16 {
+                match self {
+                    ErrorCode::Unknown => -1,
+                    $(ErrorCode::$name => $number,)*
+                }
+            }
+
+            pub fn from_number(number: i16) -> ErrorCode {
+                match number {
+                    $($number => ErrorCode::$name,)*
+                    _ => ErrorCode::Unknown,
+                }
+            }
+        }
+    };
+}
+
+codes! {
+    /// The offset is before the partition's start or past its end.
+    OffsetOutOfRange = 1,
+    /// The batch does not match its CRC.
+    CorruptMessage = 2,
+    /// No such topic exists, or it has no such partition.
+    UnknownTopicOrPartition = 3,
+    /// The partition has no leader.
+    LeaderNotAvailable = 5,
+    /// The node does not lead the partition. Nothing was written.
+    NotLeaderOrFollower = 6,
+    /// The request was not done in the time it allowed. It may still take effect.
+    RequestTimedOut = 7,
+    /// The batch is larger than the topic's `max.message.bytes`.
+    MessageTooLarge = 10,
+    /// The name is not one that a topic may have.
+    InvalidTopic = 17,
+    /// Fewer than `min.insync.replicas` are in sync. Nothing was written.
+    NotEnoughReplicas = 19,
+    /// The batch was written, and then the in-sync replicas fell below `min.insync.replicas`.
+    NotEnoughReplicasAfterAppend = 20,
+    /// Only a node of the cluster may ask this.
+    ClusterAuthorizationFailed = 31,
+    /// The two sides have no protocol version or message kind in common.
+    UnsupportedVersion = 35,
+    TopicAlreadyExists = 36,
+    InvalidPartitions = 37,
+    InvalidReplicationFactor = 38,
+    InvalidReplicaAssignment = 39,
+    InvalidConfig = 40,
+    /// The node is not the active controller, or none could be reached.
+    NotController = 41,
+    /// The request is malformed or over a limit.
+    InvalidRequest = 42,
+    /// An idempotent producer's batch does not follow its last one.
+    OutOfOrderSequenceNumber = 45,
+    /// An idempotent producer has since written in a later epoch.
+    InvalidProducerEpoch = 47,
+    /// The disk is full, or the records on it are damaged.
+    StorageError = 56,
+    /// The caller's leader epoch is older than the node's.
+    FencedLeaderEpoch = 74,
+    /// The caller's leader epoch is newer than the node's.
+    UnknownLeaderEpoch = 75,
+    /// A later process has registered under this node's id.
+    StaleBrokerEpoch = 77,
+    /// A new leader does not yet know how far the partition is committed.
+    OffsetNotAvailable = 78,
+    /// The batch matches its CRC but is not well formed.
+    InvalidRecord = 87,
+    /// A live node already has this id.
+    DuplicateBrokerRegistration = 101,
+    /// The node belongs to another cluster.
+    InconsistentClusterId = 104,
+    /// The batch was written, and the node stopped leading before it was committed. It may or may not survive.
+    LeadershipLost = 1000,
+    /// Records that the consumer has read are no longer in the log, as after an unclean election.
+    LogTruncated = 1001,
+}
+
+impl fmt::Display for ErrorCode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// The reply to any request that fails.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+#[error("{}: {message}", self.code())]
+pub struct Refusal {
+    number: i16,
+    /// The cause, and the remedy if there is one.
+    pub message: String,
+}
+
+impl Refusal {
+    pub fn new(code: ErrorCode, message: impl ToString) -> Refusal {
+        Refusal { number: code.number(), message: message.to_string() }
+    }
+
+    pub fn code(&self) -> ErrorCode {
+        ErrorCode::from_number(self.number)
+    }
+}

@@ -1,0 +1,51 @@
+use crate::Refusal;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NetError {
+    #[error("the connection was lost: {0}")]
+    Lost(String),
+    #[error("the secure connection failed: {0}")]
+    Untrusted(String),
+    #[error("a frame is malformed: {0}")]
+    Malformed(String),
+    #[error("a frame's {part} of {len} bytes is over the limit of {limit}")]
+    Oversized { part: &'static str, len: usize, limit: usize },
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+impl NetError {
+    pub fn lost(cause: impl ToString) -> NetError {
+        NetError::Lost(cause.to_string())
+    }
+}
+
+impl From<quinn::ConnectionError> for NetError {
+    fn from(error: quinn::ConnectionError) -> NetError {
+        let code = match &error {
+            quinn::ConnectionError::TransportError(error) => u64::from(error.code),
+            quinn::ConnectionError::ConnectionClosed(close) => u64::from(close.error_code),
+            _ => 0,
+        };
+        // QUIC carries TLS alerts in this range of codes.
+        if (0x100..0x200).contains(&code) { NetError::Untrusted(error.to_string()) } else { NetError::lost(error) }
+    }
+}
+
+impl From<quinn::ReadError> for NetError {
+    fn from(error: quinn::ReadError) -> NetError {
+        match error {
+            quinn::ReadError::ConnectionLost(cause) => cause.into(),
+            other => NetError::lost(other),
+        }
+    }
+}
+
+impl From<quinn::WriteError> for NetError {
+    fn from(error: quinn::WriteError) -> NetError {
+        match error {
+            quinn::WriteError::ConnectionLost(cause) => cause.into(),
+            other => NetError::lost(other),
+        }
+    }
+}

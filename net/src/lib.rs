@@ -1,0 +1,19 @@
+//! Internal to Abreast: messages, framing, QUIC and TLS.
+//!
+//! Every stream opens with a [`hello`] that agrees on a protocol version and says what the stream is for. After that
+//! it carries [`frame`]s: either requests and their replies ([`rpc`]), or a replication link ([`peer`]).
+
+pub mod api;
+mod code;
+mod error;
+pub mod frame;
+pub mod hello;
+#[cfg(feature = "issue")]
+pub mod issue;
+pub mod peer;
+pub mod quic;
+pub mod rpc;
+pub mod tls;
+
+pub use code::{ErrorCode, Refusal};
+pub use error::NetError;

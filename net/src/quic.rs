@@ -1,0 +1,173 @@
+//! QUIC endpoints, tuned for bulk data. Packet size decides the cost per byte, so each connection gets the largest
+//! that its path may take.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use abreast_record::NodeId;
+use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt};
+
+use crate::NetError;
+use crate::tls::{self, Credentials, Trust};
+
+const LOOPBACK_PACKET: u16 = 65_000;
+/// With segmentation offload, ten packets go to the kernel at once, and together they must fit in 64 KiB.
+const NETWORK_PACKET: u16 = 6_500;
+const SOCKET_BUFFER: usize = 4 << 20;
+/// How much of a stream may be unread before its sender has to wait.
+const STREAM_WINDOW: u32 = 4 << 20;
+const CONNECTION_WINDOW: u32 = 32 << 20;
+pub const MAX_STREAMS: u32 = 256;
+/// UDP has no reset, so a dead peer is noticed by its silence. Callers that must know sooner keep their own timers.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+const KEEP_ALIVE: Duration = Duration::from_secs(2);
+
+pub fn is_loopback(address: SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}
+
+fn transport(loopback: bool) -> Arc<TransportConfig> {
+    let mut discovery = MtuDiscoveryConfig::default();
+    discovery.upper_bound(if loopback { LOOPBACK_PACKET } else { NETWORK_PACKET });
+    // After a burst of loss that looked like a smaller path, large packets are tried again this soon.
+    discovery.black_hole_cooldown(Duration::from_secs(1));
+    let mut config = TransportConfig::default();
+    config
+        .mtu_discovery_config(Some(discovery))
+        .enable_segmentation_offload(!loopback)
+        .initial_rtt(Duration::from_millis(if loopback { 10 } else { 50 }))
+        .stream_receive_window(STREAM_WINDOW.into())
+        .receive_window(CONNECTION_WINDOW.into())
+        .send_window(CONNECTION_WINDOW.into())
+        .max_concurrent_bidi_streams(MAX_STREAMS.into())
+        .max_concurrent_uni_streams(VarInt::from_u32(0))
+        .datagram_receive_buffer_size(None)
+        .keep_alive_interval(Some(KEEP_ALIVE))
+        .max_idle_timeout(IDLE_TIMEOUT.try_into().ok());
+    Arc::new(config)
+}
+
+/// Needs no runtime, so that a port in use is found before anything else starts.
+pub fn bind(address: SocketAddr) -> io::Result<std::net::UdpSocket> {
+    let socket = socket2::Socket::new(socket2::Domain::for_address(address), socket2::Type::DGRAM, None)?;
+    // The kernel silently caps both at its own limits.
+    socket.set_recv_buffer_size(SOCKET_BUFFER)?;
+    socket.set_send_buffer_size(SOCKET_BUFFER)?;
+    socket.bind(&address.into())?;
+    Ok(socket.into())
+}
+
+fn endpoint(socket: std::net::UdpSocket, server: Option<quinn::ServerConfig>) -> io::Result<Endpoint> {
+    let mut config = EndpointConfig::default();
+    config.max_udp_payload_size(LOOPBACK_PACKET).map_err(io::Error::other)?;
+    Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))
+}
+
+pub struct Listener {
+    pub endpoint: Endpoint,
+    for_loopback: Arc<quinn::ServerConfig>,
+    max_connections: usize,
+}
+
+impl Listener {
+    pub fn new(socket: std::net::UdpSocket, credentials: &Credentials, max_connections: usize) -> io::Result<Listener> {
+        let mut config = quinn::ServerConfig::with_crypto(credentials.server.clone());
+        config.max_incoming(1024).incoming_buffer_size(64 << 10);
+        let for_loopback = Arc::new(config.transport_config(transport(true)).clone());
+        config.transport_config(transport(false));
+        Ok(Listener { endpoint: endpoint(socket, Some(config))?, for_loopback, max_connections })
+    }
+
+    /// The next connection, with its handshake still to finish. `None` once the endpoint is closed.
+    pub async fn accept(&self) -> Option<quinn::Connecting> {
+        loop {
+            let incoming = self.endpoint.accept().await?;
+            if self.endpoint.open_connections() >= self.max_connections {
+                incoming.refuse();
+                continue;
+            }
+            let accepted = match is_loopback(incoming.remote_address()) {
+                true => incoming.accept_with(self.for_loopback.clone()),
+                false => incoming.accept(),
+            };
+            if let Ok(connecting) = accepted {
+                return Some(connecting);
+            }
+        }
+    }
+}
+
+/// Makes outgoing connections.
+#[derive(Clone)]
+pub struct Dialer {
+    trust: Trust,
+    /// One for each address family, made when first needed.
+    endpoints: Arc<[tokio::sync::OnceCell<Endpoint>; 2]>,
+}
+
+impl Dialer {
+    pub fn new(trust: Trust) -> Dialer {
+        Dialer { trust, endpoints: Arc::default() }
+    }
+
+    /// Connects to `HOST:PORT`, trying all of the host's addresses at once. With `node` given, only that node will do.
+    pub async fn connect(&self, address: &str, node: Option<NodeId>) -> Result<Connection, NetError> {
+        let found =
+            tokio::net::lookup_host(address).await.map_err(|error| NetError::lost(format!("{address}: {error}")))?;
+        let attempts: Vec<_> = found.take(8).map(|remote| Box::pin(self.connect_to(remote, node))).collect();
+        if attempts.is_empty() {
+            return Err(NetError::lost(format!("{address} has no IP address")));
+        }
+        let mut attempts: futures_util::stream::FuturesUnordered<_> = attempts.into_iter().collect();
+        loop {
+            match futures_util::StreamExt::next(&mut attempts).await {
+                Some(Err(NetError::Lost(_))) if !attempts.is_empty() => {}
+                outcome => return outcome.expect("the last attempt's outcome is returned"),
+            }
+        }
+    }
+
+    async fn connect_to(&self, remote: SocketAddr, node: Option<NodeId>) -> Result<Connection, NetError> {
+        if !self.trust.verifies && !is_loopback(remote) {
+            return Err(NetError::Untrusted(format!(
+                "{remote} is not a loopback address, so it takes the cluster's CA certificate"
+            )));
+        }
+        let local: SocketAddr =
+            if remote.is_ipv6() { (Ipv6Addr::UNSPECIFIED, 0).into() } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
+        let made = self.endpoints[usize::from(remote.is_ipv6())].get_or_try_init(async || endpoint(bind(local)?, None));
+        let endpoint = made.await.map_err(NetError::lost)?;
+        let mut config = quinn::ClientConfig::new(self.trust.config.clone());
+        config.transport_config(transport(is_loopback(remote)));
+        let name = node.map_or(tls::ANY_NODE.to_owned(), tls::node_name);
+        let connecting = endpoint.connect_with(config, remote, &name).map_err(NetError::lost)?;
+        tokio::select! {
+            connected = connecting => Ok(connected?),
+            () = port_closed(local, remote) => Err(NetError::lost(format!("nothing listens on UDP {remote}"))),
+        }
+    }
+
+    /// Closes every connection, and gives the goodbyes a moment to leave.
+    pub async fn close(&self) {
+        for endpoint in self.endpoints.iter().filter_map(tokio::sync::OnceCell::get) {
+            endpoint.close(VarInt::from_u32(0), b"");
+            let _ = tokio::time::timeout(Duration::from_millis(5), endpoint.wait_idle()).await;
+        }
+    }
+}
+
+/// Ends if the host says that nothing listens on the port. Only a connected socket hears that, which QUIC's is not.
+async fn port_closed(local: SocketAddr, remote: SocketAddr) {
+    let probe = async {
+        let socket = tokio::net::UdpSocket::bind(local).await?;
+        socket.connect(remote).await?;
+        socket.send(&[0]).await?;
+        socket.ready(tokio::io::Interest::ERROR).await?;
+        socket.take_error()?.map_or(Ok(()), Err)
+    };
+    if !probe.await.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
+        std::future::pending().await
+    }
+}

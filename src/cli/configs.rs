@@ -1,0 +1,85 @@
+//! `abreast configs`
+
+use abreast_client::{Admin, TopicChange};
+use abreast_config::{Overrides, Scope};
+use clap::{ArgGroup, Args, Subcommand};
+use serde_json::json;
+
+use super::options::{Connection, key_value};
+use super::output::{self, json_or_line};
+
+#[derive(Args)]
+pub(super) struct Configs {
+    #[command(subcommand)]
+    action: Action,
+    /// This topic's settings, and not the cluster's
+    #[arg(long, global = true)]
+    topic: Option<String>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Show the value in force of each setting, and where it comes from
+    Describe,
+    /// Change settings, at once and on every node
+    #[command(group(ArgGroup::new("change").required(true).multiple(true)))]
+    Alter {
+        /// A setting and its new value
+        #[arg(long, value_name = "KEY=VALUE", value_parser = key_value, group = "change")]
+        config: Vec<(String, String)>,
+        /// A setting to put back to its default
+        #[arg(long, value_name = "KEY", group = "change")]
+        delete_config: Vec<String>,
+    },
+}
+
+impl Configs {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let Configs { action, topic, connection } = self;
+        let work = async |client: &abreast_client::Client| {
+            let Action::Alter { config, delete_config } = action else {
+                return describe(&client.admin(), topic, connection.json).await;
+            };
+            if let Some(topic) = &topic {
+                let change = delete_config.into_iter().fold(TopicChange::new(), TopicChange::unset);
+                client
+                    .admin()
+                    .alter_topic(
+                        topic,
+                        config.into_iter().fold(change, |change, (name, value)| change.set(name, value)),
+                    )
+                    .await?;
+            } else {
+                let removals = delete_config.into_iter().map(|name| (name, None));
+                client
+                    .admin()
+                    .alter_settings(removals.chain(config.into_iter().map(|(name, value)| (name, Some(value)))))
+                    .await?;
+            }
+            Ok(json_or_line(connection.json, json!({"topic": topic, "altered": true}), "The settings are changed.")?)
+        };
+        connection.with_client(work).await
+    }
+}
+
+async fn describe(admin: &Admin, topic: Option<String>, json: bool) -> anyhow::Result<()> {
+    let cluster = admin.describe_cluster().await?.settings;
+    let (scope, own) = match &topic {
+        Some(name) => (Scope::Topic, admin.describe_topic(name).await?.settings),
+        None => (Scope::Cluster, Overrides::new()),
+    };
+    let rows = scope.settings().map(|setting| {
+        let sources =
+            [(own.contains_key(setting.name), "topic"), (cluster.contains_key(setting.cluster_name), "cluster")];
+        let source = sources.iter().find(|(set, _)| *set).map_or("default", |(_, source)| source);
+        [scope.name_of(setting), setting.value_in(&[&own, &cluster]).unwrap_or_default(), source].map(str::to_owned)
+    });
+    if !json {
+        return Ok(output::table(["Setting", "Value", "Source"], rows)?);
+    }
+    let configs: Vec<_> =
+        rows.map(|[name, value, source]| json!({"name": name, "value": value, "source": source})).collect();
+    Ok(output::line(json!({"topic": topic, "configs": configs}))?)
+}

@@ -1,0 +1,110 @@
+//! `abreast consume`
+
+use std::io::{self, BufWriter, Write};
+use std::time::SystemTime;
+
+use abreast_client::{Client, ConsumedRecord, Offset, Position};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use clap::Args;
+use futures_util::{FutureExt, TryStreamExt};
+use serde_json::{Value, json};
+
+use super::options::Connection;
+
+#[derive(Args)]
+pub(super) struct Consume {
+    /// The topic to read
+    #[arg(long)]
+    topic: String,
+    /// Read only this partition
+    #[arg(long, value_name = "P")]
+    partition: Option<u32>,
+    /// Start at the oldest record. The default is to wait for new ones
+    #[arg(long, group = "start")]
+    from_beginning: bool,
+    /// Start at this offset
+    #[arg(long, value_name = "N", group = "start")]
+    offset: Option<u64>,
+    /// Start at the first record of this time or later, in UTC, such as 2030-01-31T12:00:00
+    #[arg(long, value_name = "TIME", group = "start", value_parser = humantime::parse_rfc3339_weak)]
+    since: Option<SystemTime>,
+    /// Stop after this many records
+    #[arg(long, value_name = "N")]
+    max_messages: Option<u64>,
+    /// Stop at the high watermark that was found at the start
+    #[arg(long)]
+    until_end: bool,
+    /// Print each record's key and this before its value
+    #[arg(long, value_name = "S", allow_hyphen_values = true)]
+    key_separator: Option<String>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Consume {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let mut out = BufWriter::with_capacity(256 << 10, io::stdout().lock());
+        let outcome = self.connection.with_client(async |client| self.consume(client, &mut out).await).await;
+        outcome.and(out.flush().map_err(Into::into))
+    }
+
+    async fn consume(&self, client: &Client, out: &mut impl Write) -> anyhow::Result<()> {
+        let start = match (self.offset, self.since) {
+            (Some(offset), _) => Position::Offset(Offset(offset)),
+            (_, Some(time)) => Position::Time(time),
+            _ if self.from_beginning => Position::Beginning,
+            _ => Position::End,
+        };
+        let mut builder = client.consumer(&self.topic).start(start);
+        if let Some(partition) = self.partition {
+            builder = builder.partitions([partition]);
+        }
+        let mut consumer = if self.until_end { builder.until_end() } else { builder }.build().await?;
+        for _ in 0..self.max_messages.unwrap_or(u64::MAX) {
+            let next = match consumer.try_next().now_or_never() {
+                Some(next) => next,
+                None => {
+                    out.flush()?;
+                    consumer.try_next().await
+                }
+            };
+            let Some(record) = next? else { break };
+            self.print(&record, out)?;
+        }
+        Ok(())
+    }
+
+    fn print(&self, record: &ConsumedRecord, out: &mut impl Write) -> io::Result<()> {
+        if self.connection.json {
+            return writeln!(out, "{}", record_json(record));
+        }
+        if let (Some(separator), Some(key)) = (&self.key_separator, &record.key) {
+            out.write_all(key)?;
+            out.write_all(separator.as_bytes())?;
+        }
+        out.write_all(record.value.as_deref().unwrap_or_default())?;
+        out.write_all(b"\n")
+    }
+}
+
+/// UTF-8 goes under `name`, and any other bytes under `name_base64`.
+fn put_bytes(object: &mut Value, name: &str, bytes: Option<&[u8]>) {
+    match bytes.map(|bytes| str::from_utf8(bytes).map_err(|_| bytes)).transpose() {
+        Ok(text) => object[name] = json!(text),
+        Err(bytes) => object[format!("{name}_base64")] = json!(BASE64_STANDARD.encode(bytes)),
+    }
+}
+
+fn record_json(record: &ConsumedRecord) -> Value {
+    let headers = record.headers.iter().map(|header| {
+        let mut object = json!({"name": header.name});
+        put_bytes(&mut object, "value", header.value.as_deref());
+        object
+    });
+    let (timestamp, headers) = (abreast_record::unix_millis(record.timestamp), headers.collect::<Vec<_>>());
+    let mut object =
+        json!({"partition": record.partition, "offset": record.offset, "timestamp": timestamp, "headers": headers});
+    put_bytes(&mut object, "key", record.key.as_deref());
+    put_bytes(&mut object, "value", record.value.as_deref());
+    object
+}

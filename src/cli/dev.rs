@@ -1,0 +1,88 @@
+//! `abreast dev`
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use abreast_client::Client;
+use clap::Args;
+
+use super::options::{interruption, key_value};
+use super::output::{self, counted, note, shell_word};
+use crate::local::{Layout, LocalCluster, Plan};
+
+#[derive(Args)]
+pub(super) struct Dev {
+    /// Nodes that hold partitions [default: 3]
+    #[arg(long, value_name = "N")]
+    nodes: Option<u32>,
+    /// Controller voters that hold no partitions: 1, 3 or 5. Without them, the first three nodes vote
+    #[arg(long, value_name = "N")]
+    dedicated_controllers: Option<u32>,
+    /// Where the cluster keeps its files. One that is already there is reopened
+    #[arg(long, default_value = "abreast-data")]
+    dir: PathBuf,
+    /// Node 1's port. The cluster takes the 100 from there [default: 9092]
+    #[arg(long)]
+    port: Option<u16>,
+    /// A setting for every node's file
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = key_value)]
+    settings: Vec<(String, String)>,
+}
+
+impl Dev {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let interrupted = interruption()?;
+        let plan = Plan {
+            nodes: self.nodes,
+            dedicated_controllers: self.dedicated_controllers,
+            port: self.port,
+            settings: self.settings,
+        };
+        let mut cluster = LocalCluster::new(Layout::open(&self.dir, &plan)?, &std::env::current_exe()?);
+        let outcome = tokio::select! {
+            failed = supervise(&mut cluster) => failed,
+            () = interrupted => Ok(()),
+        };
+        if outcome.is_ok() {
+            note("stopping the nodes");
+        }
+        outcome.and(cluster.stop(&cluster.running()).await)
+    }
+}
+
+async fn supervise(cluster: &mut LocalCluster) -> anyhow::Result<()> {
+    cluster.start_all()?;
+    let client = cluster.ready(Duration::from_secs(600)).await?;
+    // A partition may have good reason to stay offline, so this wait is short.
+    let _ = tokio::time::timeout(Duration::from_secs(3), partitions_settled(&client)).await;
+    client.close().await;
+    let layout = &cluster.layout;
+    output::line(format_args!("ready: {} at {}", counted(layout.brokers().len() as u64, "node"), layout.bootstrap()))?;
+    note(format_args!(
+        "Each node's settings, log, pid and data are in {}/node-N. Ctrl-C stops them.",
+        shell_word(&layout.directory)
+    ));
+    note(format_args!(
+        "So that commands work whichever node is down:\n  export ABREAST_BOOTSTRAP_SERVER={}",
+        layout.bootstrap()
+    ));
+    loop {
+        for (node, status) in cluster.reap() {
+            let why = if status.code() == Some(1) { cluster.last_words(node) } else { status.to_string() };
+            let config = shell_word(&cluster.layout.config_file(node));
+            note(format_args!("node {node} has ended ({why}). To bring it back:\n  abreast serve --config {config}"));
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+async fn partitions_settled(client: &Client) {
+    while let Ok(topics) = client.admin().describe_topics().await
+        && topics
+            .iter()
+            .flat_map(|topic| &topic.partitions)
+            .any(|partition| partition.isr.len() < partition.replicas.len())
+    {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}

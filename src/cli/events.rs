@@ -1,0 +1,54 @@
+//! `abreast events`
+
+use std::time::Duration;
+
+use abreast_client::{Client, Event};
+use clap::Args;
+use serde_json::json;
+
+use super::options::Connection;
+use super::output::json_or_line;
+
+#[derive(Args)]
+pub(super) struct Events {
+    /// Only this topic's
+    #[arg(long)]
+    topic: Option<String>,
+    /// Keep printing new ones as they happen
+    #[arg(long)]
+    follow: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Events {
+    pub async fn run(self) -> anyhow::Result<()> {
+        self.connection.with_client(async |client| self.print(client).await).await
+    }
+
+    async fn print(&self, client: &Client) -> anyhow::Result<()> {
+        let (admin, topic) = (client.admin(), self.topic.as_deref());
+        let mut page = admin.events(topic, 0, Duration::ZERO).await?;
+        if let (Some(topic), true) = (topic, page.events.is_empty()) {
+            // Tells a misspelt name from a quiet topic.
+            admin.describe_topic(topic).await?;
+        }
+        loop {
+            page.events.iter().try_for_each(|event| print_event(event, self.connection.json))?;
+            if !self.follow {
+                return Ok(());
+            }
+            page = admin.events(topic, page.next, Duration::from_secs(10)).await?;
+        }
+    }
+}
+
+fn print_event(event: &Event, json: bool) -> std::io::Result<()> {
+    let time = humantime::format_rfc3339_millis(event.time.max(std::time::UNIX_EPOCH)).to_string();
+    let (topic, partition) = event.partition.clone().unzip();
+    let value = json!({
+        "number": event.number, "time": time, "topic": topic, "partition": partition,
+        "node": event.node, "kind": event.kind, "reason": event.reason, "text": event.text,
+    });
+    json_or_line(json, value, format_args!("{time}  {}", event.text))
+}

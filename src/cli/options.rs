@@ -1,0 +1,113 @@
+//! Options that several commands share.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use abreast_client::{Acks, Client, Compression};
+use anyhow::Context;
+use clap::{Args, ValueEnum};
+use tokio::signal::unix::{SignalKind, signal};
+
+#[derive(Args)]
+#[command(next_help_heading = "Connection and output")]
+pub(super) struct Connection {
+    /// Nodes to contact first. One live one is enough
+    #[arg(
+        long,
+        global = true,
+        value_name = "HOST:PORT[,...]",
+        env = "ABREAST_BOOTSTRAP_SERVER",
+        default_value = "localhost:9092"
+    )]
+    bootstrap_server: String,
+    /// The cluster's CA certificate, needed for any address but loopback
+    #[arg(long, global = true, value_name = "FILE", env = "ABREAST_CA_FILE")]
+    ca_file: Option<PathBuf>,
+    /// How long to keep trying a request or a record
+    #[arg(long, global = true, value_name = "N", default_value_t = 30_000, value_parser = clap::value_parser!(u32).range(1..))]
+    timeout_ms: u32,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+impl Connection {
+    pub fn timeout(&self) -> Duration {
+        Duration::from_millis(self.timeout_ms.into())
+    }
+
+    pub async fn connect(&self) -> anyhow::Result<Client> {
+        let mut builder = Client::builder(&self.bootstrap_server).request_timeout(self.timeout());
+        if let Some(path) = &self.ca_file {
+            builder = builder.ca_certificate(std::fs::read(path).with_context(|| format!("cannot read {path:?}"))?);
+        }
+        Ok(builder.connect_timeout(self.timeout().min(Duration::from_secs(5))).connect().await?)
+    }
+
+    /// Connects, does the work, and says goodbye to the nodes.
+    pub async fn with_client(&self, work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>) -> anyhow::Result<()> {
+        let client = self.connect().await?;
+        let outcome = work(&client).await;
+        client.close().await;
+        outcome
+    }
+}
+
+pub(super) fn key_value(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.trim().to_owned(), value.to_owned())).ok_or("expected KEY=VALUE")
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum AcksOption {
+    /// No reply
+    #[value(name = "0")]
+    None,
+    /// The leader has written it
+    #[value(name = "1")]
+    Leader,
+    /// Every in-sync replica has written it
+    #[value(alias = "-1")]
+    All,
+}
+
+impl From<AcksOption> for Acks {
+    fn from(option: AcksOption) -> Acks {
+        match option {
+            AcksOption::None => Acks::None,
+            AcksOption::Leader => Acks::Leader,
+            AcksOption::All => Acks::All,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum CompressionOption {
+    None,
+    Gzip,
+    Snappy,
+    Lz4,
+    Zstd,
+}
+
+impl From<CompressionOption> for Compression {
+    fn from(option: CompressionOption) -> Compression {
+        match option {
+            CompressionOption::None => Compression::None,
+            CompressionOption::Gzip => Compression::Gzip,
+            CompressionOption::Snappy => Compression::Snappy,
+            CompressionOption::Lz4 => Compression::Lz4,
+            CompressionOption::Zstd => Compression::Zstd,
+        }
+    }
+}
+
+/// Ends on SIGINT or SIGTERM, which from this call on no longer end the process.
+pub(super) fn interruption() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}

@@ -1,0 +1,95 @@
+//! Printing for people and for programs.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use abreast_client::{ErrorCode, ErrorKind};
+
+pub(super) fn line(text: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}")
+}
+
+/// For people, on standard error.
+pub(super) fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+pub(super) fn json_or_line(json: bool, value: serde_json::Value, text: impl Display) -> io::Result<()> {
+    if json { line(value) } else { line(text) }
+}
+
+/// Prints rows under their headings, each column as wide as its widest cell.
+pub(super) fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let rows: Vec<_> = std::iter::once(headings.map(str::to_owned)).chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    for row in rows {
+        let cells: Vec<String> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        writeln!(out, "{}", cells.join("  ").trim_end())?;
+    }
+    out.flush()
+}
+
+pub(super) fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    if items.is_empty() { "-".into() } else { items.join(",") }
+}
+
+pub(super) fn or_unknown(value: Option<impl Display>) -> String {
+    value.map_or("?".into(), |value| value.to_string())
+}
+
+pub(super) fn counted(count: impl Into<u64>, noun: &str) -> String {
+    match count.into() {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}
+
+/// A path as one word of a shell command.
+pub(super) fn shell_word(path: &std::path::Path) -> String {
+    let text = path.to_string_lossy();
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+    if is_plain { text.into_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+/// A further line for an error whose remedy is a command or an option.
+pub(super) fn remedy(error: &anyhow::Error) -> String {
+    let Some(error) = error.downcast_ref::<abreast_client::Error>() else { return String::new() };
+    let remedy = match error.kind() {
+        ErrorKind::Unreachable => {
+            "Name the nodes with --bootstrap-server HOST:PORT,HOST:PORT. `abreast dev` starts a local cluster."
+        }
+        ErrorKind::Untrusted => "Give the cluster's CA certificate with --ca-file.",
+        ErrorKind::TimedOut => "`abreast cluster describe` shows which nodes are up, and --timeout-ms waits longer.",
+        ErrorKind::Refused(code) => match code {
+            ErrorCode::UnknownTopicOrPartition => {
+                "`abreast topics describe` shows what exists, and `abreast topics create` makes a topic."
+            }
+            ErrorCode::TopicAlreadyExists => "Choose another name, or pass --if-not-exists.",
+            ErrorCode::InvalidReplicationFactor => {
+                "Choose a factor from 1 to the number of nodes in `abreast cluster describe`."
+            }
+            ErrorCode::InvalidConfig => "`abreast settings` lists every setting and its range.",
+            ErrorCode::MessageTooLarge => {
+                "Raise the limit with `abreast topics alter --topic T --config max.message.bytes=N`."
+            }
+            ErrorCode::NotEnoughReplicas | ErrorCode::NotEnoughReplicasAfterAppend | ErrorCode::OffsetNotAvailable => {
+                "Bring a missing replica back; `abreast topics describe` shows which."
+            }
+            ErrorCode::LeaderNotAvailable => {
+                "Bring its nodes back, or accept losing records with `abreast cluster elect --unclean`."
+            }
+            ErrorCode::OffsetOutOfRange | ErrorCode::LogTruncated => {
+                "Choose an --offset within the log, or use --from-beginning."
+            }
+            _ => return String::new(),
+        },
+        _ => return String::new(),
+    };
+    format!("\n{remedy}")
+}

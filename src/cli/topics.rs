@@ -1,0 +1,293 @@
+//! `abreast topics`
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use abreast_client::{Admin, Error, ErrorCode, NewTopic, NodeId, PartitionDescription, TopicChange, TopicDescription};
+use clap::{ArgGroup, Args, Subcommand};
+use serde_json::json;
+
+use super::options::{Connection, key_value};
+use super::output::{self, counted, json_or_line, listed, note, or_unknown};
+
+#[derive(Args)]
+pub(super) struct Topics {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Create a topic
+    #[command(long_flag = "create")]
+    Create {
+        #[command(flatten)]
+        shape: Shape,
+        /// How many nodes hold each partition [default: the cluster's default.replication.factor, 1]
+        #[arg(long, value_name = "N")]
+        replication_factor: Option<u32>,
+        /// Succeed if the topic already exists
+        #[arg(long)]
+        if_not_exists: bool,
+    },
+    /// Show each partition's leader, replicas, ISR, high watermark (HW), log end offsets (LEO) and lag
+    #[command(long_flag = "describe")]
+    Describe(Describe),
+    /// List the topics
+    #[command(long_flag = "list")]
+    List,
+    /// Add partitions, or change a topic's settings
+    #[command(long_flag = "alter", group(ArgGroup::new("change").required(true).multiple(true).args(["partitions", "replica_assignment", "config", "delete_config"])))]
+    Alter {
+        #[command(flatten)]
+        shape: Shape,
+        /// Take this setting from the cluster again
+        #[arg(long, value_name = "KEY")]
+        delete_config: Vec<String>,
+        /// Succeed if there is no such topic
+        #[arg(long)]
+        if_exists: bool,
+    },
+    /// Delete a topic and its records
+    #[command(long_flag = "delete")]
+    Delete {
+        /// The topic's name
+        #[arg(long)]
+        topic: String,
+        /// Succeed if there is no such topic
+        #[arg(long)]
+        if_exists: bool,
+    },
+}
+
+#[derive(Args)]
+struct Shape {
+    /// The topic's name: up to 249 ASCII letters, digits, '.', '_' and '-'
+    #[arg(long)]
+    topic: String,
+    /// How many partitions it has in all
+    #[arg(long, value_name = "N")]
+    partitions: Option<u32>,
+    /// The nodes of each partition, the preferred leader first
+    #[arg(long, value_name = "1:2,2:3", value_parser = assignment)]
+    replica_assignment: Option<Assignment>,
+    /// A setting of its own, such as min.insync.replicas=2
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    config: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+struct Describe {
+    /// Only this topic
+    #[arg(long)]
+    topic: Option<String>,
+    /// Only partitions with a replica out of sync
+    #[arg(long)]
+    under_replicated_partitions: bool,
+    /// Only partitions with no leader
+    #[arg(long)]
+    unavailable_partitions: bool,
+    /// Only partitions with fewer in sync than min.insync.replicas
+    #[arg(long)]
+    under_min_isr_partitions: bool,
+    /// Only partitions with exactly min.insync.replicas in sync
+    #[arg(long)]
+    at_min_isr_partitions: bool,
+    /// Only topics with settings of their own
+    #[arg(long)]
+    topics_with_overrides: bool,
+    /// Succeed if there is no such topic
+    #[arg(long)]
+    if_exists: bool,
+}
+
+#[derive(Clone)]
+struct Assignment(Vec<Vec<NodeId>>);
+
+fn assignment(text: &str) -> Result<Assignment, &'static str> {
+    let replicas = |partition: &str| partition.split(':').map(|node| node.trim().parse().map(NodeId)).collect();
+    text.split(',')
+        .map(replicas)
+        .collect::<Result<_, _>>()
+        .map(Assignment)
+        .map_err(|_| "expected node ids, with ':' between replicas and ',' between partitions")
+}
+
+/// `kafka-topics.sh` takes `--create` and its kin anywhere among the options, and clap only before them.
+pub(super) fn put_action_first(words: &mut [OsString]) {
+    let is_action = |word: &OsString| {
+        ["--create", "--describe", "--list", "--alter", "--delete"].iter().any(|action| word == action)
+    };
+    if let [_, command, options @ ..] = words
+        && command == "topics"
+        && let Some(at) = options.iter().position(is_action)
+    {
+        options[..=at].rotate_right(1);
+    }
+}
+
+/// Whether it was done. With `tolerate`, the given refusal means no and not failure.
+fn done(outcome: Result<(), Error>, tolerate: bool, code: ErrorCode) -> Result<bool, Error> {
+    match outcome {
+        Err(error) if tolerate && error.code() == Some(code) => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+fn report(json: bool, topic: &str, verb: &str, done: bool) -> anyhow::Result<()> {
+    let text = if done { format!("Topic {topic} is {verb}.") } else { "Nothing to do.".into() };
+    Ok(json_or_line(json, json!({"topic": topic, verb: done}), text)?)
+}
+
+impl Topics {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let json = self.connection.json;
+        self.connection.with_client(async |client| self.action.run(&client.admin(), json).await).await
+    }
+}
+
+impl Action {
+    async fn run(self, admin: &Admin, json: bool) -> anyhow::Result<()> {
+        match self {
+            Action::Create { shape, replication_factor, if_not_exists } => {
+                let mut topic = NewTopic::new(&shape.topic)
+                    .assignment(shape.replica_assignment.map(|given| given.0).unwrap_or_default());
+                topic = shape.config.into_iter().fold(topic, |topic, (name, value)| topic.set(name, value));
+                topic = shape.partitions.into_iter().fold(topic, NewTopic::partitions);
+                topic = replication_factor.into_iter().fold(topic, NewTopic::replication_factor);
+                let created = done(admin.create_topic(topic).await, if_not_exists, ErrorCode::TopicAlreadyExists)?;
+                report(json, &shape.topic, "created", created)?;
+                if created {
+                    warn_of_single_copy(admin, &shape.topic).await;
+                }
+                Ok(())
+            }
+            Action::Alter { shape, delete_config, if_exists } => {
+                let mut change =
+                    TopicChange::new().assignment(shape.replica_assignment.map(|given| given.0).unwrap_or_default());
+                change = delete_config.into_iter().fold(change, TopicChange::unset);
+                change = shape.config.into_iter().fold(change, |change, (name, value)| change.set(name, value));
+                change = shape.partitions.into_iter().fold(change, TopicChange::partitions);
+                let altered =
+                    done(admin.alter_topic(&shape.topic, change).await, if_exists, ErrorCode::UnknownTopicOrPartition)?;
+                report(json, &shape.topic, "altered", altered)
+            }
+            Action::Delete { topic, if_exists } => report(
+                json,
+                &topic,
+                "deleted",
+                done(admin.delete_topic(&topic).await, if_exists, ErrorCode::UnknownTopicOrPartition)?,
+            ),
+            Action::List => match admin.list_topics().await? {
+                names if json => Ok(output::line(json!({"topics": names}))?),
+                names => Ok(names.iter().try_for_each(output::line)?),
+            },
+            Action::Describe(describe) => describe.run(admin, json).await,
+        }
+    }
+}
+
+async fn warn_of_single_copy(admin: &Admin, name: &str) {
+    let Ok(topic) = admin.describe_topic(name).await else { return };
+    if topic.partitions.first().is_some_and(|partition| partition.replicas.len() > 1 && partition.min_in_sync == 1) {
+        note(format_args!(
+            "note: min.insync.replicas is 1, so an acked record may be on one node only, and losing that node's disk or \
+             power can lose it. To require two:\n  abreast topics alter --topic {name} --config min.insync.replicas=2"
+        ));
+    }
+}
+
+impl Describe {
+    async fn run(self, admin: &Admin, json: bool) -> anyhow::Result<()> {
+        let mut topics = match &self.topic {
+            None => admin.describe_topics().await?,
+            Some(name) => match admin.describe_topic(name).await {
+                Err(error) if self.if_exists && error.code() == Some(ErrorCode::UnknownTopicOrPartition) => Vec::new(),
+                other => vec![other?],
+            },
+        };
+        let totals: BTreeMap<String, usize> =
+            topics.iter().map(|topic| (topic.name.clone(), topic.partitions.len())).collect();
+        topics.iter_mut().for_each(|topic| topic.partitions.retain(|partition| self.wants(partition)));
+        topics.retain(|topic| {
+            !(topic.partitions.is_empty() || (self.topics_with_overrides && topic.settings.is_empty()))
+        });
+        if json {
+            return Ok(output::line(json!({"topics": topics.iter().map(topic_json).collect::<Vec<_>>()}))?);
+        }
+        for (position, topic) in topics.iter().enumerate() {
+            let (gap, partitions) =
+                (if position > 0 { "\n" } else { "" }, counted(totals[&topic.name] as u64, "partition"));
+            let settings: String = topic.settings.iter().map(|(name, value)| format!(", {name}={value}")).collect();
+            output::line(format_args!(
+                "{gap}Topic {}: {partitions}, replication factor {}{settings}",
+                topic.name,
+                topic.partitions[0].replicas.len()
+            ))?;
+            output::table(
+                ["Partition", "Leader", "Replicas", "Isr", "HW", "LEO", "Lag"],
+                topic.partitions.iter().map(partition_row),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn wants(&self, partition: &PartitionDescription) -> bool {
+        let (in_sync, minimum) = (partition.isr.len(), partition.min_in_sync as usize);
+        let filters = [
+            (self.under_replicated_partitions, in_sync < partition.replicas.len()),
+            (self.unavailable_partitions, partition.leader.is_none()),
+            (self.under_min_isr_partitions, in_sync < minimum),
+            (self.at_min_isr_partitions, in_sync == minimum),
+        ];
+        filters.iter().all(|&(asked, _)| !asked) || filters.contains(&(true, true))
+    }
+}
+
+/// How many records the replica is behind the leader.
+fn lag(partition: &PartitionDescription, node: NodeId) -> Option<u64> {
+    let end_of = |node| *partition.log_ends.get(&node)?;
+    Some(end_of(partition.leader?)?.past(end_of(node)?))
+}
+
+fn partition_row(partition: &PartitionDescription) -> [String; 7] {
+    let by_replica = |value: &dyn Fn(NodeId) -> Option<u64>| {
+        partition
+            .replicas
+            .iter()
+            .map(|&node| format!("{node}:{}", or_unknown(value(node))))
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    [
+        partition.partition.to_string(),
+        partition.leader.map_or("none".into(), |leader| leader.to_string()),
+        listed(&partition.replicas),
+        listed(&partition.isr),
+        or_unknown(partition.high_watermark),
+        by_replica(&|node| partition.log_ends[&node].map(|end| end.0)),
+        by_replica(&|node| lag(partition, node)),
+    ]
+}
+
+fn topic_json(topic: &TopicDescription) -> serde_json::Value {
+    let partitions = topic.partitions.iter().map(|partition| {
+        json!({
+            "partition": partition.partition,
+            "leader": partition.leader,
+            "leader_epoch": partition.leader_epoch,
+            "replicas": partition.replicas,
+            "isr": partition.isr,
+            "eligible_leaders": partition.eligible_leaders,
+            "min_insync_replicas": partition.min_in_sync,
+            "log_start_offset": partition.log_start,
+            "high_watermark": partition.high_watermark,
+            "log_end_offsets": partition.log_ends,
+            "lag": partition.replicas.iter().map(|&node| (node, lag(partition, node))).collect::<BTreeMap<_, _>>(),
+            "size_bytes": partition.size_bytes,
+        })
+    });
+    json!({"name": topic.name, "configs": topic.settings, "partitions": partitions.collect::<Vec<_>>()})
+}

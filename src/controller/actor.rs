@@ -1,0 +1,282 @@
+//! The controller actor. On the Raft leader it feeds requests and the time to the pure decisions, commits their
+//! changes one set at a time, and holds each answer back until what it rests on is committed.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::time::{Duration, Instant, SystemTime};
+
+use abreast_config::Overrides;
+use abreast_net::api::{Administer, Administered};
+use abreast_net::rpc::Responder;
+use abreast_net::{ErrorCode, Refusal};
+use abreast_record::{NodeEpoch, NodeId, PartitionId};
+use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+use openraft::ServerState;
+use openraft::async_runtime::WatchReceiver;
+
+use super::metadata::Change;
+use super::protocol::{self, Heartbeat, Pulse};
+use super::quorum::Quorum;
+use super::{ChangeSet, Controller, Draft, Registration, administer};
+use crate::replication::ReplicaRequest;
+
+/// How long the answer to an operator waits for every node to have the change.
+const SPREAD_WAIT: Duration = Duration::from_secs(1);
+
+pub(super) enum Request {
+    Heartbeat(Heartbeat),
+    Register(Registration),
+    Replicas(NodeEpoch, Vec<(PartitionId, ReplicaRequest)>),
+    Administer(Administer),
+}
+
+pub(super) struct FromNode {
+    pub node: NodeId,
+    pub request: Request,
+    pub responder: Responder,
+}
+
+impl actix::Message for FromNode {
+    type Result = ();
+}
+
+struct Held {
+    version: u64,
+    responder: Responder,
+    answer: Box<dyn FnOnce(Responder, &mut Active)>,
+}
+
+struct Active {
+    term: u64,
+    controller: Controller,
+    draft: Draft,
+    /// The version of this controller's own first change. Until that is committed, it does not claim to be active.
+    first_version: u64,
+    committed: u64,
+    writing: bool,
+    held: VecDeque<Held>,
+    /// The version of each node's metadata.
+    seen: BTreeMap<NodeId, u64>,
+    spreading: VecDeque<(u64, Instant, Responder)>,
+}
+
+pub(super) struct ControllerActor {
+    quorum: Rc<Quorum>,
+    file_settings: Overrides,
+    /// A leader that has not heard from a majority for this long stands down.
+    lease: Duration,
+    taking_over: bool,
+    active: Option<Active>,
+    /// Tells apart the times that this actor has been active.
+    reign: u64,
+}
+
+fn not_controller(node: NodeId) -> Refusal {
+    Refusal::new(ErrorCode::NotController, format!("node {node} is not the active controller"))
+}
+
+impl Active {
+    fn seen_by_all(&self) -> u64 {
+        let active = self.draft.image().nodes.values().filter(|node| node.is_active());
+        active.map(|node| self.seen.get(&node.id).copied().unwrap_or(0)).fold(self.committed, u64::min)
+    }
+
+    fn hold(&mut self, responder: Responder, answer: impl FnOnce(Responder, &mut Active) + 'static) {
+        self.held.push_back(Held { version: self.draft.version(), responder, answer: Box::new(answer) });
+    }
+
+    fn release(&mut self, now: Instant) {
+        let committed = self.committed;
+        while let Some(held) = self.held.pop_front_if(|held| held.version <= committed) {
+            (held.answer)(held.responder, self);
+        }
+        let seen = self.seen_by_all();
+        while let Some((version, _, responder)) =
+            self.spreading.pop_front_if(|(version, by, _)| *version <= seen || now >= *by)
+        {
+            responder.reply(Ok(Administered { version }));
+        }
+    }
+
+    fn handle(&mut self, now: Instant, FromNode { node, request, responder }: FromNode) {
+        let (controller, draft) = (&mut self.controller, &mut self.draft);
+        match request {
+            Request::Heartbeat(beat) => {
+                let outcome =
+                    beat.epoch.map_or(Ok(()), |epoch| controller.heartbeat(draft, now, node, epoch, beat.leaving));
+                self.seen.insert(node, beat.version);
+                let active_term = (self.committed >= self.first_version).then_some(self.term);
+                match outcome {
+                    Ok(()) => protocol::answer(responder, Ok(Pulse { active_term, seen_by_all: self.seen_by_all() })),
+                    Err(refusal) => self.hold(responder, |responder, _| responder.refuse(refusal)),
+                }
+            }
+            Request::Register(registration) => {
+                let outcome = controller.register(draft, now, node, registration);
+                self.hold(responder, |responder, _| protocol::answer(responder, outcome));
+            }
+            Request::Replicas(epoch, requests) => {
+                requests
+                    .into_iter()
+                    .for_each(|(id, request)| controller.replica_request(draft, node, epoch, id, request));
+                protocol::answer(responder, Ok(()));
+            }
+            Request::Administer(request) => {
+                let (outcome, version) =
+                    (administer(controller, draft, request.token, request.change), draft.version());
+                self.hold(responder, move |responder, active| match outcome {
+                    Ok(()) => active.spreading.push_back((version, now + SPREAD_WAIT, responder)),
+                    Err(refusal) => responder.refuse(refusal),
+                });
+            }
+        }
+    }
+}
+
+impl ControllerActor {
+    pub fn new(quorum: Rc<Quorum>, file_settings: Overrides, election_timeout: Duration) -> ControllerActor {
+        ControllerActor {
+            quorum,
+            file_settings,
+            lease: 3 * election_timeout,
+            taking_over: false,
+            active: None,
+            reign: 0,
+        }
+    }
+
+    /// The term in which this voter leads a majority, if it does.
+    fn leading_term(&self) -> Option<u64> {
+        let metrics = self.quorum.raft.metrics();
+        let metrics = metrics.borrow_watched();
+        match &metrics.running_state {
+            Ok(()) | Err(openraft::errors::Fatal::Stopped) => {}
+            Err(error) => crate::fatal(format_args!("the controller's Raft log failed: {error}")),
+        }
+        let followed =
+            metrics.last_quorum_acked.as_ref().is_some_and(|acked| openraft::Instant::elapsed(&**acked) < self.lease);
+        (metrics.state == ServerState::Leader && followed).then_some(metrics.current_term)
+    }
+
+    fn tick(&mut self, context: &mut Context<Self>) {
+        let term = self.leading_term();
+        if self.active.as_ref().is_some_and(|active| Some(active.term) != term) {
+            self.stand_down();
+        }
+        match (&mut self.active, term) {
+            (Some(active), _) => {
+                active.draft.time = abreast_record::unix_millis(SystemTime::now());
+                active.controller.tick(&mut active.draft, Instant::now());
+                self.commit(context);
+            }
+            (None, Some(term)) if !self.taking_over => self.take_over(term, context),
+            _ => {}
+        }
+    }
+
+    fn stand_down(&mut self) {
+        let Some(active) = self.active.take() else { return };
+        tracing::info!("no longer the active controller");
+        active.held.into_iter().for_each(|held| held.responder.refuse(not_controller(self.quorum.me.node)));
+        active.spreading.into_iter().for_each(|(version, _, responder)| responder.reply(Ok(Administered { version })));
+    }
+
+    /// Commits an entry that changes nothing, after which the image holds all that any controller committed.
+    fn take_over(&mut self, term: u64, context: &mut Context<Self>) {
+        self.taking_over = true;
+        let barrier = ChangeSet { format: abreast_storage::FORMAT_VERSION, based_on: u64::MAX, changes: Vec::new() };
+        let raft = self.quorum.raft.clone();
+        let written = async move { raft.client_write(barrier).await.is_ok() };
+        context.spawn(written.into_actor(self).map(move |written, this, context| {
+            this.taking_over = false;
+            if !written {
+                return;
+            }
+            let mut draft = Draft::new((*this.quorum.applied.image()).clone());
+            draft.time = abreast_record::unix_millis(SystemTime::now());
+            let controller =
+                Controller::take_over(&mut draft, Instant::now(), this.quorum.me.node, this.file_settings.clone());
+            let (first_version, committed) = (draft.version(), draft.image().version);
+            let (held, seen, spreading) = Default::default();
+            this.active = Some(Active {
+                term,
+                controller,
+                draft,
+                first_version,
+                committed,
+                writing: false,
+                held,
+                seen,
+                spreading,
+            });
+            this.reign += 1;
+            this.commit(context);
+        }));
+    }
+
+    /// Whatever is decided while one write is out goes into the next.
+    fn commit(&mut self, context: &mut Context<Self>) {
+        let Some(active) = &mut self.active else { return };
+        active.release(Instant::now());
+        let Some(set) = (!active.writing).then(|| active.draft.take()).flatten() else { return };
+        active.writing = true;
+        let events = set
+            .changes
+            .iter()
+            .filter_map(|change| if let Change::Event(event) = change { Some(event.clone()) } else { None });
+        let (events, version, reign): (Vec<_>, _, _) = (events.collect(), set.based_on + 1, self.reign);
+        let raft = self.quorum.raft.clone();
+        let written = async move { raft.client_write(set).await.is_ok_and(|response| response.data) };
+        context.spawn(written.into_actor(self).map(move |took_effect, this, context| {
+            if took_effect {
+                log_events(&events);
+            }
+            match &mut this.active {
+                Some(active) if this.reign == reign && took_effect => {
+                    (active.committed, active.writing) = (version, false)
+                }
+                Some(_) if this.reign == reign => this.stand_down(),
+                _ => return,
+            }
+            this.commit(context);
+        }));
+    }
+}
+
+fn log_events(events: &[std::sync::Arc<super::Event>]) {
+    const MOST: usize = 20;
+    let (alarming, ordinary): (Vec<_>, Vec<_>) = events.iter().partition(|event| event.is_alarming());
+    ordinary.iter().take(MOST).for_each(|event| tracing::info!("{}", event.text));
+    if ordinary.len() > MOST {
+        tracing::info!("and {} more changes, which `abreast events` lists", ordinary.len() - MOST);
+    }
+    alarming.iter().for_each(|event| tracing::warn!("{}", event.text));
+}
+
+impl Actor for ControllerActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        fn again(actor: &mut ControllerActor, context: &mut Context<ControllerActor>) {
+            actor.tick(context);
+            context.run_later(Controller::TICK, again);
+        }
+        again(self, context);
+    }
+}
+
+impl Handler<FromNode> for ControllerActor {
+    type Result = ();
+
+    fn handle(&mut self, message: FromNode, context: &mut Context<Self>) {
+        match (&mut self.active, &message.request) {
+            (Some(active), _) => {
+                active.draft.time = abreast_record::unix_millis(SystemTime::now());
+                active.handle(Instant::now(), message);
+                self.commit(context);
+            }
+            (None, Request::Heartbeat(_)) => protocol::answer(message.responder, Ok(Pulse::default())),
+            (None, _) => message.responder.refuse(not_controller(self.quorum.me.node)),
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! What operators ask for: topics, settings and elections. A request is checked in full before it changes anything.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use abreast_config::{ClusterSettings, Overrides, Scope};
+use abreast_net::api::AdminChange;
+use abreast_net::{ErrorCode, Refusal};
+use abreast_record::{NodeId, PartitionId, TopicId};
+
+use super::draft::Cause;
+use super::metadata::Change;
+use super::{Controller, Draft, Image, PartitionState, Reason, Topic, election, placement};
+
+pub const MAX_TOPIC_PARTITIONS: u32 = 10_000;
+pub const MAX_CLUSTER_PARTITIONS: usize = 100_000;
+const MAX_REPLICAS: usize = 32;
+const MAX_NAME_LEN: usize = 249;
+
+type Edits = [(String, Option<String>)];
+
+pub fn administer(controller: &Controller, draft: &mut Draft, token: u64, change: AdminChange) -> Result<(), Refusal> {
+    if draft.image().tokens.contains(&token) {
+        return Ok(());
+    }
+    match change {
+        AdminChange::CreateTopic { name, partitions, replication_factor, assignment, settings } => {
+            create_topic(draft, &name, partitions, replication_factor, assignment, &settings)?;
+        }
+        AdminChange::AlterTopic { name, partitions, assignment, settings } => {
+            alter_topic(draft, &name, partitions, assignment, &settings)?
+        }
+        AdminChange::DeleteTopic { name } => draft.push(Change::DeleteTopic(find(draft.image(), &name)?.id)),
+        AdminChange::AlterCluster { settings } => {
+            let settings = edited(Scope::Cluster, &draft.image().settings, &settings)?;
+            let checked = ClusterSettings::resolve(&[&settings, &draft.image().file_settings]).check();
+            checked.map_err(|error| Refusal::new(ErrorCode::InvalidConfig, error))?;
+            draft.push(Change::Settings(settings));
+            apply_min_isr(draft, None);
+        }
+        AdminChange::Elect { topic, partition, unclean } => {
+            elect(controller, draft, topic.as_deref(), partition, unclean)?
+        }
+    }
+    draft.push(Change::Token(token));
+    Ok(())
+}
+
+fn shown(name: &str) -> String {
+    let mut quoted = format!("{:?}", name.chars().take(60).collect::<String>());
+    if name.chars().nth(60).is_some() {
+        quoted += "...";
+    }
+    quoted
+}
+
+fn find<'a>(image: &'a Image, name: &str) -> Result<&'a Topic, Refusal> {
+    let missing = || Refusal::new(ErrorCode::UnknownTopicOrPartition, format!("there is no topic {}", shown(name)));
+    image.topic_named(name).ok_or_else(missing)
+}
+
+fn check_name(name: &str) -> Result<(), Refusal> {
+    let problem = match name.chars().find(|&c| !c.is_ascii_alphanumeric() && !"._-".contains(c)) {
+        Some(c) => format!("it has {c:?}; use ASCII letters, digits, '.', '_' and '-'"),
+        None if name.is_empty() => "it is empty".into(),
+        None if name == "." || name == ".." => "\".\" and \"..\" are reserved".into(),
+        None if name.len() > MAX_NAME_LEN => {
+            format!("it has {} characters, and the limit is {MAX_NAME_LEN}", name.len())
+        }
+        None => return Ok(()),
+    };
+    Err(Refusal::new(ErrorCode::InvalidTopic, format!("{} cannot name a topic: {problem}", shown(name))))
+}
+
+fn edited(scope: Scope, old: &Overrides, edits: &Edits) -> Result<Overrides, Refusal> {
+    let invalid = |error| Refusal::new(ErrorCode::InvalidConfig, error);
+    let mut new = old.clone();
+    for (name, value) in edits {
+        match value {
+            Some(value) => {
+                new.extend([scope.check(name, value).map(|(name, value)| (name.to_owned(), value)).map_err(invalid)?])
+            }
+            None => drop(new.remove(scope.name_of(Scope::find(&[scope], name).map_err(invalid)?.1))),
+        }
+    }
+    Ok(new)
+}
+
+fn topic_overrides(image: &Image, old: &Overrides, edits: &Edits, factor: usize) -> Result<Overrides, Refusal> {
+    let overrides = edited(Scope::Topic, old, edits)?;
+    let min_in_sync = image.topic_settings(&overrides).min_in_sync;
+    if overrides.contains_key("min.insync.replicas") && min_in_sync as usize > factor {
+        let message = format!("min.insync.replicas is {min_in_sync}, above the topic's replication factor of {factor}");
+        return Err(Refusal::new(ErrorCode::InvalidConfig, message));
+    }
+    Ok(overrides)
+}
+
+fn check_count(image: &Image, existing: usize, wanted: usize) -> Result<(), Refusal> {
+    let total =
+        image.topics.values().map(|topic| topic.partitions.len()).sum::<usize>() + wanted.saturating_sub(existing);
+    let message = if !(1..=MAX_TOPIC_PARTITIONS as usize).contains(&wanted) {
+        format!("a topic has from 1 to {MAX_TOPIC_PARTITIONS} partitions, not {wanted}")
+    } else if wanted <= existing {
+        format!("the topic has {existing} partitions, and that number can only grow")
+    } else if total > MAX_CLUSTER_PARTITIONS {
+        format!("the cluster would have {total} partitions, and the limit is {MAX_CLUSTER_PARTITIONS}")
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new(ErrorCode::InvalidPartitions, message))
+}
+
+fn check_factor(image: &Image, factor: usize) -> Result<(), Refusal> {
+    let message = match image.nodes.len() {
+        nodes if factor > nodes => {
+            format!("the replication factor is {factor}, and the cluster has {nodes} nodes that hold partitions")
+        }
+        _ if !(1..=MAX_REPLICAS).contains(&factor) => {
+            format!("the replication factor is from 1 to {MAX_REPLICAS}, not {factor}")
+        }
+        _ => return Ok(()),
+    };
+    Err(Refusal::new(ErrorCode::InvalidReplicationFactor, message))
+}
+
+fn check_assignment(image: &Image, assignment: &[Vec<NodeId>], count: usize, factor: usize) -> Result<(), Refusal> {
+    let invalid = |message: String| Err(Refusal::new(ErrorCode::InvalidReplicaAssignment, message));
+    if assignment.len() != count {
+        return invalid(format!("the assignment lists {} partitions, not {count}", assignment.len()));
+    }
+    for (index, replicas) in assignment.iter().enumerate() {
+        if replicas.len() != factor || factor == 0 {
+            return invalid(format!(
+                "partition {index} has {} replicas, and each must have {}",
+                replicas.len(),
+                factor.max(1)
+            ));
+        }
+        if let Some(node) = replicas.iter().find(|node| !image.nodes.contains_key(node)) {
+            return invalid(format!("partition {index} names node {node}, and the nodes are {:?}", image.nodes.keys()));
+        }
+        if replicas.iter().collect::<BTreeSet<_>>().len() != factor {
+            return invalid(format!("partition {index} names a node twice"));
+        }
+    }
+    Ok(())
+}
+
+fn create_topic(
+    draft: &mut Draft,
+    name: &str,
+    partitions: Option<u32>,
+    factor: Option<u32>,
+    mut assignment: Vec<Vec<NodeId>>,
+    settings: &Edits,
+) -> Result<(), Refusal> {
+    let image = draft.image();
+    check_name(name)?;
+    if image.topic_named(name).is_some() {
+        return Err(Refusal::new(ErrorCode::TopicAlreadyExists, format!("there is already a topic {}", shown(name))));
+    }
+    let defaults = image.cluster_settings();
+    let (implied_count, implied_factor) = match assignment.first() {
+        Some(replicas) => (assignment.len(), replicas.len()),
+        None => (defaults.partitions as usize, defaults.replication_factor as usize),
+    };
+    let count = partitions.map_or(implied_count, |count| count as usize);
+    let factor = factor.map_or(implied_factor, |factor| factor as usize);
+    check_count(image, 0, count)?;
+    if !assignment.is_empty() {
+        check_assignment(image, &assignment, count, factor)?;
+    }
+    check_factor(image, factor)?;
+    let overrides = topic_overrides(image, &Overrides::new(), settings, factor)?;
+    if assignment.is_empty() {
+        assignment = placement::place(image, 0..count as u32, factor, None);
+    }
+    let id = TopicId(image.last_topic.0 + 1);
+    draft.push(Change::Topic { id, name: name.into(), overrides });
+    add_partitions(draft, id, assignment);
+    Ok(())
+}
+
+fn alter_topic(
+    draft: &mut Draft,
+    name: &str,
+    partitions: Option<u32>,
+    mut assignment: Vec<Vec<NodeId>>,
+    settings: &Edits,
+) -> Result<(), Refusal> {
+    let image = draft.image();
+    let topic = find(image, name)?.clone();
+    let (existing, first) = (topic.partitions.len(), &topic.partitions[0].replicas);
+    let fewest_replicas = topic.partitions.iter().map(|state| state.replicas.len()).min().unwrap_or(0);
+    let overrides = topic_overrides(image, &topic.overrides, settings, fewest_replicas)?;
+    if let Some(count) = partitions.map(|count| count as usize).or((!assignment.is_empty()).then_some(assignment.len()))
+    {
+        check_count(image, existing, count)?;
+        if assignment.is_empty() {
+            assignment = placement::place(image, existing as u32..count as u32, first.len(), Some(first[0]));
+        } else {
+            check_assignment(image, &assignment, count, first.len())?;
+            if !assignment.drain(..existing).eq(topic.partitions.iter().map(|state| state.replicas.clone())) {
+                let message = "the assignment must begin with the topic's partitions as they are";
+                return Err(Refusal::new(ErrorCode::InvalidReplicaAssignment, message));
+            }
+        }
+    }
+    draft.push(Change::Topic { id: topic.id, name: topic.name.clone(), overrides });
+    apply_min_isr(draft, Some(topic.id));
+    add_partitions(draft, topic.id, assignment);
+    Ok(())
+}
+
+fn add_partitions(draft: &mut Draft, topic: TopicId, assignment: Vec<Vec<NodeId>>) {
+    let Some(existing) = draft.image().topics.get(&topic) else { return };
+    let min_in_sync = draft.image().topic_settings(&existing.overrides).min_in_sync;
+    for (replicas, index) in assignment.into_iter().zip(existing.partitions.len() as u32..) {
+        let state = PartitionState::new(replicas, min_in_sync, |node| draft.image().is_active(node));
+        draft.push(Change::Partition(PartitionId { topic, index }, Arc::new(state)));
+    }
+}
+
+/// Carries `min.insync.replicas` into the partitions of one topic, or of all.
+pub(super) fn apply_min_isr(draft: &mut Draft, only: Option<TopicId>) {
+    let image = draft.image().clone();
+    for topic in image.topics.values().filter(|topic| only.is_none_or(|id| id == topic.id)) {
+        let min_in_sync = image.topic_settings(&topic.overrides).min_in_sync;
+        for (id, _) in topic.each_partition() {
+            draft.edit(
+                id,
+                |_| Cause::new(Reason::Settings, "min.insync.replicas changed"),
+                |state| state.set_min_isr(min_in_sync),
+            );
+        }
+    }
+}
+
+fn elect(
+    controller: &Controller,
+    draft: &mut Draft,
+    topic: Option<&str>,
+    index: Option<u32>,
+    unclean: bool,
+) -> Result<(), Refusal> {
+    let topic = topic.map(|name| find(draft.image(), name)).transpose()?.map(|topic| topic.id);
+    let mut chosen = draft.partitions(|_| true);
+    chosen.retain(|id| topic.is_none_or(|topic| topic == id.topic) && index.is_none_or(|index| index == id.index));
+    if let (Some(index), true) = (index, chosen.is_empty()) {
+        return Err(Refusal::new(ErrorCode::UnknownTopicOrPartition, format!("there is no partition {index}")));
+    }
+    if !unclean {
+        chosen.into_iter().for_each(|id| election::prefer(draft, id));
+        return Ok(());
+    }
+    chosen.retain(|&id| !controller.reports.elect(draft, id, true));
+    match chosen.first() {
+        None => Ok(()),
+        Some(&id) => {
+            let message =
+                format!("{} still has no leader: no replica is alive, or one is still starting", draft.name_of(id));
+            Err(Refusal::new(ErrorCode::LeaderNotAvailable, message))
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The metadata as it will be once the decisions made so far are committed.
+
+use std::sync::Arc;
+
+use abreast_record::{LeaderEpoch, NodeId, PartitionEpoch, PartitionId};
+
+use super::events::Kind;
+use super::metadata::Change;
+use super::{ChangeSet, Event, Image, PartitionState, Reason};
+
+pub struct Draft {
+    image: Image,
+    changes: Vec<Change>,
+    /// Milliseconds since the Unix epoch, for the history alone.
+    pub time: i64,
+}
+
+/// Why a partition changes, for the history.
+pub(super) struct Cause {
+    pub reason: Reason,
+    pub words: String,
+}
+
+impl Cause {
+    pub fn new(reason: Reason, words: impl Into<String>) -> Cause {
+        Cause { reason, words: words.into() }
+    }
+}
+
+impl Draft {
+    pub fn new(image: Image) -> Draft {
+        Draft { image, changes: Vec::new(), time: 0 }
+    }
+
+    pub fn image(&self) -> &Image {
+        &self.image
+    }
+
+    /// The version that will show every decision made so far.
+    pub fn version(&self) -> u64 {
+        self.image.version + u64::from(!self.changes.is_empty())
+    }
+
+    /// The changes to commit next. Later decisions build on them.
+    pub fn take(&mut self) -> Option<ChangeSet> {
+        if self.changes.is_empty() {
+            return None;
+        }
+        let based_on = self.image.version;
+        self.image.version += 1;
+        Some(ChangeSet {
+            format: abreast_storage::FORMAT_VERSION,
+            based_on,
+            changes: std::mem::take(&mut self.changes),
+        })
+    }
+
+    pub(super) fn push(&mut self, change: Change) {
+        self.image.change(&change);
+        self.changes.push(change);
+    }
+
+    pub(super) fn name_of(&self, id: PartitionId) -> String {
+        format!("{}-{}", self.image.topics.get(&id.topic).map_or("", |topic| &topic.name), id.index)
+    }
+
+    pub(super) fn note(
+        &mut self,
+        id: Option<PartitionId>,
+        node: Option<NodeId>,
+        kind: Kind,
+        reason: Reason,
+        text: String,
+    ) {
+        let partition = id.and_then(|id| Some((self.image.topics.get(&id.topic)?.name.clone(), id.index)));
+        self.push(Change::Event(Arc::new(Event { time: self.time, partition, node, kind, reason, text })));
+    }
+
+    /// Edits a partition and then elects a leader if it needs one. The partition epoch rises if anything changed,
+    /// and the leader epoch if the leader did. `cause` is asked about each node whose part changed.
+    pub(super) fn edit(
+        &mut self,
+        id: PartitionId,
+        cause: impl Fn(NodeId) -> Cause,
+        edit: impl FnOnce(&mut PartitionState),
+    ) {
+        let Some(old) = self.image.partition(id).cloned() else { return };
+        let mut new = PartitionState::clone(&old);
+        edit(&mut new);
+        new.elect_cleanly(|node| self.image.is_active(node));
+        if new == *old {
+            return;
+        }
+        new.partition_epoch = PartitionEpoch(old.partition_epoch.0 + 1);
+        if new.leader != old.leader {
+            new.leader_epoch = LeaderEpoch(old.leader_epoch.0 + 1);
+        }
+        let name = self.name_of(id);
+        let mut note = |node: NodeId, kind: Kind, what: String| {
+            let Cause { reason, words } = cause(node);
+            self.note(Some(id), Some(node), kind, reason, format!("{what}: {words}"));
+        };
+        for &node in old.isr.iter().filter(|node| !new.isr.contains(node)) {
+            note(node, Kind::IsrLeave, format!("node {node} left the ISR of {name}"));
+        }
+        for &node in new.isr.iter().filter(|&&node| !old.isr.contains(&node) && new.leader != Some(node)) {
+            note(node, Kind::IsrJoin, format!("node {node} joined the ISR of {name}"));
+        }
+        match (old.leader, new.leader) {
+            (Some(node), None) => note(node, Kind::Offline, format!("{name} has no leader")),
+            (old, Some(node)) if old != Some(node) => note(node, Kind::Leader, format!("node {node} leads {name}")),
+            _ => {}
+        }
+        self.push(Change::Partition(id, Arc::new(new)));
+    }
+
+    /// The partitions for which `wanted` holds.
+    pub(super) fn partitions(&self, wanted: impl Fn(&PartitionState) -> bool) -> Vec<PartitionId> {
+        self.image.each_partition().filter(|(_, state)| wanted(state)).map(|(id, _)| id).collect()
+    }
+}

@@ -1,0 +1,76 @@
+//! The history of what the controller decided, and why.
+
+use std::sync::Arc;
+
+use abreast_record::NodeId;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    /// Milliseconds since the Unix epoch.
+    pub time: i64,
+    pub partition: Option<(Arc<str>, u32)>,
+    pub node: Option<NodeId>,
+    pub kind: Kind,
+    pub reason: Reason,
+    pub text: String,
+}
+
+/// What changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Controller,
+    Node,
+    IsrJoin,
+    IsrLeave,
+    Leader,
+    Offline,
+    PossibleLoss,
+    Damage,
+}
+
+/// Why it changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Elected,
+    Started,
+    Restarted,
+    Returned,
+    Fenced,
+    Shutdown,
+    CaughtUp,
+    Lagged,
+    Silent,
+    Preferred,
+    LogsCompared,
+    UncleanElection,
+    Damaged,
+    Repaired,
+    Settings,
+}
+
+/// The name that JSON output uses.
+fn name(value: impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(str::to_owned)).unwrap_or_default()
+}
+
+impl Event {
+    pub fn to_wire(&self, number: u64) -> abreast_net::api::Event {
+        abreast_net::api::Event {
+            number,
+            time: self.time,
+            partition: self.partition.as_ref().map(|(topic, index)| (topic.to_string(), *index)),
+            node: self.node,
+            kind: name(self.kind),
+            reason: name(self.reason),
+            text: self.text.clone(),
+        }
+    }
+
+    /// Whether an operator should look into it.
+    pub fn is_alarming(&self) -> bool {
+        matches!(self.kind, Kind::PossibleLoss | Kind::Damage)
+    }
+}

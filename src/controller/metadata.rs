@@ -1,0 +1,223 @@
+//! The cluster's metadata, and the changes that the Raft log holds. An image is cheap to clone, and never changes
+//! once shared.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use abreast_config::{ClusterSettings, Overrides, TopicSettings};
+use abreast_record::{DirectoryId, NodeEpoch, NodeId, PartitionId, ProducerId, TopicId};
+use imbl::{OrdMap, Vector};
+use serde::{Deserialize, Serialize};
+
+use super::{Event, PartitionState};
+
+const KEPT_EVENTS: usize = 10_000;
+const KEPT_TOKENS: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NodeStatus {
+    /// Registered, and yet to show that it has read its own registration.
+    Starting,
+    Active,
+    /// Silent for longer than the session timeout.
+    Fenced,
+    /// Stopping on request. It stays so until it registers again.
+    Leaving,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeInfo {
+    pub id: NodeId,
+    pub epoch: NodeEpoch,
+    pub status: NodeStatus,
+    pub directory: DirectoryId,
+    /// How many times its data directory had been opened.
+    pub opening: u64,
+    /// Drawn at random by the process.
+    pub incarnation: u64,
+    /// Each registration gets its own block of producer ids, so a node needs no controller to give one out.
+    pub producer_block: u64,
+    pub rack: Option<String>,
+    /// `HOST:PORT` of each shard, and never none.
+    pub shards: Vec<String>,
+}
+
+pub type Nodes = BTreeMap<NodeId, NodeInfo>;
+
+impl NodeInfo {
+    /// Only an active node is in an ISR, or leads.
+    pub fn is_active(&self) -> bool {
+        self.status == NodeStatus::Active
+    }
+
+    /// The producer id numbered `serial` by one shard, unless the shard has used up its share of the block.
+    pub fn producer_id(&self, shard: u8, serial: u32) -> Option<ProducerId> {
+        (serial < 1 << 28).then(|| ProducerId(self.producer_block << 36 | u64::from(shard) << 28 | u64::from(serial)))
+    }
+
+    /// Which of a node's `count` shards holds a partition. Nodes work this out for each other, so it never changes.
+    pub fn shard_of(partition: PartitionId, count: usize) -> usize {
+        // Scrambled, because placement also goes round by index, and would leave all of a node's leaders on one shard.
+        let mixed = (partition.topic.0.wrapping_mul(7919))
+            .wrapping_add(partition.index.into())
+            .wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((u128::from(mixed) * count as u128) >> 64) as usize
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Topic {
+    pub id: TopicId,
+    pub name: Arc<str>,
+    pub overrides: Arc<Overrides>,
+    pub partitions: Vector<Arc<PartitionState>>,
+}
+
+impl Topic {
+    pub fn each_partition(&self) -> impl Iterator<Item = (PartitionId, &Arc<PartitionState>)> {
+        self.partitions.iter().zip(0..).map(|(state, index)| (PartitionId { topic: self.id, index }, state))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    /// How many change sets have been applied.
+    pub version: u64,
+    pub controller: Option<NodeId>,
+    pub nodes: Arc<Nodes>,
+    pub topics: OrdMap<TopicId, Topic>,
+    names: OrdMap<Arc<str>, TopicId>,
+    /// Cluster settings from the active controller's file. `settings` overrides them.
+    pub file_settings: Arc<Overrides>,
+    pub settings: Arc<Overrides>,
+    pub last_topic: TopicId,
+    pub last_producer_block: u64,
+    /// Of the latest administrative requests that succeeded.
+    pub tokens: Vector<u64>,
+    pub events: Vector<Arc<Event>>,
+    /// How many events there have ever been.
+    pub event_count: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    Controller {
+        node: NodeId,
+        file_settings: Overrides,
+    },
+    Settings(Overrides),
+    Node(NodeInfo),
+    /// Makes the topic, or replaces its settings.
+    Topic {
+        id: TopicId,
+        name: Arc<str>,
+        overrides: Overrides,
+    },
+    DeleteTopic(TopicId),
+    /// Replaces a partition, or adds the topic's next one.
+    Partition(PartitionId, Arc<PartitionState>),
+    Token(u64),
+    Event(Arc<Event>),
+}
+
+/// One entry of the Raft log.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ChangeSet {
+    pub format: u32,
+    /// The version that the changes were decided on. Applied to any other, they do nothing; so a deposed
+    /// controller's decisions are harmless however late they land.
+    pub based_on: u64,
+    pub changes: Vec<Change>,
+}
+
+impl std::fmt::Display for ChangeSet {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} changes to version {}", self.changes.len(), self.based_on)
+    }
+}
+
+impl Image {
+    /// Returns whether the changes took effect.
+    pub fn apply(&mut self, set: &ChangeSet) -> bool {
+        let current = set.based_on == self.version;
+        if current {
+            set.changes.iter().for_each(|change| self.change(change));
+            self.version += 1;
+        }
+        current
+    }
+
+    pub(super) fn change(&mut self, change: &Change) {
+        match change.clone() {
+            Change::Controller { node, file_settings } => {
+                self.controller = Some(node);
+                if *self.file_settings != file_settings {
+                    self.file_settings = Arc::new(file_settings);
+                }
+            }
+            Change::Settings(settings) => self.settings = Arc::new(settings),
+            Change::Node(node) => {
+                self.last_producer_block = self.last_producer_block.max(node.producer_block);
+                Arc::make_mut(&mut self.nodes).insert(node.id, node);
+            }
+            Change::Topic { id, name, overrides } => {
+                let partitions = self.topics.get(&id).map(|topic| topic.partitions.clone()).unwrap_or_default();
+                self.names.insert(name.clone(), id);
+                self.topics.insert(id, Topic { id, name, overrides: Arc::new(overrides), partitions });
+                self.last_topic = self.last_topic.max(id);
+            }
+            Change::DeleteTopic(id) => {
+                if let Some(topic) = self.topics.remove(&id) {
+                    self.names.remove(&topic.name);
+                }
+            }
+            Change::Partition(id, state) => {
+                let Some(topic) = self.topics.get_mut(&id.topic) else { return };
+                match topic.partitions.get_mut(id.index as usize) {
+                    Some(old) => *old = state,
+                    None => topic.partitions.push_back(state),
+                }
+            }
+            Change::Token(token) => push_bounded(&mut self.tokens, token, KEPT_TOKENS),
+            Change::Event(event) => {
+                push_bounded(&mut self.events, event, KEPT_EVENTS);
+                self.event_count += 1;
+            }
+        }
+    }
+
+    pub fn topic_named(&self, name: &str) -> Option<&Topic> {
+        self.topics.get(self.names.get(name)?)
+    }
+
+    pub fn topics_by_name(&self) -> impl Iterator<Item = &Topic> {
+        self.names.values().filter_map(|id| self.topics.get(id))
+    }
+
+    pub fn partition(&self, id: PartitionId) -> Option<&Arc<PartitionState>> {
+        self.topics.get(&id.topic)?.partitions.get(id.index as usize)
+    }
+
+    pub fn each_partition(&self) -> impl Iterator<Item = (PartitionId, &Arc<PartitionState>)> {
+        self.topics.values().flat_map(Topic::each_partition)
+    }
+
+    pub fn is_active(&self, node: NodeId) -> bool {
+        self.nodes.get(&node).is_some_and(NodeInfo::is_active)
+    }
+
+    pub fn cluster_settings(&self) -> ClusterSettings {
+        ClusterSettings::resolve(&[&self.settings, &self.file_settings])
+    }
+
+    pub fn topic_settings(&self, overrides: &Overrides) -> TopicSettings {
+        TopicSettings::resolve(&[overrides, &self.settings, &self.file_settings])
+    }
+}
+
+fn push_bounded<T: Clone>(items: &mut Vector<T>, item: T, most: usize) {
+    items.push_back(item);
+    if items.len() > most {
+        items.pop_front();
+    }
+}

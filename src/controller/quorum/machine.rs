@@ -1,0 +1,157 @@
+//! The Raft state machine: the image of the committed metadata, and its snapshots.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use abreast_storage::{FORMAT_VERSION, StorageError, sealed};
+use futures_util::{Stream, StreamExt};
+use openraft::EntryPayload;
+use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine, Snapshot};
+use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf};
+use tokio::sync::{Mutex, watch};
+
+use super::Types;
+use crate::controller::protocol::Update;
+use crate::controller::{ChangeSet, Image};
+
+const FILE: &str = "snapshot";
+/// A node that is further behind than this is sent the whole image.
+const RECENT_SETS: usize = 128;
+
+type Stored = (SnapshotMetaOf<Types>, Arc<Image>);
+
+/// The committed metadata, for reading.
+#[derive(Clone)]
+pub struct Applied {
+    image: watch::Sender<Arc<Image>>,
+    recent: Rc<RefCell<VecDeque<Arc<ChangeSet>>>>,
+}
+
+impl Applied {
+    pub fn image(&self) -> Arc<Image> {
+        self.image.borrow().clone()
+    }
+
+    /// What takes an image of `version` to the latest, once there is a later one.
+    pub async fn after(&self, version: u64) -> Update {
+        let _ = self.image.subscribe().wait_for(|image| image.version > version).await;
+        let recent = self.recent.borrow();
+        match recent.iter().position(|set| set.based_on == version) {
+            Some(first) => Update::Changes(recent.range(first..).cloned().collect()),
+            None => Update::Whole(self.image()),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Machine {
+    path: PathBuf,
+    meta: SnapshotMetaOf<Types>,
+    /// The image as of `meta`. A clone that builds a snapshot keeps the one that it was made with.
+    image: Arc<Image>,
+    applied: Applied,
+    /// The snapshot on disk. Held while that is replaced.
+    stored: Rc<Mutex<Option<Stored>>>,
+}
+
+impl Machine {
+    pub fn open(directory: &Path) -> Result<Machine, StorageError> {
+        let path = directory.join(FILE);
+        let stored: Option<Stored> = sealed::load(&path)?;
+        let (meta, image) = stored.clone().unwrap_or_default();
+        let applied = Applied { image: watch::Sender::new(image.clone()), recent: Rc::default() };
+        Ok(Machine { path, meta, image, applied, stored: Rc::new(Mutex::new(stored)) })
+    }
+
+    pub fn applied(&self) -> Applied {
+        self.applied.clone()
+    }
+
+    async fn store(&self) -> io::Result<()> {
+        let mut stored = self.stored.lock().await;
+        if stored.as_ref().is_none_or(|(meta, _)| meta.last_log_id <= self.meta.last_log_id) {
+            let (path, snapshot) = (self.path.clone(), (self.meta.clone(), self.image.clone()));
+            let saving = tokio::task::spawn_blocking(move || sealed::save(&path, &snapshot).map(|()| snapshot));
+            *stored = Some(saving.await?.map_err(io::Error::other)?);
+        }
+        Ok(())
+    }
+
+    fn apply_set(&mut self, set: ChangeSet) -> io::Result<bool> {
+        if set.format > FORMAT_VERSION {
+            return Err(io::Error::other(StorageError::NewerFormat {
+                path: self.path.with_file_name("log"),
+                found: set.format,
+            }));
+        }
+        if !Arc::make_mut(&mut self.image).apply(&set) {
+            return Ok(false);
+        }
+        let mut recent = self.applied.recent.borrow_mut();
+        recent.push_back(Arc::new(set));
+        if recent.len() > RECENT_SETS {
+            recent.pop_front();
+        }
+        self.applied.image.send_replace(self.image.clone());
+        Ok(true)
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for Machine {
+    type SnapshotData = Arc<Image>;
+
+    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Arc<Image>>> {
+        self.store().await?;
+        Ok(Snapshot { meta: self.meta.clone(), snapshot: self.image.clone() })
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = Arc<Image>;
+    type SnapshotBuilder = Machine;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogIdOf<Types>>, StoredMembershipOf<Types>)> {
+        Ok((self.meta.last_log_id, self.meta.last_membership.clone()))
+    }
+
+    async fn apply<S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin>(
+        &mut self,
+        mut entries: S,
+    ) -> io::Result<()> {
+        while let Some((entry, responder)) = entries.next().await.transpose()? {
+            self.meta.last_log_id = Some(entry.log_id);
+            let took_effect = match entry.payload {
+                EntryPayload::Blank => true,
+                EntryPayload::Normal(set) => self.apply_set(set)?,
+                EntryPayload::Membership(members) => {
+                    self.meta.last_membership = openraft::StoredMembership::new(Some(entry.log_id), members);
+                    true
+                }
+            };
+            if let Some(responder) = responder {
+                responder.send(took_effect);
+            }
+        }
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Machine {
+        self.clone()
+    }
+
+    async fn install_snapshot(&mut self, meta: &SnapshotMetaOf<Types>, image: Arc<Image>) -> io::Result<()> {
+        (self.meta, self.image) = (meta.clone(), image);
+        self.store().await?;
+        self.applied.recent.borrow_mut().clear();
+        self.applied.image.send_replace(self.image.clone());
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Arc<Image>>>> {
+        Ok(self.stored.lock().await.clone().map(|(meta, snapshot)| Snapshot { meta, snapshot }))
+    }
+}

@@ -1,0 +1,148 @@
+//! The Raft quorum that keeps the metadata log.
+//!
+//! A voter's identity is its node id and a random id that is stored in its Raft log. A voter that loses its disk,
+//! and with it its votes, so loses its identity too: it can only come back as a new member.
+
+mod journal;
+mod log;
+mod machine;
+mod network;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use abreast_record::{DirectoryId, NodeId};
+use abreast_storage::StorageError;
+use anyhow::Context;
+pub use machine::{Applied, Machine};
+pub use network::{Network, RaftCall};
+use openraft::{BasicNode, SnapshotPolicy};
+use serde::{Deserialize, Serialize};
+
+use self::log::LogStore;
+use super::ChangeSet;
+
+const SNAPSHOT_EVERY: u64 = 500;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct VoterId {
+    pub node: NodeId,
+    pub disk: DirectoryId,
+}
+
+impl std::fmt::Display for VoterId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{}", self.node, self.disk)
+    }
+}
+
+impl From<VoterId> for String {
+    fn from(id: VoterId) -> String {
+        id.to_string()
+    }
+}
+
+impl TryFrom<String> for VoterId {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<VoterId, Self::Error> {
+        let parts = text
+            .split_once('/')
+            .and_then(|(node, disk)| Some((node.parse().ok()?, u64::from_str_radix(disk, 16).ok()?)));
+        parts
+            .map(|(node, disk)| VoterId { node: NodeId(node), disk: DirectoryId(disk) })
+            .ok_or("not a voter's identity")
+    }
+}
+
+impl VoterId {
+    pub fn fresh(node: NodeId) -> VoterId {
+        VoterId { node, disk: DirectoryId(fastrand::u64(1..)) }
+    }
+}
+
+openraft::declare_raft_types!(
+    /// A write's result says whether its changes took effect.
+    pub Types: D = ChangeSet, R = bool, NodeId = VoterId, Node = BasicNode
+);
+
+pub type Raft = openraft::Raft<Types, Machine>;
+
+/// The voters that a cluster begins with, and the addresses of their controller listeners.
+pub type Founders = BTreeMap<VoterId, String>;
+
+/// Prepares one founder's blank quorum directory. This is the only way that a cluster comes to be.
+pub fn found(directory: &Path, me: VoterId, founders: &Founders) -> Result<(), StorageError> {
+    LogStore::create(directory, me, founders.clone())
+}
+
+pub struct Quorum {
+    pub me: VoterId,
+    pub raft: Raft,
+    pub applied: Applied,
+}
+
+impl Quorum {
+    pub async fn start(
+        directory: &Path,
+        node: NodeId,
+        election_timeout: Duration,
+        network: Network,
+    ) -> anyhow::Result<Quorum> {
+        let remedy =
+            || format!("if the other voters are well, remove {directory:?}, and this one will refill from them");
+        let log = LogStore::open(directory, node).map_err(|error| anyhow::anyhow!("{error}; {}", remedy()))?;
+        let machine = Machine::open(directory).map_err(|error| anyhow::anyhow!("{error}; {}", remedy()))?;
+        let ((me, founders), applied) = (log.origin(), machine.applied());
+        let timeout = election_timeout.as_millis() as u64;
+        let config = openraft::Config {
+            heartbeat_interval: timeout / 3,
+            election_timeout_min: timeout,
+            election_timeout_max: 2 * timeout,
+            enable_pre_vote: Some(true),
+            snapshot_policy: SnapshotPolicy::LogsSinceLast(SNAPSHOT_EVERY),
+            max_in_snapshot_log_to_keep: 100,
+            max_payload_entries: 32,
+            install_snapshot_timeout: 30_000,
+            ..Default::default()
+        };
+        let raft = Raft::new(me, Arc::new(config.validate()?), network, log, machine).await.with_context(remedy)?;
+        if !founders.is_empty() && !raft.is_initialized().await? {
+            let members: BTreeMap<_, _> =
+                founders.into_iter().map(|(id, address)| (id, BasicNode::new(address))).collect();
+            raft.initialize(members).await?;
+        }
+        Ok(Quorum { me, raft, applied })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use openraft::testing::log::{StoreBuilder, Suite};
+
+    use super::*;
+
+    impl From<u64> for VoterId {
+        fn from(node: u64) -> VoterId {
+            VoterId { node: NodeId(node as u32), disk: DirectoryId(1) }
+        }
+    }
+
+    struct OnDisk;
+
+    impl StoreBuilder<Types, LogStore, Machine, tempfile::TempDir> for OnDisk {
+        async fn build(&self) -> Result<(tempfile::TempDir, LogStore, Machine), openraft::StorageError<Types>> {
+            let directory = tempfile::tempdir().unwrap();
+            let (log, machine) = (LogStore::open(directory.path(), NodeId(0)), Machine::open(directory.path()));
+            Ok((directory, log.unwrap(), machine.unwrap()))
+        }
+    }
+
+    #[tokio::test]
+    async fn the_store_passes_openrafts_own_suite() {
+        tokio::task::LocalSet::new().run_until(Suite::test_all(OnDisk)).await.unwrap();
+    }
+}

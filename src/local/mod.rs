@@ -1,0 +1,153 @@
+//! A real cluster on loopback, one process per node: what `abreast dev` and the tests run.
+
+mod layout;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use abreast_client::Client;
+use abreast_record::NodeId;
+use anyhow::{Context, bail};
+pub use layout::{Layout, Plan};
+pub use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+
+const POLL: Duration = Duration::from_millis(10);
+const STOP_WAIT: Duration = Duration::from_secs(60);
+
+/// Dropping it kills the nodes that it started.
+pub struct LocalCluster {
+    pub layout: Layout,
+    program: PathBuf,
+    running: BTreeMap<NodeId, Child>,
+}
+
+impl LocalCluster {
+    /// `program` is the `abreast` binary. No node runs yet.
+    pub fn new(layout: Layout, program: &Path) -> LocalCluster {
+        LocalCluster { layout, program: program.to_owned(), running: BTreeMap::new() }
+    }
+
+    /// The node stops when the calling thread ends.
+    pub fn start(&mut self, node: NodeId) -> anyhow::Result<()> {
+        anyhow::ensure!(!self.running.contains_key(&node), "node {node} is already running");
+        let path = self.layout.log_file(node);
+        let log =
+            File::options().create(true).append(true).open(&path).with_context(|| format!("cannot open {path:?}"))?;
+        let mut command = Command::new(&self.program);
+        command.args(["serve", "--stop-with-parent", "--config"]).arg(self.layout.config_file(node));
+        // In a group of its own, a node does not get the terminal's Ctrl-C as well as ours.
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).process_group(0);
+        self.running.insert(node, command.spawn().with_context(|| format!("cannot run {:?}", self.program))?);
+        Ok(())
+    }
+
+    pub fn start_all(&mut self) -> anyhow::Result<()> {
+        self.layout.node_ids().into_iter().try_for_each(|node| self.start(node))
+    }
+
+    pub fn running(&self) -> Vec<NodeId> {
+        self.running.keys().copied().collect()
+    }
+
+    pub fn pid(&self, node: NodeId) -> Option<u32> {
+        self.running.get(&node).map(Child::id)
+    }
+
+    pub fn signal(&self, node: NodeId, signal: Signal) {
+        if let Some(pid) = self.pid(node) {
+            let _ = nix::sys::signal::kill(Pid::from_raw(pid as i32), signal);
+        }
+    }
+
+    /// `kill -9` for all of these at once. Returns when they are gone.
+    pub fn kill(&mut self, nodes: &[NodeId]) {
+        nodes.iter().for_each(|&node| self.signal(node, Signal::SIGKILL));
+        nodes.iter().filter_map(|node| self.running.remove(node)).for_each(|mut child| drop(child.wait()));
+    }
+
+    /// Asks these nodes to stop, and waits until they have. Fails if any did not stop cleanly.
+    pub async fn stop(&mut self, nodes: &[NodeId]) -> anyhow::Result<()> {
+        for &node in nodes {
+            self.signal(node, Signal::SIGTERM);
+            self.signal(node, Signal::SIGCONT);
+        }
+        let (deadline, mut outcome) = (Instant::now() + STOP_WAIT, Ok(()));
+        for &node in nodes {
+            while let Some(child) = self.running.get_mut(&node) {
+                match child.try_wait()? {
+                    Some(status) if status.success() => drop(self.running.remove(&node)),
+                    None if Instant::now() < deadline => tokio::time::sleep(POLL).await,
+                    _ => {
+                        self.kill(&[node]);
+                        outcome = Err(anyhow::anyhow!("node {node} did not stop cleanly: {}", self.last_words(node)));
+                    }
+                }
+            }
+        }
+        outcome
+    }
+
+    /// The nodes that have ended since the last call.
+    pub fn reap(&mut self) -> Vec<(NodeId, ExitStatus)> {
+        let ended: Vec<_> =
+            self.running.iter_mut().filter_map(|(&node, child)| Some((node, child.try_wait().ok()??))).collect();
+        self.running.retain(|node, _| ended.iter().all(|(gone, _)| gone != node));
+        ended
+    }
+
+    /// The last line of the node's log.
+    pub fn last_words(&self, node: NodeId) -> String {
+        let log = std::fs::read(self.layout.log_file(node)).unwrap_or_default();
+        String::from_utf8_lossy(&log).lines().last().unwrap_or("it logged nothing").to_owned()
+    }
+
+    /// Waits until every running node serves, and fails if one ends first.
+    pub async fn ready(&mut self, patience: Duration) -> anyhow::Result<Client> {
+        let (deadline, mut client) = (Instant::now() + patience, None);
+        loop {
+            if let Some((node, _)) = self.reap().first() {
+                bail!("node {node} stopped: {}", self.last_words(*node));
+            }
+            // A node writes its pid once it holds its ports, so from then on it is the one that answers there.
+            let owns_ports = |node| {
+                std::fs::read_to_string(self.layout.pid_file(node))
+                    .is_ok_and(|text| text.trim().parse().ok() == self.pid(node))
+            };
+            if client.is_none() && self.running().into_iter().all(owns_ports) {
+                client = Client::builder(self.layout.bootstrap())
+                    .connect_timeout(Duration::from_secs(2))
+                    .connect()
+                    .await
+                    .ok();
+            }
+            if let Some(client) = &client
+                && let Ok(Ok(cluster)) =
+                    tokio::time::timeout(Duration::from_secs(3), client.admin().describe_cluster()).await
+            {
+                let serves = |id: &NodeId| cluster.nodes.iter().any(|node| node.id == *id && node.active);
+                if self.running.keys().filter(|&&node| self.layout.is_broker(node)).all(serves) {
+                    return Ok(client.clone());
+                }
+            }
+            if Instant::now() > deadline {
+                bail!(
+                    "the nodes were not all serving after {} s; their logs are in {:?}",
+                    patience.as_secs(),
+                    self.layout.directory
+                );
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+}
+
+impl Drop for LocalCluster {
+    fn drop(&mut self) {
+        self.kill(&self.running());
+    }
+}

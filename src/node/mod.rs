@@ -1,0 +1,156 @@
+//! One node's process: start-up, its threads, and shutdown.
+//!
+//! The main thread talks to the controller, and is a voter if the node has that role. Each shard has a thread of its
+//! own. They share nothing but immutable metadata and channels.
+
+mod founding;
+mod metadata;
+mod requests;
+mod session;
+mod shard;
+mod sockets;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use abreast_config::NodeConfig;
+use abreast_net::hello::Claim;
+use abreast_net::quic::{Dialer, Listener};
+use abreast_net::tls::Credentials;
+use abreast_record::{NodeEpoch, Offset, PartitionId};
+use abreast_storage::directory::{CleanStop, DataDirectory};
+use anyhow::Context;
+pub use founding::found;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::session::Session;
+use self::shard::{Found, ShardSeed};
+use self::sockets::Sockets;
+use crate::controller::quorum::Network;
+use crate::controller::{Registration, Voter};
+
+const MAX_CONTROL_CONNECTIONS: usize = 4096;
+
+/// Runs a node until SIGTERM or SIGINT.
+pub fn serve(config: NodeConfig) -> anyhow::Result<()> {
+    let default_hook = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        default_hook(panic);
+        crate::fatal("an internal check failed, which is a bug in Abreast");
+    }));
+    let settings = &config.node;
+    let credentials = load_credentials(&config)?;
+    let directory = DataDirectory::open(&settings.data_directory, settings.cluster_id, settings.node_id)?;
+    let sockets = Sockets::bind(settings)?;
+    if let Some(path) = &settings.pid_file {
+        std::fs::write(path, format!("{}\n", std::process::id())).with_context(|| format!("cannot write {path:?}"))?;
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    tokio::task::LocalSet::new().block_on(&runtime, run(Arc::new(config), credentials, directory, sockets))
+}
+
+/// Fails if a node with these settings could not listen now.
+pub fn check_ports(settings: &abreast_config::NodeSettings) -> anyhow::Result<()> {
+    Sockets::bind(settings).map(drop)
+}
+
+fn load_credentials(NodeConfig { node, .. }: &NodeConfig) -> anyhow::Result<Credentials> {
+    let read = |path| std::fs::read(path).with_context(|| format!("cannot read {path:?}"));
+    Ok(Credentials::from_pem(node.node_id, &read(&node.authority)?, &read(&node.certificate)?, &read(&node.key)?)?)
+}
+
+async fn run(
+    config: Arc<NodeConfig>,
+    credentials: Credentials,
+    directory: DataDirectory,
+    sockets: Sockets,
+) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let settings = &config.node;
+    let claim = Claim { cluster: settings.cluster_id, node: settings.node_id, epoch: NodeEpoch(0) };
+    let network = Network { dialer: Dialer::new(credentials.trust.clone()), claim };
+    let voter = match sockets.controller {
+        Some(socket) => {
+            let listener = Listener::new(socket, &credentials, MAX_CONTROL_CONNECTIONS)?;
+            Some(Voter::start(&config, &directory.quorum(), listener, network.clone()).await?)
+        }
+        None => None,
+    };
+    let (session, control) = Session::start(config.clone(), network.clone(), voter.as_ref().map(|voter| voter.id()));
+
+    let clean_stop = directory.take_clean_stop()?;
+    let count = sockets.shards.len();
+    let mut shards = Vec::new();
+    for (index, socket) in sockets.shards.into_iter().enumerate() {
+        let (config, credentials, control) = (config.clone(), credentials.clone(), control.clone());
+        shards.push(
+            ShardSeed { index, count, config, credentials, control, socket, root: directory.partitions() }.spawn()?,
+        );
+    }
+    let mut found = BTreeMap::new();
+    for shard in &mut shards {
+        found.extend(shard.recovered().await?);
+    }
+    tracing::info!(
+        "node {} opened {} logs, and listens on {} with {count} shards",
+        claim.node,
+        found.len(),
+        settings.listener
+    );
+
+    let registration = registration(&directory, &config, sockets.advertised, clean_stop.as_ref(), &found);
+    let unspoilt = clean_stop.filter(|_| registration.suspect.is_empty());
+    let joining = async {
+        if settings.roles.broker {
+            session.register(registration).await?;
+        }
+        std::future::pending::<anyhow::Result<()>>().await
+    };
+    tokio::select! {
+        failed = joining => failed?,
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+
+    tracing::info!("stopping");
+    session.leave().await;
+    let mut log_ends = Vec::new();
+    for closed in futures_util::future::join_all(shards.into_iter().map(|shard| shard.close())).await {
+        log_ends.extend(closed?);
+    }
+    // A process that never registered has changed nothing, so the last stop stands as it was.
+    if let Some(node_epoch) = session.epoch().or(unspoilt.map(|mark| mark.node_epoch))
+        && let Err(error) = directory.mark_clean_stop(&CleanStop { node_epoch, log_ends })
+    {
+        tracing::warn!("{error}; the next start will count as one after a crash");
+    }
+    if let Some(voter) = voter {
+        voter.stop().await;
+    }
+    network.dialer.close().await;
+    tracing::info!("stopped");
+    Ok(())
+}
+
+fn registration(
+    directory: &DataDirectory,
+    config: &NodeConfig,
+    shards: Vec<String>,
+    clean_stop: Option<&CleanStop>,
+    found: &BTreeMap<PartitionId, Found>,
+) -> Registration {
+    let end_of = |id| found.get(id).map_or(Offset(0), |log| log.end);
+    let shrunk =
+        clean_stop.iter().flat_map(|mark| &mark.log_ends).filter(|(id, end)| end_of(id) < *end).map(|(id, _)| id);
+    let damaged = found.iter().filter(|(_, log)| log.damaged).map(|(id, _)| id);
+    Registration {
+        directory: directory.identity().directory,
+        opening: directory.opening(),
+        incarnation: fastrand::u64(..),
+        rack: config.node.rack.clone(),
+        shards,
+        clean_stop: clean_stop.map(|mark| mark.node_epoch),
+        intact: found.iter().filter(|(_, log)| log.intact).map(|(&id, _)| id).collect(),
+        suspect: shrunk.chain(damaged).copied().collect(),
+    }
+}

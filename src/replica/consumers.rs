@@ -1,0 +1,126 @@
+//! Serving consumers. A fetch with nothing to read is parked here, and woken when the high watermark moves.
+
+use std::time::Instant;
+
+use abreast_net::api::OffsetQuery;
+use abreast_net::{ErrorCode, Refusal};
+use abreast_record::{LeaderEpoch, Offset};
+use abreast_storage::{Batch, Log, ReadError};
+use actix::Addr;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::task::spawn_local;
+
+use super::{Input, ReplicaActor, Reply, Room};
+use crate::replication::Replica;
+
+/// Past this many on one partition, a fetch is answered at once, with nothing.
+const MAX_PARKED: usize = 65_536;
+
+pub struct Fetch {
+    pub believed: Option<LeaderEpoch>,
+    pub offset: Offset,
+    pub last_epoch: Option<LeaderEpoch>,
+    pub max_bytes: usize,
+    pub deadline: Instant,
+    pub room: Room,
+    /// Set once the fetch has waited for room, and comes round again to read.
+    pub taken: Option<OwnedSemaphorePermit>,
+    pub reply: Reply<Fetched>,
+}
+
+pub struct Fetched {
+    pub high_watermark: Offset,
+    pub log_start: Offset,
+    pub batches: Vec<Batch>,
+    /// To be held until the batches have been sent.
+    pub room: Option<OwnedSemaphorePermit>,
+}
+
+#[derive(Default)]
+pub(super) struct Consumers {
+    parked: Vec<Fetch>,
+    earliest: Option<Instant>,
+}
+
+fn refusal(error: ReadError) -> Refusal {
+    match error {
+        // Asking again finds out what became of the records.
+        ReadError::Moved => Refusal::new(ErrorCode::OffsetNotAvailable, error),
+        ReadError::Damaged(_) => Refusal::new(ErrorCode::StorageError, error),
+        ReadError::Disk(error) => crate::fatal(error),
+    }
+}
+
+impl Consumers {
+    pub fn deadline(&self) -> Option<Instant> {
+        self.earliest
+    }
+
+    pub fn review<W>(&mut self, rules: &Replica<W>, log: &Log, actor: Addr<ReplicaActor>, now: Instant) {
+        self.earliest = None;
+        for fetch in std::mem::take(&mut self.parked) {
+            self.admit(fetch, rules, log, actor.clone(), now);
+        }
+    }
+
+    pub fn admit<W>(
+        &mut self,
+        mut fetch: Fetch,
+        rules: &Replica<W>,
+        log: &Log,
+        actor: Addr<ReplicaActor>,
+        now: Instant,
+    ) {
+        let taken = fetch.taken.take();
+        let offsets = match rules.readable(fetch.believed, fetch.offset, fetch.last_epoch) {
+            Ok(offsets) => offsets,
+            Err(refusal) => return (fetch.reply)(Err(refusal)),
+        };
+        let (high_watermark, log_start) = (rules.high_watermark(), rules.ledger().start);
+        let fetched = move |batches, room| Fetched { high_watermark, log_start, batches, room };
+        if offsets.is_empty() {
+            if now >= fetch.deadline || self.parked.len() >= MAX_PARKED {
+                return (fetch.reply)(Ok(fetched(Vec::new(), None)));
+            }
+            self.earliest = Some(self.earliest.map_or(fetch.deadline, |earliest| earliest.min(fetch.deadline)));
+            return self.parked.push(fetch);
+        }
+        if taken.is_some() {
+            let reading = log.read(offsets, fetch.max_bytes);
+            spawn_local(
+                async move { (fetch.reply)(reading.await.map(|batches| fetched(batches, taken)).map_err(refusal)) },
+            );
+        } else if let Some(batches) = log.read_cached(offsets, fetch.max_bytes)
+            && let Some(room) = fetch.room.try_take(&batches)
+        {
+            (fetch.reply)(Ok(fetched(batches, Some(room))));
+        } else {
+            spawn_local(async move {
+                fetch.taken = fetch.room.clone().take(fetch.max_bytes).await;
+                if fetch.taken.is_some() {
+                    actor.do_send(Input::Fetch(fetch));
+                }
+            });
+        }
+    }
+}
+
+pub(super) fn find_offset<W>(
+    rules: &Replica<W>,
+    log: &Log,
+    believed: Option<LeaderEpoch>,
+    query: OffsetQuery,
+    reply: Reply<Offset>,
+) {
+    match (query, rules.earliest(believed)) {
+        (OffsetQuery::Earliest, earliest) | (_, earliest @ Err(_)) => reply(earliest),
+        (OffsetQuery::Latest, _) => reply(rules.latest(believed)),
+        (OffsetQuery::Time(time), _) => {
+            let (log, limit, latest) = (log.clone(), rules.high_watermark(), rules.latest(believed));
+            spawn_local(async move {
+                let found = log.find_time(time, limit).await.map_err(refusal);
+                reply(found.and_then(|found| found.map_or(latest, |(offset, ..)| Ok(offset))));
+            });
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! The follower's end of a replication link. A link lasts while some replica uses it, and reconnects by itself.
+
+use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use abreast_net::NetError;
+use abreast_net::frame::{self, FrameReader, Outgoing};
+use abreast_net::hello::{self, Claim, Purpose, Stream};
+use abreast_net::peer::{FollowerEntry, FromFollower, FromLeader, LeaderEntry};
+use abreast_net::quic::Dialer;
+use abreast_record::{BatchHeader, NodeEpoch, NodeId, PartitionId};
+use abreast_storage::Batch;
+use bytes::Bytes;
+use rustc_hash::{FxHashMap, FxHashSet};
+use tokio::sync::{Mutex, Notify};
+
+use super::{Input, Neighbours};
+use crate::controller::{NodeInfo, Nodes};
+use crate::replication::{Lane, Route};
+
+pub(super) const KEEP_ALIVE: Duration = Duration::from_millis(200);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+const LONGEST_RETRY: Duration = Duration::from_millis(500);
+
+/// The connection to one shard of one process, which both lanes share.
+type SharedConnection = Mutex<Option<quinn::Connection>>;
+
+struct Link {
+    route: Route,
+    address: String,
+    connection: Rc<SharedConnection>,
+    users: RefCell<FxHashSet<PartitionId>>,
+    connected: Cell<bool>,
+    queue: RefCell<Vec<FollowerEntry>>,
+    wake: Notify,
+}
+
+pub struct Upstreams {
+    dialer: Dialer,
+    /// Its epoch is set when the node has registered, before any replica starts.
+    pub claim: Cell<Claim>,
+    links: RefCell<FxHashMap<(Route, usize), Rc<Link>>>,
+    connections: RefCell<FxHashMap<(NodeId, NodeEpoch, usize), Weak<SharedConnection>>>,
+}
+
+/// One replica's use of a link.
+pub(super) struct Upstream {
+    link: Rc<Link>,
+    partition: PartitionId,
+}
+
+impl Upstream {
+    pub fn route(&self) -> Route {
+        self.link.route
+    }
+
+    /// While the link is down this does nothing. Its users fetch afresh when it opens.
+    pub fn send(&self, entry: FollowerEntry) {
+        if self.link.connected.get() {
+            self.link.queue.borrow_mut().push(entry);
+            self.link.wake.notify_one();
+        }
+    }
+}
+
+impl Drop for Upstream {
+    fn drop(&mut self) {
+        self.link.users.borrow_mut().remove(&self.partition);
+    }
+}
+
+impl Upstreams {
+    pub fn new(dialer: Dialer, claim: Claim) -> Upstreams {
+        Upstreams { dialer, claim: Cell::new(claim), links: RefCell::default(), connections: RefCell::default() }
+    }
+
+    pub async fn close(&self) {
+        self.dialer.close().await;
+    }
+
+    pub(super) fn join(
+        &self,
+        neighbours: &Rc<Neighbours>,
+        route: Route,
+        partition: PartitionId,
+        nodes: &Nodes,
+    ) -> Option<Upstream> {
+        let shards = &nodes.get(&route.leader)?.shards;
+        let shard = NodeInfo::shard_of(partition, shards.len());
+        let address = shards.get(shard)?;
+        let mut links = self.links.borrow_mut();
+        let link = links.entry((route, shard)).or_insert_with(|| {
+            let (mut connections, key) = (self.connections.borrow_mut(), (route.leader, route.epoch, shard));
+            connections.retain(|_, connection| connection.strong_count() > 0);
+            let connection = connections.get(&key).and_then(Weak::upgrade).unwrap_or_default();
+            connections.insert(key, Rc::downgrade(&connection));
+            let (users, connected, queue, wake) = Default::default();
+            let link = Rc::new(Link { route, address: address.clone(), connection, users, connected, queue, wake });
+            tokio::task::spawn_local(link.clone().keep_up(neighbours.clone(), shard));
+            link
+        });
+        link.users.borrow_mut().insert(partition);
+        Some(Upstream { link: link.clone(), partition })
+    }
+}
+
+impl Link {
+    async fn keep_up(self: Rc<Self>, neighbours: Rc<Neighbours>, shard: usize) {
+        let mut delay = FIRST_RETRY;
+        while !self.users.borrow().is_empty() {
+            let opened = tokio::time::timeout(CONNECT_TIMEOUT, self.open(&neighbours.upstreams)).await;
+            let error = match opened.unwrap_or_else(|_| Err(NetError::lost("no answer"))) {
+                Ok(stream) => {
+                    delay = FIRST_RETRY;
+                    let Err(error) = self.carry(&neighbours, stream).await;
+                    error
+                }
+                Err(error) => {
+                    // Only if nobody is connecting right now.
+                    drop(self.connection.try_lock().map(|mut connection| connection.take()));
+                    error
+                }
+            };
+            match error {
+                NetError::Lost(_) => tracing::debug!("the link to node {} is down: {error}", self.route.leader),
+                _ if delay < LONGEST_RETRY => {
+                    tracing::warn!("cannot replicate from node {}: {error}", self.route.leader)
+                }
+                _ => {}
+            }
+            tokio::time::sleep(delay).await;
+            delay = (delay * 2).min(LONGEST_RETRY);
+        }
+        neighbours.upstreams.links.borrow_mut().remove(&(self.route, shard));
+    }
+
+    async fn open(&self, upstreams: &Upstreams) -> Result<Stream, NetError> {
+        let connection = {
+            let mut shared = self.connection.lock().await;
+            match shared.as_ref().filter(|connection| connection.close_reason().is_none()) {
+                Some(connection) => connection.clone(),
+                None => shared.insert(upstreams.dialer.connect(&self.address, Some(self.route.leader)).await?).clone(),
+            }
+        };
+        let purpose = if self.route.lane == Lane::InSync { Purpose::Replication } else { Purpose::CatchUp };
+        Ok(hello::open(&connection, purpose, Some(upstreams.claim.get())).await?.0)
+    }
+
+    async fn carry(&self, neighbours: &Neighbours, mut stream: Stream) -> Result<Infallible, NetError> {
+        self.connected.set(true);
+        self.users
+            .borrow()
+            .iter()
+            .for_each(|&partition| drop(neighbours.tell(partition, Input::LinkOpened(self.route))));
+        let failed = tokio::select! {
+            failed = read(neighbours, &mut stream.frames) => failed,
+            failed = self.write(&mut stream.send) => failed,
+        };
+        self.connected.set(false);
+        self.queue.borrow_mut().clear();
+        failed
+    }
+
+    async fn write(&self, send: &mut quinn::SendStream) -> Result<Infallible, NetError> {
+        let mut keep_alive = tokio::time::interval(KEEP_ALIVE);
+        keep_alive.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        while !self.users.borrow().is_empty() {
+            tokio::select! {
+                _ = keep_alive.tick() => {}
+                () = self.wake.notified() => {}
+            }
+            frame::write(send, [Outgoing::of(&FromFollower(self.queue.take()))]).await?;
+        }
+        Err(NetError::lost("no replica uses it"))
+    }
+}
+
+async fn read(neighbours: &Neighbours, frames: &mut FrameReader) -> Result<Infallible, NetError> {
+    loop {
+        neighbours.store.room().await;
+        let mut frame = frames.next().await?;
+        let mut payload = std::mem::take(&mut frame.payload).freeze();
+        for entry in frame.access::<FromLeader>()?.0.iter() {
+            let Ok(LeaderEntry { partition, cursor, says, len }) =
+                rkyv::api::low::deserialize::<_, rkyv::rancor::Infallible>(entry);
+            if len as usize > payload.len() {
+                return Err(NetError::Malformed("an entry runs past the payload".into()));
+            }
+            let batches = checked_batches(payload.split_to(len as usize))?;
+            neighbours.tell(partition, Input::FromLeader { cursor, says, batches });
+        }
+    }
+}
+
+fn checked_batches(mut bytes: Bytes) -> Result<Vec<Batch>, NetError> {
+    let mut batches = Vec::new();
+    while !bytes.is_empty() {
+        let header = BatchHeader::parse_checked(&bytes).map_err(|error| NetError::Malformed(error.to_string()))?;
+        batches.push(Batch { header, bytes: bytes.split_to(header.len) });
+    }
+    Ok(batches)
+}

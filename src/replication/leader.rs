@@ -1,0 +1,282 @@
+//! The leader's side of fetching, and the high watermark.
+//!
+//! The high watermark moves only once everyone whom the controller could elect has acked.
+
+use std::time::Instant;
+
+use abreast_net::peer::{Ack, Cursor, FollowerSays, LeaderSays};
+use abreast_record::{LeaderEpoch, NodeId, Offset};
+use abreast_storage::Batch;
+
+use super::isr::{Joining, Membership};
+use super::produce::Waiters;
+use super::timeline::Timeline;
+use super::{Effect, LinkId, Local, Peer, ReadOrder, Replica, Role};
+
+/// The most that one reply carries, unless a single batch is larger.
+const REPLY_BYTES: usize = 1 << 20;
+
+pub(super) struct Leading<W> {
+    epoch: LeaderEpoch,
+    /// Where the log ended when this epoch began. An earlier leader's high watermark may be as high as this.
+    pub epoch_start: Offset,
+    pub followers: Vec<Follower>,
+    pub appended: Timeline,
+    pub membership: Membership,
+    pub waiters: Waiters<W>,
+}
+
+/// What the leader knows of one follower, all of it learnt in the current epoch.
+pub(super) struct Follower {
+    pub node: NodeId,
+    /// The latest fetch that was heard, whatever became of it.
+    latest: Option<(Peer, Cursor)>,
+    /// Set by a fetch that did not diverge.
+    pub session: Option<Session>,
+    /// Since when nothing has been heard from it that counts.
+    pub silent_since: Option<Instant>,
+    /// Its lag is measured from no earlier than this.
+    pub excused_until: Instant,
+    pub joining: Joining,
+}
+
+pub(super) struct Session {
+    pub peer: Peer,
+    cursor: Cursor,
+    pub ack: Ack,
+    next: Offset,
+    sent_bytes: u64,
+    reading: bool,
+    /// Whether more may be sent on it.
+    open: bool,
+    /// The high watermark and log start that the follower was last told.
+    told: Option<(Offset, Offset)>,
+}
+
+impl Follower {
+    /// How far it counts as holding the log.
+    pub fn held<W>(&self, local: &Local<W>) -> Option<Offset> {
+        let ack = self.session.as_ref()?.ack;
+        Some(if local.assignment.policy.strict { ack.synced } else { ack.written })
+    }
+}
+
+impl<W> Leading<W> {
+    pub fn begin(local: &mut Local<W>, now: Instant) -> Leading<W> {
+        Leading::begin_with(local, now, Waiters::default())
+    }
+
+    fn begin_with(local: &mut Local<W>, now: Instant, waiters: Waiters<W>) -> Leading<W> {
+        let (epoch, epoch_start) = (local.state().leader_epoch, local.ledger.end);
+        local.ledger.epochs.begin(epoch, epoch_start);
+        let mut appended = Timeline::default();
+        appended.extend_to(epoch_start, now);
+        let membership = Membership::default();
+        let mut leading = Leading { epoch, epoch_start, followers: Vec::new(), appended, membership, waiters };
+        leading.on_assignment(local, now);
+        leading
+    }
+
+    pub fn on_assignment(&mut self, local: &mut Local<W>, now: Instant) {
+        if local.state().leader_epoch != self.epoch {
+            // This replica has not followed anyone since, so the waiters' offsets still hold their records.
+            *self = Leading::begin_with(local, now, std::mem::take(&mut self.waiters));
+            return;
+        }
+        let replicas = &local.state().replicas;
+        self.followers.retain(|follower| replicas.contains(&follower.node));
+        for &node in replicas.iter().filter(|&&node| node != local.me) {
+            if self.follower(node).is_none() {
+                let (silent_since, joining) = (Some(now), Joining::default());
+                self.followers.push(Follower {
+                    node,
+                    latest: None,
+                    session: None,
+                    silent_since,
+                    excused_until: now,
+                    joining,
+                });
+            }
+        }
+        self.membership.on_assignment(local, now);
+        self.advance(local, now);
+    }
+
+    pub fn step_down(mut self, local: &mut Local<W>) {
+        self.waiters.lose_leadership(local);
+    }
+
+    pub fn deadline(&self, local: &Local<W>) -> Option<Instant> {
+        self.membership_deadline(local).into_iter().chain(self.waiters.deadline()).min()
+    }
+
+    pub fn on_timer(&mut self, local: &mut Local<W>, now: Instant) {
+        self.waiters.expire(local, now);
+        self.evict_laggards(local, now);
+        self.advance(local, now);
+    }
+
+    fn follower(&mut self, node: NodeId) -> Option<&mut Follower> {
+        self.followers.iter_mut().find(|follower| follower.node == node)
+    }
+
+    /// Draws every conclusion that the latest event allows.
+    pub fn advance(&mut self, local: &mut Local<W>, now: Instant) {
+        self.admit_joiners(local, now);
+        if local.state().has_min_isr() {
+            let waited_for = self.followers.iter().filter(|follower| self.is_waited_for(local, follower));
+            let lowest =
+                waited_for.map(|follower| follower.held(local).unwrap_or_default()).fold(local.held(), Offset::min);
+            local.high_watermark = local.high_watermark.max(lowest);
+            self.appended.forget_before(local.high_watermark);
+        }
+        self.waiters.release(local);
+        self.followers
+            .iter_mut()
+            .filter_map(|follower| follower.session.as_mut())
+            .for_each(|session| session.serve(local));
+    }
+
+    fn on_fetch(
+        &mut self,
+        local: &mut Local<W>,
+        peer: Peer,
+        cursor: Cursor,
+        offset: Offset,
+        last_epoch: Option<LeaderEpoch>,
+        ack: Ack,
+    ) {
+        let superseded = local.assignment.nodes.get(&peer.node).is_some_and(|node| node.epoch > peer.epoch);
+        let usable = cursor.leader_epoch == self.epoch && !superseded;
+        let Some(follower) = self.follower(peer.node).filter(|_| usable) else {
+            return reply(local, peer, cursor, LeaderSays::NotNow);
+        };
+        if follower.latest.is_some_and(|(known, latest)| (known.epoch, latest) >= (peer.epoch, cursor)) {
+            return;
+        }
+        follower.latest = Some((peer, cursor));
+        if let Some(correction) = correction(local, offset, last_epoch) {
+            if let Some(session) = &mut follower.session {
+                session.open = false;
+            }
+            return reply(local, peer, cursor, correction);
+        }
+        let ack = Ack { written: ack.written.min(offset), synced: ack.synced.min(offset), grant: ack.grant };
+        follower.session =
+            Some(Session { peer, cursor, ack, next: offset, sent_bytes: 0, reading: false, open: true, told: None });
+        follower.silent_since = None;
+    }
+
+    fn session(&mut self, peer: Peer, cursor: Cursor) -> Option<&mut Session> {
+        let session = self.follower(peer.node)?.session.as_mut()?;
+        (session.open && session.peer == peer && session.cursor == cursor).then_some(session)
+    }
+
+    fn on_link(&mut self, link: LinkId) -> Option<&mut Follower> {
+        self.followers
+            .iter_mut()
+            .find(|follower| follower.session.as_ref().is_some_and(|session| session.peer.link == link))
+    }
+}
+
+fn reply<W>(local: &mut Local<W>, peer: Peer, cursor: Cursor, says: LeaderSays) {
+    local.effects.push(Effect::ToFollower { peer, cursor, says, batches: Vec::new() });
+}
+
+/// What a follower must do before its log is a prefix of this one. `None` if it already is.
+fn correction<W>(local: &Local<W>, offset: Offset, last_epoch: Option<LeaderEpoch>) -> Option<LeaderSays> {
+    let ledger = &local.ledger;
+    let restart = Some(LeaderSays::Restart { log_start: ledger.start });
+    let Some(last_epoch) = last_epoch else {
+        return restart.filter(|_| !(ledger.start..=ledger.end).contains(&offset));
+    };
+    if offset < ledger.start || last_epoch > local.state().leader_epoch {
+        return restart;
+    }
+    match ledger.epochs.end_of(last_epoch, ledger.end) {
+        None => restart,
+        Some(found) if found.epoch == last_epoch && found.end >= offset => None,
+        Some(found) => Some(LeaderSays::Diverged { epoch: found.epoch, end: found.end }),
+    }
+}
+
+impl Session {
+    fn serve<W>(&mut self, local: &mut Local<W>) {
+        if !self.open || self.reading {
+            return;
+        }
+        if self.next < local.ledger.start {
+            self.open = false;
+            reply(local, self.peer, self.cursor, LeaderSays::Restart { log_start: local.ledger.start });
+        } else if self.next < local.ledger.end && self.sent_bytes < self.ack.grant {
+            self.reading = true;
+            let (offsets, max_bytes) = (self.next..local.ledger.end, REPLY_BYTES);
+            local.effects.push(Effect::Read(ReadOrder { peer: self.peer, cursor: self.cursor, offsets, max_bytes }));
+        } else if self.ack.written == self.next && self.told != Some((local.high_watermark, local.ledger.start)) {
+            // While records are in flight the news can wait for the next of them, or for their ack.
+            self.send(local, Vec::new());
+        }
+    }
+
+    fn send<W>(&mut self, local: &mut Local<W>, batches: Vec<Batch>) {
+        let (high_watermark, log_start) = *self.told.insert((local.high_watermark, local.ledger.start));
+        let says = LeaderSays::Records { from: self.next, high_watermark, log_start };
+        self.next = batches.last().map_or(self.next, |last| last.header.end_offset());
+        self.sent_bytes += batches.iter().map(|batch| batch.bytes.len() as u64).sum::<u64>();
+        local.effects.push(Effect::ToFollower { peer: self.peer, cursor: self.cursor, says, batches });
+    }
+}
+
+impl<W> Replica<W> {
+    pub fn on_follower(&mut self, now: Instant, peer: Peer, cursor: Cursor, says: FollowerSays) {
+        let local = &mut self.local;
+        match (&mut self.role, says) {
+            (Role::Leader(leading), FollowerSays::Fetch { offset, last_epoch, ack }) => {
+                leading.on_fetch(local, peer, cursor, offset, last_epoch, ack);
+                leading.advance(local, now);
+            }
+            (Role::Leader(leading), FollowerSays::Ack(ack)) => {
+                let Some(session) = leading.session(peer, cursor) else { return };
+                session.ack = Ack {
+                    written: session.ack.written.max(ack.written.min(session.next)),
+                    synced: session.ack.synced.max(ack.synced.min(session.next)),
+                    grant: session.ack.grant.max(ack.grant),
+                };
+                leading.advance(local, now);
+            }
+            (_, FollowerSays::Fetch { .. }) => reply(local, peer, cursor, LeaderSays::NotNow),
+            (_, FollowerSays::Ack(_)) => {}
+        }
+    }
+
+    /// Takes the outcome of an [`Effect::Read`]. No batches means that it failed.
+    pub fn on_read(&mut self, order: &ReadOrder, batches: Vec<Batch>) {
+        let Role::Leader(leading) = &mut self.role else { return };
+        let Some(session) = leading.session(order.peer, order.cursor) else { return };
+        session.reading = false;
+        if batches.is_empty() {
+            session.open = false;
+            return reply(&mut self.local, order.peer, order.cursor, LeaderSays::NotNow);
+        }
+        session.send(&mut self.local, batches);
+        session.serve(&mut self.local);
+    }
+
+    /// Nothing has come over the link since `since`. If it is `closed`, nothing will.
+    pub fn on_link_silent(&mut self, link: LinkId, since: Instant, closed: bool) {
+        let Role::Leader(leading) = &mut self.role else { return };
+        let Some(follower) = leading.on_link(link) else { return };
+        follower.silent_since.get_or_insert(since);
+        if let Some(session) = &mut follower.session {
+            session.open &= !closed;
+        }
+    }
+
+    pub fn on_link_heard(&mut self, now: Instant, link: LinkId) {
+        let Role::Leader(leading) = &mut self.role else { return };
+        if let Some(follower) = leading.on_link(link) {
+            follower.silent_since = None;
+            leading.advance(&mut self.local, now);
+        }
+    }
+}

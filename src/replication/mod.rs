@@ -1,0 +1,304 @@
+//! The ISR protocol for one replica of one partition, as a pure state machine.
+//!
+//! Events and the time go in, and [`Effect`]s come out. There is no clock, randomness or I/O here, and no protocol
+//! decision anywhere else. Time only ever decides when to ask for something, never what is safe.
+
+mod follower;
+mod isr;
+mod leader;
+mod messages;
+mod produce;
+mod standing;
+mod timeline;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use abreast_net::{ErrorCode, Refusal};
+use abreast_record::{LeaderEpoch, NodeId, Offset};
+use abreast_storage::{Ledger, Progress, Recovered};
+pub use messages::{Departure, Effect, Lane, LinkId, LogReport, Peer, Proposal, ReadOrder, ReplicaRequest, Route};
+pub use produce::Write;
+
+use self::follower::Following;
+use self::leader::Leading;
+use self::standing::Standing;
+use crate::controller::{Nodes, PartitionState};
+
+/// The settings that the rules depend on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Policy {
+    pub lag_limit: Duration,
+    /// Only synced records count (`flush.messages=1`).
+    pub strict: bool,
+    pub max_batch_bytes: usize,
+}
+
+/// What the controller has last been seen to say about the partition.
+#[derive(Clone, Debug)]
+pub struct Assignment {
+    pub state: Arc<PartitionState>,
+    pub nodes: Arc<Nodes>,
+    pub policy: Policy,
+}
+
+enum Role<W> {
+    /// There is no leader, or this replica cannot take its part yet.
+    Idle,
+    Leader(Leading<W>),
+    Follower(Following),
+}
+
+/// What a replica has in any role.
+struct Local<W> {
+    me: NodeId,
+    assignment: Assignment,
+    /// Of all that has been accepted, written or not.
+    ledger: Ledger,
+    disk: Progress,
+    cuts_asked: u64,
+    high_watermark: Offset,
+    generation: u64,
+    effects: Vec<Effect<W>>,
+}
+
+impl<W> Local<W> {
+    fn state(&self) -> &PartitionState {
+        &self.assignment.state
+    }
+
+    fn is_cutting(&self) -> bool {
+        self.disk.cuts < self.cuts_asked
+    }
+
+    /// How far this replica may be counted as holding the log.
+    fn held(&self) -> Offset {
+        if self.assignment.policy.strict || self.disk.strict { self.disk.synced } else { self.disk.written }
+    }
+
+    fn truncate(&mut self, end: Offset) {
+        self.ledger.truncate(end);
+        self.high_watermark = self.high_watermark.clamp(self.ledger.start, self.ledger.end);
+        self.cuts_asked += 1;
+        self.effects.push(Effect::Truncate(end));
+    }
+
+    fn reset(&mut self, start: Offset) {
+        (self.ledger, self.high_watermark) = (Ledger::empty_at(start), start);
+        self.cuts_asked += 1;
+        self.effects.push(Effect::Reset(start));
+    }
+
+    fn advance_start(&mut self, start: Offset) {
+        let start = start.min(self.high_watermark);
+        if start > self.ledger.start && !self.is_cutting() {
+            self.ledger.advance_start(start);
+            self.effects.push(Effect::AdvanceStart(start));
+        }
+    }
+}
+
+/// `W` stands for a producer that is waiting for an answer.
+pub struct Replica<W> {
+    local: Local<W>,
+    role: Role<W>,
+    standing: Standing,
+}
+
+impl<W> Replica<W> {
+    pub fn new(now: Instant, me: NodeId, recovered: Recovered, assignment: Assignment) -> Replica<W> {
+        let end = recovered.ledger.end;
+        let local = Local {
+            me,
+            assignment,
+            ledger: recovered.ledger,
+            disk: Progress { cuts: 0, written: end, synced: end, strict: recovered.strict },
+            cuts_asked: 0,
+            high_watermark: recovered.high_watermark,
+            generation: 0,
+            effects: Vec::new(),
+        };
+        let mut replica = Replica { local, role: Role::Idle, standing: Standing::new(recovered.damage) };
+        replica.settle(now);
+        replica
+    }
+
+    pub fn take_effects(&mut self, into: &mut Vec<Effect<W>>) {
+        into.append(&mut self.local.effects);
+    }
+
+    /// When [`on_timer`](Self::on_timer) next has something to do. An idle, healthy partition has no deadline.
+    pub fn deadline(&self) -> Option<Instant> {
+        let of_role = match &self.role {
+            Role::Idle => None,
+            Role::Leader(leading) => leading.deadline(&self.local),
+            Role::Follower(following) => following.deadline(),
+        };
+        of_role.into_iter().chain(self.standing.deadline()).min()
+    }
+
+    pub fn on_timer(&mut self, now: Instant) {
+        match &mut self.role {
+            Role::Idle => {}
+            Role::Leader(leading) => leading.on_timer(&mut self.local, now),
+            Role::Follower(following) => following.on_timer(&mut self.local, now),
+        }
+        self.standing.review(&mut self.local, now);
+    }
+
+    pub fn on_assignment(&mut self, now: Instant, assignment: Assignment) {
+        let old = self.local.state();
+        if assignment.state.partition_epoch < old.partition_epoch {
+            return;
+        }
+        if old.isr.iter().any(|member| !assignment.state.isr.contains(member)) {
+            self.local.effects.push(Effect::Sync);
+        }
+        self.local.assignment = assignment;
+        self.settle(now);
+    }
+
+    pub fn on_disk(&mut self, now: Instant, progress: Progress) {
+        let local = &mut self.local;
+        if progress.cuts < local.cuts_asked {
+            return;
+        }
+        let finished_cut = local.is_cutting();
+        local.disk = progress;
+        if finished_cut {
+            // A cut that was asked for in the middle of a batch lands at that batch's beginning.
+            local.ledger.truncate(progress.written);
+            local.high_watermark = local.high_watermark.clamp(local.ledger.start, local.ledger.end);
+            return self.settle(now);
+        }
+        match &mut self.role {
+            Role::Idle => {}
+            Role::Leader(leading) => leading.advance(local, now),
+            Role::Follower(following) => following.on_written(local),
+        }
+    }
+
+    pub fn on_damage(&mut self, now: Instant, damage: abreast_storage::Damage) {
+        self.standing.on_damage(damage, self.local.is_cutting());
+        self.settle(now);
+    }
+
+    /// Deletes records below `start`, as far as they are committed. Followers take their start from the leader.
+    pub fn on_retention(&mut self, now: Instant, start: Offset) {
+        if let Role::Leader(leading) = &mut self.role {
+            self.local.advance_start(start);
+            leading.advance(&mut self.local, now);
+            self.standing.review(&mut self.local, now);
+        }
+    }
+
+    /// Brings the role into line with the assignment.
+    fn settle(&mut self, now: Instant) {
+        let local = &mut self.local;
+        let cuts_before = local.cuts_asked;
+        self.standing.review(local, now);
+        let leader = local.state().leader.filter(|_| self.standing.can_serve() && local.cuts_asked == cuts_before);
+        self.role = match (std::mem::replace(&mut self.role, Role::Idle), leader) {
+            (Role::Leader(mut leading), Some(leader)) if leader == local.me => {
+                leading.on_assignment(local, now);
+                Role::Leader(leading)
+            }
+            (Role::Follower(mut following), Some(leader)) if following.continues(local, leader) => {
+                following.on_assignment(local);
+                Role::Follower(following)
+            }
+            (old, leader) => {
+                if let Role::Leader(leading) = old {
+                    leading.step_down(local);
+                }
+                match leader {
+                    Some(leader) if leader != local.me => Role::Follower(Following::begin(local, leader)),
+                    Some(_) if !local.is_cutting() => Role::Leader(Leading::begin(local, now)),
+                    _ => Role::Idle,
+                }
+            }
+        };
+    }
+
+    /// Gives up its role, and answers every producer that is waiting.
+    pub fn stop(&mut self) {
+        if let Role::Leader(leading) = std::mem::replace(&mut self.role, Role::Idle) {
+            leading.step_down(&mut self.local);
+        }
+    }
+
+    pub fn is_leader(&self) -> bool {
+        matches!(self.role, Role::Leader(_))
+    }
+
+    /// Where this replica's fetches go, if it follows.
+    pub fn route(&self) -> Option<Route> {
+        if let Role::Follower(following) = &self.role { Some(following.route) } else { None }
+    }
+
+    pub fn assignment(&self) -> &Assignment {
+        &self.local.assignment
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.local.ledger
+    }
+
+    pub fn high_watermark(&self) -> Offset {
+        self.local.high_watermark
+    }
+
+    /// Checks that this replica leads, in the epoch that the caller believes in if it names one.
+    fn leading(&self, believed: Option<LeaderEpoch>) -> Result<&Leading<W>, Refusal> {
+        let current = self.local.state().leader_epoch;
+        let code = match (&self.role, believed.unwrap_or(current)) {
+            (_, believed) if believed < current => ErrorCode::FencedLeaderEpoch,
+            (_, believed) if believed > current => ErrorCode::UnknownLeaderEpoch,
+            (Role::Leader(leading), _) => return Ok(leading),
+            _ => return Err(self.not_leader()),
+        };
+        Err(Refusal::new(code, format!("node {} knows leader epoch {current}", self.local.me)))
+    }
+
+    fn not_leader(&self) -> Refusal {
+        Refusal::new(ErrorCode::NotLeaderOrFollower, format!("node {} does not lead this partition", self.local.me))
+    }
+
+    /// The offsets that a consumer at `offset` may be shown now. The range is empty if it has to wait.
+    pub fn readable(
+        &self,
+        believed: Option<LeaderEpoch>,
+        offset: Offset,
+        last_epoch: Option<LeaderEpoch>,
+    ) -> Result<Range<Offset>, Refusal> {
+        self.leading(believed)?;
+        let Ledger { start, end, epochs, .. } = &self.local.ledger;
+        if last_epoch > Some(self.local.state().leader_epoch) {
+            return Err(Refusal::new(ErrorCode::UnknownLeaderEpoch, "the consumer has read from a later leader"));
+        }
+        let known_end = last_epoch.and_then(|epoch| epochs.end_of(epoch, *end)).map(|found| found.end);
+        if let Some(cut) = known_end.filter(|&cut| cut < offset) {
+            let message = format!("the log was cut back to offset {cut} after records up to {offset} were read");
+            return Err(Refusal::new(ErrorCode::LogTruncated, message));
+        }
+        if !(*start..=*end).contains(&offset) {
+            let message = format!("offset {offset} is outside the log, which runs from {start} to {end}");
+            return Err(Refusal::new(ErrorCode::OffsetOutOfRange, message));
+        }
+        Ok(offset..self.local.high_watermark.max(offset))
+    }
+
+    pub fn earliest(&self, believed: Option<LeaderEpoch>) -> Result<Offset, Refusal> {
+        self.leading(believed).map(|_| self.local.ledger.start)
+    }
+
+    /// The high watermark, once it is sure not to be below one that an earlier leader gave out.
+    pub fn latest(&self, believed: Option<LeaderEpoch>) -> Result<Offset, Refusal> {
+        if self.local.high_watermark >= self.leading(believed)?.epoch_start {
+            return Ok(self.local.high_watermark);
+        }
+        let message = "the new leader has not yet heard from enough in-sync replicas to know the end of the log";
+        Err(Refusal::new(ErrorCode::OffsetNotAvailable, message))
+    }
+}

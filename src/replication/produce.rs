@@ -1,0 +1,165 @@
+//! Taking writes, and answering each producer when its acks are in.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use abreast_net::api::Acks;
+use abreast_net::{ErrorCode, Refusal};
+use abreast_record::{BatchHeader, Offset};
+use abreast_storage::{Batch, Sequenced};
+use bytes::BytesMut;
+
+use super::leader::Leading;
+use super::{Effect, Local, Replica, Role};
+
+/// The most writes that may wait on one partition.
+const MAX_WAITERS: usize = 65_536;
+
+/// A batch from a producer, already checked.
+pub struct Write<W> {
+    pub header: BatchHeader,
+    pub bytes: BytesMut,
+    pub acks: Acks,
+    pub deadline: Instant,
+    pub waiter: W,
+}
+
+struct Waiter<W> {
+    base: Offset,
+    end: Offset,
+    deadline: Instant,
+    waiter: W,
+}
+
+/// Each queue is in offset order. They never outlive the leadership in which they were filled, so a later high
+/// watermark over different records cannot answer them.
+pub(super) struct Waiters<W> {
+    for_disk: VecDeque<Waiter<W>>,
+    for_commit: VecDeque<Waiter<W>>,
+    /// No waiter's deadline is earlier.
+    earliest: Option<Instant>,
+}
+
+impl<W> Default for Waiters<W> {
+    fn default() -> Waiters<W> {
+        Waiters { for_disk: VecDeque::new(), for_commit: VecDeque::new(), earliest: None }
+    }
+}
+
+fn shortfall<W>(local: &Local<W>) -> String {
+    let state = local.state();
+    format!("the in-sync replicas are {:?}, and min.insync.replicas is {}", state.isr, state.min_isr)
+}
+
+impl<W> Waiters<W> {
+    fn len(&self) -> usize {
+        self.for_disk.len() + self.for_commit.len()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.earliest.filter(|_| self.len() > 0)
+    }
+
+    pub fn release(&mut self, local: &mut Local<W>) {
+        for (queue, reached) in [(&mut self.for_disk, local.held()), (&mut self.for_commit, local.high_watermark)] {
+            while let Some(done) = queue.pop_front_if(|waiter| waiter.end <= reached) {
+                local.effects.push(Effect::Answer(done.waiter, Ok(done.base)));
+            }
+        }
+        if !local.state().has_min_isr() && !self.for_commit.is_empty() {
+            let refusal = Refusal::new(ErrorCode::NotEnoughReplicasAfterAppend, shortfall(local));
+            refuse(local, self.for_commit.drain(..), &refusal);
+        }
+    }
+
+    pub fn expire(&mut self, local: &mut Local<W>, now: Instant) {
+        if self.earliest.is_none_or(|earliest| now < earliest) {
+            return;
+        }
+        let causes = [
+            "the leader's disk did not take the batch in time",
+            "the in-sync replicas did not all ack the batch in time",
+        ];
+        for (queue, cause) in [&mut self.for_disk, &mut self.for_commit].into_iter().zip(causes) {
+            let (late, waiting): (VecDeque<_>, _) = queue.drain(..).partition(|waiter| waiter.deadline <= now);
+            *queue = waiting;
+            refuse(local, late.into_iter(), &Refusal::new(ErrorCode::RequestTimedOut, cause));
+        }
+        self.earliest = self.for_disk.iter().chain(&self.for_commit).map(|waiter| waiter.deadline).min();
+    }
+
+    pub fn lose_leadership(&mut self, local: &mut Local<W>) {
+        let message = format!("node {} stopped leading before the batch was committed", local.me);
+        refuse(
+            local,
+            self.for_disk.drain(..).chain(self.for_commit.drain(..)),
+            &Refusal::new(ErrorCode::LeadershipLost, message),
+        );
+    }
+}
+
+fn refuse<W>(local: &mut Local<W>, waiters: impl Iterator<Item = Waiter<W>>, refusal: &Refusal) {
+    local.effects.extend(waiters.map(|refused| Effect::Answer(refused.waiter, Err(refusal.clone()))));
+}
+
+impl<W> Leading<W> {
+    /// Where the batch already is, if it is a retry.
+    fn admit(&self, local: &Local<W>, write: &Write<W>) -> Result<Option<Offset>, Refusal> {
+        let (len, limit) = (write.header.len, local.assignment.policy.max_batch_bytes);
+        let (code, message) = match local.ledger.producers.check(&write.header) {
+            Sequenced::Next if len > limit => (
+                ErrorCode::MessageTooLarge,
+                format!("the batch has {len} bytes, and the topic's max.message.bytes is {limit}"),
+            ),
+            _ if write.acks == Acks::All && !local.state().has_min_isr() => {
+                (ErrorCode::NotEnoughReplicas, shortfall(local))
+            }
+            _ if self.waiters.len() >= MAX_WAITERS => {
+                (ErrorCode::RequestTimedOut, format!("{MAX_WAITERS} writes are already waiting on this partition"))
+            }
+            Sequenced::Next => return Ok(None),
+            Sequenced::Duplicate(offset) => return Ok(Some(offset)),
+            Sequenced::OutOfOrder { expected } => {
+                (ErrorCode::OutOfOrderSequenceNumber, format!("this producer's next sequence number is {expected}"))
+            }
+            Sequenced::StaleEpoch { current } => {
+                (ErrorCode::InvalidProducerEpoch, format!("this producer has since written in epoch {current}"))
+            }
+        };
+        Err(Refusal::new(code, message))
+    }
+
+    fn on_write(&mut self, local: &mut Local<W>, now: Instant, write: Write<W>) {
+        let original = match self.admit(local, &write) {
+            Ok(original) => original,
+            Err(refusal) => return local.effects.push(Effect::Answer(write.waiter, Err(refusal))),
+        };
+        let Write { mut header, mut bytes, acks, deadline, waiter } = write;
+        header.base_offset = original.unwrap_or(local.ledger.end);
+        if original.is_none() {
+            header.leader_epoch = local.state().leader_epoch;
+            abreast_record::stamp(&mut bytes, header.base_offset, header.leader_epoch);
+            local.ledger.record(&header);
+            local.effects.push(Effect::Append(Batch { header, bytes: bytes.freeze() }));
+            self.appended.extend_to(local.ledger.end, now);
+        }
+        let (base, end) = (header.base_offset, header.end_offset());
+        if acks == Acks::None {
+            local.effects.push(Effect::Answer(waiter, Ok(base)));
+        } else {
+            self.waiters.earliest = Some(self.waiters.deadline().map_or(deadline, |earliest| earliest.min(deadline)));
+            let queue = if acks == Acks::All { &mut self.waiters.for_commit } else { &mut self.waiters.for_disk };
+            queue.insert(queue.partition_point(|earlier| earlier.end <= end), Waiter { base, end, deadline, waiter });
+        }
+        self.advance(local, now);
+    }
+}
+
+impl<W> Replica<W> {
+    pub fn on_write(&mut self, now: Instant, write: Write<W>) {
+        match &mut self.role {
+            Role::Leader(leading) => leading.on_write(&mut self.local, now, write),
+            _ => self.local.effects.push(Effect::Answer(write.waiter, Err(self.not_leader()))),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! What a replica must tell the controller about its own log: that it is damaged, that it is repaired, or, when the
+//! partition has no leader, how far it reaches.
+//!
+//! Damage is cut away only after the metadata shows this replica as damaged and another as leader. From then on the
+//! controller lets it into no ISR until it reports the repair, so no ack from before the cut can bring it back.
+
+use std::time::{Duration, Instant};
+
+use abreast_storage::Damage;
+
+use super::{Effect, Local, LogReport, ReplicaRequest};
+
+const FIRST_REPEAT: Duration = Duration::from_millis(100);
+const LONGEST_REPEAT: Duration = Duration::from_secs(1);
+const REPORTED_EPOCHS: usize = 32;
+
+pub(super) struct Standing {
+    damage: Option<Damage>,
+    /// The log has lost its end, and with it perhaps committed records.
+    broken: bool,
+    /// What was last sent, when to repeat it, and the wait that led to that.
+    sent: Option<(ReplicaRequest, Instant, Duration)>,
+}
+
+impl Standing {
+    pub fn new(damage: Option<Damage>) -> Standing {
+        Standing { broken: damage.is_some(), damage, sent: None }
+    }
+
+    pub fn can_serve(&self) -> bool {
+        !self.broken
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.sent.as_ref().map(|&(_, at, _)| at)
+    }
+
+    /// Damage that a cut meets stops the cut short of where it should end.
+    pub fn on_damage(&mut self, damage: Damage, during_cut: bool) {
+        self.broken |= during_cut;
+        if self.damage.as_ref().is_none_or(|known| damage.offset < known.offset) {
+            self.damage = Some(damage);
+        }
+    }
+
+    pub fn review<W>(&mut self, local: &mut Local<W>, now: Instant) {
+        self.repair(local);
+        let Some(request) = self.request(local) else { return self.sent = None };
+        let wait = match &self.sent {
+            Some((sent, at, _)) if *sent == request && now < *at => return,
+            Some((sent, _, wait)) if *sent == request => (*wait * 2).min(LONGEST_REPEAT),
+            _ => FIRST_REPEAT,
+        };
+        local.effects.push(Effect::ToController(request.clone()));
+        self.sent = Some((request, now + wait, wait));
+    }
+
+    fn repair<W>(&mut self, local: &mut Local<W>) {
+        let (state, me) = (local.state(), local.me);
+        let Some(offset) = self.damage.as_ref().map(|damage| damage.offset) else { return };
+        let may_cut = match state.leader {
+            // The controller lets a broken log lead only when told to accept the loss.
+            Some(leader) if leader == me => self.broken,
+            Some(_) => !state.is_electable(me),
+            None => false,
+        };
+        if state.damaged.contains(&me) && may_cut && !local.is_cutting() {
+            if offset > local.ledger.start {
+                local.truncate(offset)
+            } else {
+                local.reset(local.ledger.start)
+            }
+            (self.damage, self.broken) = (None, false);
+        } else if !self.broken && offset < local.ledger.start {
+            // Retention has taken it.
+            self.damage = None;
+        }
+    }
+
+    fn request<W>(&self, local: &Local<W>) -> Option<ReplicaRequest> {
+        let (state, ledger) = (local.state(), &local.ledger);
+        let known_damaged = state.damaged.contains(&local.me);
+        match &self.damage {
+            Some(damage) if !known_damaged || (self.broken && state.is_electable(local.me)) => {
+                Some(ReplicaRequest::Resign { broken: self.broken, detail: damage.to_string() })
+            }
+            _ if local.is_cutting() => None,
+            None if known_damaged => Some(ReplicaRequest::Repaired { partition_epoch: state.partition_epoch }),
+            _ if state.leader.is_some() => None,
+            _ => {
+                let entries = ledger.epochs.entries();
+                let used = &entries[..entries.partition_point(|&(_, first)| first < ledger.end)];
+                let epochs = used[used.len().saturating_sub(REPORTED_EPOCHS)..].to_vec();
+                let (start, end) = (ledger.start, ledger.end);
+                Some(ReplicaRequest::Report(LogReport {
+                    leader_epoch: state.leader_epoch,
+                    start,
+                    end,
+                    epochs,
+                    broken: self.broken,
+                }))
+            }
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! The fixed 61 bytes at the front of every batch.
+//!
+//! The CRC covers everything after itself. The base offset, length and leader epoch come before it, which lets a
+//! leader stamp a batch without summing it again, and obliges readers to check those three some other way.
+
+use std::ops::Range;
+
+use crate::{BatchError, Compression, LeaderEpoch, Offset, ProducerId};
+
+pub const HEADER_LEN: usize = 61;
+/// No setting allows a larger batch.
+pub const MAX_BATCH_LEN: usize = 32 << 20;
+
+const BASE_OFFSET: Range<usize> = 0..8;
+const LENGTH: Range<usize> = 8..12;
+const LEADER_EPOCH: Range<usize> = 12..16;
+const MAGIC: usize = 16;
+const CRC: Range<usize> = 17..21;
+const ATTRIBUTES: Range<usize> = 21..23;
+const LAST_OFFSET_DELTA: Range<usize> = 23..27;
+const BASE_TIMESTAMP: Range<usize> = 27..35;
+const MAX_TIMESTAMP: Range<usize> = 35..43;
+const PRODUCER_ID: Range<usize> = 43..51;
+const PRODUCER_EPOCH: Range<usize> = 51..53;
+const BASE_SEQUENCE: Range<usize> = 53..57;
+const RECORD_COUNT: Range<usize> = 57..61;
+
+const CODEC_BITS: u16 = 0x07;
+const APPEND_TIME_BIT: u16 = 0x08;
+const TRANSACTION_BITS: u16 = 0x30;
+
+/// Who wrote a batch and where it falls in that producer's sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ProducerStamp {
+    pub id: ProducerId,
+    pub epoch: u16,
+    pub first_sequence: u32,
+}
+
+impl ProducerStamp {
+    /// The sequence number `count` records after `sequence`. Sequences wrap from 2^31 - 1 to 0.
+    pub fn advance(sequence: u32, count: u32) -> u32 {
+        sequence.wrapping_add(count) & i32::MAX as u32
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BatchHeader {
+    pub base_offset: Offset,
+    /// Of the whole batch, this header included.
+    pub len: usize,
+    pub leader_epoch: LeaderEpoch,
+    pub compression: Compression,
+    /// Every record's timestamp is `max_timestamp`, whatever the record says.
+    pub append_time: bool,
+    pub transactional: bool,
+    /// How many offsets the batch takes up. Compaction leaves fewer records than that.
+    pub span: u32,
+    pub base_timestamp: i64,
+    pub max_timestamp: i64,
+    pub producer: Option<ProducerStamp>,
+    pub record_count: u32,
+}
+
+fn field<const N: usize>(header: &[u8; HEADER_LEN], at: Range<usize>) -> [u8; N] {
+    std::array::from_fn(|index| header[at.start + index])
+}
+
+impl BatchHeader {
+    /// Reads the header at the front of `bytes`. The rest of the batch need not be there.
+    pub fn parse(bytes: &[u8]) -> Result<BatchHeader, BatchError> {
+        if let Some(&version) = bytes.get(MAGIC).filter(|&&version| version != 2) {
+            return Err(BatchError::Version(version));
+        }
+        let raw = bytes.first_chunk().ok_or(BatchError::Incomplete { needed: HEADER_LEN, available: bytes.len() })?;
+        let len = u32::from_be_bytes(field(raw, LENGTH)) as usize + LENGTH.end;
+        if !(HEADER_LEN..=MAX_BATCH_LEN).contains(&len) {
+            return Err(BatchError::Malformed("its length is impossible"));
+        }
+        let last_delta = u32::try_from(i32::from_be_bytes(field(raw, LAST_OFFSET_DELTA)))
+            .map_err(|_| BatchError::Malformed("its last offset is before its first"))?;
+        let record_count = u32::from_be_bytes(field(raw, RECORD_COUNT));
+        if record_count > last_delta + 1 {
+            return Err(BatchError::Malformed("it has more records than offsets"));
+        }
+        let attributes = u16::from_be_bytes(field(raw, ATTRIBUTES));
+        Ok(BatchHeader {
+            base_offset: Offset(u64::from_be_bytes(field(raw, BASE_OFFSET))),
+            len,
+            leader_epoch: LeaderEpoch(u32::from_be_bytes(field(raw, LEADER_EPOCH))),
+            compression: Compression::from_code(attributes & CODEC_BITS)?,
+            append_time: attributes & APPEND_TIME_BIT != 0,
+            transactional: attributes & TRANSACTION_BITS != 0,
+            span: last_delta + 1,
+            base_timestamp: i64::from_be_bytes(field(raw, BASE_TIMESTAMP)),
+            max_timestamp: i64::from_be_bytes(field(raw, MAX_TIMESTAMP)),
+            producer: parse_producer(raw)?,
+            record_count,
+        })
+    }
+
+    /// Like [`parse`](Self::parse), but the whole batch must be there and match its CRC.
+    pub fn parse_checked(bytes: &[u8]) -> Result<BatchHeader, BatchError> {
+        let header = BatchHeader::parse(bytes)?;
+        let batch = header.whole(bytes)?;
+        let stored = batch[CRC].iter().fold(0, |sum, &byte| sum << 8 | u32::from(byte));
+        let computed = crc32c::crc32c(&batch[CRC.end..]);
+        if stored == computed { Ok(header) } else { Err(BatchError::Crc { stored, computed }) }
+    }
+
+    /// The first offset after this batch.
+    pub fn end_offset(&self) -> Offset {
+        self.base_offset.plus(self.span.into())
+    }
+
+    pub(crate) fn whole<'a>(&self, bytes: &'a [u8]) -> Result<&'a [u8], BatchError> {
+        bytes.get(..self.len).ok_or(BatchError::Incomplete { needed: self.len, available: bytes.len() })
+    }
+
+    /// Writes this header over the front of `batch`, whose records are already in place, and sums the result.
+    pub fn write(&self, batch: &mut [u8]) {
+        let (id, epoch, sequence) = match self.producer {
+            Some(producer) => (producer.id.0, producer.epoch, producer.first_sequence),
+            None => (u64::MAX, u16::MAX, u32::MAX),
+        };
+        let attributes = self.compression.code() | if self.append_time { APPEND_TIME_BIT } else { 0 };
+        stamp(batch, self.base_offset, self.leader_epoch);
+        batch[LENGTH].copy_from_slice(&((self.len - LENGTH.end) as u32).to_be_bytes());
+        batch[MAGIC] = 2;
+        batch[ATTRIBUTES].copy_from_slice(&attributes.to_be_bytes());
+        batch[LAST_OFFSET_DELTA].copy_from_slice(&self.span.wrapping_sub(1).to_be_bytes());
+        batch[BASE_TIMESTAMP].copy_from_slice(&self.base_timestamp.to_be_bytes());
+        batch[MAX_TIMESTAMP].copy_from_slice(&self.max_timestamp.to_be_bytes());
+        batch[PRODUCER_ID].copy_from_slice(&id.to_be_bytes());
+        batch[PRODUCER_EPOCH].copy_from_slice(&epoch.to_be_bytes());
+        batch[BASE_SEQUENCE].copy_from_slice(&sequence.to_be_bytes());
+        batch[RECORD_COUNT].copy_from_slice(&self.record_count.to_be_bytes());
+        let crc = crc32c::crc32c(&batch[CRC.end..]);
+        batch[CRC].copy_from_slice(&crc.to_be_bytes());
+    }
+}
+
+fn parse_producer(raw: &[u8; HEADER_LEN]) -> Result<Option<ProducerStamp>, BatchError> {
+    let Ok(id) = u64::try_from(i64::from_be_bytes(field(raw, PRODUCER_ID))) else { return Ok(None) };
+    let epoch = u16::try_from(i16::from_be_bytes(field(raw, PRODUCER_EPOCH)));
+    let sequence = u32::try_from(i32::from_be_bytes(field(raw, BASE_SEQUENCE)));
+    match (epoch, sequence) {
+        (Ok(epoch), Ok(first_sequence)) => Ok(Some(ProducerStamp { id: ProducerId(id), epoch, first_sequence })),
+        _ => Err(BatchError::Malformed("it names a producer, but no epoch or no sequence")),
+    }
+}
+
+/// Gives a batch, whose header has been parsed, its place in a log.
+pub fn stamp(batch: &mut [u8], base_offset: Offset, leader_epoch: LeaderEpoch) {
+    batch[BASE_OFFSET].copy_from_slice(&base_offset.0.to_be_bytes());
+    batch[LEADER_EPOCH].copy_from_slice(&leader_epoch.0.to_be_bytes());
+}
+
+/// Walks batches laid end to end, without checking their CRCs. It stops after the first error.
+pub fn batches(mut bytes: &[u8]) -> impl Iterator<Item = Result<(BatchHeader, &[u8]), BatchError>> {
+    std::iter::from_fn(move || {
+        if bytes.is_empty() {
+            return None;
+        }
+        let next = BatchHeader::parse(bytes).and_then(|header| Ok((header, header.whole(bytes)?)));
+        bytes = next.as_ref().map_or(&[], |(header, _)| &bytes[header.len..]);
+        Some(next)
+    })
+}

@@ -1,0 +1,100 @@
+//! Encoding records into a batch.
+
+use bytes::{BufMut, BytesMut};
+
+use crate::{BatchHeader, Compression, HEADER_LEN, Header, LeaderEpoch, Offset, ProducerStamp, varint};
+
+/// Encodes records straight into the buffer that becomes the batch.
+pub struct BatchBuilder {
+    buffer: BytesMut,
+    count: u32,
+    base_timestamp: i64,
+    max_timestamp: i64,
+}
+
+fn bytes_len(bytes: Option<&[u8]>) -> usize {
+    bytes.map_or(1, |bytes| varint::len(bytes.len() as i64) + bytes.len())
+}
+
+fn put_bytes(out: &mut BytesMut, bytes: Option<&[u8]>) {
+    varint::put(out, bytes.map_or(-1, |bytes| bytes.len() as i64));
+    out.extend_from_slice(bytes.unwrap_or_default());
+}
+
+fn content_len(key: Option<&[u8]>, value: Option<&[u8]>, headers: &[Header]) -> usize {
+    let each =
+        headers.iter().map(|header| bytes_len(Some(header.name.as_bytes())) + bytes_len(header.value.as_deref()));
+    bytes_len(key) + bytes_len(value) + varint::len(headers.len() as i64) + each.sum::<usize>()
+}
+
+impl BatchBuilder {
+    pub fn with_capacity(capacity: usize) -> BatchBuilder {
+        let mut buffer = BytesMut::with_capacity(capacity.max(HEADER_LEN));
+        buffer.put_bytes(0, HEADER_LEN);
+        BatchBuilder { buffer, count: 0, base_timestamp: 0, max_timestamp: i64::MIN }
+    }
+
+    /// The most that pushing this record can add to [`size`](Self::size).
+    pub fn room_for(key: Option<&[u8]>, value: Option<&[u8]>, headers: &[Header]) -> usize {
+        // The length, attributes, timestamp delta and offset delta, each at its widest.
+        5 + 1 + 10 + 5 + content_len(key, value, headers)
+    }
+
+    pub fn push(&mut self, timestamp: i64, key: Option<&[u8]>, value: Option<&[u8]>, headers: &[Header]) {
+        if self.count == 0 {
+            self.base_timestamp = timestamp;
+        }
+        self.max_timestamp = self.max_timestamp.max(timestamp);
+        let deltas = [timestamp.wrapping_sub(self.base_timestamp), self.count.into()];
+        let len = 1 + varint::len(deltas[0]) + varint::len(deltas[1]) + content_len(key, value, headers);
+        let out = &mut self.buffer;
+        out.reserve(varint::len(len as i64) + len);
+        varint::put(out, len as i64);
+        out.put_u8(0);
+        deltas.into_iter().for_each(|delta| varint::put(out, delta));
+        put_bytes(out, key);
+        put_bytes(out, value);
+        varint::put(out, headers.len() as i64);
+        for header in headers {
+            put_bytes(out, Some(header.name.as_bytes()));
+            put_bytes(out, header.value.as_deref());
+        }
+        self.count += 1;
+    }
+
+    /// The batch's length so far, before compression.
+    pub fn size(&self) -> usize {
+        self.buffer.len()
+    }
+
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
+    /// Ends a batch of at least one record. Records that the codec does not shrink are left uncompressed, so the
+    /// result is never longer than [`size`](Self::size).
+    pub fn finish(self, wanted: Compression, producer: Option<ProducerStamp>) -> BytesMut {
+        let (mut batch, mut compression) = (self.buffer, Compression::None);
+        if wanted != Compression::None {
+            let mut packed = BytesMut::zeroed(HEADER_LEN);
+            if wanted.compress(&batch[HEADER_LEN..], &mut packed).is_ok() && packed.len() < batch.len() {
+                (batch, compression) = (packed, wanted);
+            }
+        }
+        let header = BatchHeader {
+            base_offset: Offset(0),
+            len: batch.len(),
+            leader_epoch: LeaderEpoch(u32::MAX),
+            compression,
+            append_time: false,
+            transactional: false,
+            span: self.count,
+            base_timestamp: self.base_timestamp,
+            max_timestamp: self.max_timestamp,
+            producer,
+            record_count: self.count,
+        };
+        header.write(&mut batch);
+        batch
+    }
+}

@@ -1,0 +1,27 @@
+//! Internal to Abreast, apart from what `abreast-client` re-exports: the record batch format and the id types.
+//!
+//! Batches have Kafka's v2 layout, and are stored and sent exactly as the producer encoded them. No function here
+//! panics on any input bytes.
+
+mod batch;
+mod builder;
+mod compression;
+mod error;
+mod ids;
+mod record;
+mod varint;
+
+pub use batch::{BatchHeader, HEADER_LEN, MAX_BATCH_LEN, ProducerStamp, batches, stamp};
+pub use builder::BatchBuilder;
+pub use compression::{Compression, MAX_EXPANDED_LEN};
+pub use error::BatchError;
+pub use ids::{
+    ClusterId, DirectoryId, LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionEpoch, PartitionId, ProducerId, TopicId,
+};
+pub use record::{Header, Record, Records, check_produced};
+
+/// Milliseconds since the Unix epoch, the unit of record timestamps.
+pub fn unix_millis(time: std::time::SystemTime) -> i64 {
+    let since = time.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
+    i64::try_from(since.as_millis()).unwrap_or(i64::MAX)
+}

@@ -1,0 +1,35 @@
+//! Zigzag variable-length integers, as used inside records.
+
+use bytes::{BufMut, BytesMut};
+
+use crate::BatchError;
+
+fn zigzag(value: i64) -> u64 {
+    ((value << 1) ^ (value >> 63)) as u64
+}
+
+pub fn len(value: i64) -> usize {
+    (zigzag(value) | 1).ilog2() as usize / 7 + 1
+}
+
+pub fn put(out: &mut BytesMut, value: i64) {
+    let mut rest = zigzag(value);
+    while rest >= 0x80 {
+        out.put_u8(rest as u8 | 0x80);
+        rest >>= 7;
+    }
+    out.put_u8(rest as u8);
+}
+
+#[inline]
+pub fn take(input: &mut &[u8]) -> Result<i64, BatchError> {
+    let mut raw = 0u64;
+    for (index, &byte) in input.iter().take(10).enumerate() {
+        raw |= u64::from(byte & 0x7f) << (7 * index);
+        if byte < 0x80 {
+            *input = &input[index + 1..];
+            return Ok((raw >> 1) as i64 ^ -((raw & 1) as i64));
+        }
+    }
+    Err(BatchError::Malformed("a number inside a record does not end"))
+}

@@ -1,0 +1,78 @@
+//! The last few batches of each idempotent producer, by which a retry is told from a new batch.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use abreast_record::{BatchHeader, Offset, ProducerId, ProducerStamp};
+use serde::{Deserialize, Serialize};
+
+/// A producer has at most five batches unanswered. The sixth from last was therefore acked, and under `acks=all` no
+/// truncation removes it: so a truncation needs no replay of the log to know the producer's next sequence.
+const REMEMBERED: usize = 6;
+/// Past this many, the quarter that wrote longest ago is forgotten.
+const MAX_PRODUCERS: usize = 10_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Remembered {
+    epoch: u16,
+    sequence: u32,
+    span: u32,
+    offset: Offset,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Producers(BTreeMap<ProducerId, VecDeque<Remembered>>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sequenced {
+    /// The batch follows on, or nothing is known against it.
+    Next,
+    /// The batch is already in the log, from this offset.
+    Duplicate(Offset),
+    OutOfOrder {
+        expected: u32,
+    },
+    StaleEpoch {
+        current: u16,
+    },
+}
+
+impl Producers {
+    pub fn check(&self, batch: &BatchHeader) -> Sequenced {
+        let Some(stamp) = batch.producer else { return Sequenced::Next };
+        let Some((recent, last)) = self.0.get(&stamp.id).and_then(|recent| Some((recent, recent.back()?))) else {
+            return Sequenced::Next;
+        };
+        if stamp.epoch < last.epoch {
+            return Sequenced::StaleEpoch { current: last.epoch };
+        }
+        let sent = (stamp.epoch, stamp.first_sequence, batch.span);
+        if let Some(original) = recent.iter().find(|known| (known.epoch, known.sequence, known.span) == sent) {
+            return Sequenced::Duplicate(original.offset);
+        }
+        let expected = if stamp.epoch > last.epoch { 0 } else { ProducerStamp::advance(last.sequence, last.span) };
+        if stamp.first_sequence == expected { Sequenced::Next } else { Sequenced::OutOfOrder { expected } }
+    }
+
+    pub(super) fn record(&mut self, batch: &BatchHeader) {
+        let Some(stamp) = batch.producer else { return };
+        let recent = self.0.entry(stamp.id).or_default();
+        if recent.len() >= REMEMBERED {
+            recent.pop_front();
+        }
+        let (epoch, sequence) = (stamp.epoch, stamp.first_sequence);
+        recent.push_back(Remembered { epoch, sequence, span: batch.span, offset: batch.base_offset });
+        if self.0.len() > MAX_PRODUCERS {
+            let last_write = |recent: &VecDeque<Remembered>| recent.back().map(|last| last.offset);
+            let mut writes: Vec<_> = self.0.values().map(last_write).collect();
+            let (_, &mut oldest_kept, _) = writes.select_nth_unstable(MAX_PRODUCERS / 4);
+            self.0.retain(|_, recent| last_write(recent) >= oldest_kept);
+        }
+    }
+
+    pub(super) fn truncate(&mut self, end: Offset) {
+        self.0.retain(|_, recent| {
+            recent.retain(|known| known.offset < end);
+            !recent.is_empty()
+        });
+    }
+}

@@ -1,0 +1,190 @@
+//! Opening a log: trust the summary, scan what follows it, and cut a torn tail.
+//!
+//! A log that ends before its synced point is damaged. It is opened as far as it is good and its files are left alone.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use abreast_record::Offset;
+use tokio::sync::{Mutex, Notify};
+
+use super::checkpoint::{Checkpoint, SUMMARY, Summary};
+use super::index::POINT_LEN;
+use super::scanner::{ScanError, Scanner};
+use super::segment::{self, Segment, now_millis};
+use super::syncer::{self, Depth};
+use super::{LogConfig, Report, Shared, State, cut};
+use crate::error::{Context, optional};
+use crate::{Damage, Ledger, StorageError, Store};
+
+const SCAN_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Debug, Default)]
+pub struct Recovered {
+    /// All of it is synced.
+    pub ledger: Ledger,
+    pub high_watermark: Offset,
+    /// The log says on disk that its owner acknowledges only synced records.
+    pub strict: bool,
+    /// Bytes that did not make a whole batch were cut from the end.
+    pub torn: bool,
+    /// If set, the log must be truncated or reset before anything is appended.
+    pub damage: Option<Damage>,
+}
+
+pub(super) async fn open(
+    store: &Rc<Store>,
+    directory: PathBuf,
+    report: Box<dyn Fn(Report)>,
+) -> Result<(Rc<Shared>, Recovered), StorageError> {
+    let listing = optional(store.disk.list(directory.clone()).await.doing("list", &directory))?;
+    let state = State {
+        config: LogConfig::default(),
+        ledger: Ledger::default(),
+        segments: Vec::new(),
+        strays: Vec::new(),
+        tail: Default::default(),
+        synced: Offset(0),
+        high_watermark: Offset(0),
+        gaps: false,
+        strict: false,
+        checkpoint: None,
+        has_directory: listing.is_some(),
+        unsynced_names: false,
+        unsummarized: None,
+        pending_cut: None,
+        cuts_asked: 0,
+        cuts_done: 0,
+        resume_points: Default::default(),
+        sync_wanted: false,
+        writer_running: false,
+        syncer_running: false,
+        ended: false,
+    };
+    let log = Rc::new(Shared {
+        store: store.clone(),
+        directory,
+        checkpoint_key: store.new_key(),
+        state: RefCell::new(state),
+        report,
+        upkeep: Mutex::new(()),
+        wake_syncer: Notify::new(),
+        writer_stopped: Notify::new(),
+    });
+    let recovered = match listing {
+        Some(listing) => {
+            let _slot = store.reads.acquire().await;
+            recover(&log, listing.into_iter().collect()).await?
+        }
+        None => Recovered::default(),
+    };
+    Ok((log, recovered))
+}
+
+async fn recover(log: &Shared, files: BTreeMap<String, u64>) -> Result<Recovered, StorageError> {
+    let found = Checkpoint::read(log).await?;
+    let checkpoint = found.unwrap_or_default();
+    let summary = Summary::read(log, files.get(SUMMARY).copied().unwrap_or(0)).await?;
+    let synced = checkpoint.synced.max(summary.as_ref().map_or(Offset(0), |summary| summary.ledger.end));
+    let mut segments: Vec<(Offset, u64)> =
+        files.iter().filter_map(|(name, &len)| Some((segment::base_of(name)?, len))).collect();
+    let expired = segments.partition_point(|&(base, _)| base <= checkpoint.start).saturating_sub(1);
+    let expired: Vec<Offset> = segments.drain(..expired).map(|(base, _)| base).collect();
+    {
+        let state = &mut *log.state.borrow_mut();
+        (state.gaps, state.strict) = (checkpoint.gaps, checkpoint.strict);
+        state.config.sync_records = if checkpoint.strict { 1 } else { u64::MAX };
+        state.ledger =
+            Ledger::empty_at(segments.first().map_or(checkpoint.start, |&(base, _)| base.min(checkpoint.start)));
+        if let Some(summary) = summary.and_then(|summary| usable(summary, checkpoint.start, &segments, &files)) {
+            state.ledger = summary.ledger;
+            state.segments = summary.segments.into_iter().map(|segment| segment.keyed(&log.store)).collect();
+        }
+    }
+
+    let stop = scan(log, &segments).await?;
+    let recovered = {
+        let state = &mut *log.state.borrow_mut();
+        if state.ledger.end < checkpoint.start {
+            state.segments.drain(..).for_each(|segment| segment.close(&log.store));
+            state.ledger = Ledger::empty_at(checkpoint.start);
+        }
+        state.ledger.advance_start(checkpoint.start);
+        state.strays = segments[state.segments.len()..].iter().map(|&(base, _)| base).collect();
+        let end = state.ledger.end;
+        // The checkpoint is durable before a second segment is made or the start moves.
+        let lost_checkpoint = found.is_none() && !state.strays.is_empty();
+        let damage = (end < synced || lost_checkpoint).then(|| {
+            let missing = || format!("{:?} ends there, and was synced further", log.directory);
+            Damage { offset: end, detail: stop.as_ref().map_or_else(missing, |stop| stop.detail.clone()) }
+        });
+        state.synced = if damage.is_some() { synced.max(end.plus(1)) } else { synced };
+        state.high_watermark = checkpoint.high_watermark.clamp(state.ledger.start, end);
+        let (ledger, high_watermark) = (state.ledger.clone(), state.high_watermark);
+        let torn = damage.is_none() && stop.is_some();
+        Recovered { ledger, high_watermark, strict: checkpoint.strict, torn, damage }
+    };
+    if recovered.damage.is_some() {
+        return Ok(recovered);
+    }
+    // After a kill, any of what was just read may be in the page cache alone.
+    cut::trim_files(log).await?;
+    syncer::round(log, Depth::Summary).await?;
+    for base in expired {
+        segment::remove(log, base).await?;
+    }
+    Ok(recovered)
+}
+
+/// The part of the summary that retention has left, if the files bear it out.
+fn usable(
+    mut summary: Summary,
+    start: Offset,
+    segments: &[(Offset, u64)],
+    files: &BTreeMap<String, u64>,
+) -> Option<Summary> {
+    let &(first, _) = segments.first().filter(|&&(first, _)| first <= start)?;
+    summary.segments.retain(|segment| segment.base >= first);
+    let borne_out = summary.segments.iter().zip(segments).all(|(known, &(base, len))| {
+        let index_len = files.get(&segment::index_name(base)).copied().unwrap_or(0);
+        known.base == base && known.len <= len && known.index.stored.saturating_mul(POINT_LEN) <= index_len
+    });
+    let joins_up = !summary.segments.is_empty() || summary.ledger.end == first;
+    (borne_out && joins_up && summary.segments.len() <= segments.len()).then_some(summary)
+}
+
+/// Takes in every good batch past what the log already knows. Returns why it stopped early, if it did.
+async fn scan(log: &Shared, files: &[(Offset, u64)]) -> Result<Option<Damage>, StorageError> {
+    let known = log.state.borrow().segments.len();
+    for (position, &(base, len)) in files.iter().enumerate().skip(known.saturating_sub(1)) {
+        let (files, from, last_epoch) = {
+            let state = &mut *log.state.borrow_mut();
+            if position >= known {
+                if base != state.ledger.end {
+                    let detail = format!("in {:?}, the next segment starts at offset {base}", log.directory);
+                    return Ok(Some(Damage { offset: state.ledger.end, detail }));
+                }
+                state.segments.push(Segment::new(&log.store, base, now_millis()));
+                state.unsummarized.get_or_insert_with(|| (0, tokio::time::Instant::now()));
+            }
+            (state.segments[position].files(), state.segments[position].end_point(), state.ledger.epochs.latest())
+        };
+        let mut scanner = Scanner::new(log, files, from, len, SCAN_BYTES).not_before_epoch(last_epoch);
+        loop {
+            match scanner.next().await {
+                Ok(Some(batch)) => {
+                    let state = &mut *log.state.borrow_mut();
+                    state.segments[position].record(&batch.header, &state.config);
+                    state.ledger.record(&batch.header);
+                    state.unsummarized.get_or_insert_with(|| (0, tokio::time::Instant::now()));
+                }
+                Ok(None) => break,
+                Err(ScanError::Damaged(damage)) => return Ok(Some(damage)),
+                Err(ScanError::Disk(error)) => return Err(error),
+            }
+        }
+    }
+    Ok(None)
+}

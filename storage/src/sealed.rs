@@ -1,0 +1,92 @@
+//! Small files that are replaced whole: one line with the format version and a CRC32C, then JSON.
+
+use std::io::Write;
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Context, optional};
+use crate::{FORMAT_VERSION, StorageError};
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    let mut json = serde_json::to_vec(value).expect("stored types have plain keys and no fallible fields");
+    json.push(b'\n');
+    let mut sealed = format!("abreast {FORMAT_VERSION} {:08x}\n", checksum(FORMAT_VERSION, &json)).into_bytes();
+    sealed.append(&mut json);
+    sealed
+}
+
+/// The version is summed too, so that a flipped bit in it reads as damage and not as a newer format.
+fn checksum(version: u32, json: &[u8]) -> u32 {
+    crc32c::crc32c_append(crc32c::crc32c(&version.to_be_bytes()), json)
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8], path: &Path) -> Result<T, StorageError> {
+    let corrupt = |detail: String| StorageError::Corrupt { path: path.to_owned(), detail };
+    let (version, crc, json) = split(bytes).ok_or_else(|| corrupt("its first line is not Abreast's".into()))?;
+    if checksum(version, json) != crc {
+        return Err(corrupt("it does not match its checksum".into()));
+    }
+    if version > FORMAT_VERSION {
+        return Err(StorageError::NewerFormat { path: path.to_owned(), found: version });
+    }
+    serde_json::from_slice(json).map_err(|error| corrupt(error.to_string()))
+}
+
+fn split(bytes: &[u8]) -> Option<(u32, u32, &[u8])> {
+    let (line, rest) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n')?);
+    let (version, crc) = str::from_utf8(line).ok()?.strip_prefix("abreast ")?.split_once(' ')?;
+    Some((version.parse().ok()?, u32::from_str_radix(crc, 16).ok()?, &rest[1..]))
+}
+
+/// Reads a sealed file with blocking calls. `None` if there is none.
+pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, StorageError> {
+    optional(std::fs::read(path).doing("read", path))?.map(|bytes| decode(&bytes, path)).transpose()
+}
+
+/// Replaces a sealed file atomically and durably, with blocking calls.
+pub fn save(path: &Path, value: &impl Serialize) -> Result<(), StorageError> {
+    replace(path, &encode(value))
+}
+
+/// Replaces any file atomically and durably, with blocking calls.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), StorageError> {
+    let draft = path.with_extension("new");
+    let mut file = std::fs::File::create(&draft).doing("create", &draft)?;
+    file.write_all(bytes).doing("write", &draft)?;
+    file.sync_data().doing("sync", &draft)?;
+    std::fs::rename(&draft, path).doing("replace", path)?;
+    sync_parent(path)
+}
+
+/// Makes the creation or removal of `path` durable.
+pub fn sync_parent(path: &Path) -> Result<(), StorageError> {
+    let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    std::fs::File::open(parent).and_then(|directory| directory.sync_all()).doing("sync", parent)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flipped_bit_never_changes_the_value() {
+        let good = encode(&vec![1u32, 2, 3]);
+        for bit in 0..good.len() * 8 {
+            let mut bad = good.clone();
+            bad[bit / 8] ^= 1 << (bit % 8);
+            match decode::<Vec<u32>>(&bad, Path::new("f")) {
+                Ok(value) => assert_eq!(value, [1, 2, 3]),
+                Err(error) => assert!(matches!(error, StorageError::Corrupt { .. }), "{error}"),
+            }
+        }
+    }
+
+    #[test]
+    fn a_newer_format_is_named() {
+        let newer = format!("abreast 9 {:08x}\n{{}}", checksum(9, b"{}"));
+        let result = decode::<u32>(newer.as_bytes(), Path::new("f"));
+        assert!(matches!(result, Err(StorageError::NewerFormat { found: 9, .. })));
+    }
+}

@@ -1,0 +1,4 @@
+mod faults;
+mod harness;
+mod model;
+mod real_disk;

@@ -1,0 +1,80 @@
+use std::time::{Duration, Instant};
+
+use abreast_record::*;
+use abreast_storage::directory::{CleanStop, DataDirectory};
+use abreast_storage::disk::{self, Engine, Open};
+use bytes::Bytes;
+use futures_util::FutureExt;
+
+use crate::harness::*;
+
+fn kernel_allows_io_uring() -> bool {
+    tokio_uring::uring_builder().build(2).is_ok()
+}
+
+#[test]
+fn both_engines_write_cut_reopen_and_remove() {
+    for wanted in [Engine::IoUring, Engine::BlockingPool] {
+        let root = tempfile::tempdir().unwrap();
+        disk::run(wanted, async |disk, engine| {
+            assert_eq!(engine, if kernel_allows_io_uring() { wanted } else { Engine::BlockingPool });
+            let opened = Opened::at(disk.clone(), root.path()).await;
+            let written = opened.fill(40).await;
+            opened.log.truncate(Offset(50));
+            assert!(opened.reaches(|progress| progress.cuts == 1).await);
+            opened.log.close().await.unwrap();
+
+            let opened = Opened::at(disk, root.path()).await;
+            assert_eq!(opened.read_all(Offset(0)).await.unwrap(), written[..25]);
+            assert_eq!(opened.store.logs(|_| true).await.unwrap(), [ID]);
+            opened.log.remove().await.unwrap();
+            assert_eq!(root.path().read_dir().unwrap().count(), 0);
+        })
+        .unwrap();
+    }
+}
+
+#[test]
+fn a_write_of_many_parts_lands_while_its_thread_never_parks() {
+    let root = tempfile::tempdir().unwrap();
+    let path = root.path().join("file");
+    disk::run(Engine::IoUring, async |disk, _| {
+        let file = disk.open(path.clone(), Open::OrCreate).await.unwrap();
+        let parts: Vec<Bytes> = (0..3000u32).map(|n| Bytes::from(n.to_be_bytes().to_vec())).collect();
+        let mut write = file.clone().write(0, parts.clone());
+        assert!((&mut write).now_or_never().is_none());
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while path.metadata().unwrap().len() == 0 {
+            assert!(Instant::now() < deadline, "the write was never submitted");
+        }
+        write.await.unwrap();
+        assert_eq!(file.read(0, 20_000).await.unwrap(), parts.concat());
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_data_directory_serves_one_process_of_one_node_of_one_cluster() {
+    let root = tempfile::tempdir().unwrap();
+    let open = |cluster, node| DataDirectory::open(root.path(), ClusterId(cluster), NodeId(node));
+    let refusal = |cluster, node| open(cluster, node).unwrap_err().to_string();
+    let first = open(1, 1).unwrap();
+    assert!(refusal(1, 1).contains("in use by another process"));
+    let (identity, mark) = (first.identity(), CleanStop { node_epoch: NodeEpoch(4), log_ends: vec![(ID, Offset(9))] });
+    first.mark_clean_stop(&mark).unwrap();
+    drop(first);
+    assert!(refusal(2, 1).contains("another cluster"));
+    assert!(refusal(1, 2).contains("belongs to node 1"));
+    let second = open(1, 1).unwrap();
+    assert_eq!((second.identity(), second.opening()), (identity, 2));
+    assert_eq!([second.take_clean_stop().unwrap(), second.take_clean_stop().unwrap()], [Some(mark), None]);
+}
+
+#[test]
+fn a_directory_of_other_files_is_refused_untouched() {
+    let root = tempfile::tempdir().unwrap();
+    std::fs::write(root.path().join("thesis.tex"), "").unwrap();
+    let error = DataDirectory::open(root.path(), ClusterId(1), NodeId(1)).unwrap_err();
+    assert!(error.to_string().contains("thesis.tex"));
+    assert_eq!(root.path().read_dir().unwrap().count(), 1);
+}

@@ -6,6 +6,7 @@
 #[doc = include_str!("../README.md")]
 struct ReadmeExample;
 
+pub mod chaos;
 pub mod cli;
 pub mod controller;
 pub mod local;

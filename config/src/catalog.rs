@@ -103,6 +103,11 @@ settings! {
         rebalance_leaders: bool = "auto.leader.rebalance.enable", Switch, default "true";
         /// How often that is done.
         rebalance_seconds: u64 = "leader.imbalance.check.interval.seconds", Number(1, INT), default "300";
+        /// How often each node reads all its logs back to look for damage. The first pass comes within ten minutes of
+        /// starting. -1 turns it off.
+        scrub_interval: Option<Duration> = "log.scrub.interval.ms", Limit(100, ANY), default "86400000";
+        /// How fast a node reads for that.
+        scrub_rate: u64 = "log.scrub.bytes.per.second", Number(65_536, ANY), default "8388608";
         /// How often retention is applied.
         retention_interval: Duration = "log.retention.check.interval.ms", Number(100, INT), default "300000";
     }

@@ -41,6 +41,7 @@ requests! {
     112: GetEvents => Events,
     114: NewProducer => ProducerGranted,
     116: GetNodeStatus => NodeStatus,
+    118: GetChecksum => Checksum,
 }
 
 /// How much must have happened to a record before its write is acknowledged.
@@ -70,6 +71,7 @@ wire! {
         /// Empty, like `topics` and `settings`, if `version` is below the one asked for.
         pub nodes: Vec<NodeMetadata>,
         pub controller: Option<NodeId>,
+        pub possible_losses: u64,
         /// Those that differ from the defaults.
         pub settings: Vec<(String, String)>,
         pub topics: Vec<TopicMetadata>,
@@ -168,6 +170,20 @@ wire! {
         pub size_bytes: u64,
     }
 
+    /// Reads the next stretch of any replica from its files, and adds its batches to a CRC32C.
+    pub struct GetChecksum {
+        pub partition: PartitionId,
+        pub from: Offset,
+        pub until: Offset,
+        pub sum: u32,
+    }
+
+    pub struct Checksum {
+        pub next: Offset,
+        pub bytes: u32,
+        pub sum: u32,
+    }
+
     /// Any node passes this on to the active controller.
     pub struct Administer {
         /// Drawn at random, and kept on a retry, so that a change whose answer was lost is not then refused.
@@ -240,6 +256,8 @@ wire! {
         pub version: String,
         /// This very process has registered, and is active.
         pub serving: bool,
+        /// For a controller voter, whether its vote counts.
+        pub voting: Option<bool>,
         /// `io_uring` or `blocking`.
         pub disk_engine: String,
     }

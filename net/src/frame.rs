@@ -54,6 +54,10 @@ pub struct Frame {
 }
 
 impl Frame {
+    pub fn header_len(&self) -> usize {
+        self.header.len()
+    }
+
     pub fn is<M: Message>(&self) -> bool {
         (self.kind, self.version) == (M::KIND, M::VERSION)
     }

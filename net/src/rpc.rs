@@ -14,6 +14,8 @@ use crate::{NetError, Refusal};
 
 /// A node reads no more from a stream while this many of its requests are unanswered.
 pub const MAX_IN_FLIGHT: usize = 16_384;
+/// A long request counts as several.
+const HEADER_BYTES_PER_SLOT: usize = 256;
 const FRAMES_PER_WRITE: usize = 256;
 
 pub trait Request: Message {
@@ -200,9 +202,11 @@ impl Requests {
 
     /// `None` when the stream has ended. A frame that cannot be delimited ends it too, and the sender is told why.
     pub async fn next(&mut self) -> Option<(Frame, Responder)> {
-        let slot = self.slots.clone().acquire_owned().await.ok()?;
+        let mut slot = self.slots.clone().acquire_owned().await.ok()?;
         match self.frames.next().await {
             Ok(frame) => {
+                let further = (frame.header_len() / HEADER_BYTES_PER_SLOT).min(MAX_IN_FLIGHT - 1);
+                slot.merge(self.slots.clone().acquire_many_owned(further as u32).await.ok()?);
                 let responder = Responder { id: frame.id, replies: self.replies.clone(), slot };
                 Some((frame, responder))
             }

@@ -33,8 +33,21 @@ pub(crate) fn unusable<E: ToString>(what: &'static str) -> impl Fn(E) -> TlsErro
 /// AES-128-GCM comes first, as the fastest suite on every CPU with AES instructions.
 fn provider() -> Arc<CryptoProvider> {
     use aws_lc_rs::cipher_suite::{TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256};
-    let cipher_suites = vec![TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
+    let fastest = if has_only_narrow_vaes() {
+        rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256
+    } else {
+        TLS13_AES_128_GCM_SHA256
+    };
+    let cipher_suites = vec![fastest, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
     Arc::new(CryptoProvider { cipher_suites, ..aws_lc_rs::default_provider() })
+}
+
+/// aws-lc uses the vector AES instructions only together with AVX-512. Without that, ring's use of them is faster.
+fn has_only_narrow_vaes() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 fn certificates(pem: &[u8], what: &'static str) -> Result<Vec<CertificateDer<'static>>, TlsError> {

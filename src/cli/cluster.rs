@@ -58,24 +58,31 @@ async fn describe(admin: &Admin, json: bool) -> anyhow::Result<()> {
         let node_json = |node: &NodeDescription| {
             json!({
                 "id": node.id, "address": node.address, "rack": node.rack, "shards": node.shards,
-                "active": node.active, "version": node.version, "disk_engine": node.disk_engine,
+                "active": node.active, "voting": node.voting, "version": node.version, "disk_engine": node.disk_engine,
             })
         };
         let nodes: Vec<_> = cluster.nodes.iter().map(node_json).collect();
-        return Ok(output::line(json!({"cluster_id": cluster.id, "controller": cluster.controller, "nodes": nodes}))?);
+        return Ok(output::line(
+            json!({"cluster_id": cluster.id, "controller": cluster.controller, "possible_losses": cluster.possible_losses, "nodes": nodes}),
+        )?);
     }
     output::line(format_args!("Cluster {}: the controller is node {}", cluster.id, or_unknown(cluster.controller)))?;
+    if cluster.possible_losses > 0 {
+        let elections = output::counted(cluster.possible_losses, "election");
+        output::line(format_args!("{elections} may have lost committed records; `abreast events` says where"))?;
+    }
     let rows = cluster.nodes.into_iter().map(|node| {
         let (state, rack) = (if node.active { "active" } else { "down" }, node.rack.unwrap_or("-".into()));
         [
             node.id.to_string(),
             node.address,
             state.into(),
+            node.voting.map_or("-", |voting| if voting { "yes" } else { "refilling" }).into(),
             rack,
             node.shards.to_string(),
             or_unknown(node.disk_engine),
             or_unknown(node.version),
         ]
     });
-    Ok(output::table(["Node", "Address", "State", "Rack", "Shards", "Disk", "Version"], rows)?)
+    Ok(output::table(["Node", "Address", "State", "Voter", "Rack", "Shards", "Disk", "Version"], rows)?)
 }

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod bench;
+mod chaos;
 mod cluster;
 mod configs;
 mod consume;
@@ -11,6 +12,7 @@ mod options;
 mod output;
 mod produce;
 mod topics;
+mod verify;
 
 use std::ffi::OsString;
 use std::io::{IsTerminal, Write};
@@ -57,6 +59,10 @@ enum Command {
     Cluster(cluster::Cluster),
     /// Show each change of leader and ISR, and its reason
     Events(events::Events),
+    /// Compare a topic's replicas by checksum
+    Verify(verify::Verify),
+    /// Hurt a cluster of its own under load, and check that nothing is lost
+    Chaos(chaos::Chaos),
     /// Measure throughput and latency
     Bench(bench::Bench),
     /// Print the reference of all settings
@@ -100,6 +106,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Configs(command) => block_on(command.run()),
         Command::Cluster(command) => block_on(command.run()),
         Command::Events(command) => block_on(command.run()),
+        Command::Verify(command) => block_on(command.run()),
+        Command::Chaos(command) => block_on(command.run()),
         Command::Bench(command) => block_on(command.run()),
     }
 }

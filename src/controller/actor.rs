@@ -40,10 +40,12 @@ impl actix::Message for FromNode {
     type Result = ();
 }
 
+type Answer = Box<dyn FnOnce(Responder, &mut Active)>;
+
 struct Held {
     version: u64,
     responder: Responder,
-    answer: Box<dyn FnOnce(Responder, &mut Active)>,
+    answer: Answer,
 }
 
 struct Active {
@@ -153,8 +155,13 @@ impl ControllerActor {
             Ok(()) | Err(openraft::errors::Fatal::Stopped) => {}
             Err(error) => crate::fatal(format_args!("the controller's Raft log failed: {error}")),
         }
-        let followed =
-            metrics.last_quorum_acked.as_ref().is_some_and(|acked| openraft::Instant::elapsed(&**acked) < self.lease);
+        // A lone voter has nobody to hear from.
+        let alone = metrics.membership_config.voter_ids().count() == 1;
+        let followed = alone
+            || metrics
+                .last_quorum_acked
+                .as_ref()
+                .is_some_and(|acked| openraft::Instant::elapsed(&**acked) < self.lease);
         (metrics.state == ServerState::Leader && followed).then_some(metrics.current_term)
     }
 

@@ -123,12 +123,14 @@ fn compare<'a>(state: &PartitionState, candidates: &[Candidate<'a>]) -> Option<C
     if !state.elr.is_empty() || members.len() < state.last_complete.len() {
         return None;
     }
-    let member = best(members.iter().copied())?;
-    let winner = best(candidates.iter().copied().filter(|(_, log)| log.extends(member.1))).unwrap_or(member);
-    // A broken log's files may hold more than it can report, and a blank one may be hiding an absent replica's data.
-    let hides_data = winner.1.broken || members.iter().all(|(_, log)| log.broken);
-    let blank = winner.1.end == Offset(0) && candidates.len() < state.replicas.len();
-    (!hides_data && !blank).then_some(winner)
+    // A broken log is a loss of its own, so within the promise a sound member is complete. If there is none, the
+    // broken one's files may hold more than it can report, and only an operator may give that up.
+    let is_sound = |(_, log): &Candidate| !log.broken;
+    let member = best(members.into_iter().filter(is_sound))?;
+    let winner =
+        best(candidates.iter().copied().filter(is_sound).filter(|(_, log)| log.extends(member.1))).unwrap_or(member);
+    // A blank log may be hiding an absent replica's data.
+    (winner.1.end > Offset(0) || candidates.len() == state.replicas.len()).then_some(winner)
 }
 
 /// Gives leadership to the first replica, if it is in sync.

@@ -9,6 +9,7 @@ use abreast_record::{DirectoryId, NodeEpoch, NodeId, PartitionId, ProducerId, To
 use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
 
+use super::events::Kind;
 use super::{Event, PartitionState};
 
 const KEPT_EVENTS: usize = 10_000;
@@ -97,6 +98,8 @@ pub struct Image {
     pub events: Vector<Arc<Event>>,
     /// How many events there have ever been.
     pub event_count: u64,
+    /// How many elections may have lost committed records.
+    pub possible_losses: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -180,6 +183,7 @@ impl Image {
             }
             Change::Token(token) => push_bounded(&mut self.tokens, token, KEPT_TOKENS),
             Change::Event(event) => {
+                self.possible_losses += u64::from(event.kind == Kind::PossibleLoss);
                 push_bounded(&mut self.events, event, KEPT_EVENTS);
                 self.event_count += 1;
             }

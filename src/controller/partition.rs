@@ -86,8 +86,8 @@ impl PartitionState {
     pub(super) fn elect_cleanly(&mut self, is_active: impl Fn(NodeId) -> bool) {
         // A damaged replica is a candidate only while no sound one can take its place.
         for node in self.damaged.clone() {
-            let is_sound =
-                |&other: &NodeId| self.is_electable(other) && is_active(other) && !self.damaged.contains(&other);
+            let was_complete = |other| self.is_electable(other) || self.last_complete.contains(&other);
+            let is_sound = |&other: &NodeId| was_complete(other) && is_active(other) && !self.damaged.contains(&other);
             if self.is_electable(node) && self.replicas.iter().any(is_sound) {
                 self.distrust(node);
             }

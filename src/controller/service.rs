@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -14,6 +13,7 @@ use abreast_net::quic::Listener;
 use abreast_net::rpc::{Requests, Responder};
 use abreast_net::{ErrorCode, NetError, Refusal};
 use abreast_record::NodeId;
+use abreast_storage::directory::DataDirectory;
 use actix::{Actor, Addr};
 use openraft::async_runtime::WatchReceiver;
 use openraft::{BasicNode, ChangeMembers};
@@ -42,12 +42,12 @@ pub struct Voter {
 impl Voter {
     pub async fn start(
         config: &NodeConfig,
-        directory: &Path,
+        directory: &DataDirectory,
         listener: Listener,
         network: Network,
     ) -> anyhow::Result<Rc<Voter>> {
         let (claim, timeout) = (network.claim, config.node.election_timeout);
-        let quorum = Rc::new(Quorum::start(directory, claim.node, timeout, network).await?);
+        let quorum = Rc::new(Quorum::start(directory, timeout, network).await?);
         let actor = ControllerActor::new(quorum.clone(), config.cluster.clone(), timeout).start();
         let (heard, replacing) = Default::default();
         let voter = Rc::new(Voter { quorum, actor, claim, started: Instant::now(), heard, replacing, listener });
@@ -57,6 +57,12 @@ impl Voter {
 
     pub fn id(&self) -> VoterId {
         self.quorum.me
+    }
+
+    /// Whether its vote counts, which it does not while it refills after losing its disk.
+    pub fn is_voting(&self) -> bool {
+        let stored = self.quorum.raft.metrics().borrow_watched().membership_config.clone();
+        matches!(&stored.membership().get_joint_config()[..], [voters] if voters.contains(&self.quorum.me))
     }
 
     /// Hands Raft leadership to the most current of the others, if this voter has it, and leaves.

@@ -9,9 +9,16 @@ use abreast_record::ClusterId;
 use crate::controller::{Image, NodeInfo, Topic};
 
 pub(super) fn describe(image: &Image, cluster: ClusterId, request: api::GetMetadata) -> api::Metadata {
-    let (version, controller) = (image.version, image.controller);
-    let mut metadata =
-        api::Metadata { cluster, version, controller, nodes: Vec::new(), settings: Vec::new(), topics: Vec::new() };
+    let Image { version, controller, possible_losses, .. } = *image;
+    let mut metadata = api::Metadata {
+        cluster,
+        version,
+        controller,
+        possible_losses,
+        nodes: Vec::new(),
+        settings: Vec::new(),
+        topics: Vec::new(),
+    };
     if version < request.min_version {
         return metadata;
     }

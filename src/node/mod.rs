@@ -6,6 +6,7 @@
 mod founding;
 mod metadata;
 mod requests;
+mod scrub;
 mod session;
 mod shard;
 mod sockets;
@@ -18,6 +19,7 @@ use abreast_net::hello::Claim;
 use abreast_net::quic::{Dialer, Listener};
 use abreast_net::tls::Credentials;
 use abreast_record::{NodeEpoch, Offset, PartitionId};
+use abreast_storage::StorageError;
 use abreast_storage::directory::{CleanStop, DataDirectory};
 use anyhow::Context;
 pub use founding::found;
@@ -29,6 +31,8 @@ use self::sockets::Sockets;
 use crate::controller::quorum::Network;
 use crate::controller::{Registration, Voter};
 
+/// With this in its environment, a node notes how far each segment is synced, for `abreast chaos` to cut its power.
+pub const WITNESS_SYNCS: &str = "ABREAST_WITNESS_SYNCS";
 const MAX_CONTROL_CONNECTIONS: usize = 4096;
 
 /// Runs a node until SIGTERM or SIGINT.
@@ -43,7 +47,10 @@ pub fn serve(config: NodeConfig) -> anyhow::Result<()> {
     let directory = DataDirectory::open(&settings.data_directory, settings.cluster_id, settings.node_id)?;
     let sockets = Sockets::bind(settings)?;
     if let Some(path) = &settings.pid_file {
-        std::fs::write(path, format!("{}\n", std::process::id())).with_context(|| format!("cannot write {path:?}"))?;
+        let write = || std::fs::write(path, format!("{}\n", std::process::id()));
+        directory
+            .reserve()
+            .spend(|| write().map_err(|cause| StorageError::Io { action: "write", path: path.clone(), cause }))?;
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, run(Arc::new(config), credentials, directory, sockets))
@@ -72,11 +79,11 @@ async fn run(
     let voter = match sockets.controller {
         Some(socket) => {
             let listener = Listener::new(socket, &credentials, MAX_CONTROL_CONNECTIONS)?;
-            Some(Voter::start(&config, &directory.quorum(), listener, network.clone()).await?)
+            Some(Voter::start(&config, &directory, listener, network.clone()).await?)
         }
         None => None,
     };
-    let (session, control) = Session::start(config.clone(), network.clone(), voter.as_ref().map(|voter| voter.id()));
+    let (session, control) = Session::start(config.clone(), network.clone(), voter.clone());
 
     let clean_stop = directory.take_clean_stop()?;
     let count = sockets.shards.len();

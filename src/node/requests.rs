@@ -23,6 +23,7 @@ use crate::replication::Write;
 
 /// No request waits longer, whatever it asks for.
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
+const LONG_REPLY_BYTES: usize = 1 << 20;
 const MAX_FETCH_BYTES: usize = 4 << 20;
 
 pub(super) struct Clients {
@@ -85,9 +86,12 @@ impl Clients {
             api::Produce => |request, responder| self.produce(request, payload, responder),
             api::Fetch => |request, responder| self.fetch(request, room, responder),
             api::FindOffset => |request, responder| self.find_offset(request, responder),
+            api::GetChecksum => |request: api::GetChecksum, responder: Responder| {
+                self.tell(request.partition, Input::Checksum(request, Box::new(|outcome| responder.reply(outcome))));
+            },
             api::GetLogStates => |request, responder| later(responder, self.clone().log_states(request)),
-            api::GetMetadata => |request, responder| later(responder, self.clone().metadata(request)),
-            api::GetEvents => |request, responder| later(responder, self.clone().events(request)),
+            api::GetMetadata => |request, responder| later_at_length(responder, room, self.clone().metadata(request)),
+            api::GetEvents => |request, responder| later_at_length(responder, room, self.clone().events(request)),
             api::Administer => |request, responder| later(responder, self.clone().administer(request)),
             api::NewProducer => |_, responder: Responder| responder.reply(self.new_producer()),
             api::GetNodeStatus => |_, responder: Responder| responder.reply(Ok(self.status())),
@@ -110,6 +114,7 @@ impl Clients {
             Some(Input::Write(Write { waiter: reply, .. }) | Input::FindOffset { reply, .. }) => {
                 reply(Err(self.not_held(id)))
             }
+            Some(Input::Checksum(_, reply)) => reply(Err(self.not_held(id))),
             Some(Input::Fetch(fetch)) => (fetch.reply)(Err(self.not_held(id))),
             _ => {}
         }
@@ -178,14 +183,14 @@ impl Clients {
         Some(view.borrow().clone()).filter(|view| view.image.version > 0).ok_or_else(starting)
     }
 
-    async fn metadata(self: Rc<Self>, request: api::GetMetadata) -> Result<api::Metadata, Refusal> {
+    async fn metadata(self: Rc<Self>, request: api::GetMetadata) -> Result<impl FnOnce() -> api::Metadata, Refusal> {
         let view = self.view_when(request.max_wait, |view| view.image.version >= request.min_version.max(1)).await?;
-        Ok(metadata::describe(&view.image, self.claim.cluster, request))
+        Ok(move || metadata::describe(&view.image, self.claim.cluster, request))
     }
 
-    async fn events(self: Rc<Self>, request: api::GetEvents) -> Result<api::Events, Refusal> {
+    async fn events(self: Rc<Self>, request: api::GetEvents) -> Result<impl FnOnce() -> api::Events, Refusal> {
         let view = self.view_when(request.max_wait, |view| view.image.event_count > request.from).await?;
-        Ok(metadata::events(&view.image, &request))
+        Ok(move || metadata::events(&view.image, &request))
     }
 
     async fn administer(self: Rc<Self>, request: api::Administer) -> Result<api::Administered, Refusal> {
@@ -209,6 +214,7 @@ impl Clients {
         api::NodeStatus {
             node: self.claim.node,
             serving,
+            voting: *self.control.voting.borrow(),
             version: env!("CARGO_PKG_VERSION").into(),
             disk_engine: self.engine.name().into(),
         }
@@ -220,6 +226,24 @@ fn later<M: Message>(responder: Responder, work: impl Future<Output = Result<M, 
     spawn_local(async move {
         tokio::select! {
             outcome = work => responder.reply(outcome),
+            () = responder.abandoned() => {}
+        }
+    });
+}
+
+/// For a reply that can be far longer than its request. It is built only when the stream has room.
+fn later_at_length<M: Message, B: FnOnce() -> M>(
+    responder: Responder,
+    room: &Room,
+    work: impl Future<Output = Result<B, Refusal>> + 'static,
+) {
+    let room = room.clone();
+    spawn_local(async move {
+        tokio::select! {
+            (outcome, room) = async { (work.await, room.take(LONG_REPLY_BYTES).await) } => match outcome {
+                Ok(build) => responder.reply_with(&build(), Vec::new(), room),
+                Err(refusal) => responder.refuse(refusal),
+            },
             () = responder.abandoned() => {}
         }
     });

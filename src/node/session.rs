@@ -20,7 +20,7 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::controller::protocol::{self, Control, Heartbeat, Pulse, Update};
-use crate::controller::quorum::{Network, VoterId};
+use crate::controller::quorum::Network;
 use crate::controller::{Image, NodeStatus, Registration};
 use crate::replication::ReplicaRequest;
 
@@ -52,6 +52,8 @@ pub(super) struct ActiveController {
 pub(super) struct ControlHandle {
     pub view: watch::Receiver<View>,
     active: watch::Receiver<Option<ActiveController>>,
+    /// `None` on a node that is no voter.
+    pub voting: watch::Receiver<Option<bool>>,
     pub requests: mpsc::Sender<(PartitionId, ReplicaRequest)>,
 }
 
@@ -82,20 +84,27 @@ impl ControlHandle {
 pub(super) struct Session {
     config: Arc<NodeConfig>,
     network: Network,
-    voter: Option<VoterId>,
+    voter: Option<Rc<crate::controller::Voter>>,
     handle: ControlHandle,
     view: watch::Sender<View>,
     active: watch::Sender<Option<ActiveController>>,
     seen_by_all: watch::Sender<u64>,
+    voting: watch::Sender<Option<bool>>,
     registered: Cell<Option<NodeEpoch>>,
     leaving: Cell<bool>,
 }
 
 impl Session {
-    pub fn start(config: Arc<NodeConfig>, network: Network, voter: Option<VoterId>) -> (Rc<Session>, ControlHandle) {
+    pub fn start(
+        config: Arc<NodeConfig>,
+        network: Network,
+        voter: Option<Rc<crate::controller::Voter>>,
+    ) -> (Rc<Session>, ControlHandle) {
         let (view, active) = (watch::Sender::default(), watch::Sender::default());
+        let voting = watch::Sender::new(voter.as_ref().map(|_| false));
         let (requests, queue) = mpsc::channel(QUEUED_REQUESTS);
-        let handle = ControlHandle { view: view.subscribe(), active: active.subscribe(), requests };
+        let handle =
+            ControlHandle { view: view.subscribe(), active: active.subscribe(), voting: voting.subscribe(), requests };
         let (seen_by_all, registered, leaving) = Default::default();
         let session = Rc::new(Session {
             config,
@@ -104,6 +113,7 @@ impl Session {
             handle: handle.clone(),
             view,
             active,
+            voting,
             seen_by_all,
             registered,
             leaving,
@@ -229,7 +239,8 @@ impl Session {
             let interval = image.cluster_settings().heartbeat_interval;
             next_beat = Instant::now() + if hurried { interval.min(RETRY / 2) } else { interval };
             let own_entry = self.config.node.voters.iter().find(|entry| entry.node == self.network.claim.node);
-            let voter = self.voter.zip(own_entry.map(|entry| entry.address.to_string()));
+            let voter =
+                self.voter.as_ref().map(|voter| voter.id()).zip(own_entry.map(|entry| entry.address.to_string()));
             let beat =
                 Control::Heartbeat(Heartbeat { epoch, version: image.version, leaving: self.leaving.get(), voter });
             let beats = &beats;
@@ -238,6 +249,7 @@ impl Session {
     }
 
     fn on_pulse(&self, node: NodeId, caller: &Caller, pulse: Pulse) {
+        self.voting.send_replace(self.voter.as_ref().map(|voter| voter.is_voting()));
         self.active.send_if_modified(|active| match pulse.active_term {
             None => active.take_if(|active| active.node == node).is_some(),
             Some(term) if active.as_ref().is_some_and(|active| active.term >= term) => false,

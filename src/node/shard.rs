@@ -11,7 +11,7 @@ use abreast_net::hello::{self, Claim, Purpose};
 use abreast_net::quic::{Dialer, Listener};
 use abreast_net::tls::Credentials;
 use abreast_record::{NodeEpoch, Offset, PartitionId};
-use abreast_storage::disk::{self, Disk, Engine};
+use abreast_storage::disk::{self, Disk, Engine, WitnessedDisk};
 use abreast_storage::{Store, StoreLimits};
 use actix::Addr;
 use anyhow::Context;
@@ -75,6 +75,8 @@ impl ShardSeed {
         let wanted = if self.config.node.io_uring { Engine::IoUring } else { Engine::BlockingPool };
         std::thread::Builder::new().name(format!("shard-{}", self.index)).spawn(move || {
             let Err(error) = disk::run(wanted, async |disk, engine| {
+                let disk =
+                    if std::env::var_os(super::WITNESS_SYNCS).is_some() { Rc::new(WitnessedDisk(disk)) } else { disk };
                 if let Err(error) = self.run(disk, engine, announce, stopped).await {
                     crate::fatal(format_args!("{error:#}"));
                 }
@@ -119,6 +121,7 @@ impl ShardSeed {
             neighbours.clone(),
         ));
 
+        spawn_local(super::scrub::scrub(neighbours.clone(), self.control.clone(), self.count));
         let mut shard =
             Shard { index: self.index, count: self.count, neighbours, dormant: FxHashMap::default(), applied: None };
         let _ = announce.send(shard.recover().await?);
@@ -221,7 +224,7 @@ impl Shard {
         let all_changed = !Arc::ptr_eq(&old.nodes, &image.nodes)
             || old.settings != image.settings
             || old.file_settings != image.file_settings;
-        let (me, lag_limit) = (self.neighbours.me, image.cluster_settings().lag_limit);
+        let (me, cluster) = (self.neighbours.me, image.cluster_settings());
         for topic in image.topics.values() {
             let before = old.topics.get(&topic.id).filter(|before| !all_changed && before.overrides == topic.overrides);
             let mut settings = None;
@@ -233,11 +236,7 @@ impl Shard {
                     continue;
                 }
                 let settings = settings.get_or_insert_with(|| Arc::new(image.topic_settings(&topic.overrides))).clone();
-                let policy = Policy {
-                    lag_limit,
-                    strict: settings.flush_records == 1,
-                    max_batch_bytes: settings.max_batch_bytes,
-                };
+                let policy = Policy::new(&cluster, &settings);
                 let setup = Setup {
                     assignment: Assignment { state: state.clone(), nodes: image.nodes.clone(), policy },
                     settings,

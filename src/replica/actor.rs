@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use abreast_config::TopicSettings;
-use abreast_net::api::{LogState, OffsetQuery};
+use abreast_net::api::{Checksum, GetChecksum, LogState, OffsetQuery};
 use abreast_net::peer::{Cursor, FollowerEntry, FollowerSays, LeaderSays};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{LeaderEpoch, Offset, PartitionId};
@@ -38,6 +38,7 @@ pub enum Input {
         query: OffsetQuery,
         reply: Reply<Offset>,
     },
+    Checksum(GetChecksum, Reply<Checksum>),
     Describe(oneshot::Sender<LogState>),
     FromFollower {
         peer: Peer,
@@ -179,10 +180,11 @@ impl Handler<Input> for ReplicaActor {
             Input::FindOffset { believed, query, reply } => {
                 consumers::find_offset(&self.rules, &self.log, believed, query, reply)
             }
+            Input::Checksum(request, reply) => drop(spawn_local(consumers::checksum(self.log.clone(), request, reply))),
             Input::Describe(reply) => drop(reply.send(self.describe())),
             Input::FromFollower { peer, cursor, says } => self.rules.on_follower(now, peer, cursor, says),
-            Input::FromLeader { cursor, batches, .. } if is_full && !batches.is_empty() => {
-                self.rules.on_leader(now, cursor, LeaderSays::NotNow, Vec::new());
+            Input::FromLeader { cursor, says, batches } if is_full && !batches.is_empty() => {
+                self.rules.on_leader_without_room(now, cursor, says);
             }
             Input::FromLeader { cursor, says, batches } => self.rules.on_leader(now, cursor, says, batches),
             Input::LinkOpened(route) => self.rules.on_link_opened(route),

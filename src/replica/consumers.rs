@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use abreast_net::api::OffsetQuery;
+use abreast_net::api::{Checksum, GetChecksum, OffsetQuery};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{LeaderEpoch, Offset};
 use abreast_storage::{Batch, Log, ReadError};
@@ -15,6 +15,8 @@ use crate::replication::Replica;
 
 /// Past this many on one partition, a fetch is answered at once, with nothing.
 const MAX_PARKED: usize = 65_536;
+
+const CHECKSUM_STEP: usize = 1 << 20;
 
 pub struct Fetch {
     pub believed: Option<LeaderEpoch>,
@@ -123,4 +125,14 @@ pub(super) fn find_offset<W>(
             });
         }
     }
+}
+
+/// Reads from the files and never the cache, because it is the files that are in question.
+pub(super) async fn checksum(log: Log, GetChecksum { from, until, sum, .. }: GetChecksum, reply: Reply<Checksum>) {
+    let summed = |batches: Vec<Batch>| Checksum {
+        next: batches.last().map_or(from, |last| last.header.end_offset()),
+        bytes: batches.iter().map(|batch| batch.bytes.len() as u32).sum(),
+        sum: batches.iter().fold(sum, |sum, batch| crc32c::crc32c_append(sum, &batch.bytes)),
+    };
+    reply(log.read_stored(from..until, CHECKSUM_STEP).await.map(summed).map_err(refusal));
 }

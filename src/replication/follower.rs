@@ -208,6 +208,12 @@ impl<W> Replica<W> {
         }
     }
 
+    /// Takes the news from a reply whose batches the disk has no room for, and asks for them again later.
+    pub fn on_leader_without_room(&mut self, now: Instant, cursor: Cursor, says: LeaderSays) {
+        self.on_leader(now, cursor, says, Vec::new());
+        self.on_leader(now, cursor, LeaderSays::NotNow, Vec::new());
+    }
+
     /// The link on this route is new. Whatever was sent on the old one, either way, may be lost.
     pub fn on_link_opened(&mut self, route: Route) {
         if let Role::Follower(following) = &mut self.role

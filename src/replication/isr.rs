@@ -36,6 +36,8 @@ pub(super) struct Joining {
     trial_until: Option<Instant>,
     resting_until: Option<Instant>,
     failed_trials: u32,
+    /// Where it stood when it was evicted for lag. The high watermark may be there too, so that alone is no catching up.
+    stuck_at: Option<Offset>,
 }
 
 impl Membership {
@@ -104,7 +106,9 @@ impl<W> Leading<W> {
                 continue;
             }
             // A new leader's high watermark may be stale, but everything committed lies before its epoch's start.
-            let held = follower.held(local).filter(|&held| held >= self.epoch_start);
+            let held = follower
+                .held(local)
+                .filter(|&held| held >= self.epoch_start && Some(held) != follower.joining.stuck_at);
             let (Some(epoch), Some(held)) = (follower.eligible(local), held) else { continue };
             if held >= local.high_watermark {
                 (follower.joining, follower.excused_until) = (Joining::default(), now);
@@ -157,6 +161,11 @@ impl<W> Leading<W> {
             self.membership.second_look = None;
         } else if now >= *self.membership.second_look.get_or_insert(now + SECOND_LOOK) {
             self.membership.second_look = None;
+            for follower in
+                self.followers.iter_mut().filter(|follower| leaving.iter().any(|&(node, _)| node == follower.node))
+            {
+                follower.joining.stuck_at = follower.held(local).filter(|&held| held < local.ledger.end);
+            }
             let proposal = Proposal { partition_epoch: local.state().partition_epoch, joining: Vec::new(), leaving };
             self.membership.propose(local, now, proposal);
         }

@@ -212,8 +212,11 @@ impl Session {
             self.reading = true;
             let (offsets, max_bytes) = (self.next..local.ledger.end, REPLY_BYTES);
             local.effects.push(Effect::Read(ReadOrder { peer: self.peer, cursor: self.cursor, offsets, max_bytes }));
-        } else if self.ack.written == self.next && self.told != Some((local.high_watermark, local.ledger.start)) {
-            // While records are in flight the news can wait for the next of them, or for their ack.
+        } else if self.told.is_none_or(|(high_watermark, start)| {
+            // While records are in flight, a new high watermark can wait for the next of them, or for their ack. A
+            // new start cannot: it may be what frees the follower's disk.
+            start != local.ledger.start || (high_watermark != local.high_watermark && self.ack.written == self.next)
+        }) {
             self.send(local, Vec::new());
         }
     }

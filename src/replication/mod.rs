@@ -15,6 +15,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use abreast_config::{ClusterSettings, TopicSettings};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{LeaderEpoch, NodeId, Offset};
 use abreast_storage::{Ledger, Progress, Recovered};
@@ -33,6 +34,16 @@ pub struct Policy {
     /// Only synced records count (`flush.messages=1`).
     pub strict: bool,
     pub max_batch_bytes: usize,
+}
+
+impl Policy {
+    pub fn new(cluster: &ClusterSettings, topic: &TopicSettings) -> Policy {
+        Policy {
+            lag_limit: cluster.lag_limit,
+            strict: topic.flush_records == 1,
+            max_batch_bytes: topic.max_batch_bytes,
+        }
+    }
 }
 
 /// What the controller has last been seen to say about the partition.
@@ -119,7 +130,8 @@ impl<W> Replica<W> {
             generation: 0,
             effects: Vec::new(),
         };
-        let mut replica = Replica { local, role: Role::Idle, standing: Standing::new(recovered.damage) };
+        let mut replica =
+            Replica { local, role: Role::Idle, standing: Standing::new(recovered.damage, recovered.known_damage) };
         replica.settle(now);
         replica
     }

@@ -23,8 +23,9 @@ pub(super) struct Standing {
 }
 
 impl Standing {
-    pub fn new(damage: Option<Damage>) -> Standing {
-        Standing { broken: damage.is_some(), damage, sent: None }
+    pub fn new(broken_at: Option<Damage>, known: Option<Damage>) -> Standing {
+        let broken = broken_at.is_some();
+        Standing { broken, damage: broken_at.into_iter().chain(known).min_by_key(|damage| damage.offset), sent: None }
     }
 
     pub fn can_serve(&self) -> bool {
@@ -88,17 +89,14 @@ impl Standing {
             None if known_damaged => Some(ReplicaRequest::Repaired { partition_epoch: state.partition_epoch }),
             _ if state.leader.is_some() => None,
             _ => {
+                // Only what lies before any damage can be offered.
+                let end =
+                    self.damage.as_ref().map_or(ledger.end, |damage| damage.offset.clamp(ledger.start, ledger.end));
                 let entries = ledger.epochs.entries();
-                let used = &entries[..entries.partition_point(|&(_, first)| first < ledger.end)];
+                let used = &entries[..entries.partition_point(|&(_, first)| first < end)];
                 let epochs = used[used.len().saturating_sub(REPORTED_EPOCHS)..].to_vec();
-                let (start, end) = (ledger.start, ledger.end);
-                Some(ReplicaRequest::Report(LogReport {
-                    leader_epoch: state.leader_epoch,
-                    start,
-                    end,
-                    epochs,
-                    broken: self.broken,
-                }))
+                let (start, broken) = (ledger.start, self.damage.is_some());
+                Some(ReplicaRequest::Report(LogReport { leader_epoch: state.leader_epoch, start, end, epochs, broken }))
             }
         }
     }

@@ -8,7 +8,7 @@ use abreast_record::{ClusterId, DirectoryId, NodeEpoch, NodeId, Offset, Partitio
 use serde::{Deserialize, Serialize};
 
 use crate::error::Context;
-use crate::{StorageError, sealed};
+use crate::{Reserve, StorageError, sealed};
 
 const IDENTITY: &str = "identity";
 const LOCK: &str = "lock";
@@ -35,6 +35,7 @@ pub struct DataDirectory {
     path: PathBuf,
     identity: Identity,
     opening: u64,
+    reserve: Reserve,
     _lock: File,
 }
 
@@ -62,7 +63,13 @@ impl DataDirectory {
             }
         };
         let opening = count_opening(&lock).doing("write", &lock_path)?;
-        let directory = DataDirectory { path: path.to_owned(), identity, opening, _lock: lock };
+        let directory = DataDirectory {
+            path: path.to_owned(),
+            identity,
+            opening,
+            reserve: Reserve::in_directory(path),
+            _lock: lock,
+        };
         for inner in [directory.partitions(), directory.quorum()] {
             std::fs::create_dir_all(&inner).doing("create", &inner)?;
         }
@@ -89,6 +96,10 @@ impl DataDirectory {
         self.path.join("quorum")
     }
 
+    pub fn reserve(&self) -> Reserve {
+        self.reserve.clone()
+    }
+
     /// Reads the mark of a clean stop and durably removes it, so that a crash from here on is seen as one.
     pub fn take_clean_stop(&self) -> Result<Option<CleanStop>, StorageError> {
         let path = self.path.join(CLEAN_STOP);
@@ -103,7 +114,7 @@ impl DataDirectory {
     }
 
     pub fn mark_clean_stop(&self, mark: &CleanStop) -> Result<(), StorageError> {
-        sealed::save(&self.path.join(CLEAN_STOP), mark)
+        self.reserve.spend(|| sealed::save(&self.path.join(CLEAN_STOP), mark))
     }
 }
 

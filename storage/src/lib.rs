@@ -8,12 +8,14 @@ pub mod disk;
 mod error;
 mod ledger;
 mod log;
+mod reserve;
 pub mod sealed;
 mod store;
 
 pub use error::{Damage, StorageError};
 pub use ledger::{EpochEnd, EpochTable, Ledger, Producers, Sequenced};
 pub use log::{Batch, Log, LogConfig, Progress, ReadError, Recovered, Report, Retention};
+pub use reserve::Reserve;
 pub use store::{Store, StoreLimits};
 
 /// The version of everything in a data directory. Data of a newer version is refused untouched.

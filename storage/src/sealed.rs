@@ -54,7 +54,7 @@ pub fn save(path: &Path, value: &impl Serialize) -> Result<(), StorageError> {
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), StorageError> {
     let draft = path.with_extension("new");
     let mut file = std::fs::File::create(&draft).doing("create", &draft)?;
-    file.write_all(bytes).doing("write", &draft)?;
+    file.write_all(bytes).inspect_err(|_| drop(std::fs::remove_file(&draft))).doing("write", &draft)?;
     file.sync_data().doing("sync", &draft)?;
     std::fs::rename(&draft, path).doing("replace", path)?;
     sync_parent(path)

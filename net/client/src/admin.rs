@@ -188,19 +188,40 @@ impl Admin {
         Ok(self.describe(self.cluster.metadata(None).await?).await)
     }
 
+    /// Has each replica of a topic read its committed records from disk, and compares their checksums.
+    pub async fn verify_topic(&self, name: &str) -> Result<Vec<crate::Verification>, Error> {
+        self.cluster.verify(name).await
+    }
+
     /// Describes the nodes and the cluster's settings.
     pub async fn describe_cluster(&self) -> Result<ClusterDescription, Error> {
         let metadata = self.cluster.metadata(Some(Vec::new())).await?;
         let nodes = metadata.nodes.iter().map(async |node| {
             let status = self.ask_shard(shard_target(&metadata.nodes, (node.id, 0)), api::GetNodeStatus).await;
             let active = !node.fenced && status.as_ref().is_some_and(|status| status.serving);
+            let voting = status.as_ref().and_then(|status| status.voting);
             let (version, disk_engine) = status.map(|status| (status.version, status.disk_engine)).unzip();
             let (address, rack) = (node.shards.first().cloned().unwrap_or_default(), node.rack.clone());
-            NodeDescription { id: node.id, address, rack, shards: node.shards.len(), active, version, disk_engine }
+            NodeDescription {
+                id: node.id,
+                address,
+                rack,
+                shards: node.shards.len(),
+                active,
+                voting,
+                version,
+                disk_engine,
+            }
         });
         let nodes = join_all(nodes.collect::<Vec<_>>()).await;
         let (id, settings) = (metadata.cluster.to_string(), metadata.settings.into_iter().collect());
-        Ok(ClusterDescription { id, controller: metadata.controller, nodes, settings })
+        Ok(ClusterDescription {
+            id,
+            controller: metadata.controller,
+            possible_losses: metadata.possible_losses,
+            nodes,
+            settings,
+        })
     }
 
     /// The events from number `from` on, of the latest 10,000. If there are none yet, it waits up to `wait` for one.

@@ -54,6 +54,8 @@ pub struct ClusterDescription {
     pub id: String,
     /// The voter that last became the active controller.
     pub controller: Option<NodeId>,
+    /// How many elections there have been that may have lost committed records.
+    pub possible_losses: u64,
     /// The nodes that hold partitions.
     pub nodes: Vec<NodeDescription>,
     /// The cluster settings that have been set.
@@ -74,6 +76,8 @@ pub struct NodeDescription {
     pub shards: usize,
     /// False while it is starting, stopping or silent.
     pub active: bool,
+    /// For a controller voter, whether its vote counts. It does not while it refills after losing its disk.
+    pub voting: Option<bool>,
     /// The version of Abreast that it runs.
     pub version: Option<String>,
     /// `io_uring`, or `blocking` where that is forbidden.

@@ -34,6 +34,7 @@ mod error;
 mod producer;
 mod streams;
 mod topic;
+mod verify;
 
 pub use abreast_net::ErrorCode;
 pub use abreast_net::api::Acks;
@@ -44,3 +45,4 @@ pub use consumer::{ConsumedRecord, Consumer, ConsumerBuilder, Position};
 pub use description::{ClusterDescription, Event, EventPage, NodeDescription, PartitionDescription, TopicDescription};
 pub use error::{Error, ErrorKind};
 pub use producer::{Delivered, Delivery, Producer, ProducerBuilder, Record, partition_for_key};
+pub use verify::Verification;

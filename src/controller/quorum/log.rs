@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use abreast_record::NodeId;
-use abreast_storage::{StorageError, sealed};
+use abreast_storage::{Reserve, StorageError, sealed};
 use openraft::storage::{IOFlushed, LogState, RaftLogReader, RaftLogStorage};
 use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
 use serde::{Deserialize, Serialize};
@@ -70,6 +70,7 @@ pub(super) struct LogReader(Rc<RefCell<Contents>>);
 
 pub(super) struct LogStore {
     path: PathBuf,
+    reserve: Reserve,
     reader: LogReader,
     /// Away on a blocking thread while it is written, and gone for good if that fails.
     journal: Option<Journal>,
@@ -80,10 +81,10 @@ impl LogStore {
         Journal::create(&directory.join(FILE), &[Record::Origin(me, founders)]).map(drop)
     }
 
-    pub fn open(directory: &Path, node: NodeId) -> Result<LogStore, StorageError> {
+    pub fn open(directory: &Path, node: NodeId, reserve: Reserve) -> Result<LogStore, StorageError> {
         let path = directory.join(FILE);
         if !path.exists() {
-            LogStore::create(directory, VoterId::fresh(node), Founders::new())?;
+            reserve.spend(|| LogStore::create(directory, VoterId::fresh(node), Founders::new()))?;
         }
         let (journal, records) = Journal::open(&path)?;
         if !matches!(records.first(), Some(Record::Origin(me, _)) if me.node == node) {
@@ -94,7 +95,7 @@ impl LogStore {
         }
         let mut contents = Contents::default();
         records.into_iter().for_each(|record| contents.apply(record));
-        Ok(LogStore { path, reader: LogReader(Rc::new(RefCell::new(contents))), journal: Some(journal) })
+        Ok(LogStore { path, reserve, reader: LogReader(Rc::new(RefCell::new(contents))), journal: Some(journal) })
     }
 
     pub fn origin(&self) -> (VoterId, Founders) {
@@ -102,9 +103,9 @@ impl LogStore {
     }
 
     async fn record(&mut self, record: Record) -> io::Result<()> {
-        let bytes = sealed::encode(&record);
+        let (bytes, reserve) = (sealed::encode(&record), self.reserve.clone());
         self.reader.0.borrow_mut().apply(record);
-        self.on_journal(move |mut journal| journal.append(&bytes).map(|()| journal)).await
+        self.on_journal(move |mut journal| reserve.spend(|| journal.append(&bytes)).map(|()| journal)).await
     }
 
     async fn on_journal(
@@ -164,6 +165,7 @@ impl RaftLogStorage<Types> for LogStore {
     async fn purge(&mut self, last: LogIdOf<Types>) -> io::Result<()> {
         self.reader.0.borrow_mut().apply(Record::Purge(last));
         let (path, records) = (self.path.clone(), self.reader.0.borrow().records());
-        self.on_journal(move |_| Journal::create(&path, &records)).await
+        let reserve = self.reserve.clone();
+        self.on_journal(move |_| reserve.spend(|| Journal::create(&path, &records))).await
     }
 }

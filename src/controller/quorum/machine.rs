@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use abreast_storage::{FORMAT_VERSION, StorageError, sealed};
+use abreast_storage::{FORMAT_VERSION, Reserve, StorageError, sealed};
 use futures_util::{Stream, StreamExt};
 use openraft::EntryPayload;
 use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine, Snapshot};
@@ -50,6 +50,7 @@ impl Applied {
 #[derive(Clone)]
 pub struct Machine {
     path: PathBuf,
+    reserve: Reserve,
     meta: SnapshotMetaOf<Types>,
     /// The image as of `meta`. A clone that builds a snapshot keeps the one that it was made with.
     image: Arc<Image>,
@@ -59,12 +60,12 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn open(directory: &Path) -> Result<Machine, StorageError> {
+    pub fn open(directory: &Path, reserve: Reserve) -> Result<Machine, StorageError> {
         let path = directory.join(FILE);
         let stored: Option<Stored> = sealed::load(&path)?;
         let (meta, image) = stored.clone().unwrap_or_default();
         let applied = Applied { image: watch::Sender::new(image.clone()), recent: Rc::default() };
-        Ok(Machine { path, meta, image, applied, stored: Rc::new(Mutex::new(stored)) })
+        Ok(Machine { path, reserve, meta, image, applied, stored: Rc::new(Mutex::new(stored)) })
     }
 
     pub fn applied(&self) -> Applied {
@@ -75,7 +76,10 @@ impl Machine {
         let mut stored = self.stored.lock().await;
         if stored.as_ref().is_none_or(|(meta, _)| meta.last_log_id <= self.meta.last_log_id) {
             let (path, snapshot) = (self.path.clone(), (self.meta.clone(), self.image.clone()));
-            let saving = tokio::task::spawn_blocking(move || sealed::save(&path, &snapshot).map(|()| snapshot));
+            let reserve = self.reserve.clone();
+            let saving = tokio::task::spawn_blocking(move || {
+                reserve.spend(|| sealed::save(&path, &snapshot)).map(|()| snapshot)
+            });
             *stored = Some(saving.await?.map_err(io::Error::other)?);
         }
         Ok(())

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use abreast_record::{DirectoryId, NodeId};
 use abreast_storage::StorageError;
+use abreast_storage::directory::DataDirectory;
 use anyhow::Context;
 pub use machine::{Applied, Machine};
 pub use network::{Network, RaftCall};
@@ -86,16 +87,14 @@ pub struct Quorum {
 }
 
 impl Quorum {
-    pub async fn start(
-        directory: &Path,
-        node: NodeId,
-        election_timeout: Duration,
-        network: Network,
-    ) -> anyhow::Result<Quorum> {
+    pub async fn start(data: &DataDirectory, election_timeout: Duration, network: Network) -> anyhow::Result<Quorum> {
+        let (directory, node) = (&data.quorum(), data.identity().node);
         let remedy =
             || format!("if the other voters are well, remove {directory:?}, and this one will refill from them");
-        let log = LogStore::open(directory, node).map_err(|error| anyhow::anyhow!("{error}; {}", remedy()))?;
-        let machine = Machine::open(directory).map_err(|error| anyhow::anyhow!("{error}; {}", remedy()))?;
+        let log = LogStore::open(directory, node, data.reserve())
+            .map_err(|error| anyhow::anyhow!("{error}; {}", remedy()))?;
+        let machine =
+            Machine::open(directory, data.reserve()).map_err(|error| anyhow::anyhow!("{error}; {}", remedy()))?;
         let ((me, founders), applied) = (log.origin(), machine.applied());
         let timeout = election_timeout.as_millis() as u64;
         let config = openraft::Config {
@@ -136,7 +135,11 @@ mod tests {
     impl StoreBuilder<Types, LogStore, Machine, tempfile::TempDir> for OnDisk {
         async fn build(&self) -> Result<(tempfile::TempDir, LogStore, Machine), openraft::StorageError<Types>> {
             let directory = tempfile::tempdir().unwrap();
-            let (log, machine) = (LogStore::open(directory.path(), NodeId(0)), Machine::open(directory.path()));
+            let reserve = abreast_storage::Reserve::in_directory(directory.path());
+            let (log, machine) = (
+                LogStore::open(directory.path(), NodeId(0), reserve.clone()),
+                Machine::open(directory.path(), reserve),
+            );
             Ok((directory, log.unwrap(), machine.unwrap()))
         }
     }

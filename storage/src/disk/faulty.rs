@@ -285,6 +285,10 @@ impl DiskFile for FaultyFile {
         self.disk.look(|state| state.room())
     }
 
+    fn uncache(self: Rc<Self>) -> Io<()> {
+        self.disk.look(|_| Ok(()))
+    }
+
     fn set_len(self: Rc<Self>, len: u64) -> Io<()> {
         self.disk.clone().change(move |_| {
             self.contents.borrow_mut().current.resize(len as usize, 0);

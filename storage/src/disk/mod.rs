@@ -3,6 +3,7 @@
 mod faulty;
 mod real;
 mod uring;
+mod witness;
 
 use std::io;
 use std::path::PathBuf;
@@ -12,6 +13,7 @@ use bytes::Bytes;
 pub use faulty::FaultyDisk;
 use futures_util::future::LocalBoxFuture;
 pub use real::{Engine, run};
+pub use witness::{WitnessedDisk, discard_unsynced};
 
 /// An operation that begins when it is first polled.
 pub type Io<T> = LocalBoxFuture<'static, io::Result<T>>;
@@ -45,4 +47,6 @@ pub trait DiskFile {
     fn reserve(self: Rc<Self>, position: u64, len: u64) -> Io<()>;
     fn set_len(self: Rc<Self>, len: u64) -> Io<()>;
     fn sync(self: Rc<Self>) -> Io<()>;
+    /// Lets the page cache drop what is synced.
+    fn uncache(self: Rc<Self>) -> Io<()>;
 }

@@ -3,7 +3,6 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -11,6 +10,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use nix::fcntl::{FallocateFlags, PosixFadviseAdvice, fallocate, posix_fadvise};
 use tokio::sync::Semaphore;
 
 use super::uring::{self, UringFile};
@@ -156,15 +156,8 @@ impl DiskFile for PoolFile {
         })
     }
 
-    #[allow(unsafe_code)]
     fn reserve(self: Rc<Self>, position: u64, len: u64) -> Io<()> {
-        self.run(move |file| {
-            // SAFETY: the call takes no pointers, and `file` keeps the descriptor open.
-            match unsafe { libc::fallocate(file.as_raw_fd(), libc::FALLOC_FL_KEEP_SIZE, position as _, len as _) } {
-                0 => Ok(()),
-                _ => Err(io::Error::last_os_error()),
-            }
-        })
+        self.run(move |file| Ok(fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, position as _, len as _)?))
     }
 
     fn set_len(self: Rc<Self>, len: u64) -> Io<()> {
@@ -174,4 +167,12 @@ impl DiskFile for PoolFile {
     fn sync(self: Rc<Self>) -> Io<()> {
         self.run(File::sync_data)
     }
+
+    fn uncache(self: Rc<Self>) -> Io<()> {
+        self.run(uncache)
+    }
+}
+
+pub(super) fn uncache(file: &File) -> io::Result<()> {
+    Ok(posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
 }

@@ -19,7 +19,13 @@ use super::{DiskFile, Io};
 /// The kernel's limit on the buffers of one vectored write.
 const MAX_PARTS: usize = 1024;
 
+/// The kernel threads that may do one thread's blocking operations.
+const WORKERS: u32 = 128;
+
 pub(super) fn runtime() -> io::Result<tokio_uring::Runtime> {
+    // The kernel gives a thread no more workers than its first ring has entries. With only one, every write would
+    // wait behind every sync. The limit belongs to the thread, so any ring can raise it.
+    let _ = tokio_uring::uring_builder().build(WORKERS)?.submitter().register_iowq_max_workers(&mut [WORKERS, 0]);
     let mut ring = tokio_uring::uring_builder();
     tokio_uring::Runtime::new(tokio_uring::builder().entries(1).uring_builder(ring.setup_cqsize(4096)))
 }
@@ -41,6 +47,14 @@ pub(super) struct UringFile {
 impl UringFile {
     pub fn new(file: std::fs::File, pool: Pool) -> UringFile {
         UringFile { file: tokio_uring::fs::File::from_std(file), pool }
+    }
+
+    /// For calls that tokio-uring has no operation for.
+    #[allow(unsafe_code)]
+    fn on_pool(&self, call: impl FnOnce(&std::fs::File) -> io::Result<()> + Send + 'static) -> Io<()> {
+        // SAFETY: `self.file` keeps the descriptor open for the whole of this statement.
+        let copy = unsafe { BorrowedFd::borrow_raw(self.file.as_raw_fd()) }.try_clone_to_owned();
+        self.pool.run(move || call(&copy?.into()))
     }
 }
 
@@ -91,11 +105,12 @@ impl DiskFile for UringFile {
         async move { submitted(self.file.fallocate(position, len, libc::FALLOC_FL_KEEP_SIZE)).await }.boxed_local()
     }
 
-    #[allow(unsafe_code)]
     fn set_len(self: Rc<Self>, len: u64) -> Io<()> {
-        // SAFETY: `self.file` keeps the descriptor open for the whole of this statement.
-        let copy = unsafe { BorrowedFd::borrow_raw(self.file.as_raw_fd()) }.try_clone_to_owned();
-        self.pool.run(move || std::fs::File::from(copy?).set_len(len))
+        self.on_pool(move |file| file.set_len(len))
+    }
+
+    fn uncache(self: Rc<Self>) -> Io<()> {
+        self.on_pool(super::real::uncache)
     }
 
     fn sync(self: Rc<Self>) -> Io<()> {

@@ -28,6 +28,8 @@ pub(super) struct Checkpoint {
     pub gaps: bool,
     /// Nothing unsynced has been acknowledged.
     pub strict: bool,
+    /// Damage that a restart would not find again, because it lies before the summary's end.
+    pub damaged_at: Option<Offset>,
 }
 
 impl Checkpoint {
@@ -36,6 +38,7 @@ impl Checkpoint {
         copy.put_u32(FORMAT_VERSION);
         [self.start, self.synced, self.high_watermark].iter().for_each(|offset| copy.put_u64(offset.0));
         copy.extend([u8::from(self.gaps), u8::from(self.strict)]);
+        copy.put_u64(self.damaged_at.map_or(0, |at| at.0 + 1));
         copy.resize(COPY_LEN - 4, 0);
         copy.put_u32(crc32c::crc32c(&copy));
         copy.repeat(2).into()
@@ -46,10 +49,9 @@ impl Checkpoint {
         (crc32c::crc32c(fields) == u32::from_be_bytes(crc)).then(|| {
             let version = fields.get_u32();
             let [start, synced, high_watermark] = [(); 3].map(|()| Offset(fields.get_u64()));
-            (
-                version,
-                Checkpoint { start, synced, high_watermark, gaps: fields.get_u8() != 0, strict: fields.get_u8() != 0 },
-            )
+            let (gaps, strict) = (fields.get_u8() != 0, fields.get_u8() != 0);
+            let damaged_at = fields.get_u64().checked_sub(1).map(Offset);
+            (version, Checkpoint { start, synced, high_watermark, gaps, strict, damaged_at })
         })
     }
 

@@ -52,6 +52,7 @@ async fn truncate(log: &Rc<Shared>, wanted_end: Offset) -> Result<(), StorageErr
         } else {
             state.ledger.truncate(end);
             state.tail.truncate(end);
+            state.damaged_at.take_if(|at| *at >= end);
             state.synced = state.synced.min(end);
             state.high_watermark = state.high_watermark.min(end);
             Some(Summary { ledger: state.ledger.clone(), segments: state.segments.clone() })
@@ -120,7 +121,7 @@ async fn reset(log: &Rc<Shared>, start: Offset) -> Result<(), StorageError> {
     trim_files(log).await?;
     {
         let state = &mut *log.state.borrow_mut();
-        state.ledger = Ledger::empty_at(start);
+        (state.ledger, state.damaged_at) = (Ledger::empty_at(start), None);
         (state.synced, state.high_watermark, state.unsummarized) = (start, start, None);
     }
     syncer::round(log, Depth::Checkpoint).await

@@ -99,6 +99,8 @@ struct State {
     synced: Offset,
     high_watermark: Offset,
     gaps: bool,
+    /// Where a read has met damage that no cut has yet removed.
+    damaged_at: Option<Offset>,
     strict: bool,
     /// As last written. `None` until the first one is durable.
     checkpoint: Option<Checkpoint>,
@@ -112,9 +114,12 @@ struct State {
     resume_points: reader::ResumePoints,
     sync_wanted: bool,
     writer_running: bool,
+    /// The writer is between tries on a full disk, and holds on to no segment.
+    writer_resting: bool,
     syncer_running: bool,
     /// Closed, removed or failed.
     ended: bool,
+    failed: bool,
 }
 
 pub(crate) struct Shared {
@@ -143,7 +148,10 @@ impl Shared {
     }
 
     fn fail(&self, error: StorageError) {
-        self.state.borrow_mut().ended = true;
+        {
+            let mut state = self.state.borrow_mut();
+            (state.ended, state.failed) = (true, true);
+        }
         (self.report)(Report::Failed(error));
     }
 
@@ -261,6 +269,10 @@ impl Log {
         }
         self.0.end().await;
         let _upkeep = self.0.upkeep.lock().await;
+        if self.0.state.borrow().failed {
+            // A second sync could succeed over the very pages that the first one lost.
+            return Err(std::io::Error::other("an earlier write or sync failed")).doing("close", &self.0.directory);
+        }
         syncer::round(&self.0, syncer::Depth::Summary).await?;
         Ok(self.0.state.borrow().synced)
     }
@@ -269,9 +281,10 @@ impl Log {
     pub async fn remove(&self) -> Result<(), StorageError> {
         self.0.end().await;
         let (store, removed) = (&self.0.store, self.0.directory.with_extension(REMOVED));
-        if self.0.state.borrow().has_directory {
-            optional(store.disk.remove_dir(removed.clone()).await.doing("remove", &removed))?;
-            store.disk.rename(self.0.directory.clone(), removed.clone()).await.doing("rename", &self.0.directory)?;
+        optional(store.disk.remove_dir(removed.clone()).await.doing("remove", &removed))?;
+        let renamed =
+            store.disk.rename(self.0.directory.clone(), removed.clone()).await.doing("rename", &self.0.directory);
+        if optional(renamed)?.is_some() {
             store.disk.sync_dir(store.root.clone()).await.doing("sync", &store.root)?;
             store.disk.remove_dir(removed.clone()).await.doing("remove", &removed)?;
         }

@@ -1,6 +1,7 @@
 //! Reading batches back, from the tail cache or from a segment.
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use abreast_record::{LeaderEpoch, Offset, Records};
 
@@ -68,14 +69,19 @@ impl Log {
             conclude(&log.0, cuts, offsets.start, Ok(()))?;
             match log.read_cached(offsets.clone(), max_bytes) {
                 Some(batches) => Ok(batches),
-                None => log.read_stored(offsets, max_bytes).await,
+                None => log.scan(offsets, max_bytes).await,
             }
         }
     }
 
     /// Like [`read`](Self::read), but always from the files, and so only of what is written.
     pub async fn read_stored(&self, offsets: Range<Offset>, max_bytes: usize) -> Result<Vec<Batch>, ReadError> {
-        let (log, from) = (&*self.0, offsets.start);
+        let _slot = self.0.store.reads.acquire().await;
+        self.scan(offsets, max_bytes).await
+    }
+
+    async fn scan(&self, offsets: Range<Offset>, max_bytes: usize) -> Result<Vec<Batch>, ReadError> {
+        let (log, from) = (&self.0, offsets.start);
         let (cuts, files, len, slack, start) = {
             let state = &mut *log.state.borrow_mut();
             let Some(segment) = state.segments.get(state.segments.partition_point(|segment| segment.end <= from))
@@ -125,7 +131,7 @@ impl Log {
         timestamp: i64,
         limit: Offset,
     ) -> Result<Option<(Offset, i64, LeaderEpoch)>, ReadError> {
-        let log = &*self.0;
+        let log = &self.0;
         let _slot = log.store.reads.acquire().await;
         let (cuts, mut from) = (log.state.borrow().cuts_done, log.state.borrow().ledger.start);
         loop {
@@ -171,7 +177,7 @@ async fn next_verified(log: &Shared, scanner: &mut Scanner<'_>) -> Result<Option
 }
 
 /// A read that overlapped a cut or a deletion may have seen anything, so neither its bytes nor its errors count.
-fn conclude<T>(log: &Shared, cuts_done: u64, from: Offset, outcome: Result<T, ScanError>) -> Result<T, ReadError> {
+fn conclude<T>(log: &Rc<Shared>, cuts_done: u64, from: Offset, outcome: Result<T, ScanError>) -> Result<T, ReadError> {
     let moved = {
         let state = log.state.borrow();
         state.cuts_asked != cuts_done || from < state.ledger.start || state.ended
@@ -181,6 +187,16 @@ fn conclude<T>(log: &Shared, cuts_done: u64, from: Offset, outcome: Result<T, Sc
         Ok(value) => Ok(value),
         Err(ScanError::Disk(error)) => Err(ReadError::Disk(error)),
         Err(ScanError::Damaged(damage)) => {
+            {
+                let state = &mut *log.state.borrow_mut();
+                let earliest = state
+                    .damaged_at
+                    .filter(|&at| at >= state.ledger.start)
+                    .map_or(damage.offset, |at| at.min(damage.offset));
+                let noted = Some(earliest.max(state.ledger.start));
+                state.sync_wanted |= std::mem::replace(&mut state.damaged_at, noted) != noted;
+            }
+            super::syncer::wake(log);
             (log.report)(Report::Damaged(damage.clone()));
             Err(ReadError::Damaged(damage))
         }

@@ -32,6 +32,8 @@ pub struct Recovered {
     pub torn: bool,
     /// If set, the log must be truncated or reset before anything is appended.
     pub damage: Option<Damage>,
+    /// Damage that a read met before the restart. The log is usable around it.
+    pub known_damage: Option<Damage>,
 }
 
 pub(super) async fn open(
@@ -40,6 +42,8 @@ pub(super) async fn open(
     report: Box<dyn Fn(Report)>,
 ) -> Result<(Rc<Shared>, Recovered), StorageError> {
     let listing = optional(store.disk.list(directory.clone()).await.doing("list", &directory))?;
+    // A full disk can leave a directory in which nothing was ever written.
+    let listing = listing.filter(|files| files.iter().any(|(name, len)| *len > 0 || segment::base_of(name).is_some()));
     let state = State {
         config: LogConfig::default(),
         ledger: Ledger::default(),
@@ -49,6 +53,7 @@ pub(super) async fn open(
         synced: Offset(0),
         high_watermark: Offset(0),
         gaps: false,
+        damaged_at: None,
         strict: false,
         checkpoint: None,
         has_directory: listing.is_some(),
@@ -60,8 +65,10 @@ pub(super) async fn open(
         resume_points: Default::default(),
         sync_wanted: false,
         writer_running: false,
+        writer_resting: false,
         syncer_running: false,
         ended: false,
+        failed: false,
     };
     let log = Rc::new(Shared {
         store: store.clone(),
@@ -123,8 +130,12 @@ async fn recover(log: &Shared, files: BTreeMap<String, u64>) -> Result<Recovered
         state.synced = if damage.is_some() { synced.max(end.plus(1)) } else { synced };
         state.high_watermark = checkpoint.high_watermark.clamp(state.ledger.start, end);
         let (ledger, high_watermark) = (state.ledger.clone(), state.high_watermark);
+        state.damaged_at = checkpoint.damaged_at.filter(|&at| at < end);
+        let known_damage = state
+            .damaged_at
+            .map(|offset| Damage { offset, detail: format!("in {:?}, as found earlier", log.directory) });
         let torn = damage.is_none() && stop.is_some();
-        Recovered { ledger, high_watermark, strict: checkpoint.strict, torn, damage }
+        Recovered { ledger, high_watermark, strict: checkpoint.strict, torn, damage, known_damage }
     };
     if recovered.damage.is_some() {
         return Ok(recovered);

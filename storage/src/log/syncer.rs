@@ -34,7 +34,14 @@ pub(super) enum Depth {
 impl State {
     fn wanted_checkpoint(&self) -> Checkpoint {
         let (start, high_watermark, gaps) = (self.ledger.start, self.high_watermark, self.gaps);
-        Checkpoint { start, synced: self.ledger.end, high_watermark, gaps, strict: self.config.sync_records == 1 }
+        Checkpoint {
+            start,
+            synced: self.ledger.end,
+            high_watermark,
+            gaps,
+            damaged_at: self.damaged_at.filter(|&at| at >= start),
+            strict: self.config.sync_records == 1,
+        }
     }
 
     /// A damaged log is left exactly as it was found, until it is cut.
@@ -70,7 +77,9 @@ async fn run(log: Rc<Shared>) {
     loop {
         let (urgent, changed, due, summary_due) = {
             let state = log.state.borrow();
-            let changed = state.checkpoint != Some(state.wanted_checkpoint());
+            let has_expired =
+                state.segments.first().is_some_and(|first| first.len > 0 && first.end <= state.ledger.start);
+            let changed = has_expired || state.checkpoint != Some(state.wanted_checkpoint());
             if !state.has_upkeep() || !(changed || state.is_urgent() || state.unsummarized.is_some()) {
                 break;
             }
@@ -122,7 +131,7 @@ pub(super) async fn round(log: &Shared, depth: Depth) -> Result<(), StorageError
         log.report_progress();
     }
 
-    for files in dirty {
+    for &files in &dirty {
         files.open(log, Open::Existing).await?.sync().await.doing("sync", files.path(log))?;
     }
     if names || previous.is_none() {
@@ -134,7 +143,8 @@ pub(super) async fn round(log: &Shared, depth: Depth) -> Result<(), StorageError
     log.state.borrow_mut().synced = checkpoint.synced;
     log.report_progress();
 
-    let binding = |checkpoint: Checkpoint| (checkpoint.start, checkpoint.gaps, checkpoint.strict);
+    let binding =
+        |checkpoint: Checkpoint| (checkpoint.start, checkpoint.gaps, checkpoint.strict, checkpoint.damaged_at);
     let durably = depth >= Depth::Checkpoint || previous.map(binding) != Some(binding(checkpoint));
     if durably || (depth >= Depth::Hint && previous != Some(checkpoint)) {
         checkpoint.write(log, durably).await?;
@@ -149,6 +159,12 @@ pub(super) async fn round(log: &Shared, depth: Depth) -> Result<(), StorageError
     }
     if let Some(summary) = summary {
         summarize(log, summary).await?;
+    }
+    if depth >= Depth::Hint && !log.state.borrow().tail.is_caching() {
+        // Nobody reads this log. Its pages are better spent on those that are read, and on the next writes.
+        for files in dirty {
+            let _ = files.open(log, Open::Existing).await?.uncache().await;
+        }
     }
     delete_expired(log).await
 }
@@ -195,7 +211,7 @@ async fn delete_expired(log: &Shared) -> Result<(), StorageError> {
     let expired: Vec<Segment> = {
         let state = &mut *log.state.borrow_mut();
         let start = state.checkpoint.unwrap_or_default().start;
-        let deletable = state.segments.len().saturating_sub(state.writer_running.into());
+        let deletable = state.segments.len().saturating_sub((state.writer_running && !state.writer_resting).into());
         let count = state.segments[..deletable].iter().take_while(|old| old.len > 0 && old.end <= start).count();
         state.segments.drain(..count).collect()
     };

@@ -25,6 +25,10 @@ impl Tail {
         }
     }
 
+    pub fn is_caching(&self) -> bool {
+        self.caching
+    }
+
     pub fn push(&mut self, batch: Batch) {
         self.batches.push_back(batch);
     }

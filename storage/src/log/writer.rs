@@ -51,7 +51,9 @@ async fn run(log: Rc<Shared>) {
                 if !was_full {
                     tracing::error!("{error}; writes are refused until the disk has room");
                 }
+                log.state.borrow_mut().writer_resting = true;
                 tokio::time::sleep(FULL_RETRY).await;
+                log.state.borrow_mut().writer_resting = false;
             }
             Err(error) => log.fail(error),
         }

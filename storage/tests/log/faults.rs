@@ -67,6 +67,47 @@ fn damage_found_at_start_is_kept_until_the_owner_cuts_it() {
 }
 
 #[test]
+fn damage_that_a_read_met_is_remembered_until_it_is_cut() {
+    simulate(async {
+        let (disk, _) = closed_log(3).await;
+        disk.tamper(&disk.files(".log")[0], |bytes| bytes[600] ^= 1);
+        let opened = Opened::on(&disk).await;
+        opened.read_all(Offset(0)).await.unwrap_err();
+        tokio::time::sleep(Duration::from_millis(10)).await;
+        let disk = disk.after_power_cut(0);
+        let opened = Opened::on(&disk).await;
+        assert_eq!(opened.recovered.known_damage.as_ref().map(|damage| damage.offset), Some(Offset(2)));
+        opened.log.truncate(Offset(2));
+        assert!(opened.reaches(|progress| progress.cuts == 1).await);
+        assert_eq!(Opened::on(&disk.after_power_cut(0)).await.recovered.known_damage, None);
+    });
+}
+
+#[test]
+fn a_full_disk_can_be_freed_of_the_very_segment_that_is_being_written() {
+    simulate(async {
+        let disk = FaultyDisk::default();
+        let opened = Opened::on(&disk).await;
+        opened.fill(2).await;
+        disk.set_full(true);
+        opened.log.append(batch(Offset(4), 1, 1, 1, 0));
+        opened.log.advance_start(Offset(4));
+        assert!(!opened.reaches(|progress| progress.written > Offset(4)).await);
+        assert!(disk.files(".log").is_empty());
+    });
+}
+
+#[test]
+fn a_directory_that_the_disk_had_no_room_to_fill_opens_as_empty() {
+    simulate(async {
+        let disk = FaultyDisk::default();
+        disk.create_dir("/1-0".into()).await.unwrap();
+        disk.set_full(true);
+        assert_eq!(Opened::on(&disk).await.log.close().await.unwrap(), Offset(0));
+    });
+}
+
+#[test]
 fn a_missing_segment_is_damage() {
     simulate(async {
         let (disk, _) = closed_log(30).await;
@@ -93,7 +134,7 @@ fn indexes_and_the_summary_can_be_lost_or_damaged() {
                 for (n, batch) in written.iter().enumerate() {
                     assert_eq!(
                         opened.log.read(Offset(2 * n as u64 + 1)..ledger.end, 1).await.unwrap(),
-                        [batch.clone()]
+                        std::slice::from_ref(batch)
                     );
                 }
             }
@@ -155,6 +196,7 @@ fn a_failed_sync_ends_the_log_and_is_never_counted() {
         disk.fail_syncs();
         opened.log.append(batch(Offset(2), 1, 1, 1, 0));
         assert!(!opened.reaches(|progress| progress.synced > Offset(2)).await);
+        assert!(opened.log.close().await.unwrap_err().to_string().contains("an earlier write or sync failed"));
         assert!(opened.heard.borrow().failure.as_ref().unwrap().to_string().contains("cannot sync"));
     });
 }

@@ -54,6 +54,18 @@ fn a_write_of_many_parts_lands_while_its_thread_never_parks() {
 }
 
 #[test]
+fn a_sync_does_not_take_the_threads_only_kernel_worker() {
+    disk::run(Engine::IoUring, async |_, engine| {
+        let mut limits = [0, 0];
+        let asked = tokio_uring::uring_builder()
+            .build(1)
+            .and_then(|ring| ring.submitter().register_iowq_max_workers(&mut limits));
+        assert_eq!(asked.ok().map(|()| limits[0]), (engine == Engine::IoUring).then_some(128));
+    })
+    .unwrap();
+}
+
+#[test]
 fn a_data_directory_serves_one_process_of_one_node_of_one_cluster() {
     let root = tempfile::tempdir().unwrap();
     let open = |cluster, node| DataDirectory::open(root.path(), ClusterId(cluster), NodeId(node));

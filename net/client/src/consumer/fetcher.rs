@@ -77,7 +77,7 @@ impl Source {
             };
             let error = tokio::select! {
                 outcome = attempt => match outcome {
-                    Err(error) if error.is_passing() && error.code() != Some(ErrorCode::StorageError) => error,
+                    Err(error) if error.is_passing() => error,
                     outcome => return outcome,
                 },
                 () = leader_change(&mut view, partition, known.as_ref()) => continue,

@@ -36,6 +36,8 @@ struct Flight {
     numbered: bool,
     reply: Option<BoxFuture<'static, Outcome>>,
     may_have_landed: bool,
+    /// A later batch has been acked, so this one is in the log before it or must never be.
+    overtaken: bool,
 }
 
 pub(super) struct Sender {
@@ -137,6 +139,7 @@ impl Sender {
                 numbered,
                 reply: None,
                 may_have_landed: false,
+                overtaken: false,
             });
         }
         Next::Nothing
@@ -220,6 +223,7 @@ impl Sender {
         self.flights[at].reply = None;
         let error = match outcome {
             Ok(offset) => {
+                self.flights.iter_mut().take(at).for_each(|earlier| earlier.overtaken = true);
                 (self.is_known, self.has_loose_end) = (true, false);
                 (self.backoff, self.last_error) = (Backoff::default(), None);
                 return self.resolve(at, Ok(offset));
@@ -238,7 +242,8 @@ impl Sender {
 
     /// An earlier batch was given up or lost, so the leader has none of these. They start a new epoch.
     fn renumber(&mut self, error: Error) {
-        while self.has_loose_end && self.flights.front().is_some_and(|flight| flight.may_have_landed) {
+        let cannot_move = |flight: &Flight, loose_end| flight.overtaken || (loose_end && flight.may_have_landed);
+        while self.flights.front().is_some_and(|flight| cannot_move(flight, self.has_loose_end)) {
             self.resolve(0, Err(error.clone()));
         }
         match self.stamp.as_mut().filter(|stamp| stamp.epoch < i16::MAX as u16) {

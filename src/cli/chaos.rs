@@ -1,0 +1,87 @@
+//! `abreast chaos`
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use clap::{Args, value_parser};
+use serde_json::json;
+
+use super::options::{interruption, key_value};
+use super::output::{self, note};
+use crate::chaos::{self, Findings, Options, Outcome};
+use crate::local::{Layout, LocalCluster, Plan};
+
+#[derive(Args)]
+pub(super) struct Chaos {
+    /// How long to go on. It runs over if some kind of fault has yet to fire
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    duration: u32,
+    /// How many nodes to run
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(3..=10))]
+    nodes: u32,
+    /// Use flush.messages=1, and also cut the power of all nodes at once
+    #[arg(long)]
+    sync: bool,
+    /// Decides the faults and their order. The default is a random one
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// A directory to make for the cluster, on the disk to be tested. It is removed if the run passes
+    #[arg(long, default_value = "abreast-chaos")]
+    dir: PathBuf,
+    /// The first of the 100 ports that the cluster takes
+    #[arg(long, default_value_t = 9492)]
+    port: u16,
+    /// A setting for every node
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = key_value)]
+    settings: Vec<(String, String)>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Chaos {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let (interrupted, directory) = (interruption()?, &self.dir);
+        ensure!(
+            !directory.exists(),
+            "{directory:?} exists, and this command wipes disks; give a --dir that does not exist yet"
+        );
+        let plan = Plan {
+            nodes: Some(self.nodes),
+            dedicated_controllers: None,
+            port: Some(self.port),
+            settings: self.settings,
+        };
+        let mut cluster = LocalCluster::new(Layout::open(directory, &plan)?, &std::env::current_exe()?);
+        let seed = self.seed.unwrap_or_else(|| fastrand::u32(..).into());
+        let options = Options { duration: Duration::from_secs(self.duration.into()), seed, sync: self.sync };
+        note(format_args!("{} nodes, replication factor 3, min.insync.replicas=2, seed {seed}", self.nodes));
+        let outcome = tokio::select! {
+            outcome = chaos::run(&mut cluster, &options, note) => outcome,
+            () = interrupted => Err(anyhow::anyhow!("interrupted")),
+        };
+        drop(cluster);
+        let kept = || format!("the run failed, and its logs and data are kept in {directory:?}");
+        let outcome = outcome.with_context(kept)?;
+        report(&outcome, seed, self.json)?;
+        ensure!(outcome.findings.is_clean(), kept());
+        std::fs::remove_dir_all(directory).with_context(|| format!("cannot remove {directory:?}"))
+    }
+}
+
+fn report(Outcome { faults, discarded_bytes, findings }: &Outcome, seed: u64, json: bool) -> std::io::Result<()> {
+    if json {
+        let faults: serde_json::Map<_, _> =
+            faults.iter().map(|(fault, count)| (fault.to_string().replace(' ', "_"), json!(count))).collect();
+        return output::line(json!({
+            "passed": findings.is_clean(), "seed": seed, "faults": faults, "discarded_bytes": discarded_bytes, "records": findings,
+        }));
+    }
+    output::table(["Fault", "Times"], faults.iter().map(|(fault, count)| [fault.to_string(), count.to_string()]))?;
+    let Findings { acked, lost, duplicated, reordered, vanished, skipped, errors } = findings;
+    errors.iter().take(5).for_each(note);
+    output::line(format_args!(
+        "{acked} records acked: {lost} lost, {duplicated} duplicated, {reordered} reordered, {vanished} vanished, {skipped} skipped"
+    ))
+}

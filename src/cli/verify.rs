@@ -1,0 +1,70 @@
+//! `abreast verify`
+
+use abreast_client::{Client, Verification};
+use anyhow::ensure;
+use clap::Args;
+use serde_json::json;
+
+use super::options::Connection;
+use super::output::{self, counted, note};
+
+#[derive(Args)]
+pub(super) struct Verify {
+    /// The topic whose replicas to compare
+    #[arg(long)]
+    topic: String,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+fn verdict(partition: &Verification) -> &'static str {
+    match partition.replicas.iter().all(|(_, sum)| sum.is_ok()) {
+        true if partition.is_sound() => "same",
+        true => "different",
+        false => "unread",
+    }
+}
+
+impl Verify {
+    pub async fn run(self) -> anyhow::Result<()> {
+        self.connection.with_client(async |client| self.verify(client).await).await
+    }
+
+    async fn verify(&self, client: &Client) -> anyhow::Result<()> {
+        let partitions = client.admin().verify_topic(&self.topic).await?;
+        if self.connection.json {
+            output::line(
+                json!({"topic": self.topic, "partitions": partitions.iter().map(partition_json).collect::<Vec<_>>()}),
+            )?;
+        } else {
+            output::table(["Partition", "From", "Until", "Checksums", "Result"], partitions.iter().map(partition_row))?;
+        }
+        for partition in &partitions {
+            for (node, error) in partition.replicas.iter().filter_map(|(node, sum)| Some((node, sum.as_ref().err()?))) {
+                note(format_args!("{}-{} on node {node}: {error}", self.topic, partition.partition));
+            }
+        }
+        let unsound = partitions.iter().filter(|partition| !partition.is_sound()).count();
+        ensure!(unsound == 0, "the replicas of {} differ or could not be read", counted(unsound as u64, "partition"));
+        Ok(())
+    }
+}
+
+fn partition_row(partition: &Verification) -> [String; 5] {
+    let sums = partition
+        .replicas
+        .iter()
+        .map(|(node, sum)| sum.as_ref().map_or(format!("{node}:?"), |sum| format!("{node}:{sum:08x}")));
+    let (from, until) = (partition.offsets.start.to_string(), partition.offsets.end.to_string());
+    [partition.partition.to_string(), from, until, sums.collect::<Vec<_>>().join(" "), verdict(partition).into()]
+}
+
+fn partition_json(partition: &Verification) -> serde_json::Value {
+    let replicas = partition.replicas.iter().map(|(node, sum)| {
+        json!({"node": node, "checksum": sum.as_ref().ok().map(|sum| format!("{sum:08x}")), "error": sum.as_ref().err().map(ToString::to_string)})
+    });
+    json!({
+        "partition": partition.partition, "from": partition.offsets.start, "until": partition.offsets.end,
+        "result": verdict(partition), "replicas": replicas.collect::<Vec<_>>(),
+    })
+}

@@ -1,0 +1,15 @@
+//! Tests against real node processes.
+
+mod bad_input;
+mod bulk;
+mod client;
+mod command_line;
+mod controller;
+mod disks;
+mod elections;
+mod harness;
+mod in_sync;
+mod namespaces;
+mod storage;
+mod topics;
+mod under_load;

@@ -1,0 +1,103 @@
+//! Tests that mount a file system or filter packets. `tests/in-namespaces` runs them in namespaces of their own.
+
+use std::process::Command;
+use std::time::Duration;
+
+use crate::harness::*;
+use crate::under_load::*;
+
+fn system(program: &str, arguments: &[&str]) {
+    assert!(std::env::var_os("ABREAST_IN_NAMESPACES").is_some(), "run this through tests/in-namespaces");
+    let output = Command::new(program).args(arguments).output().unwrap();
+    assert!(output.status.success(), "{program} {arguments:?}: {output:?}");
+}
+
+/// The UDP ports that a node's process holds, for connections both in and out.
+fn ports_of(cluster: &Cluster, node: u32) -> String {
+    let open = std::fs::read_dir(format!("/proc/{}/fd", cluster.nodes.pid(NodeId(node)).unwrap())).unwrap();
+    let sockets: Vec<_> = open.flatten().filter_map(|entry| entry.path().read_link().ok()).collect();
+    let table = std::fs::read_to_string("/proc/self/net/udp").unwrap();
+    let rows = table.lines().skip(1).map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let own =
+        rows.filter(|row| sockets.iter().any(|socket| socket.as_os_str() == format!("socket:[{}]", row[9]).as_str()));
+    own.map(|row| format!("0x{}", row[1].split_once(':').unwrap().1)).collect::<Vec<_>>().join(",")
+}
+
+/// Replaces all rules with these, each of which drops what it matches.
+fn drop_packets(matches: &[String]) {
+    let rules: String = matches.iter().map(|matching| format!("{matching} drop; ")).collect();
+    system(
+        "nft",
+        &[&format!(
+            "flush ruleset; table ip faults {{ chain arriving {{ type filter hook input priority 0; {rules} }}; }}"
+        )],
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs tests/in-namespaces"]
+async fn nothing_is_lost_through_partitions_and_packet_loss() {
+    let cluster = nodes(3).set(("replica.lag.time.max.ms", "3000")).start().await;
+    let workload = loaded(&cluster).await;
+    let between =
+        |from, to| format!("udp sport {{ {} }} udp dport {{ {} }}", ports_of(&cluster, from), ports_of(&cluster, to));
+    for (victim, one, other, both_ways) in [(1, 2, 3, true), (2, 3, 1, false), (3, 1, 2, true), (1, 2, 3, false)] {
+        // Clients still reach the victim, which goes on believing that it leads.
+        let mut rules = vec![between(victim, one), between(victim, other)];
+        rules.extend([between(one, victim), between(other, victim)].into_iter().filter(|_| both_ways));
+        drop_packets(&rules);
+        let is_out = |topic: &TopicDescription| {
+            topic.partitions.iter().all(|partition| !partition.isr.contains(&NodeId(victim)))
+        };
+        eventually(async || holds(cluster.admin.describe_topic("t").await.unwrap(), is_out)).await;
+        acks_resume(&workload).await;
+        drop_packets(&[]);
+        until_all_in_sync(&cluster).await;
+    }
+
+    drop_packets(&["meta l4proto udp numgen random mod 100 < 10".into()]);
+    let target = workload.acked() + 5000;
+    eventually(async || holds(workload.acked(), |&acked| acked >= target)).await;
+    drop_packets(&[]);
+    until_all_in_sync(&cluster).await;
+    assert_nothing_amiss(workload).await;
+    cluster.succeeds("verify --topic t", b"");
+}
+
+#[tokio::test]
+#[ignore = "needs tests/in-namespaces"]
+async fn a_full_disk_refuses_writes_while_reads_retention_and_restart_go_on() {
+    let mut cluster = nodes(1).set(("log.retention.check.interval.ms", "100")).start().await;
+    cluster.stop([1]).await;
+    let (data, copy) =
+        (cluster.data(1).display().to_string(), cluster.data(1).with_extension("copy").display().to_string());
+    system("mv", &[&data, &copy]);
+    system("mount", &["--mkdir", "-t", "tmpfs", "-o", "size=48m", "small", &data]);
+    system("cp", &["-a", &format!("{copy}/."), &data]);
+    cluster.start([1]).await;
+    cluster.topic("t", [1], &[("segment.bytes", "1000000")]).await;
+
+    let producer = cluster.client.producer().delivery_timeout(Duration::from_secs(3)).build();
+    let write = async || producer.send("t", Record::new(vec![b'x'; 100_000])).await?.await;
+    let mut acked = 0;
+    while write().await.is_ok() {
+        acked += 1;
+    }
+    let refused = write().await.unwrap_err();
+    assert!(refused.to_string().contains("disk is full") && !refused.may_have_landed(), "{refused}");
+    assert!(acked > 100 && cluster.records("t").await.len() == acked);
+    // Something else takes the last of the room.
+    std::io::copy(&mut std::io::repeat(1), &mut std::fs::File::create(cluster.data(1).join("other")).unwrap())
+        .unwrap_err();
+
+    cluster.stop([1]).await;
+    cluster.start([1]).await;
+    assert_eq!(cluster.reasons("t", "possible_loss").await, []);
+    cluster.kill([1]);
+    cluster.start([1]).await;
+    assert_eq!(cluster.records("t").await.len(), acked);
+    cluster.admin.alter_topic("t", TopicChange::new().set("retention.bytes", 5_000_000)).await.unwrap();
+    eventually(async || write().await).await;
+    cluster.stop([1]).await;
+    system("umount", &[&data]);
+}

@@ -1,0 +1,139 @@
+//! Packets that are late, lost, repeated, out of order or held up on one direction of a path.
+//!
+//! Replication runs on streams, where such a mishap ends in the stream being replaced. Here the replacement comes
+//! some time later, so the rules meet the gap first.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use abreast::controller::Registration;
+use abreast::replication::{LinkId, Peer, ReplicaRequest};
+use abreast_net::Refusal;
+use abreast_net::peer::{Cursor, FollowerSays, LeaderSays};
+use abreast_record::{NodeEpoch, NodeId, Offset};
+use abreast_storage::Batch;
+
+use crate::node::NodeEvent;
+use crate::producers::Ticket;
+use crate::world::{CLIENT, CONTROLLER, Event, World};
+
+#[derive(Clone, Debug)]
+pub enum Message {
+    Register(Registration),
+    Registered { incarnation: u64, epoch: NodeEpoch },
+    Heartbeat { epoch: NodeEpoch, leaving: bool },
+    Request(NodeEpoch, ReplicaRequest),
+    Metadata { version: u64 },
+    FromFollower { peer: Peer, leader_epoch: NodeEpoch, says: Option<(Cursor, FollowerSays)> },
+    FromLeader { link: LinkId, cursor: Cursor, says: LeaderSays, batches: Vec<Batch> },
+    Write(Ticket),
+    Answer(Ticket, Result<Offset, Refusal>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Packet {
+    pub from: NodeId,
+    pub to: NodeId,
+    pub message: Message,
+}
+
+type Filter = Box<dyn Fn(&Packet) -> bool>;
+
+#[derive(Default)]
+pub struct Network {
+    /// The chance that a packet is lost, and again that it is repeated, and again that it is very late.
+    pub mishaps: f64,
+    /// How much longer than a millisecond anything may take.
+    pub jitter_micros: u64,
+    /// Packets from these nodes take this much longer.
+    pub slow: BTreeMap<NodeId, Duration>,
+    filters: Vec<Filter>,
+    held: Vec<Packet>,
+    last_arrival: BTreeMap<(NodeId, NodeId), Instant>,
+}
+
+impl World {
+    pub fn latency(&mut self) -> Duration {
+        Duration::from_micros(1000 + self.random.u64(..=self.network.jitter_micros))
+    }
+
+    pub fn send(&mut self, from: NodeId, to: NodeId, message: Message) {
+        let packet = Packet { from, to, message };
+        let mishap = (self.random.f64() < 3.0 * self.network.mishaps).then(|| self.random.u8(..3));
+        if mishap.is_some() {
+            self.spoil_link(&packet);
+        }
+        if let Some(1 | 2) = mishap {
+            let longest = if self.random.bool() { 20 } else { 3000 };
+            let delay = Duration::from_millis(self.random.u64(..longest));
+            self.after(delay, Event::Arrive(packet.clone()));
+        }
+        if let None | Some(2) = mishap {
+            let arrival = self.now + self.latency() + self.network.slow.get(&from).copied().unwrap_or_default();
+            let last = self.network.last_arrival.entry((from, to)).or_insert(arrival);
+            *last = arrival.max(*last);
+            let delay = *last - self.now;
+            self.after(delay, Event::Arrive(packet));
+        }
+    }
+
+    fn spoil_link(&mut self, packet: &Packet) {
+        let (follower, link) = match packet.message {
+            Message::FromFollower { peer, .. } => (packet.from, peer.link),
+            Message::FromLeader { link, .. } => (packet.to, link),
+            _ => return,
+        };
+        let delay = Duration::from_millis(self.random.u64(..300));
+        self.later(follower, delay, NodeEvent::LinkBroke(link));
+    }
+
+    pub fn arrive(&mut self, packet: Packet) {
+        if self.network.filters.iter().any(|holds| holds(&packet)) {
+            return self.network.held.push(packet);
+        }
+        match packet.to {
+            CONTROLLER => self.at_controller(packet.from, packet.message),
+            CLIENT => self.at_client(packet.message),
+            node => self.deliver(node, NodeEvent::Packet(packet)),
+        }
+    }
+
+    /// Holds back the packets that match, until the network is healed.
+    pub fn hold(&mut self, matching: impl Fn(&Packet) -> bool + 'static) {
+        self.network.filters.push(Box::new(matching));
+    }
+
+    /// One direction only.
+    pub fn cut(&mut self, from: NodeId, to: NodeId) {
+        self.hold(move |packet| (packet.from, packet.to) == (from, to));
+    }
+
+    /// From everyone but the clients.
+    pub fn isolate(&mut self, node: NodeId) {
+        self.hold(move |packet| {
+            [packet.from, packet.to].contains(&node) && ![packet.from, packet.to].contains(&CLIENT)
+        });
+    }
+
+    /// Ends every hold, and returns what was held.
+    pub fn take_held(&mut self) -> Vec<Packet> {
+        self.network.filters.clear();
+        std::mem::take(&mut self.network.held)
+    }
+
+    pub fn release(&mut self, packets: Vec<Packet>) {
+        packets.into_iter().for_each(|packet| self.after(Duration::ZERO, Event::Arrive(packet)));
+    }
+
+    /// Ends every hold, and delivers what was held.
+    pub fn heal(&mut self) {
+        self.network.slow.clear();
+        let held = self.take_held();
+        self.release(held);
+    }
+
+    /// Ends every hold, and loses what was held.
+    pub fn heal_with_loss(&mut self) {
+        self.take_held().iter().for_each(|packet| self.spoil_link(packet));
+    }
+}

@@ -1,0 +1,413 @@
+//! A node: a disk, and perhaps a process that does for the rules what the replica actor and the session do.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use abreast::controller::{NodeStatus, Registration};
+use abreast::replication::{Assignment, Effect, LinkId, Peer, Policy, ReadOrder, Replica, Route};
+use abreast_record::{DirectoryId, NodeEpoch, NodeId, Offset};
+use abreast_storage::Recovered;
+
+use crate::disk::{Disk, Operation};
+use crate::network::{Message, Packet};
+use crate::producers::Ticket;
+use crate::world::{CLIENT, CONTROLLER, Event, PARTITION, World};
+
+const BEAT: Duration = Duration::from_millis(100);
+const SILENCE: Duration = Duration::from_millis(600);
+const SYNC_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub enum NodeEvent {
+    Packet(Packet),
+    Beat,
+    Timer(Instant),
+    Write,
+    Sync,
+    Read(ReadOrder),
+    LinkBroke(LinkId),
+    /// A scrub looks at the whole log.
+    Scrub,
+    Retention(Offset),
+}
+
+#[derive(Default)]
+pub struct Node {
+    pub disk: Disk,
+    directory: DirectoryId,
+    opening: u64,
+    clean_stop: Option<NodeEpoch>,
+    pub process: Option<Process>,
+    /// While set, the disk's work waits here.
+    stalled_disk: Option<Vec<NodeEvent>>,
+    /// Only what `flush.messages=1` demands is synced.
+    lazy_sync: bool,
+}
+
+pub struct Process {
+    pub incarnation: u64,
+    registration: Registration,
+    pub epoch: Option<NodeEpoch>,
+    version: u64,
+    recovered: Option<Recovered>,
+    replica: Option<Replica<Ticket>>,
+    upstream: Option<(Route, LinkId)>,
+    /// When each follower's link was last heard, and whether it has been reported silent.
+    downstreams: BTreeMap<LinkId, (Instant, bool)>,
+    timer: Option<Instant>,
+    last_beat: Instant,
+    next_sync: Instant,
+    /// While set, everything waits here.
+    paused: Option<Vec<NodeEvent>>,
+    leaving_by: Option<Instant>,
+}
+
+impl Node {
+    pub fn replica(&self) -> Option<&Replica<Ticket>> {
+        self.process.as_ref()?.replica.as_ref()
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.process.as_ref().is_some_and(|process| process.leaving_by.is_some())
+    }
+}
+
+impl World {
+    pub fn start(&mut self, id: NodeId) {
+        let finds_rot = self.random.bool();
+        self.start_with(id, finds_rot);
+    }
+
+    pub fn start_with(&mut self, id: NodeId, finds_rot: bool) {
+        let (incarnation, now, strict) = (self.unique(), self.now, self.quorum.is_strict());
+        let node = self.node(id);
+        if node.process.is_some() {
+            return;
+        }
+        node.opening += 1;
+        let recovered = node.disk.recover(strict, finds_rot);
+        let only_if = |listed: bool| listed.then_some(PARTITION).into_iter().collect::<BTreeSet<_>>();
+        let registration = Registration {
+            directory: node.directory,
+            opening: node.opening,
+            incarnation,
+            rack: None,
+            shards: vec![String::new()],
+            clean_stop: node.clean_stop.take(),
+            intact: only_if(strict),
+            suspect: only_if(recovered.damage.is_some()),
+        };
+        node.process = Some(Process {
+            incarnation,
+            registration,
+            epoch: None,
+            version: 0,
+            recovered: Some(recovered),
+            replica: None,
+            upstream: None,
+            downstreams: BTreeMap::new(),
+            timer: None,
+            last_beat: now,
+            next_sync: now + SYNC_INTERVAL,
+            paused: None,
+            leaving_by: None,
+        });
+        self.trace(format_args!("node {id} starts"));
+        self.later(id, Duration::ZERO, NodeEvent::Beat);
+    }
+
+    /// The page cache survives.
+    pub fn kill(&mut self, id: NodeId) {
+        self.trace(format_args!("node {id} is killed"));
+        let node = self.node(id);
+        (node.process, node.stalled_disk, node.lazy_sync) = (None, None, false);
+        node.disk.crash();
+    }
+
+    /// The log ends at `end` afterwards, or as soon after it as was synced.
+    pub fn cut_power(&mut self, id: NodeId, end: Offset) {
+        self.kill(id);
+        let disk = &mut self.node(id).disk;
+        let (before, end) = (disk.end(), end.max(disk.synced));
+        disk.lose_from(end);
+        if disk.end() < before && !self.quorum.is_strict() {
+            self.note_loss(id);
+        }
+    }
+
+    pub fn wipe(&mut self, id: NodeId) {
+        self.kill(id);
+        *self.node(id) = Node { directory: DirectoryId(self.unique()), ..Node::default() };
+        self.note_loss(id);
+    }
+
+    /// Damages the batch that holds `offset`. Nobody knows yet.
+    pub fn rot(&mut self, id: NodeId, offset: Offset) {
+        let disk = &mut self.node(id).disk;
+        disk.rotten = disk.batch_at(offset).map(|batch| batch.header.base_offset);
+        self.note_loss(id);
+    }
+
+    /// As on SIGTERM.
+    pub fn stop(&mut self, id: NodeId) {
+        let deadline = self.now + Duration::from_secs(1);
+        if let Some(process) = &mut self.node(id).process {
+            process.leaving_by.get_or_insert(deadline);
+            self.send_heartbeat(id);
+        }
+    }
+
+    pub fn pause(&mut self, id: NodeId) {
+        self.node(id).process.iter_mut().for_each(|process| _ = process.paused.get_or_insert_default());
+    }
+
+    pub fn resume(&mut self, id: NodeId) {
+        let waiting = self.node(id).process.as_mut().and_then(|process| process.paused.take());
+        waiting.into_iter().flatten().for_each(|event| self.later(id, Duration::ZERO, event));
+    }
+
+    pub fn stall_disk(&mut self, id: NodeId) {
+        self.node(id).stalled_disk.get_or_insert_default();
+    }
+
+    /// Until the process ends.
+    pub fn stall_sync(&mut self, id: NodeId) {
+        self.node(id).lazy_sync = true;
+    }
+
+    pub fn unstall_disk(&mut self, id: NodeId) {
+        let waiting = self.node(id).stalled_disk.take();
+        waiting.into_iter().flatten().for_each(|event| self.later(id, Duration::ZERO, event));
+    }
+
+    /// For the process that runs now, if one does.
+    pub fn later(&mut self, id: NodeId, delay: Duration, event: NodeEvent) {
+        if let Some(incarnation) = self.nodes[&id].process.as_ref().map(|process| process.incarnation) {
+            self.after(delay, Event::Node(id, incarnation, event));
+        }
+    }
+
+    pub fn on_node_event(&mut self, id: NodeId, incarnation: u64, event: NodeEvent) {
+        if self.nodes[&id].process.as_ref().is_some_and(|process| process.incarnation == incarnation) {
+            self.deliver(id, event);
+        }
+    }
+
+    pub fn deliver(&mut self, id: NodeId, event: NodeEvent) {
+        let (now, strict, most) = (self.now, self.quorum.is_strict(), self.random.usize(1..8));
+        if !matches!(
+            event,
+            NodeEvent::Beat | NodeEvent::Packet(Packet { message: Message::FromFollower { says: None, .. }, .. })
+        ) {
+            self.trace(format_args!("node {id}: {event:?}"));
+        }
+        let Node { process: Some(process), disk, stalled_disk, lazy_sync, .. } = self.node(id) else { return };
+        let on_disk = matches!(event, NodeEvent::Write | NodeEvent::Sync);
+        if let Some(waiting) = process.paused.as_mut().or(stalled_disk.as_mut().filter(|_| on_disk)) {
+            return waiting.push(event);
+        }
+        match (event, &mut process.replica) {
+            (NodeEvent::Beat, _) => self.beat(id),
+            (NodeEvent::Packet(packet), _) => self.on_packet(id, packet.message),
+            (_, None) => {}
+            (NodeEvent::Timer(due), Some(replica)) => {
+                if process.timer.take_if(|armed| *armed == due).is_some() {
+                    replica.on_timer(now);
+                }
+            }
+            (NodeEvent::Write, Some(replica)) => {
+                disk.step();
+                replica.on_disk(now, disk.progress(strict));
+                if strict {
+                    self.on_disk_later(id, NodeEvent::Sync);
+                }
+            }
+            (NodeEvent::Sync, Some(replica)) => {
+                if (strict || !*lazy_sync)
+                    && disk.queued.iter().all(|operation| matches!(operation, Operation::Append(_)))
+                {
+                    disk.sync(replica.high_watermark());
+                    replica.on_disk(now, disk.progress(strict));
+                }
+            }
+            (NodeEvent::Read(order), Some(replica)) => {
+                let read = disk.read(&order.offsets, most).map_err(|damage| replica.on_damage(now, damage));
+                replica.on_read(&order, read.unwrap_or_default());
+            }
+            (NodeEvent::Scrub, Some(replica)) => {
+                if let Some(damage) = disk.damage().filter(|_| disk.queued.is_empty()) {
+                    replica.on_damage(now, damage);
+                }
+            }
+            (NodeEvent::Retention(start), Some(replica)) => replica.on_retention(now, start),
+            (NodeEvent::LinkBroke(link), Some(_)) => _ = process.upstream.take_if(|(_, current)| *current == link),
+        }
+        self.carry_out(id);
+    }
+
+    fn on_disk_later(&mut self, id: NodeId, event: NodeEvent) {
+        let delay = self.latency();
+        self.later(id, delay, event);
+    }
+
+    fn send_heartbeat(&mut self, id: NodeId) {
+        let process = self.nodes[&id].process.as_ref().unwrap();
+        let shown = self.quorum.history[process.version as usize].nodes.get(&id).map(|node| node.epoch);
+        let message = match process.epoch {
+            None => Message::Register(process.registration.clone()),
+            Some(epoch) if shown == Some(epoch) => Message::Heartbeat { epoch, leaving: process.leaving_by.is_some() },
+            Some(_) => return,
+        };
+        self.send(id, CONTROLLER, message);
+    }
+
+    fn beat(&mut self, id: NodeId) {
+        self.send_heartbeat(id);
+        self.later(id, BEAT, NodeEvent::Beat);
+        let (now, latest) = (self.now, self.quorum.image().version);
+        let process = self.node(id).process.as_mut().unwrap();
+        let was_paused = now > std::mem::replace(&mut process.last_beat, now) + 2 * BEAT;
+        for (&link, (heard, silent)) in &mut process.downstreams {
+            if let (true, Some(replica)) = (!was_paused && !*silent && now >= *heard + SILENCE, &mut process.replica) {
+                *silent = true;
+                replica.on_link_silent(link, *heard, false);
+            }
+        }
+        let (is_stale, upstream, epoch, leaving_by) =
+            (process.version < latest, process.upstream, process.epoch, process.leaving_by);
+        if now >= process.next_sync {
+            process.next_sync = now + SYNC_INTERVAL;
+            self.on_disk_later(id, NodeEvent::Sync);
+        }
+        if is_stale {
+            self.send(CONTROLLER, id, Message::Metadata { version: latest });
+        }
+        if let (Some((route, link)), Some(epoch)) = (upstream, epoch) {
+            let peer = Peer { node: id, epoch, link };
+            self.send(id, route.leader, Message::FromFollower { peer, leader_epoch: route.epoch, says: None });
+        }
+        if leaving_by.is_some_and(|deadline| now >= deadline) {
+            self.exit_cleanly(id);
+        }
+    }
+
+    fn exit_cleanly(&mut self, id: NodeId) {
+        self.node(id).process.iter_mut().flat_map(|process| &mut process.replica).for_each(Replica::stop);
+        self.carry_out(id);
+        let node = self.node(id);
+        while !node.disk.queued.is_empty() {
+            node.disk.step();
+        }
+        node.disk.sync(node.replica().map_or(Offset(0), Replica::high_watermark));
+        node.clean_stop = node.process.as_ref().and_then(|process| process.epoch);
+        self.kill(id);
+    }
+
+    fn on_packet(&mut self, id: NodeId, message: Message) {
+        let now = self.now;
+        let process = self.nodes.get_mut(&id).unwrap().process.as_mut().unwrap();
+        match (message, &mut process.replica) {
+            (Message::Registered { incarnation, epoch }, _) if incarnation == process.incarnation => {
+                process.epoch = Some(epoch);
+                self.apply_metadata(id);
+            }
+            (Message::Metadata { version }, _) if version > process.version => {
+                process.version = version;
+                self.apply_metadata(id);
+            }
+            (Message::FromFollower { peer, leader_epoch, says }, replica) if process.epoch == Some(leader_epoch) => {
+                let was_silent = process.downstreams.insert(peer.link, (now, false)).is_some_and(|(_, silent)| silent);
+                match (replica, says) {
+                    (Some(replica), says) => {
+                        if was_silent {
+                            replica.on_link_heard(now, peer.link);
+                        }
+                        says.into_iter().for_each(|(cursor, says)| replica.on_follower(now, peer, cursor, says));
+                    }
+                    (None, _) => self.later(peer.node, BEAT, NodeEvent::LinkBroke(peer.link)),
+                }
+            }
+            // The stream does not reach the process that it was meant for.
+            (Message::FromFollower { peer, .. }, _) => self.later(peer.node, BEAT, NodeEvent::LinkBroke(peer.link)),
+            (Message::FromLeader { link, cursor, says, batches }, Some(replica)) if link.0 > process.incarnation => {
+                replica.on_leader(now, cursor, says, batches);
+            }
+            (Message::Write(ticket), Some(replica)) => replica.on_write(now, self.writes.encode(ticket, now)),
+            _ => {}
+        }
+    }
+
+    fn apply_metadata(&mut self, id: NodeId) {
+        let process = self.nodes.get_mut(&id).unwrap().process.as_mut().unwrap();
+        let image = &self.quorum.history[process.version as usize];
+        let Some(own) = image.nodes.get(&id).filter(|node| Some(node.epoch) == process.epoch) else { return };
+        if let Some(state) = image.partition(PARTITION) {
+            let policy = Policy::new(&image.cluster_settings(), &image.topic_settings(&Default::default()));
+            let assignment = Assignment { state: state.clone(), nodes: image.nodes.clone(), policy };
+            match (process.recovered.take(), &mut process.replica) {
+                (Some(recovered), replica) => *replica = Some(Replica::new(self.now, id, recovered, assignment)),
+                (None, replica) => replica.as_mut().unwrap().on_assignment(self.now, assignment),
+            }
+        }
+        match own.status {
+            NodeStatus::Leaving => process.leaving_by = Some(self.now),
+            NodeStatus::Starting => self.send_heartbeat(id),
+            NodeStatus::Active | NodeStatus::Fenced => {}
+        }
+    }
+
+    fn carry_out(&mut self, id: NodeId) {
+        let (link, now, mut effects) = (LinkId(self.unique()), self.now, Vec::new());
+        let Some(Process { replica: Some(replica), epoch: Some(epoch), upstream, timer, .. }) =
+            &mut self.node(id).process
+        else {
+            return;
+        };
+        replica.take_effects(&mut effects);
+        if upstream.map(|(route, _)| route) != replica.route() {
+            effects.retain(|effect| !matches!(effect, Effect::ToLeader { .. }));
+            *upstream = replica.route().inspect(|&route| replica.on_link_opened(route)).map(|route| (route, link));
+            replica.take_effects(&mut effects);
+        }
+        let (epoch, upstream) = (*epoch, *upstream);
+        if let Some(due) = replica.deadline().filter(|&due| timer.is_none_or(|armed| due < armed)) {
+            *timer = Some(due);
+            self.later(id, due.saturating_duration_since(now).max(Duration::from_micros(100)), NodeEvent::Timer(due));
+        }
+        for effect in effects {
+            match effect {
+                Effect::Append(batch) => {
+                    self.check_append(id, &batch);
+                    self.queue_on_disk(id, Operation::Append(batch));
+                }
+                Effect::Truncate(end) => self.queue_on_disk(id, Operation::Truncate(end)),
+                Effect::Reset(start) => self.queue_on_disk(id, Operation::Reset(start)),
+                Effect::AdvanceStart(start) => {
+                    self.node(id).disk.start = start;
+                    self.on_disk_later(id, NodeEvent::Sync);
+                }
+                Effect::Sync => self.on_disk_later(id, NodeEvent::Sync),
+                Effect::Read(order) => self.later(id, Duration::from_micros(100), NodeEvent::Read(order)),
+                Effect::ToFollower { peer, cursor, says, batches } => {
+                    self.send(id, peer.node, Message::FromLeader { link: peer.link, cursor, says, batches });
+                }
+                Effect::ToLeader { route, cursor, says } => {
+                    let Some((_, link)) = upstream.filter(|&(current, _)| current == route) else { continue };
+                    let peer = Peer { node: id, epoch, link };
+                    self.send(
+                        id,
+                        route.leader,
+                        Message::FromFollower { peer, leader_epoch: route.epoch, says: Some((cursor, says)) },
+                    );
+                }
+                Effect::ToController(request) => self.send(id, CONTROLLER, Message::Request(epoch, request)),
+                Effect::Answer(ticket, outcome) => self.send(id, CLIENT, Message::Answer(ticket, outcome)),
+            }
+        }
+    }
+
+    fn queue_on_disk(&mut self, id: NodeId, operation: Operation) {
+        self.node(id).disk.queued.push_back(operation);
+        self.on_disk_later(id, NodeEvent::Write);
+    }
+}

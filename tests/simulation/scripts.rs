@@ -1,0 +1,457 @@
+//! Ways in which real replicated logs have lost data, each played step by step. The checker runs throughout.
+//!
+//! Unless a script says otherwise: replicas A, B and C, A leads, `min.insync.replicas=2`, `acks=all`.
+
+use abreast::controller::Reason;
+use abreast::replication::ReplicaRequest;
+use abreast_net::ErrorCode;
+use abreast_net::api::{Acks, AdminChange};
+use abreast_net::peer::LeaderSays;
+use abreast_record::{LeaderEpoch, NodeId, Offset, ProducerId, ProducerStamp};
+
+use crate::network::{Message, Packet};
+use crate::node::NodeEvent;
+use crate::producers::Ticket;
+use crate::world::{CLIENT, CONTROLLER, World};
+
+const A: NodeId = NodeId(1);
+const B: NodeId = NodeId(2);
+const C: NodeId = NodeId(3);
+const ORDERS: [[NodeId; 3]; 6] = [[A, B, C], [A, C, B], [B, A, C], [B, C, A], [C, A, B], [C, B, A]];
+
+fn with(settings: &[(&str, &str)]) -> World {
+    let all = [&[("min.insync.replicas", "2")], settings].concat();
+    World::new(0, 3, &all.iter().map(|&(name, value)| (name, value.to_owned())).collect::<Vec<_>>())
+}
+
+impl World {
+    /// Sends one batch, and lets 20 ms pass.
+    fn write_with(&mut self, node: NodeId, acks: Acks, records: u32) -> Ticket {
+        let ticket = self.prepare(acks, records, None);
+        self.submit(node, ticket);
+        self.run(20);
+        ticket
+    }
+
+    fn write(&mut self, node: NodeId) -> Ticket {
+        self.write_with(node, Acks::All, 1)
+    }
+
+    fn log(&self, node: NodeId) -> Vec<Ticket> {
+        self.nodes[&node].disk.written.iter().map(|batch| Ticket::of(&batch.header)).collect()
+    }
+
+    #[track_caller]
+    fn until_leader(&mut self, node: NodeId) {
+        self.run_until(|world| {
+            world.state().leader == Some(node)
+                && world.nodes[&node].replica().is_some_and(|replica| replica.is_leader())
+        });
+    }
+
+    #[track_caller]
+    fn until_isr(&mut self, isr: &[NodeId]) {
+        self.run_until(|world| world.state().isr == isr);
+        self.run(10);
+    }
+
+    fn stop_and_wait(&mut self, node: NodeId) {
+        self.stop(node);
+        self.run_until(|world| world.nodes[&node].process.is_none());
+    }
+
+    fn has_event(&self, reason: Reason) -> bool {
+        self.quorum.image().events.iter().any(|event| event.reason == reason)
+    }
+
+    #[track_caller]
+    fn assert_all_end_with(&mut self, log: &[Ticket]) {
+        self.recover();
+        assert_eq!([A, B, C].map(|node| self.log(node)), [log; 3]);
+    }
+}
+
+fn is_proposal(packet: &Packet) -> bool {
+    matches!(packet.message, Message::Request(_, ReplicaRequest::Propose(_)))
+}
+
+fn is_bare_high_watermark(packet: &Packet) -> bool {
+    matches!(&packet.message, Message::FromLeader { batches, says: LeaderSays::Records { .. }, .. } if batches.is_empty())
+}
+
+#[test]
+fn b1_a_restart_does_not_cut_back_to_a_stale_high_watermark() {
+    let mut world = with(&[]);
+    world.hold(is_bare_high_watermark);
+    let x = world.write(A);
+    assert_eq!((world.outcome(x), world.replica(B).high_watermark()), (Some(Ok(0)), Offset(0)));
+    world.stop_and_wait(C);
+    world.stop_and_wait(B);
+    world.kill(A);
+    world.start(B);
+    world.until_leader(B);
+    world.assert_all_end_with(&[x]);
+}
+
+#[test]
+fn b2_after_two_quick_elections_the_follower_cuts_to_its_own_end_of_the_common_epoch() {
+    let mut world = with(&[]);
+    let first = world.write(A);
+    world.hold(|packet| matches!(packet.message, Message::FromLeader { .. }));
+    let x = world.write(A);
+    world.stop_and_wait(C);
+    world.stop_and_wait(A);
+    world.until_leader(B);
+    let y = world.write_with(B, Acks::Leader, 1);
+    world.stop_and_wait(B);
+    world.heal_with_loss();
+    world.start(A);
+    world.until_leader(A);
+    assert_eq!([world.log(A), world.log(B)], [[first, x], [first, y]]);
+    world.assert_all_end_with(&[first, x]);
+}
+
+#[test]
+fn b3_a_follower_that_missed_an_epoch_earns_no_credit() {
+    let mut world = with(&[]);
+    world.cut(A, B);
+    world.cut(CONTROLLER, C);
+    let x = world.write(A);
+    world.cut(A, CONTROLLER);
+    world.until_leader(B);
+    world.heal_with_loss();
+    world.cut(CONTROLLER, C);
+    world.until_isr(&[A, B, C]);
+    world.prefer_leader();
+    world.until_leader(A);
+    let y = world.write(A);
+    world.run(2000);
+    assert_eq!((world.log(C), world.outcome(y)), (vec![x], None));
+    world.assert_all_end_with(&[y]);
+}
+
+#[test]
+fn b4_a_new_leader_admits_nobody_and_reports_no_end_on_a_stale_high_watermark() {
+    let mut world = with(&[]);
+    let old = world.write_with(A, Acks::All, 80);
+    world.stop_and_wait(C);
+    world.hold(is_bare_high_watermark);
+    let new = world.write_with(A, Acks::All, 20);
+    world.kill(A);
+    world.until_leader(B);
+    world.cut(B, C);
+    world.start(C);
+    world.run(2000);
+    assert_eq!((world.replica(B).high_watermark(), &world.state().isr[..]), (Offset(80), &[B][..]));
+    assert_eq!(world.replica(B).latest(None).unwrap_err().code(), ErrorCode::OffsetNotAvailable);
+    world.kill(B);
+    world.assert_all_end_with(&[old, new]);
+}
+
+#[test]
+fn b5_a_proposed_addition_binds_the_leader_though_the_answer_is_lost() {
+    let mut world = with(&[]);
+    world.stop_and_wait(C);
+    world.hold(is_proposal);
+    world.start(C);
+    world.run(100);
+    let proposals = world.take_held();
+    world.cut(CONTROLLER, A);
+    world.release(proposals);
+    world.until_isr(&[A, B, C]);
+    world.cut(A, C);
+    let x = world.write(A);
+    world.run(2000);
+    assert_eq!((world.log(B), world.outcome(x)), (vec![x], None));
+}
+
+#[test]
+fn b5_a_removal_frees_the_leader_only_once_confirmed_and_then_at_once() {
+    let mut world = with(&[("replica.lag.time.max.ms", "500")]);
+    world.cut(A, C);
+    world.cut(CONTROLLER, A);
+    let x = world.write(A);
+    world.until_isr(&[A, B]);
+    world.run(1000);
+    assert_eq!(world.outcome(x), None);
+    world.take_held();
+    world.hold(|packet| packet.to == A && packet.from != CONTROLLER);
+    world.run(150);
+    assert_eq!(world.outcome(x), Some(Ok(0)));
+}
+
+#[test]
+fn b6_a_late_proposal_does_not_admit_a_blank_disk() {
+    let mut world = with(&[]);
+    let x = world.write(A);
+    world.stop_and_wait(C);
+    world.hold(is_proposal);
+    world.start(C);
+    world.run(100);
+    world.wipe(C);
+    world.cut(A, C);
+    world.start(C);
+    world.run(2000);
+    let proposals: Vec<_> = world.take_held().into_iter().filter(is_proposal).collect();
+    assert!(!proposals.is_empty() && world.quorum.image().is_active(C));
+    world.cut(A, C);
+    world.release(proposals);
+    world.run(100);
+    let y = world.write(A);
+    assert_eq!((&world.state().isr[..], world.outcome(y)), (&[A, B][..], Some(Ok(1))));
+    world.heal_with_loss();
+    world.kill(C);
+    world.assert_all_end_with(&[x, y]);
+}
+
+#[test]
+fn b7_a_departing_node_is_not_let_back_in_and_holds_nothing_up() {
+    let mut world = with(&[]);
+    world.cut(CONTROLLER, C);
+    world.stop(C);
+    world.until_isr(&[A, B]);
+    let x = world.write(A);
+    assert_eq!((world.log(C), &world.state().isr[..]), (vec![x], &[A, B][..]));
+    world.kill(C);
+    let y = world.write(A);
+    assert_eq!(world.outcome(y), Some(Ok(1)));
+}
+
+#[test]
+fn b8_a_leader_left_alone_commits_nothing_and_is_succeeded_from_the_eligible() {
+    let mut world = with(&[("replica.lag.time.max.ms", "500")]);
+    let before = world.write(A);
+    [B, C].into_iter().for_each(|follower| world.cut(follower, A));
+    world.until_isr(&[A]);
+    let (all, one) = (world.write(A), world.write_with(A, Acks::Leader, 1));
+    assert_eq!((world.outcome(all), world.outcome(one)), (Some(Err(ErrorCode::NotEnoughReplicas)), Some(Ok(1))));
+    assert_eq!(world.replica(A).readable(None, Offset(0), None), Ok(Offset(0)..Offset(1)));
+    world.wipe(A);
+    world.until_leader(B);
+    assert_eq!(world.log(B)[0], before);
+}
+
+#[test]
+fn b9_the_last_replica_standing_does_not_lead_after_losing_its_tail() {
+    let mut world = with(&[]);
+    world.stop_and_wait(C);
+    world.stall_sync(A);
+    let x = world.write(A);
+    world.stop_and_wait(B);
+    world.cut_power(A, Offset(0));
+    world.start(A);
+    world.run(5000);
+    assert_eq!((world.log(A), world.state().leader), (vec![], None));
+    world.start(B);
+    world.until_leader(B);
+    world.assert_all_end_with(&[x]);
+}
+
+#[test]
+fn b10_after_everyone_loses_power_the_best_log_wins_in_any_order_of_return() {
+    for (order, minimum, flush) in ORDERS
+        .into_iter()
+        .flat_map(|order| [(order, "1", "9999"), (order, "2", "9999"), (order, "1", "1"), (order, "2", "1")])
+    {
+        let mut world =
+            with(&[("min.insync.replicas", minimum), ("flush.messages", flush), ("broker.session.timeout.ms", "5000")]);
+        [A, B, C].into_iter().for_each(|node| world.stall_sync(node));
+        let written: Vec<_> = (0..10).map(|_| world.write_with(A, Acks::All, 10)).collect();
+        [(A, 70), (B, 100), (C, 90)].into_iter().for_each(|(node, end)| world.cut_power(node, Offset(end)));
+        for node in order {
+            world.start(node);
+            world.run(500);
+        }
+        world.assert_all_end_with(&written);
+        assert_eq!(world.has_event(Reason::LogsCompared), flush != "1", "{order:?}, minimum {minimum}");
+    }
+}
+
+#[test]
+fn b10_an_outsider_with_a_later_epoch_does_not_outrank_the_complete_replicas() {
+    let mut world = with(&[]);
+    world.hold(|packet| matches!(packet.message, Message::FromLeader { .. }));
+    let x = world.write(A);
+    world.stop_and_wait(C);
+    world.stop_and_wait(A);
+    world.write_with(B, Acks::Leader, 5);
+    world.stop_and_wait(B);
+    world.heal_with_loss();
+    [A, C].into_iter().for_each(|node| world.start(node));
+    world.run_until(|world| world.checker.end() == Offset(1));
+    [A, C].into_iter().for_each(|node| world.kill(node));
+    world.assert_all_end_with(&[x]);
+}
+
+#[test]
+fn b10_a_blank_replica_waits_for_the_others() {
+    let mut world = with(&[("min.insync.replicas", "1")]);
+    let x = world.write(A);
+    world.stop_and_wait(B);
+    world.stop_and_wait(C);
+    world.wipe(A);
+    world.start(A);
+    world.run(5000);
+    assert_eq!(world.state().leader, None);
+    world.assert_all_end_with(&[x]);
+}
+
+#[test]
+fn b12_a_divergence_reply_from_an_earlier_epoch_is_ignored() {
+    let mut world = with(&[]);
+    world.cut(A, B);
+    let x = world.write(A);
+    world.hold(|packet| {
+        matches!(
+            packet.message,
+            Message::FromLeader { says: LeaderSays::Diverged { .. } | LeaderSays::Restart { .. }, .. }
+        )
+    });
+    world.stop_and_wait(A);
+    world.until_leader(B);
+    world.run(20);
+    world.stop_and_wait(B);
+    let stale: Vec<_> = world.take_held().into_iter().filter(|packet| (packet.from, packet.to) == (B, C)).collect();
+    assert!(!stale.is_empty());
+    world.start(A);
+    world.run_until(|world| world.checker.end() == Offset(1) && world.state().isr == [A, C]);
+    world.prefer_leader();
+    world.until_leader(A);
+    world.run(20);
+    world.release(stale);
+    world.assert_all_end_with(&[x]);
+}
+
+#[test]
+fn b12_batches_of_a_later_epoch_than_the_fetch_are_refused() {
+    let mut world = with(&[]);
+    world.cut(A, C);
+    world.write(A);
+    let mut replies = world.take_held();
+    for packet in &mut replies {
+        if let Message::FromLeader { batches, .. } = &mut packet.message {
+            batches.iter_mut().for_each(|batch| batch.header.leader_epoch = LeaderEpoch(7));
+        }
+    }
+    world.release(replies);
+    world.run(3);
+    assert_eq!(world.replica(C).ledger().end, Offset(0));
+    world.run_until(World::is_level);
+}
+
+#[test]
+fn b13_an_old_leader_gets_no_credit_and_no_high_watermark_until_it_has_cut() {
+    let mut world = with(&[]);
+    let common = world.write_with(A, Acks::All, 10);
+    world.isolate(A);
+    world.write_with(A, Acks::All, 5);
+    world.until_leader(B);
+    let new = world.write_with(B, Acks::All, 10);
+    world.stall_disk(A);
+    world.heal_with_loss();
+    world.run(2000);
+    assert_eq!((world.replica(A).high_watermark(), &world.state().isr[..]), (Offset(10), &[B, C][..]));
+    world.assert_all_end_with(&[common, new]);
+}
+
+#[test]
+fn b14_a_leader_whose_disk_hangs_evicts_nobody() {
+    let mut world = with(&[("replica.lag.time.max.ms", "1000")]);
+    world.stall_disk(A);
+    let x = world.write(A);
+    world.run(60_000);
+    assert!(world.state().isr.ends_with(&[B, C]) && !world.has_event(Reason::Lagged));
+    world.assert_all_end_with(&[x]);
+}
+
+#[test]
+fn b15_a_follower_that_retention_passed_starts_inside_a_batch_and_can_lead() {
+    let mut world = with(&[]);
+    world.write_with(A, Acks::All, 50);
+    world.stop_and_wait(C);
+    world.write_with(A, Acks::All, 50);
+    let straddling = world.write_with(A, Acks::All, 10);
+    world.deliver(A, NodeEvent::Retention(Offset(105)));
+    world.start(C);
+    world.until_isr(&[A, B, C]);
+    world.stop_and_wait(A);
+    world.stop_and_wait(B);
+    world.until_leader(C);
+    assert_eq!((world.log(C), world.replica(C).earliest(None)), (vec![straddling], Ok(Offset(105))));
+}
+
+#[test]
+fn b17_retries_after_a_failover_get_their_original_offsets_once_committed() {
+    let mut world = with(&[]);
+    let stamp = |first_sequence| Some(ProducerStamp { id: ProducerId(1), epoch: 0, first_sequence });
+    let tickets: Vec<_> = (0..5).map(|sequence| world.prepare(Acks::All, 1, stamp(sequence))).collect();
+    world.cut(A, CLIENT);
+    world.cut(A, C);
+    tickets[..3].iter().for_each(|&ticket| world.submit(A, ticket));
+    world.run(20);
+    world.kill(A);
+    world.cut(B, C);
+    world.until_leader(B);
+    tickets.iter().for_each(|&ticket| world.submit(B, ticket));
+    world.run(100);
+    assert!(tickets.iter().all(|&ticket| world.outcome(ticket).is_none()));
+    world.heal_with_loss();
+    world.assert_all_end_with(&tickets);
+    world.run(10);
+    assert_eq!(
+        tickets.iter().map(|&ticket| world.outcome(ticket).unwrap().unwrap()).collect::<Vec<_>>(),
+        [0, 1, 2, 3, 4]
+    );
+}
+
+#[test]
+fn b18_a_replica_that_forgot_and_one_that_never_knew_wait_for_the_one_that_remembers() {
+    let mut world = with(&[]);
+    world.pause(C);
+    world.until_isr(&[A, B]);
+    world.cut(A, C);
+    world.stall_sync(B);
+    let x = world.write(A);
+    world.cut_power(B, Offset(0));
+    world.pause(A);
+    world.start(B);
+    world.resume(C);
+    world.run(5000);
+    assert_eq!((world.outcome(x), world.state().leader), (Some(Ok(0)), None));
+    world.assert_all_end_with(&[x]);
+}
+
+#[test]
+fn b19_a_replica_with_bit_rot_gives_way_and_refills() {
+    for found_at_start in [true, false] {
+        let mut world = with(&[]);
+        let written: Vec<_> = (0..3).map(|_| world.write(A)).collect();
+        world.stop_and_wait(A);
+        world.rot(A, Offset(1));
+        world.start_with(A, found_at_start);
+        world.until_isr(&[A, B, C]);
+        world.prefer_leader();
+        world.until_leader(A);
+        world.deliver(A, NodeEvent::Scrub);
+        world.run(20);
+        world.assert_all_end_with(&written);
+        assert!(world.has_event(Reason::Damaged) && world.nodes[&A].disk.rotten.is_none());
+    }
+}
+
+#[test]
+fn b20_a_consumer_is_told_that_an_unclean_election_cut_beneath_it() {
+    let mut world = with(&[]);
+    world.write_with(A, Acks::All, 80);
+    world.stop_and_wait(C);
+    world.write_with(A, Acks::All, 20);
+    [A, B].into_iter().for_each(|node| world.kill(node));
+    world.start(C);
+    world.run(2000);
+    world.checker.excused = true;
+    world.administer(AdminChange::Elect { topic: None, partition: None, unclean: true });
+    world.until_leader(C);
+    world.write_with(C, Acks::Leader, 40);
+    let refusal = world.replica(C).readable(None, Offset(100), Some(LeaderEpoch(0))).unwrap_err();
+    assert!(refusal.code() == ErrorCode::LogTruncated && refusal.message.contains("offset 80"), "{refusal}");
+}

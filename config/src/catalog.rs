@@ -121,6 +121,10 @@ settings! {
         min_in_sync: u32 = "min.insync.replicas", Number(1, INT), default "1";
         /// Whether a replica that may lack committed records can lead when no complete one is alive.
         unclean_election: bool = "unclean.leader.election.enable", Switch, default "false";
+        /// A follower that alone holds back the high watermark for this long leaves the ISR, if two replicas and
+        /// `min.insync.replicas` remain. Under load that slows the other replicas too, it is given up to two seconds.
+        /// -1 turns this off, with the pacing of producers and the hand-over of a leader in trouble.
+        stall_limit: Option<Duration> = "replica.stall.time.max.ms", Limit(10, INT), default "250";
         /// Sync once this many records are unsynced. With 1, a record is on disk on every in-sync replica before
         /// it is acked.
         flush_records: u64 = "flush.messages" or "log.flush.interval.messages", Number(1, ANY), default "9223372036854775807";

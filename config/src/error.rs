@@ -2,8 +2,8 @@ use std::path::PathBuf;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ConfigError {
-    #[error("there is no setting {name:?}; the nearest is {nearest}")]
-    Unknown { name: String, nearest: &'static str },
+    #[error("there is no setting {name:?}{}", nearest.map_or(String::new(), |nearest| format!("; the nearest is {nearest}")))]
+    Unknown { name: String, nearest: Option<&'static str> },
     #[error("{name} is a {actual} setting, and cannot be set for a {wanted}")]
     WrongScope { name: &'static str, actual: &'static str, wanted: &'static str },
     #[error("{name} cannot be {value:?}: it takes {allowed}")]

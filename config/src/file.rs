@@ -31,6 +31,8 @@ impl NodeConfig {
         }
         let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
         let text = text.ok_or_else(|| in_file("it is not UTF-8 text; save it as UTF-8".into()))?;
+        // Pasting from a web page leaves these, which look like the spaces that they stand for.
+        let text = text.replace('\u{a0}', " ");
         let table =
             text.trim_start_matches('\u{feff}').parse().map_err(|error: toml::de::Error| in_file(error.to_string()))?;
         let mut pairs = Vec::new();

@@ -123,7 +123,9 @@ impl Scope {
             scopes.iter().flat_map(|&scope| scope.settings().flat_map(move |each| [scope.name_of(each), each.name]));
         let lower = name.to_lowercase();
         let nearest = names.min_by_key(|known| (!known.contains(&lower), strsim::damerau_levenshtein(known, &lower)));
-        Err(ConfigError::Unknown { name, nearest: nearest.unwrap_or_default() })
+        let nearest = nearest
+            .filter(|known| known.contains(&lower) || 2 * strsim::damerau_levenshtein(known, &lower) <= known.len());
+        Err(ConfigError::Unknown { name, nearest })
     }
 
     /// Checks one name and value, and returns both as they are stored.

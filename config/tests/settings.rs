@@ -20,6 +20,7 @@ fn a_file_reads_the_same_however_it_is_spelled() {
     for variant in [
         format!("\u{feff}{CLEAN}"),
         CLEAN.replace('\n', "\r\n"),
+        CLEAN.replace(' ', "\u{a0}"),
         CLEAN.replace("node.id = 1", "\"node.id\" = \" 1\""),
         CLEAN.replace("\"1@localhost:9093\"", "[\"1@localhost:9093\"]"),
         CLEAN.replace("min.insync.replicas = 2\n", "[min.insync]\nreplicas = '2'"),

@@ -70,6 +70,7 @@ wire! {
         pub version: u64,
         /// Empty, like `topics` and `settings`, if `version` is below the one asked for.
         pub nodes: Vec<NodeMetadata>,
+        /// `None` if the node that answers can reach no active one.
         pub controller: Option<NodeId>,
         pub possible_losses: u64,
         /// Those that differ from the defaults.

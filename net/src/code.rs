@@ -79,6 +79,8 @@ codes! {
     StaleBrokerEpoch = 77,
     /// A new leader does not yet know how far the partition is committed.
     OffsetNotAvailable = 78,
+    /// No replica is alive to be elected.
+    EligibleLeadersNotAvailable = 83,
     /// The batch matches its CRC but is not well formed.
     InvalidRecord = 87,
     /// A live node already has this id.

@@ -135,9 +135,8 @@ impl Dialer {
                 "{remote} is not a loopback address, so it takes the cluster's CA certificate"
             )));
         }
-        let local: SocketAddr =
-            if remote.is_ipv6() { (Ipv6Addr::UNSPECIFIED, 0).into() } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
-        let made = self.endpoints[usize::from(remote.is_ipv6())].get_or_try_init(async || endpoint(bind(local)?, None));
+        let made = self.endpoints[usize::from(remote.is_ipv6())]
+            .get_or_try_init(async || endpoint(bind(any_port_towards(remote))?, None));
         let endpoint = made.await.map_err(NetError::lost)?;
         let mut config = quinn::ClientConfig::new(self.trust.config.clone());
         config.transport_config(transport(is_loopback(remote)));
@@ -145,7 +144,7 @@ impl Dialer {
         let connecting = endpoint.connect_with(config, remote, &name).map_err(NetError::lost)?;
         tokio::select! {
             connected = connecting => Ok(connected?),
-            () = port_closed(local, remote) => Err(NetError::lost(format!("nothing listens on UDP {remote}"))),
+            () = port_closed(remote) => Err(NetError::lost(format!("nothing listens on UDP {remote}"))),
         }
     }
 
@@ -158,10 +157,22 @@ impl Dialer {
     }
 }
 
+fn any_port_towards(remote: SocketAddr) -> SocketAddr {
+    if remote.is_ipv6() { (Ipv6Addr::UNSPECIFIED, 0).into() } else { (Ipv4Addr::UNSPECIFIED, 0).into() }
+}
+
+/// Ends if nothing listens at any of the addresses of `HOST:PORT`, and never if that cannot be told.
+pub async fn until_closed(address: &str) {
+    let remotes: Vec<_> = tokio::net::lookup_host(address).await.into_iter().flatten().take(8).collect();
+    if futures_util::future::join_all(remotes.into_iter().map(port_closed)).await.is_empty() {
+        std::future::pending().await
+    }
+}
+
 /// Ends if the host says that nothing listens on the port. Only a connected socket hears that, which QUIC's is not.
-async fn port_closed(local: SocketAddr, remote: SocketAddr) {
+async fn port_closed(remote: SocketAddr) {
     let probe = async {
-        let socket = tokio::net::UdpSocket::bind(local).await?;
+        let socket = tokio::net::UdpSocket::bind(any_port_towards(remote)).await?;
         socket.connect(remote).await?;
         socket.send(&[0]).await?;
         socket.ready(tokio::io::Interest::ERROR).await?;

@@ -11,7 +11,7 @@ use abreast_client::{Client, NewTopic};
 use anyhow::{Context, ensure};
 pub use faults::Fault;
 pub use history::{Findings, History};
-pub use workload::Workload;
+pub use workload::{Waits, Workload};
 
 use crate::local::LocalCluster;
 

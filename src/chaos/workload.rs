@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use abreast_client::{Client, ConsumedRecord, Consumer, Position, Producer, Record};
 use anyhow::{Context, bail};
@@ -13,17 +13,43 @@ use tokio::time::{MissedTickBehavior, sleep, timeout};
 
 use super::{Findings, History};
 
+/// Each partition gets a record this often, or less often if the total would pass `RECORDS_PER_SECOND`.
 const SEND_EVERY: Duration = Duration::from_millis(2);
+const RECORDS_PER_SECOND: u32 = 2000;
 const VALUE_LEN: usize = 200;
 const POLL: Duration = Duration::from_millis(10);
 
+/// The longest that any record took from being sent.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Waits {
+    pub ack: Duration,
+    /// Until the consumer had it.
+    pub record: Duration,
+}
+
+impl Waits {
+    pub fn max(self, other: Waits) -> Waits {
+        Waits { ack: self.ack.max(other.ack), record: self.record.max(other.record) }
+    }
+}
+
 #[derive(Default)]
 struct Shared {
+    waits: Mutex<Waits>,
     histories: Mutex<Vec<History>>,
     stopping: AtomicBool,
 }
 
 impl Shared {
+    fn waits(&self) -> MutexGuard<'_, Waits> {
+        self.waits.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn note_wait(&self, wait: Waits) {
+        let mut longest = self.waits();
+        *longest = longest.max(wait);
+    }
+
     fn histories(&self) -> MutexGuard<'_, Vec<History>> {
         self.histories.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -54,9 +80,10 @@ impl Workload {
         let (producer, shared) =
             (client.producer().delivery_timeout(Duration::from_secs(3600)).build(), Arc::<Shared>::default());
         let (mut writers, mut reader) = (JoinSet::new(), JoinSet::new());
-        for partition in 0..producer.partition_count(topic).await? {
+        let count = producer.partition_count(topic).await?;
+        for partition in 0..count {
             shared.histories().push(History::default());
-            writers.spawn(write(producer.clone(), topic.to_owned(), partition, shared.clone()));
+            writers.spawn(write(producer.clone(), topic.to_owned(), partition, count, shared.clone()));
         }
         reader.spawn(read(client.consumer(topic).start(Position::Beginning).build().await?, shared.clone()));
         Ok(Workload { client: client.clone(), topic: topic.to_owned(), shared, writers, _reader: reader })
@@ -64,6 +91,11 @@ impl Workload {
 
     pub fn acked(&self) -> usize {
         self.shared.histories().iter().map(|history| history.acked.len()).sum()
+    }
+
+    /// Of the records that have finished since the last call.
+    pub fn take_waits(&self) -> Waits {
+        std::mem::take(&mut self.shared.waits())
     }
 
     /// Waits until every partition has acked a further record. Fails if a client has met an error.
@@ -80,6 +112,10 @@ impl Workload {
 
     /// Stops writing, lets the consumer catch up, and judges it all against a fresh reading of the topic.
     pub async fn finish(self, patience: Duration) -> anyhow::Result<Findings> {
+        Ok(self.finish_with_waits(patience).await?.0)
+    }
+
+    pub async fn finish_with_waits(self, patience: Duration) -> anyhow::Result<(Findings, Waits)> {
         self.shared.stopping.store(true, Ordering::Relaxed);
         timeout(patience, self.writers.join_all()).await.context("the last writes were never acked")?;
         let caught_up = async {
@@ -101,23 +137,30 @@ impl Workload {
         }
         let mut findings = Findings::default();
         self.shared.histories().iter().zip(&logs).for_each(|(history, log)| findings.add(history, log));
-        Ok(findings)
+        Ok((findings, *self.shared.waits()))
     }
 }
 
-async fn write(producer: Producer, topic: String, partition: u32, shared: Arc<Shared>) {
+async fn write(producer: Producer, topic: String, partition: u32, count: u32, shared: Arc<Shared>) {
     let (sent, mut unsettled) = mpsc::unbounded_channel();
     let send = async {
-        let (sent, mut ticks) = (sent, tokio::time::interval(SEND_EVERY));
+        let period = SEND_EVERY.max(Duration::from_secs(count.into()) / RECORDS_PER_SECOND);
+        sleep(period * partition / count).await;
+        let (sent, mut ticks) = (sent, tokio::time::interval(period));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
         for number in (0..).take_while(|_| !shared.stopping.load(Ordering::Relaxed)) {
-            let _ = sent.send((number, producer.send(&topic, Record::new(value(number)).partition(partition)).await));
+            let _ = sent.send((
+                number,
+                std::time::Instant::now(),
+                producer.send(&topic, Record::new(value(number)).partition(partition)).await,
+            ));
             ticks.tick().await;
         }
     };
     let settle = async {
-        while let Some((number, delivery)) = unsettled.recv().await {
+        while let Some((number, sent_at, delivery)) = unsettled.recv().await {
             let outcome = async { delivery?.await }.await;
+            shared.note_wait(Waits { ack: sent_at.elapsed(), ..Waits::default() });
             let history = &mut shared.histories()[partition as usize];
             match outcome {
                 Ok(delivered) => history.acked.extend(delivered.offset.map(|offset| (offset.0, number))),
@@ -131,7 +174,13 @@ async fn write(producer: Producer, topic: String, partition: u32, shared: Arc<Sh
 async fn read(mut consumer: Consumer, shared: Arc<Shared>) {
     while let Some(next) = consumer.next().await {
         match next {
-            Ok(record) => shared.histories()[record.partition as usize].seen.push(entry(&record)),
+            Ok(record) => {
+                shared.note_wait(Waits {
+                    record: SystemTime::now().duration_since(record.timestamp).unwrap_or_default(),
+                    ..Waits::default()
+                });
+                shared.histories()[record.partition as usize].seen.push(entry(&record));
+            }
             Err(error) => shared.histories()[0].errors.push(error.to_string()),
         }
     }

@@ -41,19 +41,48 @@ impl Cluster {
             Action::Elect { topic, partition, unclean } => {
                 let election = if unclean { Election::Unclean } else { Election::Preferred };
                 client.admin().elect(election, topic.as_deref(), partition).await?;
-                Ok(json_or_line(
-                    json,
-                    json!({"elected": true}),
-                    "The election is done; `abreast events` shows what changed.",
-                )?)
+                report_election(&client.admin(), election, topic, partition, json).await
             }
         };
         self.connection.with_client(work).await
     }
 }
 
+/// Fails if a partition is not led as the election meant it to be.
+async fn report_election(
+    admin: &Admin,
+    election: Election,
+    topic: Option<String>,
+    index: Option<u32>,
+    json: bool,
+) -> anyhow::Result<()> {
+    let topics = match &topic {
+        Some(name) => vec![admin.describe_topic(name).await?],
+        None => admin.describe_topics().await?,
+    };
+    let (mut led, mut unmet) = (0u32, Vec::new());
+    for topic in &topics {
+        for partition in
+            topic.partitions.iter().filter(|partition| index.is_none_or(|index| index == partition.partition))
+        {
+            match partition.leader {
+                Some(leader) if election == Election::Unclean || leader == partition.replicas[0] => led += 1,
+                _ => unmet.push(format!("{}-{}", topic.name, partition.partition)),
+            }
+        }
+    }
+    let wanted = if election == Election::Unclean { "a leader" } else { "the preferred leader" };
+    json_or_line(json, json!({"led": led, "not_led": unmet}), format_args!("Partitions with {wanted}: {led}"))?;
+    let (count, first) = (output::counted(unmet.len() as u64, "partition"), output::listed(unmet.iter().take(10)));
+    anyhow::ensure!(unmet.is_empty(), "{wanted} is down or out of sync in {count}: {first}");
+    Ok(())
+}
+
 async fn describe(admin: &Admin, json: bool) -> anyhow::Result<()> {
     let cluster = admin.describe_cluster().await?;
+    if cluster.controller.is_none() {
+        output::warn_of_no_controller();
+    }
     if json {
         let node_json = |node: &NodeDescription| {
             json!({
@@ -66,7 +95,10 @@ async fn describe(admin: &Admin, json: bool) -> anyhow::Result<()> {
             json!({"cluster_id": cluster.id, "controller": cluster.controller, "possible_losses": cluster.possible_losses, "nodes": nodes}),
         )?);
     }
-    output::line(format_args!("Cluster {}: the controller is node {}", cluster.id, or_unknown(cluster.controller)))?;
+    let controller = cluster
+        .controller
+        .map_or("there is no active controller".into(), |node| format!("the controller is node {node}"));
+    output::line(format_args!("Cluster {}: {controller}", cluster.id))?;
     if cluster.possible_losses > 0 {
         let elections = output::counted(cluster.possible_losses, "election");
         output::line(format_args!("{elections} may have lost committed records; `abreast events` says where"))?;
@@ -77,7 +109,12 @@ async fn describe(admin: &Admin, json: bool) -> anyhow::Result<()> {
             node.id.to_string(),
             node.address,
             state.into(),
-            node.voting.map_or("-", |voting| if voting { "yes" } else { "refilling" }).into(),
+            node.voting
+                .map_or(
+                    if node.version.is_some() { "no" } else { "?" },
+                    |voting| if voting { "yes" } else { "refilling" },
+                )
+                .into(),
             rack,
             node.shards.to_string(),
             or_unknown(node.disk_engine),

@@ -26,7 +26,7 @@ pub(super) struct Consume {
     #[arg(long, value_name = "N", group = "start")]
     offset: Option<u64>,
     /// Start at the first record of this time or later, in UTC, such as 2030-01-31T12:00:00
-    #[arg(long, value_name = "TIME", group = "start", value_parser = humantime::parse_rfc3339_weak)]
+    #[arg(long, value_name = "TIME", group = "start", value_parser = utc_time)]
     since: Option<SystemTime>,
     /// Stop after this many records
     #[arg(long, value_name = "N")]
@@ -34,11 +34,20 @@ pub(super) struct Consume {
     /// Stop at the high watermark that was found at the start
     #[arg(long)]
     until_end: bool,
+    /// Read from an in-sync replica with this broker.rack, where there is one
+    #[arg(long)]
+    rack: Option<String>,
     /// Print each record's key and this before its value
     #[arg(long, value_name = "S", allow_hyphen_values = true)]
     key_separator: Option<String>,
     #[command(flatten)]
     connection: Connection,
+}
+
+fn utc_time(text: &str) -> Result<SystemTime, &'static str> {
+    let time =
+        humantime::parse_rfc3339_weak(text).or_else(|_| humantime::parse_rfc3339_weak(&format!("{text}T00:00:00")));
+    time.map_err(|_| "expected a date or a time in UTC, such as 2030-01-31 or 2030-01-31T12:00:00")
 }
 
 impl Consume {
@@ -55,7 +64,15 @@ impl Consume {
             _ if self.from_beginning => Position::Beginning,
             _ => Position::End,
         };
+        if self.until_end && start == Position::End {
+            super::output::note(
+                "note: this starts at the end and stops there; add --from-beginning to read what is stored",
+            );
+        }
         let mut builder = client.consumer(&self.topic).start(start);
+        if let Some(rack) = &self.rack {
+            builder = builder.rack(rack);
+        }
         if let Some(partition) = self.partition {
             builder = builder.partitions([partition]);
         }

@@ -24,7 +24,7 @@ pub(super) struct Dev {
     /// Node 1's port. The cluster takes the 100 from there [default: 9092]
     #[arg(long)]
     port: Option<u16>,
-    /// A setting for every node's file
+    /// A setting for every node's file, which is written anew
     #[arg(long = "set", value_name = "KEY=VALUE", value_parser = key_value)]
     settings: Vec<(String, String)>,
 }
@@ -45,6 +45,16 @@ impl Dev {
         };
         if outcome.is_ok() {
             note("stopping the nodes");
+        }
+        for node in cluster.layout.node_ids().into_iter().filter(|&node| cluster.pid(node).is_none()) {
+            let pid = std::fs::read_to_string(cluster.layout.pid_file(node))
+                .ok()
+                .and_then(|text| text.trim().parse::<u32>().ok());
+            if let Some(pid) = pid.filter(|pid| {
+                std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with("abreast"))
+            }) {
+                note(format_args!("node {node} was started separately, and still runs. To stop it:\n  kill {pid}"));
+            }
         }
         outcome.and(cluster.stop(&cluster.running()).await)
     }

@@ -5,6 +5,7 @@ mod chaos;
 mod cluster;
 mod configs;
 mod consume;
+mod demo;
 mod dev;
 mod events;
 mod lines;
@@ -39,6 +40,8 @@ struct Arguments {
 enum Command {
     /// Run a cluster on this machine, one process per node
     Dev(dev::Dev),
+    /// Freeze a follower and kill the leader under load, and watch how briefly clients wait
+    Demo(demo::Demo),
     /// Run one node
     Serve {
         /// The node's TOML file
@@ -100,6 +103,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         }
         Command::Settings => Ok(std::io::stdout().write_all(abreast_config::reference_page().as_bytes())?),
         Command::Dev(command) => block_on(command.run()),
+        Command::Demo(command) => block_on(command.run()),
         Command::Topics(command) => block_on(command.run()),
         Command::Produce(command) => block_on(command.run()),
         Command::Consume(command) => block_on(command.run()),

@@ -50,6 +50,12 @@ pub(super) fn counted(count: impl Into<u64>, noun: &str) -> String {
     }
 }
 
+pub(super) fn warn_of_no_controller() {
+    note(
+        "warning: no controller is active, so this may be out of date; a majority of the controller voters must be running",
+    );
+}
+
 /// A path as one word of a shell command.
 pub(super) fn shell_word(path: &std::path::Path) -> String {
     let text = path.to_string_lossy();
@@ -62,7 +68,7 @@ pub(super) fn remedy(error: &anyhow::Error) -> String {
     let Some(error) = error.downcast_ref::<abreast_client::Error>() else { return String::new() };
     let remedy = match error.kind() {
         ErrorKind::Unreachable => {
-            "Name the nodes with --bootstrap-server HOST:PORT,HOST:PORT. `abreast dev` starts a local cluster."
+            "`abreast cluster describe --bootstrap-server HOST:PORT,HOST:PORT` shows which nodes are up."
         }
         ErrorKind::Untrusted => "Give the cluster's CA certificate with --ca-file.",
         ErrorKind::TimedOut => "`abreast cluster describe` shows which nodes are up, and --timeout-ms waits longer.",
@@ -82,7 +88,7 @@ pub(super) fn remedy(error: &anyhow::Error) -> String {
                 "Bring a missing replica back; `abreast topics describe` shows which."
             }
             ErrorCode::LeaderNotAvailable => {
-                "Bring its nodes back, or accept losing records with `abreast cluster elect --unclean`."
+                "Bring its nodes back, or accept losing records with `abreast cluster elect --unclean --topic T`."
             }
             ErrorCode::OffsetOutOfRange | ErrorCode::LogTruncated => {
                 "Choose an --offset within the log, or use --from-beginning."

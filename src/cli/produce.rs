@@ -26,7 +26,7 @@ pub(super) struct Produce {
     /// When a record counts as sent
     #[arg(long, default_value = "all", allow_hyphen_values = true)]
     acks: AcksOption,
-    /// What comes before the first of these in a line is the record's key
+    /// What comes before the first of these in a line is the record's key. For a tab, write $'\t'
     #[arg(long, value_name = "S", value_parser = clap::builder::NonEmptyStringValueParser::new(), allow_hyphen_values = true)]
     key_separator: Option<String>,
     /// Read this file, and not standard input
@@ -69,6 +69,7 @@ impl Tally {
 impl Produce {
     pub async fn run(self) -> anyhow::Result<()> {
         let input: Box<dyn Read + Send> = match self.file.as_ref().filter(|path| path.as_os_str() != "-") {
+            Some(path) if path.is_dir() => anyhow::bail!("{path:?} is a directory; --file takes one file"),
             Some(path) => Box::new(std::fs::File::open(path).with_context(|| format!("cannot open {path:?}"))?),
             None => Box::new(std::io::stdin()),
         };

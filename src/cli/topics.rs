@@ -14,6 +14,9 @@ use super::output::{self, counted, json_or_line, listed, note, or_unknown};
 pub(super) struct Topics {
     #[command(subcommand)]
     action: Action,
+    /// Accepted for `kafka-topics.sh`. There are no internal topics
+    #[arg(long, global = true, hide = true)]
+    exclude_internal: bool,
     #[command(flatten)]
     connection: Connection,
 }
@@ -37,7 +40,11 @@ enum Action {
     Describe(Describe),
     /// List the topics
     #[command(long_flag = "list")]
-    List,
+    List {
+        /// Only those that match this regular expression
+        #[arg(long)]
+        topic: Option<String>,
+    },
     /// Add partitions, or change a topic's settings
     #[command(long_flag = "alter", group(ArgGroup::new("change").required(true).multiple(true).args(["partitions", "replica_assignment", "config", "delete_config"])))]
     Alter {
@@ -80,7 +87,7 @@ struct Shape {
 
 #[derive(Args)]
 struct Describe {
-    /// Only this topic
+    /// Only this topic, or those that match this regular expression
     #[arg(long)]
     topic: Option<String>,
     /// Only partitions with a replica out of sync
@@ -180,13 +187,19 @@ impl Action {
                 "deleted",
                 done(admin.delete_topic(&topic).await, if_exists, ErrorCode::UnknownTopicOrPartition)?,
             ),
-            Action::List => match admin.list_topics().await? {
+            Action::List { topic } => match matching(admin, topic.as_deref()).await? {
                 names if json => Ok(output::line(json!({"topics": names}))?),
                 names => Ok(names.iter().try_for_each(output::line)?),
             },
             Action::Describe(describe) => describe.run(admin, json).await,
         }
     }
+}
+
+async fn matching(admin: &Admin, pattern: Option<&str>) -> anyhow::Result<Vec<String>> {
+    let whole = regex_lite::Regex::new(&format!("^(?:{})$", pattern.unwrap_or(".*")));
+    let whole = whole.map_err(|error| anyhow::anyhow!("--topic is not a name or a regular expression: {error}"))?;
+    Ok(admin.list_topics().await?.into_iter().filter(|name| whole.is_match(name)).collect())
 }
 
 async fn warn_of_single_copy(admin: &Admin, name: &str) {
@@ -203,11 +216,22 @@ impl Describe {
     async fn run(self, admin: &Admin, json: bool) -> anyhow::Result<()> {
         let mut topics = match &self.topic {
             None => admin.describe_topics().await?,
+            Some(pattern) if pattern.contains(['*', '+', '?', '|', '[', '(', '\\']) => {
+                let names = matching(admin, Some(pattern)).await?;
+                anyhow::ensure!(
+                    self.if_exists || !names.is_empty(),
+                    "UnknownTopicOrPartition: no topic matches {pattern:?}"
+                );
+                admin.describe_topics().await?.into_iter().filter(|topic| names.contains(&topic.name)).collect()
+            }
             Some(name) => match admin.describe_topic(name).await {
                 Err(error) if self.if_exists && error.code() == Some(ErrorCode::UnknownTopicOrPartition) => Vec::new(),
                 other => vec![other?],
             },
         };
+        if admin.active_controller().await?.is_none() {
+            output::warn_of_no_controller();
+        }
         let totals: BTreeMap<String, usize> =
             topics.iter().map(|topic| (topic.name.clone(), topic.partitions.len())).collect();
         topics.iter_mut().for_each(|topic| topic.partitions.retain(|partition| self.wants(partition)));

@@ -1,7 +1,7 @@
 //! The controller actor. On the Raft leader it feeds requests and the time to the pure decisions, commits their
 //! changes one set at a time, and holds each answer back until what it rests on is committed.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -22,6 +22,7 @@ use crate::replication::ReplicaRequest;
 
 /// How long the answer to an operator waits for every node to have the change.
 const SPREAD_WAIT: Duration = Duration::from_secs(1);
+const PROBE_WAIT: Duration = Duration::from_millis(200);
 
 pub(super) enum Request {
     Heartbeat(Heartbeat),
@@ -68,6 +69,10 @@ pub(super) struct ControllerActor {
     /// A leader that has not heard from a majority for this long stands down.
     lease: Duration,
     taking_over: bool,
+    /// When each node last sent a heartbeat, which every voter notes whether or not it is active.
+    heard: BTreeMap<NodeId, Instant>,
+    /// Nodes whose ports are being tried.
+    probing: BTreeSet<NodeId>,
     active: Option<Active>,
     /// Tells apart the times that this actor has been active.
     reign: u64,
@@ -120,7 +125,7 @@ impl Active {
             Request::Replicas(epoch, requests) => {
                 requests
                     .into_iter()
-                    .for_each(|(id, request)| controller.replica_request(draft, node, epoch, id, request));
+                    .for_each(|(id, request)| controller.replica_request(draft, now, node, epoch, id, request));
                 protocol::answer(responder, Ok(()));
             }
             Request::Administer(request) => {
@@ -142,6 +147,8 @@ impl ControllerActor {
             file_settings,
             lease: 3 * election_timeout,
             taking_over: false,
+            heard: BTreeMap::new(),
+            probing: BTreeSet::new(),
             active: None,
             reign: 0,
         }
@@ -174,10 +181,33 @@ impl ControllerActor {
             (Some(active), _) => {
                 active.draft.time = abreast_record::unix_millis(SystemTime::now());
                 active.controller.tick(&mut active.draft, Instant::now());
+                self.probe_suspects(context);
                 self.commit(context);
             }
             (None, Some(term)) if !self.taking_over => self.take_over(term, context),
             _ => {}
+        }
+    }
+
+    /// A host says at once when nothing listens on a port, which is far sooner than a session runs out.
+    fn probe_suspects(&mut self, context: &mut Context<Self>) {
+        let Some(active) = &self.active else { return };
+        let suspects =
+            active.controller.suspects(&active.draft, Instant::now()).filter(|node| !self.probing.contains(&node.id));
+        for (id, epoch, address) in
+            suspects.map(|node| (node.id, node.epoch, node.shards[0].clone())).collect::<Vec<_>>()
+        {
+            self.probing.insert(id);
+            let closed = async move {
+                tokio::time::timeout(PROBE_WAIT, abreast_net::quic::until_closed(&address)).await.is_ok()
+            };
+            context.spawn(closed.into_actor(self).map(move |closed, this, context| {
+                this.probing.remove(&id);
+                if let (Some(active), true) = (&mut this.active, closed) {
+                    active.controller.found_dead(&mut active.draft, Instant::now(), id, epoch);
+                    this.commit(context);
+                }
+            }));
         }
     }
 
@@ -201,8 +231,13 @@ impl ControllerActor {
             }
             let mut draft = Draft::new((*this.quorum.applied.image()).clone());
             draft.time = abreast_record::unix_millis(SystemTime::now());
-            let controller =
-                Controller::take_over(&mut draft, Instant::now(), this.quorum.me.node, this.file_settings.clone());
+            let controller = Controller::take_over(
+                &mut draft,
+                Instant::now(),
+                this.quorum.me.node,
+                this.file_settings.clone(),
+                &this.heard,
+            );
             let (first_version, committed) = (draft.version(), draft.image().version);
             let (held, seen, spreading) = Default::default();
             this.active = Some(Active {
@@ -276,6 +311,9 @@ impl Handler<FromNode> for ControllerActor {
     type Result = ();
 
     fn handle(&mut self, message: FromNode, context: &mut Context<Self>) {
+        if let Request::Heartbeat(_) = message.request {
+            self.heard.insert(message.node, Instant::now());
+        }
         match (&mut self.active, &message.request) {
             (Some(active), _) => {
                 active.draft.time = abreast_record::unix_millis(SystemTime::now());

@@ -102,7 +102,7 @@ fn check_count(image: &Image, existing: usize, wanted: usize) -> Result<(), Refu
     let message = if !(1..=MAX_TOPIC_PARTITIONS as usize).contains(&wanted) {
         format!("a topic has from 1 to {MAX_TOPIC_PARTITIONS} partitions, not {wanted}")
     } else if wanted <= existing {
-        format!("the topic has {existing} partitions, and that number can only grow")
+        format!("the topic's number of partitions is {existing}, and can only grow")
     } else if total > MAX_CLUSTER_PARTITIONS {
         format!("the cluster would have {total} partitions, and the limit is {MAX_CLUSTER_PARTITIONS}")
     } else {
@@ -114,7 +114,7 @@ fn check_count(image: &Image, existing: usize, wanted: usize) -> Result<(), Refu
 fn check_factor(image: &Image, factor: usize) -> Result<(), Refusal> {
     let message = match image.nodes.len() {
         nodes if factor > nodes => {
-            format!("the replication factor is {factor}, and the cluster has {nodes} nodes that hold partitions")
+            format!("the replication factor is {factor}, and the number of nodes that hold partitions is {nodes}")
         }
         _ if !(1..=MAX_REPLICAS).contains(&factor) => {
             format!("the replication factor is from 1 to {MAX_REPLICAS}, not {factor}")
@@ -127,12 +127,12 @@ fn check_factor(image: &Image, factor: usize) -> Result<(), Refusal> {
 fn check_assignment(image: &Image, assignment: &[Vec<NodeId>], count: usize, factor: usize) -> Result<(), Refusal> {
     let invalid = |message: String| Err(Refusal::new(ErrorCode::InvalidReplicaAssignment, message));
     if assignment.len() != count {
-        return invalid(format!("the assignment lists {} partitions, not {count}", assignment.len()));
+        return invalid(format!("the number of partitions is {count}, and the assignment lists {}", assignment.len()));
     }
     for (index, replicas) in assignment.iter().enumerate() {
         if replicas.len() != factor || factor == 0 {
             return invalid(format!(
-                "partition {index} has {} replicas, and each must have {}",
+                "each partition needs {1} replicas, and partition {index} has {0}",
                 replicas.len(),
                 factor.max(1)
             ));
@@ -260,7 +260,7 @@ fn elect(
         Some(&id) => {
             let message =
                 format!("{} still has no leader: no replica is alive, or one is still starting", draft.name_of(id));
-            Err(Refusal::new(ErrorCode::LeaderNotAvailable, message))
+            Err(Refusal::new(ErrorCode::EligibleLeadersNotAvailable, message))
         }
     }
 }

@@ -3,19 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use abreast_config::{ClusterSettings, Overrides};
+use abreast_config::Overrides;
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{DirectoryId, LeaderEpoch, NodeEpoch, NodeId, PartitionEpoch, PartitionId};
+use abreast_record::{DirectoryId, LeaderEpoch, NodeEpoch, NodeId, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::draft::Cause;
 use super::election::{self, Reports};
-use super::events::Kind;
+use super::events::{Kind, grouped};
+use super::isr::{self, Penalties};
 use super::metadata::Change;
 use super::{Draft, NodeInfo, NodeStatus, Reason, admin};
-use crate::replication::{Departure, Proposal, ReplicaRequest};
+use crate::replication::{ReplicaRequest, Unfit};
 
 const MAX_NODES: usize = 1000;
+/// When most nodes are silent at once the fault is likelier the controller's, and sessions last this many times longer.
+const SELF_DOUBT: u32 = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Registration {
@@ -36,6 +39,7 @@ pub struct Registration {
 pub struct Controller {
     last_heard: BTreeMap<NodeId, Instant>,
     pub(super) reports: Reports,
+    penalties: Penalties,
     last_tick: Instant,
     last_rebalance: Instant,
 }
@@ -44,13 +48,34 @@ impl Controller {
     /// How often [`tick`](Self::tick) is to be called.
     pub const TICK: Duration = Duration::from_millis(20);
 
-    /// Takes over, giving every node a fresh session.
-    pub fn take_over(draft: &mut Draft, now: Instant, me: NodeId, file_settings: Overrides) -> Controller {
-        draft.push(Change::Controller { node: me, file_settings });
+    /// Takes over. A node gets a fresh session, unless this voter had been hearing it and knows it to have been silent.
+    /// Even then it has three heartbeats' time, in case it is the voter that was deaf.
+    pub fn take_over(
+        draft: &mut Draft,
+        now: Instant,
+        me: NodeId,
+        file_settings: Overrides,
+        heard: &BTreeMap<NodeId, Instant>,
+    ) -> Controller {
+        draft.push(Change::FileSettings(file_settings));
         draft.note(None, Some(me), Kind::Controller, Reason::Elected, format!("node {me} is the active controller"));
         admin::apply_min_isr(draft, None);
-        let last_heard = draft.image().nodes.keys().map(|&node| (node, now)).collect();
-        Controller { last_heard, reports: Reports::default(), last_tick: now, last_rebalance: now }
+        let settings = draft.image().cluster_settings();
+        let earliest =
+            now.checked_sub(settings.session_timeout.saturating_sub(3 * settings.heartbeat_interval)).unwrap_or(now);
+        let last_heard = draft
+            .image()
+            .nodes
+            .keys()
+            .map(|&node| (node, heard.get(&node).map_or(now, |&at| at.max(earliest))))
+            .collect();
+        Controller {
+            last_heard,
+            reports: Reports::default(),
+            penalties: Penalties::default(),
+            last_tick: now,
+            last_rebalance: now,
+        }
     }
 
     pub fn register(
@@ -67,7 +92,10 @@ impl Controller {
             }
             // The directory's lock proves that an earlier process in the same directory is gone.
             let succeeds = old.directory == new.directory && old.opening < new.opening;
-            if !succeeds && self.is_heard(id, now, &draft.image().cluster_settings()) {
+            if !succeeds
+                && self.silence(id, now) < draft.image().cluster_settings().session_timeout
+                && old.status != NodeStatus::Fenced
+            {
                 let message = format!("node {id} is already running at {}; check node.id", old.shards[0]);
                 return Err(Refusal::new(ErrorCode::DuplicateBrokerRegistration, message));
             }
@@ -135,8 +163,21 @@ impl Controller {
         Ok(())
     }
 
-    fn is_heard(&self, id: NodeId, now: Instant, settings: &ClusterSettings) -> bool {
-        self.last_heard.get(&id).is_some_and(|&heard| now < heard + settings.session_timeout)
+    fn silence(&self, id: NodeId, now: Instant) -> Duration {
+        self.last_heard.get(&id).map_or(Duration::MAX, |&heard| now.saturating_duration_since(heard))
+    }
+
+    /// Active nodes that have missed a heartbeat, and so are worth a look for harder evidence.
+    pub fn suspects<'a>(&'a self, draft: &'a Draft, now: Instant) -> impl Iterator<Item = &'a NodeInfo> {
+        let overdue = draft.image().cluster_settings().heartbeat_interval * 3 / 2;
+        draft.image().nodes.values().filter(move |node| node.is_active() && self.silence(node.id, now) > overdue)
+    }
+
+    /// The node's host has said that nothing listens on its port.
+    pub fn found_dead(&self, draft: &mut Draft, now: Instant, id: NodeId, epoch: NodeEpoch) {
+        if self.suspects(draft, now).any(|node| (node.id, node.epoch) == (id, epoch)) {
+            set_status(draft, id, NodeStatus::Fenced, Reason::Fenced, format!("node {id}'s port is closed"));
+        }
     }
 
     /// Fences silent nodes, ends the wait of leaderless partitions, and gives leadership back to preferred replicas.
@@ -152,10 +193,11 @@ impl Controller {
             .nodes
             .values()
             .filter(|node| matches!(node.status, NodeStatus::Active | NodeStatus::Starting));
-        let silent: Vec<NodeId> =
-            watched.map(|node| node.id).filter(|&id| !self.is_heard(id, now, &settings)).collect();
-        for id in silent {
-            let words = format!("node {id} was silent for {} ms", settings.session_timeout.as_millis());
+        let silences: Vec<(NodeId, Duration)> = watched.map(|node| (node.id, self.silence(node.id, now))).collect();
+        let quiet = silences.iter().filter(|&&(_, silence)| silence > settings.session_timeout / 2).count();
+        let timeout = settings.session_timeout * if quiet > 1 && 2 * quiet > silences.len() { SELF_DOUBT } else { 1 };
+        for (id, _) in silences.into_iter().filter(|&(_, silence)| silence >= timeout) {
+            let words = format!("node {id} was silent for {} ms", grouped(timeout.as_millis() as u64));
             set_status(draft, id, NodeStatus::Fenced, Reason::Fenced, words);
         }
         self.reports.conclude(draft);
@@ -170,6 +212,7 @@ impl Controller {
     pub fn replica_request(
         &mut self,
         draft: &mut Draft,
+        now: Instant,
         node: NodeId,
         epoch: NodeEpoch,
         id: PartitionId,
@@ -180,8 +223,27 @@ impl Controller {
         match request {
             ReplicaRequest::Propose(proposal) => {
                 if state.leader == Some(node) && state.partition_epoch == proposal.partition_epoch {
-                    change_isr(draft, id, &proposal);
+                    isr::grant(draft, &mut self.penalties, now, id, node, &proposal);
                 }
+            }
+            ReplicaRequest::HandOver { partition_epoch, why } => {
+                let patience = 3 * draft.image().cluster_settings().heartbeat_interval;
+                let successor =
+                    state.isr.iter().copied().find(|&other| other != node && self.silence(other, now) < patience);
+                let words = match why {
+                    Unfit::DiskHangs => format!("node {node}'s disk has stopped taking writes"),
+                    Unfit::Unreachable => format!("no follower could reach node {node}"),
+                };
+                if state.leader == Some(node) && state.partition_epoch == partition_epoch && successor.is_some() {
+                    draft.edit(id, |_| Cause::new(Reason::HandedOver, &words), |state| state.leader = successor);
+                }
+            }
+            ReplicaRequest::LosingGround { node, records } => {
+                let (name, records) = (draft.name_of(id), grouped(records));
+                let text = format!(
+                    "node {node} keeps losing ground on {name}, and is {records} records behind: producers are slowed for it"
+                );
+                draft.note(Some(id), Some(node), Kind::Alert, Reason::LosingGround, text);
             }
             ReplicaRequest::Report(report) => self.reports.add(id, node, epoch, report),
             ReplicaRequest::Resign { broken, detail } => {
@@ -229,29 +291,4 @@ fn set_status(draft: &mut Draft, id: NodeId, status: NodeStatus, reason: Reason,
     for partition in draft.partitions(|state| state.is_electable(id)) {
         draft.edit(partition, |_| Cause::new(reason, &words), |state| state.leave_isr(id));
     }
-}
-
-/// The partition epoch rises even if nothing is granted. That tells the leader the outcome, and voids any copy of
-/// the proposal that is still on its way.
-fn change_isr(draft: &mut Draft, id: PartitionId, proposal: &Proposal) {
-    let nodes = draft.image().nodes.clone();
-    let departure = |node: NodeId| proposal.leaving.iter().find(|(leaving, _)| *leaving == node).map(|&(_, why)| why);
-    let cause = |node| match departure(node) {
-        Some(Departure::Lagged { millis, records }) => Cause::new(
-            Reason::Lagged,
-            format!("it had not caught up for {millis} ms, and was {records} records behind"),
-        ),
-        Some(Departure::Silent { millis }) => Cause::new(Reason::Silent, format!("it had not fetched for {millis} ms")),
-        None => Cause::new(Reason::CaughtUp, "it caught up"),
-    };
-    draft.edit(id, cause, |state| {
-        let old = state.clone();
-        let joins = |node: NodeId| {
-            let registered = nodes.get(&node).filter(|info| info.is_active() && !old.damaged.contains(&node));
-            registered.is_some_and(|info| proposal.joining.contains(&(node, info.epoch)))
-        };
-        let stays = |node: NodeId| old.isr.contains(&node) && (departure(node).is_none() || old.leader == Some(node));
-        state.set_isr(|node| stays(node) || joins(node));
-        state.partition_epoch = PartitionEpoch(old.partition_epoch.0 + 1);
-    });
 }

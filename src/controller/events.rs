@@ -28,6 +28,7 @@ pub enum Kind {
     Offline,
     PossibleLoss,
     Damage,
+    Alert,
 }
 
 /// Why it changed.
@@ -43,6 +44,9 @@ pub enum Reason {
     CaughtUp,
     Lagged,
     Silent,
+    Stalled,
+    LosingGround,
+    HandedOver,
     Preferred,
     LogsCompared,
     UncleanElection,
@@ -54,6 +58,11 @@ pub enum Reason {
 /// The name that JSON output uses.
 fn name(value: impl Serialize) -> String {
     serde_json::to_value(value).ok().and_then(|value| value.as_str().map(str::to_owned)).unwrap_or_default()
+}
+
+/// With commas between the thousands.
+pub(super) fn grouped(number: u64) -> String {
+    if number < 1000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1000), number % 1000) }
 }
 
 impl Event {
@@ -71,6 +80,6 @@ impl Event {
 
     /// Whether an operator should look into it.
     pub fn is_alarming(&self) -> bool {
-        matches!(self.kind, Kind::PossibleLoss | Kind::Damage)
+        matches!(self.kind, Kind::PossibleLoss | Kind::Damage | Kind::Alert)
     }
 }

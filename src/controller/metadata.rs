@@ -84,7 +84,6 @@ impl Topic {
 pub struct Image {
     /// How many change sets have been applied.
     pub version: u64,
-    pub controller: Option<NodeId>,
     pub nodes: Arc<Nodes>,
     pub topics: OrdMap<TopicId, Topic>,
     names: OrdMap<Arc<str>, TopicId>,
@@ -104,10 +103,7 @@ pub struct Image {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
-    Controller {
-        node: NodeId,
-        file_settings: Overrides,
-    },
+    FileSettings(Overrides),
     Settings(Overrides),
     Node(NodeInfo),
     /// Makes the topic, or replaces its settings.
@@ -152,12 +148,7 @@ impl Image {
 
     pub(super) fn change(&mut self, change: &Change) {
         match change.clone() {
-            Change::Controller { node, file_settings } => {
-                self.controller = Some(node);
-                if *self.file_settings != file_settings {
-                    self.file_settings = Arc::new(file_settings);
-                }
-            }
+            Change::FileSettings(settings) => self.file_settings = Arc::new(settings),
             Change::Settings(settings) => self.settings = Arc::new(settings),
             Change::Node(node) => {
                 self.last_producer_block = self.last_producer_block.max(node.producer_block);

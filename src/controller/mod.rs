@@ -9,6 +9,7 @@ mod decisions;
 mod draft;
 mod election;
 mod events;
+mod isr;
 mod metadata;
 mod partition;
 mod placement;

@@ -3,6 +3,8 @@
 use abreast_record::{LeaderEpoch, NodeId, PartitionEpoch};
 use serde::{Deserialize, Serialize};
 
+use super::Nodes;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PartitionState {
     /// The first is the preferred leader.
@@ -17,6 +19,8 @@ pub struct PartitionState {
     pub last_complete: Vec<NodeId>,
     /// Those that have reported damage and no repair.
     pub damaged: Vec<NodeId>,
+    /// Those that were evicted early, each with how many milliseconds it must keep up before it returns.
+    pub benched: Vec<(NodeId, u32)>,
     /// `min.insync.replicas`, capped at the number of replicas. It is kept here so that the leader and the
     /// controller always judge an ISR by the same value.
     pub min_isr: u32,
@@ -33,6 +37,7 @@ impl PartitionState {
             elr: Vec::new(),
             last_complete: Vec::new(),
             damaged: Vec::new(),
+            benched: Vec::new(),
             min_isr: min_in_sync.min(replicas.len() as u32),
             leader_epoch: LeaderEpoch(0),
             partition_epoch: PartitionEpoch(0),
@@ -46,6 +51,23 @@ impl PartitionState {
         self.isr.len() >= self.min_isr as usize
     }
 
+    /// Early eviction leaves at least this many in sync.
+    pub fn eviction_floor(&self) -> usize {
+        (self.min_isr as usize).max(2)
+    }
+
+    /// Whether a follower may be evicted early: the floor stands without it, and so does a spread over racks.
+    pub fn can_spare(&self, follower: NodeId, nodes: &Nodes) -> bool {
+        let rack = |node: &NodeId| nodes.get(node).and_then(|info| info.rack.as_deref());
+        let leaders_rack = self.leader.as_ref().and_then(rack);
+        let mut elsewhere = self.isr.iter().filter(|node| rack(node) != leaders_rack);
+        let spread_rests_on_it = (elsewhere.next(), elsewhere.next()) == (Some(&follower), None);
+        self.isr.len() > self.eviction_floor()
+            && self.isr.contains(&follower)
+            && self.leader != Some(follower)
+            && !spread_rests_on_it
+    }
+
     /// Whether the controller takes it to hold every committed record.
     pub fn is_electable(&self, node: NodeId) -> bool {
         self.isr.contains(&node) || self.elr.contains(&node)
@@ -55,6 +77,7 @@ impl PartitionState {
         let (isr, others): (Vec<NodeId>, Vec<NodeId>) = self.replicas.iter().partition(|&&node| is_member(node));
         self.elr = others.into_iter().filter(|&node| self.is_electable(node)).collect();
         self.last_complete.retain(|node| !isr.contains(node));
+        self.benched.retain(|(node, _)| !isr.contains(node));
         self.isr = isr;
         if self.has_min_isr() {
             self.elr.clear();

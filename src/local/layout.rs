@@ -142,7 +142,11 @@ impl Layout {
                 own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(common.clone()).collect();
             let settings = self.check(NodeId(id), &node, &cluster)?;
             // The ports are part of the cluster for good, so one that is taken must be found now.
-            crate::node::check_ports(&settings).context("choose another --port")?;
+            ensure!(
+                crate::node::check_ports(&settings).is_ok(),
+                "a UDP port from {port} to {} is in use; choose another --port",
+                port + 99
+            );
             files.push((settings, NodeConfig::render(&node, &cluster)));
         }
 

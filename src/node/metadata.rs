@@ -4,12 +4,17 @@ use std::collections::BTreeSet;
 
 use abreast_config::Overrides;
 use abreast_net::api;
-use abreast_record::ClusterId;
+use abreast_record::{ClusterId, NodeId};
 
 use crate::controller::{Image, NodeInfo, Topic};
 
-pub(super) fn describe(image: &Image, cluster: ClusterId, request: api::GetMetadata) -> api::Metadata {
-    let Image { version, controller, possible_losses, .. } = *image;
+pub(super) fn describe(
+    image: &Image,
+    cluster: ClusterId,
+    controller: Option<NodeId>,
+    request: api::GetMetadata,
+) -> api::Metadata {
+    let Image { version, possible_losses, .. } = *image;
     let mut metadata = api::Metadata {
         cluster,
         version,

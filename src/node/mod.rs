@@ -98,12 +98,7 @@ async fn run(
     for shard in &mut shards {
         found.extend(shard.recovered().await?);
     }
-    tracing::info!(
-        "node {} opened {} logs, and listens on {} with {count} shards",
-        claim.node,
-        found.len(),
-        settings.listener
-    );
+    tracing::info!("node {0} listens on {2} (logs: {1}, shards: {count})", claim.node, found.len(), settings.listener);
 
     let registration = registration(&directory, &config, sockets.advertised, clean_stop.as_ref(), &found);
     let unspoilt = clean_stop.filter(|_| registration.suspect.is_empty());

@@ -185,7 +185,7 @@ impl Clients {
 
     async fn metadata(self: Rc<Self>, request: api::GetMetadata) -> Result<impl FnOnce() -> api::Metadata, Refusal> {
         let view = self.view_when(request.max_wait, |view| view.image.version >= request.min_version.max(1)).await?;
-        Ok(move || metadata::describe(&view.image, self.claim.cluster, request))
+        Ok(move || metadata::describe(&view.image, self.claim.cluster, self.control.active_node(), request))
     }
 
     async fn events(self: Rc<Self>, request: api::GetEvents) -> Result<impl FnOnce() -> api::Events, Refusal> {

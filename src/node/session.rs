@@ -58,6 +58,10 @@ pub(super) struct ControlHandle {
 }
 
 impl ControlHandle {
+    pub fn active_node(&self) -> Option<NodeId> {
+        self.active.borrow().as_ref().map(|active| active.node)
+    }
+
     /// Repeats a call, which must bear repeating, until an active controller answers it.
     pub async fn call<T>(&self, call: impl AsyncFn(&Caller) -> Result<T, NetError>) -> Result<T, NetError> {
         let mut active = self.active.clone();

@@ -58,6 +58,7 @@ pub enum Input {
     },
     LinkHeard(LinkId),
     Disk(Report),
+    ReadBegun(ReadOrder),
     /// The permit is the room that the batches take in the link's queue.
     Read {
         order: ReadOrder,
@@ -176,7 +177,10 @@ impl Handler<Input> for ReplicaActor {
                 (write.waiter)(Err(Refusal::new(ErrorCode::StorageError, message)));
             }
             Input::Write(write) => self.rules.on_write(now, write),
-            Input::Fetch(fetch) => self.consumers.admit(fetch, &self.rules, &self.log, context.address(), now),
+            Input::Fetch(fetch) => {
+                self.log.cache_tail(true);
+                self.consumers.admit(fetch, &self.rules, &self.log, context.address(), now);
+            }
             Input::FindOffset { believed, query, reply } => {
                 consumers::find_offset(&self.rules, &self.log, believed, query, reply)
             }
@@ -193,9 +197,10 @@ impl Handler<Input> for ReplicaActor {
             Input::Disk(Report::Progress(progress)) => self.rules.on_disk(now, progress),
             Input::Disk(Report::Damaged(damage)) => self.rules.on_damage(now, damage),
             Input::Disk(Report::Failed(error)) => crate::fatal(error),
+            Input::ReadBegun(order) => self.rules.on_read_begun(&order),
             Input::Read { order, batches, room } => {
                 self.rooms.push_back(room);
-                self.rules.on_read(&order, batches);
+                self.rules.on_read(now, &order, batches);
             }
             Input::ApplyRetention => {
                 let retention = Retention { age: self.settings.retention_age, bytes: self.settings.retention_bytes };
@@ -296,12 +301,13 @@ impl ReplicaActor {
             && let Some(room) = link.room.try_take(&batches)
         {
             self.rooms.push_back(room);
-            return self.rules.on_read(&order, batches);
+            return self.rules.on_read(Instant::now(), &order, batches);
         }
         let (reading, actor, room) =
             (self.log.read(order.offsets.clone(), order.max_bytes), context.address(), link.room.clone());
         spawn_local(async move {
             let Some(room) = room.take(order.max_bytes).await else { return };
+            actor.do_send(Input::ReadBegun(order.clone()));
             let batches = match reading.await {
                 Ok(batches) => batches,
                 Err(ReadError::Disk(error)) => crate::fatal(error),

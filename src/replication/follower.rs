@@ -34,6 +34,7 @@ enum Phase {
 
 #[derive(Default)]
 struct Fetching {
+    has_reply: bool,
     received_bytes: u64,
     /// For each reply that is not yet written: its end, and the bytes received up to there.
     unwritten: VecDeque<(Offset, u64)>,
@@ -78,6 +79,11 @@ impl Following {
         } else {
             self.acknowledge(local, true);
         }
+    }
+
+    /// Whether the leader has found this log to be a prefix of its own.
+    pub fn is_reconciled(&self) -> bool {
+        matches!(&self.phase, Phase::Fetching(fetching) if fetching.has_reply)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -162,6 +168,7 @@ impl Following {
                 }
                 let Phase::Fetching(fetching) = &mut self.phase else { return };
                 fetching.leader_high_watermark = fetching.leader_high_watermark.max(high_watermark);
+                fetching.has_reply = true;
                 fetching.leader_start = fetching.leader_start.max(log_start);
                 self.retry_delay = FIRST_RETRY;
                 self.acknowledge(local, false);

@@ -19,13 +19,21 @@ const TRIAL: Duration = Duration::from_millis(50);
 const FIRST_REST: Duration = Duration::from_millis(500);
 const LONGEST_REST: Duration = Duration::from_secs(8);
 /// A leader that was itself paused finds every follower overdue. It reads their waiting acks before it judges.
-const SECOND_LOOK: Duration = Duration::from_millis(50);
+const SECOND_LOOK: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub(super) struct Membership {
     pending: Option<(Proposal, Instant)>,
     no_additions_until: Option<Instant>,
     second_look: Option<Instant>,
+    /// When a benched follower may next return.
+    bench_review: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+enum Fault {
+    Lag,
+    Stall,
 }
 
 /// How a follower outside the ISR is getting on.
@@ -36,6 +44,9 @@ pub(super) struct Joining {
     trial_until: Option<Instant>,
     resting_until: Option<Instant>,
     failed_trials: u32,
+    /// While it is benched: a log end that it has yet to reach and since when, and since when it has not been late.
+    probe: Option<(Offset, Instant)>,
+    good_since: Option<Instant>,
     /// Where it stood when it was evicted for lag. The high watermark may be there too, so that alone is no catching up.
     stuck_at: Option<Offset>,
 }
@@ -78,6 +89,20 @@ impl Joining {
         self.target.get_or_insert((high_watermark, now));
     }
 
+    pub fn fall_silent(&mut self) {
+        self.good_since = None;
+    }
+
+    /// `held` is `None` while it is silent.
+    fn keeps_up_since(&mut self, held: Option<Offset>, log_end: Offset, limit: Duration, now: Instant) -> Instant {
+        if held.is_none() || self.probe.is_some_and(|(_, since)| now > since + limit) {
+            self.good_since = None;
+        }
+        let Some(held) = held else { return now };
+        self.probe = self.probe.filter(|&(end, _)| held < end).or((held < log_end).then_some((log_end, now)));
+        *self.good_since.get_or_insert(now)
+    }
+
     fn end_overdue_trial(&mut self, now: Instant) {
         if self.trial_until.take_if(|until| now >= *until).is_some() {
             self.resting_until = Some(now + (FIRST_REST * (1 << self.failed_trials.min(8))).min(LONGEST_REST));
@@ -98,19 +123,25 @@ impl<W> Leading<W> {
 
     pub fn admit_joiners(&mut self, local: &mut Local<W>, now: Instant) {
         self.membership.no_additions_until.take_if(|until| now >= *until);
+        self.membership.bench_review = None;
         let may_propose = self.membership.pending.is_none() && self.membership.no_additions_until.is_none();
-        let mut joining = Vec::new();
-        for follower in &mut self.followers {
-            follower.joining.end_overdue_trial(now);
-            if !may_propose || local.state().isr.contains(&follower.node) {
+        let (mut joining, stall_limit) = (Vec::new(), self.stall_limit(local));
+        for at in 0..self.followers.len() {
+            self.followers[at].joining.end_overdue_trial(now);
+            if local.state().isr.contains(&self.followers[at].node) {
                 continue;
             }
+            let benched_until = stall_limit.and_then(|limit| self.benched_until(local, at, limit, now));
+            let follower = &mut self.followers[at];
             // A new leader's high watermark may be stale, but everything committed lies before its epoch's start.
             let held = follower
                 .held(local)
                 .filter(|&held| held >= self.epoch_start && Some(held) != follower.joining.stuck_at);
-            let (Some(epoch), Some(held)) = (follower.eligible(local), held) else { continue };
-            if held >= local.high_watermark {
+            let (Some(epoch), Some(held), true) = (follower.eligible(local), held, may_propose) else { continue };
+            if let Some(until) = benched_until.filter(|&until| now < until) {
+                self.membership.bench_review =
+                    Some(self.membership.bench_review.map_or(until, |other| other.min(until)));
+            } else if held >= local.high_watermark {
                 (follower.joining, follower.excused_until) = (Joining::default(), now);
                 joining.push((follower.node, epoch));
             } else {
@@ -123,22 +154,50 @@ impl<W> Leading<W> {
         }
     }
 
+    /// A follower that was evicted early stays out until it has kept up for the length of its penalty. That is waived
+    /// when it is needed: to make up the floor, or to replace a member that is stalling in turn.
+    fn benched_until(&mut self, local: &Local<W>, at: usize, limit: Duration, now: Instant) -> Option<Instant> {
+        let (state, follower) = (local.state(), &self.followers[at]);
+        let &(_, millis) = state
+            .benched
+            .iter()
+            .find(|&&(node, _)| node == follower.node && state.isr.len() >= state.eviction_floor())?;
+        let held = follower.held(local).filter(|_| follower.silent_since.is_none());
+        let overtaken =
+            self.members(local).filter(|member| member.held(local) < held && state.isr.len() == state.eviction_floor());
+        let needed_at =
+            overtaken.filter_map(|member| self.behind_since(local, member)).min().map(|since| since + limit);
+        let good_since = self.followers[at].joining.keeps_up_since(held, local.ledger.end, limit, now);
+        needed_at.into_iter().chain([good_since + Duration::from_millis(millis.into())]).min()
+    }
+
     /// Since when an ISR member has been silent or has lacked a record.
-    fn behind_since(&self, local: &Local<W>, follower: &Follower) -> Option<Instant> {
-        let lacking = follower.held(local).and_then(|held| self.appended.arrival(held));
-        let since = lacking.into_iter().chain(follower.silent_since).min()?;
-        local.state().isr.contains(&follower.node).then_some(since.max(follower.excused_until))
+    fn behind_since(&self, local: &Local<W>, member: &Follower) -> Option<Instant> {
+        let lacking = member.held(local).and_then(|held| self.appended.arrival(held));
+        Some(lacking.into_iter().chain(member.silent_since).min()?.max(member.excused_until))
+    }
+
+    /// When an ISR member will have to go if nothing changes, and since when it has been at fault.
+    fn verdict(&self, local: &Local<W>, member: &Follower) -> Option<(Instant, Instant, Fault)> {
+        let lag = self
+            .behind_since(local, member)
+            .map(|since| (since + local.assignment.policy.lag_limit, since, Fault::Lag));
+        let stall = self
+            .stall_limit(local)
+            .and_then(|limit| self.stalling_since(local, member).map(|since| (since + limit, since, Fault::Stall)));
+        lag.into_iter().chain(stall).min_by_key(|&(due, ..)| due)
     }
 
     pub fn membership_deadline(&self, local: &Local<W>) -> Option<Instant> {
         let membership = &self.membership;
-        let earliest_lag = || self.followers.iter().filter_map(|follower| self.behind_since(local, follower)).min();
+        let next_eviction =
+            || self.members(local).filter_map(|member| self.verdict(local, member)).map(|(due, ..)| due).min();
         let next_proposal = match &membership.pending {
             Some((_, resend)) => Some(*resend),
-            None => membership.second_look.or_else(|| Some(earliest_lag()? + local.assignment.policy.lag_limit)),
+            None => membership.second_look.or_else(next_eviction),
         };
         let trials = self.followers.iter().filter_map(|follower| follower.joining.trial_until);
-        trials.chain(next_proposal).chain(membership.no_additions_until).min()
+        trials.chain(next_proposal).chain(membership.no_additions_until).chain(membership.bench_review).min()
     }
 
     pub fn evict_laggards(&mut self, local: &mut Local<W>, now: Instant) {
@@ -148,15 +207,18 @@ impl<W> Leading<W> {
             }
             return;
         }
-        let overdue = |follower: &Follower| {
-            let behind = now.saturating_duration_since(self.behind_since(local, follower)?);
-            let (millis, records) =
-                (behind.as_millis() as u64, local.ledger.end.past(follower.held(local).unwrap_or_default()));
-            let lagged = follower.session.is_some() && records > 0;
-            let departure = if lagged { Departure::Lagged { millis, records } } else { Departure::Silent { millis } };
-            (behind >= local.assignment.policy.lag_limit).then_some((follower.node, departure))
+        let overdue = |member: &Follower| {
+            let (_, since, fault) = self.verdict(local, member).filter(|&(due, ..)| now >= due)?;
+            let millis = now.saturating_duration_since(since).as_millis() as u64;
+            let records = local.ledger.end.past(member.held(local).unwrap_or(local.high_watermark));
+            let departure = match fault {
+                Fault::Stall => Departure::Stalled { millis, records },
+                Fault::Lag if member.session.is_some() && records > 0 => Departure::Lagged { millis, records },
+                Fault::Lag => Departure::Silent { millis },
+            };
+            Some((member.node, departure))
         };
-        let leaving: Vec<_> = self.followers.iter().filter_map(overdue).collect();
+        let leaving: Vec<_> = self.members(local).filter_map(overdue).collect();
         if leaving.is_empty() {
             self.membership.second_look = None;
         } else if now >= *self.membership.second_look.get_or_insert(now + SECOND_LOOK) {

@@ -2,19 +2,23 @@
 //!
 //! The high watermark moves only once everyone whom the controller could elect has acked.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use abreast_net::peer::{Ack, Cursor, FollowerSays, LeaderSays};
 use abreast_record::{LeaderEpoch, NodeId, Offset};
 use abreast_storage::Batch;
 
 use super::isr::{Joining, Membership};
+use super::pacing::Ground;
 use super::produce::Waiters;
+use super::stalls::Stalls;
 use super::timeline::Timeline;
 use super::{Effect, LinkId, Local, Peer, ReadOrder, Replica, Role};
 
 /// The most that one reply carries, unless a single batch is larger.
 const REPLY_BYTES: usize = 1 << 20;
+/// A timer that fires this late means that the leader itself stood still, which is no follower's stall.
+const PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) struct Leading<W> {
     epoch: LeaderEpoch,
@@ -23,6 +27,7 @@ pub(super) struct Leading<W> {
     pub followers: Vec<Follower>,
     pub appended: Timeline,
     pub membership: Membership,
+    pub stalls: Stalls,
     pub waiters: Waiters<W>,
 }
 
@@ -38,6 +43,7 @@ pub(super) struct Follower {
     /// Its lag is measured from no earlier than this.
     pub excused_until: Instant,
     pub joining: Joining,
+    pub ground: Ground,
 }
 
 pub(super) struct Session {
@@ -47,6 +53,8 @@ pub(super) struct Session {
     next: Offset,
     sent_bytes: u64,
     reading: bool,
+    /// The read has its room on the link, so only this node's disk holds it up.
+    on_disk: bool,
     /// Whether more may be sent on it.
     open: bool,
     /// The high watermark and log start that the follower was last told.
@@ -54,6 +62,12 @@ pub(super) struct Session {
 }
 
 impl Follower {
+    pub fn waits_for_our_disk(&self) -> bool {
+        self.session
+            .as_ref()
+            .is_some_and(|session| session.open && session.on_disk && session.ack.written == session.next)
+    }
+
     /// How far it counts as holding the log.
     pub fn held<W>(&self, local: &Local<W>) -> Option<Offset> {
         let ack = self.session.as_ref()?.ack;
@@ -71,8 +85,8 @@ impl<W> Leading<W> {
         local.ledger.epochs.begin(epoch, epoch_start);
         let mut appended = Timeline::default();
         appended.extend_to(epoch_start, now);
-        let membership = Membership::default();
-        let mut leading = Leading { epoch, epoch_start, followers: Vec::new(), appended, membership, waiters };
+        let (membership, stalls) = (Membership::default(), Stalls::new(local.high_watermark, now));
+        let mut leading = Leading { epoch, epoch_start, followers: Vec::new(), appended, membership, stalls, waiters };
         leading.on_assignment(local, now);
         leading
     }
@@ -95,6 +109,7 @@ impl<W> Leading<W> {
                     silent_since,
                     excused_until: now,
                     joining,
+                    ground: Ground::default(),
                 });
             }
         }
@@ -107,11 +122,18 @@ impl<W> Leading<W> {
     }
 
     pub fn deadline(&self, local: &Local<W>) -> Option<Instant> {
-        self.membership_deadline(local).into_iter().chain(self.waiters.deadline()).min()
+        [self.membership_deadline(local), self.hand_over_deadline(local), self.waiters.deadline(local)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn on_timer(&mut self, local: &mut Local<W>, now: Instant) {
+        if self.deadline(local).is_some_and(|due| now > due + PAUSE) {
+            self.stalls.since = now;
+        }
         self.waiters.expire(local, now);
+        self.hand_over_if_unfit(local, now);
         self.evict_laggards(local, now);
         self.advance(local, now);
     }
@@ -122,6 +144,7 @@ impl<W> Leading<W> {
 
     /// Draws every conclusion that the latest event allows.
     pub fn advance(&mut self, local: &mut Local<W>, now: Instant) {
+        self.watch_progress(local, now);
         self.admit_joiners(local, now);
         if local.state().has_min_isr() {
             let waited_for = self.followers.iter().filter(|follower| self.is_waited_for(local, follower));
@@ -130,7 +153,8 @@ impl<W> Leading<W> {
             local.high_watermark = local.high_watermark.max(lowest);
             self.appended.forget_before(local.high_watermark);
         }
-        self.waiters.release(local);
+        let delay = self.pace(local, now);
+        self.waiters.release(local, now, delay);
         self.followers
             .iter_mut()
             .filter_map(|follower| follower.session.as_mut())
@@ -162,8 +186,17 @@ impl<W> Leading<W> {
             return reply(local, peer, cursor, correction);
         }
         let ack = Ack { written: ack.written.min(offset), synced: ack.synced.min(offset), grant: ack.grant };
-        follower.session =
-            Some(Session { peer, cursor, ack, next: offset, sent_bytes: 0, reading: false, open: true, told: None });
+        follower.session = Some(Session {
+            peer,
+            cursor,
+            ack,
+            next: offset,
+            sent_bytes: 0,
+            reading: false,
+            on_disk: false,
+            open: true,
+            told: None,
+        });
         follower.silent_since = None;
     }
 
@@ -252,11 +285,20 @@ impl<W> Replica<W> {
         }
     }
 
-    /// Takes the outcome of an [`Effect::Read`]. No batches means that it failed.
-    pub fn on_read(&mut self, order: &ReadOrder, batches: Vec<Batch>) {
+    /// An [`Effect::Read`] has to go to the disk, and begins now.
+    pub fn on_read_begun(&mut self, order: &ReadOrder) {
         let Role::Leader(leading) = &mut self.role else { return };
+        leading.session(order.peer, order.cursor).into_iter().for_each(|session| session.on_disk = true);
+    }
+
+    /// Takes the outcome of an [`Effect::Read`]. No batches means that it failed.
+    pub fn on_read(&mut self, now: Instant, order: &ReadOrder, batches: Vec<Batch>) {
+        let Role::Leader(leading) = &mut self.role else { return };
+        if let Some(follower) = leading.follower(order.peer.node).filter(|follower| follower.waits_for_our_disk()) {
+            follower.excused_until = now;
+        }
         let Some(session) = leading.session(order.peer, order.cursor) else { return };
-        session.reading = false;
+        (session.reading, session.on_disk) = (false, false);
         if batches.is_empty() {
             session.open = false;
             return reply(&mut self.local, order.peer, order.cursor, LeaderSays::NotNow);
@@ -270,6 +312,7 @@ impl<W> Replica<W> {
         let Role::Leader(leading) = &mut self.role else { return };
         let Some(follower) = leading.on_link(link) else { return };
         follower.silent_since.get_or_insert(since);
+        follower.joining.fall_silent();
         if let Some(session) = &mut follower.session {
             session.open &= !closed;
         }

@@ -80,6 +80,16 @@ pub enum ReplicaRequest {
         broken: bool,
         detail: String,
     },
+    /// Another member of the ISR had better lead.
+    HandOver {
+        partition_epoch: PartitionEpoch,
+        why: Unfit,
+    },
+    /// A follower outside the ISR keeps falling behind, and producers are being paced for it.
+    LosingGround {
+        node: NodeId,
+        records: u64,
+    },
     /// The damage has been cut away.
     Repaired {
         partition_epoch: PartitionEpoch,
@@ -97,8 +107,24 @@ pub struct Proposal {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Departure {
-    Lagged { millis: u64, records: u64 },
-    Silent { millis: u64 },
+    Lagged {
+        millis: u64,
+        records: u64,
+    },
+    Silent {
+        millis: u64,
+    },
+    /// It alone held back the high watermark.
+    Stalled {
+        millis: u64,
+        records: u64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Unfit {
+    DiskHangs,
+    Unreachable,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

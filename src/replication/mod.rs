@@ -7,19 +7,22 @@ mod follower;
 mod isr;
 mod leader;
 mod messages;
+mod pacing;
 mod produce;
+mod reads;
+mod stalls;
 mod standing;
 mod timeline;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use abreast_config::{ClusterSettings, TopicSettings};
-use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{LeaderEpoch, NodeId, Offset};
+use abreast_record::{NodeId, Offset};
 use abreast_storage::{Ledger, Progress, Recovered};
-pub use messages::{Departure, Effect, Lane, LinkId, LogReport, Peer, Proposal, ReadOrder, ReplicaRequest, Route};
+pub use messages::{
+    Departure, Effect, Lane, LinkId, LogReport, Peer, Proposal, ReadOrder, ReplicaRequest, Route, Unfit,
+};
 pub use produce::Write;
 
 use self::follower::Following;
@@ -31,6 +34,7 @@ use crate::controller::{Nodes, PartitionState};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
     pub lag_limit: Duration,
+    pub stall_limit: Option<Duration>,
     /// Only synced records count (`flush.messages=1`).
     pub strict: bool,
     pub max_batch_bytes: usize,
@@ -40,6 +44,7 @@ impl Policy {
     pub fn new(cluster: &ClusterSettings, topic: &TopicSettings) -> Policy {
         Policy {
             lag_limit: cluster.lag_limit,
+            stall_limit: topic.stall_limit,
             strict: topic.flush_records == 1,
             max_batch_bytes: topic.max_batch_bytes,
         }
@@ -259,58 +264,5 @@ impl<W> Replica<W> {
 
     pub fn high_watermark(&self) -> Offset {
         self.local.high_watermark
-    }
-
-    /// Checks that this replica leads, in the epoch that the caller believes in if it names one.
-    fn leading(&self, believed: Option<LeaderEpoch>) -> Result<&Leading<W>, Refusal> {
-        let current = self.local.state().leader_epoch;
-        let code = match (&self.role, believed.unwrap_or(current)) {
-            (_, believed) if believed < current => ErrorCode::FencedLeaderEpoch,
-            (_, believed) if believed > current => ErrorCode::UnknownLeaderEpoch,
-            (Role::Leader(leading), _) => return Ok(leading),
-            _ => return Err(self.not_leader()),
-        };
-        Err(Refusal::new(code, format!("node {} knows leader epoch {current}", self.local.me)))
-    }
-
-    fn not_leader(&self) -> Refusal {
-        Refusal::new(ErrorCode::NotLeaderOrFollower, format!("node {} does not lead this partition", self.local.me))
-    }
-
-    /// The offsets that a consumer at `offset` may be shown now. The range is empty if it has to wait.
-    pub fn readable(
-        &self,
-        believed: Option<LeaderEpoch>,
-        offset: Offset,
-        last_epoch: Option<LeaderEpoch>,
-    ) -> Result<Range<Offset>, Refusal> {
-        self.leading(believed)?;
-        let Ledger { start, end, epochs, .. } = &self.local.ledger;
-        if last_epoch > Some(self.local.state().leader_epoch) {
-            return Err(Refusal::new(ErrorCode::UnknownLeaderEpoch, "the consumer has read from a later leader"));
-        }
-        let known_end = last_epoch.and_then(|epoch| epochs.end_of(epoch, *end)).map(|found| found.end);
-        if let Some(cut) = known_end.filter(|&cut| cut < offset) {
-            let message = format!("the log was cut back to offset {cut} after records up to {offset} were read");
-            return Err(Refusal::new(ErrorCode::LogTruncated, message));
-        }
-        if !(*start..=*end).contains(&offset) {
-            let message = format!("offset {offset} is outside the log, which runs from {start} to {end}");
-            return Err(Refusal::new(ErrorCode::OffsetOutOfRange, message));
-        }
-        Ok(offset..self.local.high_watermark.max(offset))
-    }
-
-    pub fn earliest(&self, believed: Option<LeaderEpoch>) -> Result<Offset, Refusal> {
-        self.leading(believed).map(|_| self.local.ledger.start)
-    }
-
-    /// The high watermark, once it is sure not to be below one that an earlier leader gave out.
-    pub fn latest(&self, believed: Option<LeaderEpoch>) -> Result<Offset, Refusal> {
-        if self.local.high_watermark >= self.leading(believed)?.epoch_start {
-            return Ok(self.local.high_watermark);
-        }
-        let message = "the new leader has not yet heard from enough in-sync replicas to know the end of the log";
-        Err(Refusal::new(ErrorCode::OffsetNotAvailable, message))
     }
 }

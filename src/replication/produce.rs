@@ -1,7 +1,7 @@
 //! Taking writes, and answering each producer when its acks are in.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use abreast_net::api::Acks;
 use abreast_net::{ErrorCode, Refusal};
@@ -27,6 +27,7 @@ pub struct Write<W> {
 struct Waiter<W> {
     base: Offset,
     end: Offset,
+    arrived: Instant,
     deadline: Instant,
     waiter: W,
 }
@@ -38,11 +39,13 @@ pub(super) struct Waiters<W> {
     for_commit: VecDeque<Waiter<W>>,
     /// No waiter's deadline is earlier.
     earliest: Option<Instant>,
+    /// No success is answered sooner than this after the write arrived.
+    delay: Duration,
 }
 
 impl<W> Default for Waiters<W> {
     fn default() -> Waiters<W> {
-        Waiters { for_disk: VecDeque::new(), for_commit: VecDeque::new(), earliest: None }
+        Waiters { for_disk: VecDeque::new(), for_commit: VecDeque::new(), earliest: None, delay: Duration::ZERO }
     }
 }
 
@@ -56,13 +59,22 @@ impl<W> Waiters<W> {
         self.for_disk.len() + self.for_commit.len()
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
+    fn expiry(&self) -> Option<Instant> {
         self.earliest.filter(|_| self.len() > 0)
     }
 
-    pub fn release(&mut self, local: &mut Local<W>) {
+    pub fn deadline(&self, local: &Local<W>) -> Option<Instant> {
+        let fronts = [(self.for_disk.front(), local.held()), (self.for_commit.front(), local.high_watermark)];
+        let paced = fronts
+            .into_iter()
+            .filter_map(|(front, reached)| Some(front.filter(|waiter| waiter.end <= reached)?.arrived + self.delay));
+        paced.chain(self.expiry()).min()
+    }
+
+    pub fn release(&mut self, local: &mut Local<W>, now: Instant, delay: Duration) {
+        self.delay = delay;
         for (queue, reached) in [(&mut self.for_disk, local.held()), (&mut self.for_commit, local.high_watermark)] {
-            while let Some(done) = queue.pop_front_if(|waiter| waiter.end <= reached) {
+            while let Some(done) = queue.pop_front_if(|waiter| waiter.end <= reached && now >= waiter.arrived + delay) {
                 local.effects.push(Effect::Answer(done.waiter, Ok(done.base)));
             }
         }
@@ -147,9 +159,12 @@ impl<W> Leading<W> {
         if acks == Acks::None {
             local.effects.push(Effect::Answer(waiter, Ok(base)));
         } else {
-            self.waiters.earliest = Some(self.waiters.deadline().map_or(deadline, |earliest| earliest.min(deadline)));
+            self.waiters.earliest = Some(self.waiters.expiry().map_or(deadline, |earliest| earliest.min(deadline)));
             let queue = if acks == Acks::All { &mut self.waiters.for_commit } else { &mut self.waiters.for_disk };
-            queue.insert(queue.partition_point(|earlier| earlier.end <= end), Waiter { base, end, deadline, waiter });
+            queue.insert(
+                queue.partition_point(|earlier| earlier.end <= end),
+                Waiter { base, end, arrived: now, deadline, waiter },
+            );
         }
         self.advance(local, now);
     }

@@ -20,6 +20,7 @@ async fn bad_topics_and_settings_are_refused_with_their_cause() {
         ("topics create --topic u --replication-factor 0", &["InvalidReplicationFactor"]),
         ("topics create --topic u --replica-assignment 1:1", &["InvalidReplicaAssignment", "twice"]),
         ("topics create --topic u --replica-assignment 7", &["InvalidReplicaAssignment", "node 7"]),
+        ("topics create --topic u --config compression.type=lz4", &["there is no setting \"compression.type\"\n"]),
         ("topics create --topic u --config retension.ms=5", &["InvalidConfig", "nearest is retention.ms"]),
         ("topics alter --topic t --partitions 2 --config segment.bytes=1", &["InvalidConfig", "from 16384"]),
         ("topics alter --topic t --partitions 1", &["InvalidPartitions", "only grow"]),
@@ -42,7 +43,7 @@ async fn bad_topics_and_settings_are_refused_with_their_cause() {
 async fn an_oversized_record_is_refused_and_its_neighbours_are_kept() {
     let cluster = nodes(1).start().await;
     cluster.topic("t", [1], &[]).await;
-    let input = format!("0\n1\n{}\nnever sent\n", "x".repeat(2 << 20));
+    let input = format!("0\n1\n{}\nnever sent\n", "x".repeat(1_048_560));
     assert_fails(
         cluster.run("produce --topic t", input.as_bytes()),
         &["line 3", "MessageTooLarge", "max.message.bytes", "2 acked"],

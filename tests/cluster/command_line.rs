@@ -117,6 +117,10 @@ async fn describe_can_show_only_the_partitions_in_trouble() {
     assert_eq!(names("topics describe --under-replicated-partitions"), ["offline", "short"]);
     assert_eq!(names("topics describe --unavailable-partitions"), ["offline"]);
     assert_eq!(cluster.json("topics describe --topic offline")["topics"][0]["partitions"][0]["leader"], json!(null));
+    assert_eq!(names("topics --describe --exclude-internal --topic .*l.*"), ["offline", "well"]);
+    assert_eq!(cluster.json("topics --list --topic s.*"), json!({"topics": ["short"]}));
+    assert_fails(cluster.run("cluster elect", b""), &["down or out of sync in 1 partition: offline-0"]);
+    assert_fails(cluster.run("cluster elect --unclean --topic offline", b""), &["EligibleLeadersNotAvailable"]);
     assert_eq!(cluster.json("topics list"), json!({"topics": ["offline", "short", "well"]}));
 }
 

@@ -32,6 +32,7 @@ async fn without_a_majority_of_voters_nothing_changes_but_partitions_serve_and_d
         .unwrap();
     let refused = impatient.admin().create_topic(NewTopic::new("new")).await.unwrap_err();
     assert!(refused.may_have_landed(), "{refused}");
+    assert!(String::from_utf8_lossy(&cluster.run("topics describe", b"").stderr).contains("no controller is active"));
     cluster.write("whole", 0..10).await;
     assert_eq!(cluster.read("whole").await, numbers(0..10));
     let hurt = cluster.partition("hurt").await;

@@ -147,7 +147,7 @@ async fn b11_a_polite_stop_before_registering_does_not_make_a_crash_clean() {
     cluster.stop([1]).await;
     cluster.kill([2, 3]);
     cluster.nodes.start(NodeId(2)).unwrap();
-    eventually(async || holds(cluster.log(2), |log| log.contains("opened 1 logs"))).await;
+    eventually(async || holds(cluster.log(2), |log| log.contains("logs: 1"))).await;
     cluster.stop([2]).await;
     cluster.start([2, 3]).await;
     let partition = cluster.partition("t").await;

@@ -64,9 +64,10 @@ pub struct Setup {
     own_settings: Vec<(u32, String, String)>,
 }
 
-/// The session timeout is longer than the default, so that a busy test machine fences nobody.
+/// The session timeout is longer than the default and early eviction is off, so that a busy test machine evicts nobody.
 pub fn nodes(count: u32) -> Setup {
-    let settings = pairs(&[("broker.session.timeout.ms", "2500"), ("num.shards", "1")]);
+    let settings =
+        pairs(&[("broker.session.timeout.ms", "2500"), ("replica.stall.time.max.ms", "-1"), ("num.shards", "1")]);
     Setup { plan: Plan { nodes: Some(count), settings, ..Plan::default() }, own_settings: Vec::new() }
 }
 
@@ -193,7 +194,7 @@ impl Cluster {
     }
 
     pub async fn controller(&self) -> u32 {
-        self.admin.describe_cluster().await.unwrap().controller.unwrap().0
+        eventually(async || self.admin.active_controller().await.unwrap().ok_or("no controller")).await.0
     }
 
     pub fn kill<const N: usize>(&mut self, nodes: [u32; N]) {

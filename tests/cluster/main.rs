@@ -10,6 +10,7 @@ mod elections;
 mod harness;
 mod in_sync;
 mod namespaces;
+mod stalls;
 mod storage;
 mod topics;
 mod under_load;

@@ -37,7 +37,8 @@ fn drop_packets(matches: &[String]) {
 #[tokio::test]
 #[ignore = "needs tests/in-namespaces"]
 async fn nothing_is_lost_through_partitions_and_packet_loss() {
-    let cluster = nodes(3).set(("replica.lag.time.max.ms", "3000")).start().await;
+    let cluster =
+        nodes(3).set(("replica.stall.time.max.ms", "250")).set(("replica.lag.time.max.ms", "5000")).start().await;
     let workload = loaded(&cluster).await;
     let between =
         |from, to| format!("udp sport {{ {} }} udp dport {{ {} }}", ports_of(&cluster, from), ports_of(&cluster, to));

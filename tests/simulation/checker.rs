@@ -138,6 +138,12 @@ impl World {
             if node.disk.queued.iter().all(|operation| matches!(operation, Operation::Append(_))) {
                 assert!(self.holds(id, high_watermark), "node {id} would show other records than the committed ones");
             }
+            if let Ok(shown) = replica.readable(None, ledger.start, None) {
+                assert!(
+                    shown.end <= high_watermark && self.holds(id, shown.end),
+                    "node {id} shows a consumer too much"
+                );
+            }
             if let (Ok(latest), true) =
                 (replica.latest(None), replica.assignment().state.leader_epoch >= self.checker.committed_in)
             {

@@ -10,4 +10,5 @@ mod producers;
 mod quorum;
 mod random;
 mod scripts;
+mod stalls;
 mod world;

@@ -42,6 +42,8 @@ pub struct Node {
     stalled_disk: Option<Vec<NodeEvent>>,
     /// Only what `flush.messages=1` demands is synced.
     lazy_sync: bool,
+    /// How long each write takes, and when the last one queued will be done.
+    slow_writes: Option<(Duration, Instant)>,
 }
 
 pub struct Process {
@@ -175,6 +177,10 @@ impl World {
         self.node(id).lazy_sync = true;
     }
 
+    pub fn slow_disk(&mut self, id: NodeId, per_write: Duration) {
+        self.node(id).slow_writes = Some((per_write, self.now));
+    }
+
     pub fn unstall_disk(&mut self, id: NodeId) {
         let waiting = self.node(id).stalled_disk.take();
         waiting.into_iter().flatten().for_each(|event| self.later(id, Duration::ZERO, event));
@@ -232,7 +238,8 @@ impl World {
             }
             (NodeEvent::Read(order), Some(replica)) => {
                 let read = disk.read(&order.offsets, most).map_err(|damage| replica.on_damage(now, damage));
-                replica.on_read(&order, read.unwrap_or_default());
+                replica.on_read_begun(&order);
+                replica.on_read(now, &order, read.unwrap_or_default());
             }
             (NodeEvent::Scrub, Some(replica)) => {
                 if let Some(damage) = disk.damage().filter(|_| disk.queued.is_empty()) {
@@ -408,6 +415,12 @@ impl World {
 
     fn queue_on_disk(&mut self, id: NodeId, operation: Operation) {
         self.node(id).disk.queued.push_back(operation);
-        self.on_disk_later(id, NodeEvent::Write);
+        let now = self.now;
+        let Some((per_write, done)) = &mut self.node(id).slow_writes else {
+            return self.on_disk_later(id, NodeEvent::Write);
+        };
+        *done = now.max(*done) + *per_write;
+        let delay = *done - now;
+        self.later(id, delay, NodeEvent::Write);
     }
 }

@@ -55,7 +55,8 @@ impl Quorum {
 impl World {
     pub fn change_controller(&mut self) {
         let (number, mut draft) = (self.unique(), Draft::new(self.quorum.image().clone()));
-        let controller = Controller::take_over(&mut draft, self.now, CONTROLLER, self.quorum.settings.clone());
+        let controller =
+            Controller::take_over(&mut draft, self.now, CONTROLLER, self.quorum.settings.clone(), &Default::default());
         self.quorum.reigns.drain(..self.quorum.reigns.len().saturating_sub(1));
         self.quorum.reigns.push(Reign { number, controller, draft, writing: false, held: Vec::new() });
         self.after(Duration::ZERO, Event::Quorum(QuorumEvent::Tick(number)));
@@ -96,7 +97,9 @@ impl World {
                 }
             }
             Message::Heartbeat { epoch, leaving } => _ = controller.heartbeat(draft, self.now, from, epoch, leaving),
-            Message::Request(epoch, request) => controller.replica_request(draft, from, epoch, PARTITION, request),
+            Message::Request(epoch, request) => {
+                controller.replica_request(draft, self.now, from, epoch, PARTITION, request)
+            }
             other => panic!("{other:?} is not for the controller"),
         }
         self.commit(at);

@@ -29,6 +29,7 @@ fn run(seed: u64) -> World {
         ("min.insync.replicas", minimum.to_string()),
         ("flush.messages", one_of(&mut random, &["1", "1000000", "1000000"]).into()),
         ("replica.lag.time.max.ms", one_of(&mut random, &["150", "800", "30000"]).into()),
+        ("replica.stall.time.max.ms", one_of(&mut random, &["-1", "30", "250"]).into()),
         ("broker.session.timeout.ms", one_of(&mut random, &["300", "700", "5000"]).into()),
     ];
     let mut world = World::new(seed, nodes, &settings);

@@ -1,6 +1,7 @@
 //! Ways in which real replicated logs have lost data, each played step by step. The checker runs throughout.
 //!
-//! Unless a script says otherwise: replicas A, B and C, A leads, `min.insync.replicas=2`, `acks=all`.
+//! Unless a script says otherwise: replicas A, B and C, A leads, `min.insync.replicas=2`, `acks=all`, and no early
+//! eviction.
 
 use abreast::controller::Reason;
 use abreast::replication::ReplicaRequest;
@@ -14,13 +15,13 @@ use crate::node::NodeEvent;
 use crate::producers::Ticket;
 use crate::world::{CLIENT, CONTROLLER, World};
 
-const A: NodeId = NodeId(1);
-const B: NodeId = NodeId(2);
-const C: NodeId = NodeId(3);
+pub const A: NodeId = NodeId(1);
+pub const B: NodeId = NodeId(2);
+pub const C: NodeId = NodeId(3);
 const ORDERS: [[NodeId; 3]; 6] = [[A, B, C], [A, C, B], [B, A, C], [B, C, A], [C, A, B], [C, B, A]];
 
 fn with(settings: &[(&str, &str)]) -> World {
-    let all = [&[("min.insync.replicas", "2")], settings].concat();
+    let all = [&[("min.insync.replicas", "2"), ("replica.stall.time.max.ms", "-1")], settings].concat();
     World::new(0, 3, &all.iter().map(|&(name, value)| (name, value.to_owned())).collect::<Vec<_>>())
 }
 
@@ -447,7 +448,8 @@ fn b20_a_consumer_is_told_that_an_unclean_election_cut_beneath_it() {
     world.write_with(A, Acks::All, 20);
     [A, B].into_iter().for_each(|node| world.kill(node));
     world.start(C);
-    world.run(2000);
+    world.run_until(|world| world.state().leader.is_none());
+    world.run(500);
     world.checker.excused = true;
     world.administer(AdminChange::Elect { topic: None, partition: None, unclean: true });
     world.until_leader(C);

@@ -193,6 +193,11 @@ impl Admin {
         self.cluster.verify(name).await
     }
 
+    /// `None` if the node that answers can reach no active controller. Leaders and ISRs cannot change without one.
+    pub async fn active_controller(&self) -> Result<Option<NodeId>, Error> {
+        Ok(self.cluster.metadata(Some(Vec::new())).await?.controller)
+    }
+
     /// Describes the nodes and the cluster's settings.
     pub async fn describe_cluster(&self) -> Result<ClusterDescription, Error> {
         let metadata = self.cluster.metadata(Some(Vec::new())).await?;

@@ -91,6 +91,8 @@ impl ClientBuilder {
 }
 
 fn check_address(address: &str) -> Result<String, Error> {
+    // Kafka's tools take a listener's name in front, as in `PLAINTEXT://`.
+    let address = address.split_once("://").map_or(address, |(_, rest)| rest);
     match address.rsplit_once(':') {
         Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok_and(|port| port > 0) => {
             Ok(address.to_owned())

@@ -52,7 +52,7 @@ pub struct PartitionDescription {
 pub struct ClusterDescription {
     /// Its `cluster.id`.
     pub id: String,
-    /// The voter that last became the active controller.
+    /// The active controller. `None` if the node that answered can reach none, and so may be out of date.
     pub controller: Option<NodeId>,
     /// How many elections there have been that may have lost committed records.
     pub possible_losses: u64,

@@ -26,6 +26,7 @@ pub(crate) struct TopicView {
 
 pub(crate) type TopicWatch = watch::Receiver<Arc<TopicView>>;
 
+/// Where to send a partition's requests. For a consumer with a rack, that may be a follower.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Leader {
     pub partition: PartitionId,
@@ -63,10 +64,18 @@ impl TopicView {
     }
 
     pub fn leader(&self, index: u32) -> Result<Leader, Error> {
+        self.nearest(index, None)
+    }
+
+    /// The leader, unless it is outside `rack` and an in-sync follower is inside.
+    pub fn nearest(&self, index: u32, rack: Option<&str>) -> Result<Leader, Error> {
         self.check_partition(index)?;
         let topic = self.topic()?;
         let state = &topic.partitions[index as usize];
-        let replica = state.replicas.iter().find(|(node, _)| Some(*node) == state.leader);
+        let is_near =
+            |id| rack.is_some() && self.nodes.iter().any(|node| node.id == id && node.rack.as_deref() == rack);
+        let in_sync = state.replicas.iter().filter(|(node, _)| state.isr.contains(node));
+        let replica = in_sync.min_by_key(|&&(node, _)| (!is_near(node), Some(node) != state.leader));
         let offline = || {
             Error::refused(
                 ErrorCode::LeaderNotAvailable,
@@ -80,7 +89,11 @@ impl TopicView {
 
 /// Ends when the partition's leader is no longer `known`, and never if nobody is left to say.
 pub(crate) async fn leader_change(view: &mut TopicWatch, index: u32, known: Option<&Leader>) {
-    if view.wait_for(|view| view.leader(index).ok().as_ref() != known).await.is_err() {
+    nearest_change(view, index, None, known).await;
+}
+
+pub(crate) async fn nearest_change(view: &mut TopicWatch, index: u32, rack: Option<&str>, known: Option<&Leader>) {
+    if view.wait_for(|view| view.nearest(index, rack).ok().as_ref() != known).await.is_err() {
         std::future::pending().await
     }
 }

@@ -4,6 +4,9 @@ use bytes::{BufMut, BytesMut};
 
 use crate::{BatchHeader, Compression, HEADER_LEN, Header, LeaderEpoch, Offset, ProducerStamp, varint};
 
+/// A record's length, attributes, timestamp delta and offset delta, each at its widest.
+const WIDEST_FRAMING: usize = 5 + 1 + 10 + 5;
+
 /// Encodes records straight into the buffer that becomes the batch.
 pub struct BatchBuilder {
     buffer: BytesMut,
@@ -36,8 +39,13 @@ impl BatchBuilder {
 
     /// The most that pushing this record can add to [`size`](Self::size).
     pub fn room_for(key: Option<&[u8]>, value: Option<&[u8]>, headers: &[Header]) -> usize {
-        // The length, attributes, timestamp delta and offset delta, each at its widest.
-        5 + 1 + 10 + 5 + content_len(key, value, headers)
+        WIDEST_FRAMING + content_len(key, value, headers)
+    }
+
+    /// The length of a batch that holds nothing but a record for which [`room_for`](Self::room_for) gave `room`.
+    pub fn len_alone(room: usize) -> usize {
+        let len = 3 + room - WIDEST_FRAMING;
+        HEADER_LEN + varint::len(len as i64) + len
     }
 
     pub fn push(&mut self, timestamp: i64, key: Option<&[u8]>, value: Option<&[u8]>, headers: &[Header]) {

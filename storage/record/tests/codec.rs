@@ -29,6 +29,7 @@ fn encode(records: &[Record], codec: Compression) -> BytesMut {
         let most = builder.size() + BatchBuilder::room_for(key, value, &record.headers);
         builder.push(record.timestamp, key, value, &record.headers);
         assert!(builder.size() <= most);
+        assert!(builder.count() > 1 || builder.size() == BatchBuilder::len_alone(most - HEADER_LEN));
     }
     builder.finish(codec, None)
 }

@@ -14,10 +14,12 @@ use super::Position;
 use crate::cluster::{Backoff, Cluster, deadline_in};
 use crate::error::from_net;
 use crate::streams::Streams;
-use crate::topic::{Leader, TopicWatch, leader_change};
+use crate::topic::{Leader, TopicWatch, leader_change, nearest_change};
 use crate::{Error, ErrorCode, ErrorKind};
 
 const PARKED_MILLIS: u32 = 30_000;
+/// How long to read from the leader after a nearer replica has failed.
+const AVOID: std::time::Duration = std::time::Duration::from_secs(5);
 
 /// What a consumer's partitions share.
 pub(super) struct Source {
@@ -28,6 +30,7 @@ pub(super) struct Source {
     pub memory: Arc<Semaphore>,
     pub memory_bytes: usize,
     pub fetch_bytes: u32,
+    pub rack: Option<String>,
     pub arrivals: mpsc::UnboundedSender<Arrival>,
 }
 
@@ -95,6 +98,30 @@ impl Source {
         }
     }
 
+    /// One try at the replica in this consumer's rack. `None` if it failed, or is no longer the one to ask.
+    async fn ask_nearest(
+        &self,
+        partition: u32,
+        rack: &str,
+        request: impl Fn(&Leader) -> Fetch,
+    ) -> Option<(Fetched, Frame)> {
+        let mut view = self.view.clone();
+        let nearest = view
+            .borrow()
+            .nearest(partition, Some(rack))
+            .ok()
+            .filter(|nearest| nearest.partition.topic == self.topic)?;
+        let attempt = async {
+            let frame =
+                self.streams.get(&nearest.target).await.ok()?.send(Outgoing::of(&request(&nearest))).await.ok()?;
+            Some((frame.decode().ok()?, frame))
+        };
+        tokio::select! {
+            fetched = attempt => fetched,
+            () = nearest_change(&mut view, partition, Some(rack), Some(&nearest)) => None,
+        }
+    }
+
     pub async fn resolve(&self, partition: u32, position: Position) -> Result<Offset, Error> {
         let query = match position {
             Position::Offset(offset) => return Ok(offset),
@@ -114,7 +141,7 @@ impl Source {
     /// Fetches from `offset` until `end`, or for ever.
     pub async fn fetch(self: Arc<Self>, partition: u32, generation: u64, mut offset: Offset, end: Option<Offset>) {
         let announce = |news| drop(self.arrivals.send(Arrival { partition, generation, news }));
-        let mut last_epoch = None;
+        let (mut last_epoch, mut avoid_until) = (None, Instant::now());
         let outcome = loop {
             if end == Some(offset) || (last_epoch.is_some() && end.is_some_and(|end| offset > end)) {
                 break Ok(());
@@ -129,7 +156,18 @@ impl Source {
                 max_bytes: self.fetch_bytes,
                 max_wait: if beyond { 0 } else { PARKED_MILLIS },
             };
-            let fetched = self.ask(&self.streams, partition, request).await;
+            // Only the leader can say that an offset is wrong, so the first fetch goes there.
+            let rack = self.rack.as_deref().filter(|_| last_epoch.is_some() && Instant::now() >= avoid_until);
+            let fetched = match rack {
+                None => self.ask(&self.streams, partition, request).await,
+                Some(rack) => match self.ask_nearest(partition, rack, request).await {
+                    Some(fetched) => Ok(fetched),
+                    None => {
+                        avoid_until = Instant::now() + AVOID;
+                        continue;
+                    }
+                },
+            };
             let news = match fetched.and_then(|(_, frame): (Fetched, Frame)| reach(frame.payload.freeze())) {
                 Ok(_) if beyond => break Ok(()),
                 Ok(None) => continue,

@@ -60,6 +60,7 @@ pub struct ConsumerBuilder {
     partitions: Option<Vec<u32>>,
     start: Position,
     until_end: bool,
+    rack: Option<String>,
     fetch_bytes: u32,
     memory_bytes: usize,
 }
@@ -72,6 +73,7 @@ impl ConsumerBuilder {
             partitions: None,
             start: Position::End,
             until_end: false,
+            rack: None,
             fetch_bytes: 1 << 20,
             memory_bytes: 32 << 20,
         }
@@ -92,6 +94,11 @@ impl ConsumerBuilder {
         ConsumerBuilder { until_end: true, ..self }
     }
 
+    /// Reads from an in-sync replica whose `broker.rack` is this, where there is one, and otherwise from the leader.
+    pub fn rack(self, rack: impl Into<String>) -> Self {
+        ConsumerBuilder { rack: Some(rack.into()), ..self }
+    }
+
     /// How much one request asks of a partition. The default is 1 MiB, and a node sends at most 4 MiB.
     pub fn fetch_bytes(self, bytes: usize) -> Self {
         ConsumerBuilder { fetch_bytes: bytes.try_into().unwrap_or(u32::MAX), ..self }
@@ -104,7 +111,7 @@ impl ConsumerBuilder {
 
     /// Finds the starting offsets and begins to fetch. Any record committed after this returns will be seen.
     pub async fn build(self) -> Result<Consumer, Error> {
-        let ConsumerBuilder { cluster, topic, partitions, start, until_end, fetch_bytes, memory_bytes } = self;
+        let ConsumerBuilder { cluster, topic, partitions, start, until_end, rack, fetch_bytes, memory_bytes } = self;
         let view = cluster.watch(&topic).await?;
         let current = view.borrow().clone();
         let (topic, count) = (current.topic()?.id, current.topic()?.partitions.len() as u32);
@@ -114,7 +121,8 @@ impl ConsumerBuilder {
 
         let (memory, (arrivals, queue)) = (Arc::new(Semaphore::new(memory_bytes)), mpsc::unbounded_channel());
         let streams = Streams::new(cluster.connections.clone(), Some(memory.clone()));
-        let source = Arc::new(Source { cluster, streams, view, topic, memory, memory_bytes, fetch_bytes, arrivals });
+        let source =
+            Arc::new(Source { cluster, streams, view, topic, memory, memory_bytes, fetch_bytes, rack, arrivals });
         let bounds = partitions.into_iter().map(|partition| {
             let source = source.clone();
             async move {

@@ -273,9 +273,12 @@ impl Topic {
         let view = self.view.borrow();
         let topic = view.topic()?;
         let limit = topic.max_batch_bytes as usize;
-        // `len` allows for the widest framing, so a record within that margin is left for the leader to judge.
-        if len > limit && settings.compression == Compression::None {
-            let message = format!("the record takes {len} bytes, and max.message.bytes of {:?} is {limit}", view.name);
+        let alone = BatchBuilder::len_alone(len);
+        if alone > limit && settings.compression == Compression::None {
+            let message = format!(
+                "with its framing the record takes {alone} bytes, and max.message.bytes of {:?} is {limit}",
+                view.name
+            );
             return Err(Error::refused(ErrorCode::MessageTooLarge, message));
         }
         let batch_bytes = settings.batch_bytes.min(limit.saturating_sub(HEADER_LEN));

@@ -1,0 +1,85 @@
+//! What a consumer may be told: only what is committed, and nothing that rests on a stale high watermark.
+
+use std::ops::Range;
+
+use abreast_net::{ErrorCode, Refusal};
+use abreast_record::{LeaderEpoch, Offset};
+use abreast_storage::Ledger;
+
+use super::leader::Leading;
+use super::{Replica, Role};
+
+impl<W> Replica<W> {
+    fn check_epoch(&self, believed: Option<LeaderEpoch>) -> Result<(), Refusal> {
+        let current = self.local.state().leader_epoch;
+        let code = match believed.unwrap_or(current).cmp(&current) {
+            std::cmp::Ordering::Less => ErrorCode::FencedLeaderEpoch,
+            std::cmp::Ordering::Greater => ErrorCode::UnknownLeaderEpoch,
+            std::cmp::Ordering::Equal => return Ok(()),
+        };
+        Err(Refusal::new(code, format!("node {} knows leader epoch {current}", self.local.me)))
+    }
+
+    /// Checks that this replica leads, in the epoch that the caller believes in if it names one.
+    fn leading(&self, believed: Option<LeaderEpoch>) -> Result<&Leading<W>, Refusal> {
+        self.check_epoch(believed)?;
+        if let Role::Leader(leading) = &self.role { Ok(leading) } else { Err(self.not_leader()) }
+    }
+
+    pub(super) fn not_leader(&self) -> Refusal {
+        Refusal::new(ErrorCode::NotLeaderOrFollower, format!("node {} does not lead this partition", self.local.me))
+    }
+
+    /// The offsets that a consumer at `offset` may be shown now. The range is empty if it has to wait.
+    ///
+    /// An in-sync follower serves up to its own high watermark. It leaves it to the leader to say that an offset is
+    /// wrong, since its own log may be behind at either end.
+    pub fn readable(
+        &self,
+        believed: Option<LeaderEpoch>,
+        offset: Offset,
+        last_epoch: Option<LeaderEpoch>,
+    ) -> Result<Range<Offset>, Refusal> {
+        self.check_epoch(believed)?;
+        let local = &self.local;
+        let committed = offset..local.high_watermark.max(offset);
+        match &self.role {
+            Role::Leader(_) => self.check_position(offset, last_epoch).map(|()| committed),
+            Role::Follower(following) if following.is_reconciled() && local.state().isr.contains(&local.me) => {
+                let is_placed = committed.is_empty() || self.check_position(offset, last_epoch).is_ok();
+                if is_placed { Ok(committed) } else { Err(self.not_leader()) }
+            }
+            _ => Err(self.not_leader()),
+        }
+    }
+
+    fn check_position(&self, offset: Offset, last_epoch: Option<LeaderEpoch>) -> Result<(), Refusal> {
+        let Ledger { start, end, epochs, .. } = &self.local.ledger;
+        if last_epoch > Some(self.local.state().leader_epoch) {
+            return Err(Refusal::new(ErrorCode::UnknownLeaderEpoch, "the consumer has read from a later leader"));
+        }
+        let known_end = last_epoch.and_then(|epoch| epochs.end_of(epoch, *end)).map(|found| found.end);
+        if let Some(cut) = known_end.filter(|&cut| cut < offset) {
+            let message = format!("the log was cut back to offset {cut} after records up to {offset} were read");
+            return Err(Refusal::new(ErrorCode::LogTruncated, message));
+        }
+        if !(*start..=*end).contains(&offset) {
+            let message = format!("offset {offset} is outside the log, which runs from {start} to {end}");
+            return Err(Refusal::new(ErrorCode::OffsetOutOfRange, message));
+        }
+        Ok(())
+    }
+
+    pub fn earliest(&self, believed: Option<LeaderEpoch>) -> Result<Offset, Refusal> {
+        self.leading(believed).map(|_| self.local.ledger.start)
+    }
+
+    /// The high watermark, once it is sure not to be below one that an earlier leader gave out.
+    pub fn latest(&self, believed: Option<LeaderEpoch>) -> Result<Offset, Refusal> {
+        if self.local.high_watermark >= self.leading(believed)?.epoch_start {
+            return Ok(self.local.high_watermark);
+        }
+        let message = "the new leader has not yet heard from enough in-sync replicas to know the end of the log";
+        Err(Refusal::new(ErrorCode::OffsetNotAvailable, message))
+    }
+}

@@ -1,0 +1,188 @@
+//! Early eviction and hand-over. Time is virtual, so the waits can be asserted.
+
+use std::time::Duration;
+
+use abreast::controller::Reason;
+use abreast_net::api::{Acks, AdminChange};
+use abreast_record::NodeId;
+
+use crate::scripts::{A, B, C};
+use crate::world::{CONTROLLER, World};
+
+/// Sessions are long, so that no fencing can pass for an eviction.
+fn with(nodes: u32, settings: &[(&str, &str)]) -> World {
+    let all = [&[("min.insync.replicas", "2"), ("broker.session.timeout.ms", "600000")], settings].concat();
+    World::new(0, nodes, &all.iter().map(|&(name, value)| (name, value.to_owned())).collect::<Vec<_>>())
+}
+
+impl World {
+    /// In milliseconds.
+    fn time_until(&mut self, condition: impl Fn(&World) -> bool) -> u128 {
+        let began = self.now;
+        self.run_until(condition);
+        (self.now - began).as_millis()
+    }
+
+    fn time_to_ack(&mut self) -> u128 {
+        let ticket = self.prepare(Acks::All, 1, None);
+        self.submit(self.state().leader.unwrap(), ticket);
+        let waited = self.time_until(|world| world.outcome(ticket).is_some());
+        assert!(matches!(self.outcome(ticket), Some(Ok(_))));
+        waited
+    }
+
+    fn count(&self, reason: Reason) -> usize {
+        self.quorum.image().events.iter().filter(|event| event.reason == reason).count()
+    }
+}
+
+#[test]
+fn a_frozen_follower_costs_one_short_stall_and_returns_after_a_penalty_that_doubles() {
+    let mut world = with(3, &[]);
+    for penalty in [2000, 4000, 8000] {
+        world.pause(C);
+        assert!((250..350).contains(&world.time_to_ack()));
+        assert!(world.time_to_ack() < 10);
+        world.run(1000);
+        world.resume(C);
+        assert!((penalty..penalty + 100).contains(&world.time_until(World::is_level)));
+    }
+    assert_eq!(world.count(Reason::Stalled), 3);
+}
+
+#[test]
+fn with_early_eviction_off_only_the_lag_limit_evicts() {
+    let mut world = with(3, &[("replica.stall.time.max.ms", "-1")]);
+    world.network.slow.insert(C, Duration::from_secs(1));
+    assert!((0..40).all(|_| world.time_to_ack() >= 1000));
+    world.pause(C);
+    assert!((29_000..31_200).contains(&world.time_to_ack()));
+    assert_eq!((world.count(Reason::Stalled), world.count(Reason::Lagged)), (0, 1));
+}
+
+#[test]
+fn a_follower_that_is_a_steady_second_late_is_evicted_and_stays_out() {
+    let mut world = with(3, &[]);
+    world.network.slow.insert(C, Duration::from_secs(1));
+    world.time_to_ack();
+    assert!((0..3000).all(|_| world.time_to_ack() < 10));
+    assert_eq!((&world.state().isr[..], world.count(Reason::Stalled)), (&[A, B][..], 1));
+}
+
+#[test]
+fn early_eviction_never_goes_below_two_replicas_or_the_minimum() {
+    for (nodes, minimum, left) in [(2, "1", 2), (3, "1", 2), (3, "3", 3), (5, "3", 3)] {
+        let mut world = with(nodes, &[("min.insync.replicas", minimum)]);
+        world.add_producer();
+        for follower in (2..=nodes).rev() {
+            world.pause(NodeId(follower));
+            world.run(1000);
+        }
+        assert_eq!(world.state().isr.len(), left, "{nodes} nodes, minimum {minimum}");
+    }
+}
+
+#[test]
+fn the_controller_keeps_the_floor_when_the_leader_is_out_of_date() {
+    let mut world = with(3, &[]);
+    world.cut(A, CONTROLLER);
+    world.pause(C);
+    world.add_producer();
+    world.run(1000);
+    world.administer(AdminChange::AlterCluster {
+        settings: vec![("replica.stall.time.max.ms".into(), Some("-1".into()))],
+    });
+    world.run(10);
+    world.heal();
+    world.run(1000);
+    assert_eq!(world.state().isr, [A, B, C]);
+}
+
+#[test]
+fn when_all_followers_are_slow_nobody_is_evicted() {
+    let mut world = with(3, &[]);
+    world.network.slow.extend([(B, Duration::from_millis(500)), (C, Duration::from_millis(900))]);
+    world.add_producer();
+    world.run(20_000);
+    assert_eq!(world.count(Reason::Stalled), 0);
+}
+
+#[test]
+fn a_benched_follower_returns_at_once_when_it_is_needed() {
+    for is_killed in [false, true] {
+        let mut world = with(3, &[]);
+        world.pause(C);
+        world.time_to_ack();
+        world.resume(C);
+        world.run(50);
+        if is_killed {
+            world.stop(B);
+            world.run_until(|world| !world.state().isr.contains(&B));
+            assert!(world.time_until(|world| world.state().isr == [A, C]) < 20);
+        } else {
+            world.pause(B);
+            assert!(world.time_to_ack() < 700);
+            assert_eq!(world.state().isr, [A, C]);
+        }
+    }
+}
+
+#[test]
+fn a_leader_that_was_itself_paused_blames_nobody() {
+    let mut world = with(3, &[]);
+    world.network.slow.insert(C, Duration::from_millis(100));
+    world.add_producer();
+    for _ in 0..10 {
+        world.run(333);
+        world.pause(A);
+        world.run(5000);
+        world.resume(A);
+    }
+    assert_eq!((world.count(Reason::Stalled), world.state().leader), (0, Some(A)));
+}
+
+#[test]
+fn b14_a_leader_whose_disk_hangs_evicts_nobody_and_hands_over() {
+    let mut world = with(3, &[]);
+    world.stall_disk(A);
+    world.add_producer();
+    assert!(world.time_until(|world| world.state().leader != Some(A)) < 3100);
+    assert_eq!(world.state().isr, [A, B, C]);
+    assert!(world.time_until(|world| world.checker.end().0 > 0) < 500);
+}
+
+#[test]
+fn a_leader_that_no_follower_can_reach_hands_over() {
+    let mut world = with(3, &[]);
+    [B, C].into_iter().for_each(|follower| world.cut(follower, A));
+    assert!(world.time_until(|world| world.state().leader != Some(A)) < 3500);
+    assert_eq!(world.count(Reason::HandedOver), 1);
+    assert!(world.time_to_ack() < 400);
+}
+
+#[test]
+fn producers_are_paced_for_a_follower_that_keeps_losing_ground() {
+    let mut world = with(3, &[]);
+    world.pause(C);
+    world.time_to_ack();
+    world.resume(C);
+    // Its disk takes one batch in every 50 ms.
+    world.slow_disk(C, Duration::from_millis(50));
+    let mut acks_in = |seconds: u64| {
+        let until = world.now + Duration::from_secs(seconds);
+        std::iter::from_fn(|| (world.now < until).then(|| world.time_to_ack())).count() as u64 / seconds
+    };
+    let (at_first, _, in_the_end) = (acks_in(8), acks_in(15), acks_in(20));
+    assert!(at_first > 100 && in_the_end <= 25, "{at_first} acks a second, and then {in_the_end}");
+    assert_eq!(world.count(Reason::LosingGround), 1);
+}
+
+#[test]
+fn when_most_nodes_fall_silent_together_the_controller_first_suspects_itself() {
+    let mut world = with(3, &[("broker.session.timeout.ms", "700")]);
+    [A, B, C].into_iter().for_each(|node| world.cut(node, CONTROLLER));
+    world.run(2000);
+    assert_eq!(world.count(Reason::Fenced), 0);
+    world.run(1000);
+    assert_eq!(world.state().leader, None);
+}

@@ -79,3 +79,9 @@ fn every_default_is_in_range() {
         }
     }
 }
+
+#[test]
+fn the_sample_file_loads() {
+    let sample = load(&tempfile::tempdir().unwrap(), include_str!("../node.sample.toml")).unwrap();
+    assert_eq!(sample.node.voters.len(), 3);
+}

@@ -102,8 +102,11 @@ pub fn recovery(input: &[u8]) {
         log.close().await.expect("the disk is sound");
 
         let files = [".log", ".index", "checkpoint", "summary"].map(|ending| disk.files(ending)).concat();
+        let mut touched = Vec::new();
         for &[file, action, high, low, byte] in input.as_chunks().0 {
-            disk.tamper(&files[usize::from(file) % files.len()], |bytes| {
+            let path = &files[usize::from(file) % files.len()];
+            touched.push(path);
+            disk.tamper(path, |bytes| {
                 let at = usize::from(u16::from_be_bytes([high, low])) % (bytes.len() + 1);
                 match (action % 8, bytes.get_mut(at)) {
                     (0, _) => bytes.truncate(at),
@@ -113,8 +116,14 @@ pub fn recovery(input: &[u8]) {
                 }
             });
         }
-        let Some((log, recovered)) = open(&disk).await else { return };
+        let (log, recovered) = open(&disk).await.expect("damage is reported, and is no reason not to open");
+        let knows_its_end =
+            ["checkpoint", "summary"].iter().any(|name| !touched.iter().any(|path| path.ends_with(name)));
         assert!(recovered.ledger.end <= Offset(RECORDS));
+        assert!(
+            recovered.ledger.end == Offset(RECORDS) || recovered.damage.is_some() || !knows_its_end,
+            "synced records were cut in silence"
+        );
         for offset in recovered.ledger.start.0..recovered.ledger.end.0 {
             for batch in log.read(Offset(offset)..recovered.ledger.end, 1).await.unwrap_or_default() {
                 let expected = sample(offset);

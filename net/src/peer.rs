@@ -38,7 +38,8 @@ pub enum LeaderSays {
     Records { from: Offset, high_watermark: Offset, log_start: Offset },
     /// In the leader's log, `epoch` is the last one not above the follower's, and it ends at `end`.
     Diverged { epoch: LeaderEpoch, end: Offset },
-    /// Nothing that the follower holds is of use. It should begin again at the leader's start.
+    /// Nothing that the follower holds is of use. It should begin again at the leader's start. The batches are
+    /// empty ones that stand for each producer's last before there.
     Restart { log_start: Offset },
     /// The node is not the leader of this epoch, or does not know it yet.
     NotNow,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use abreast_record::NodeId;
+use aws_lc_rs::hmac;
 use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt};
 
 use crate::NetError;
@@ -59,8 +60,11 @@ pub fn bind(address: SocketAddr) -> io::Result<std::net::UdpSocket> {
     Ok(socket.into())
 }
 
-fn endpoint(socket: std::net::UdpSocket, server: Option<quinn::ServerConfig>) -> io::Result<Endpoint> {
-    let mut config = EndpointConfig::default();
+fn endpoint(
+    socket: std::net::UdpSocket,
+    mut config: EndpointConfig,
+    server: Option<quinn::ServerConfig>,
+) -> io::Result<Endpoint> {
     config.max_udp_payload_size(LOOPBACK_PACKET).map_err(io::Error::other)?;
     Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))
 }
@@ -77,7 +81,14 @@ impl Listener {
         config.max_incoming(1024).incoming_buffer_size(64 << 10);
         let for_loopback = Arc::new(config.transport_config(transport(true)).clone());
         config.transport_config(transport(false));
-        Ok(Listener { endpoint: endpoint(socket, Some(config))?, for_loopback, max_connections })
+        // With a key that outlives the process, a restarted node can reset its predecessor's connections, whose other
+        // ends would otherwise wait out the idle timeout.
+        let key = hmac::sign(&credentials.secret, format!("stateless reset {}", socket.local_addr()?).as_bytes());
+        let mut resetting = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, key.as_ref())));
+        resetting
+            .cid_generator(|| Box::new(quinn_proto::RandomConnectionIdGenerator::new(8)))
+            .min_reset_interval(Duration::ZERO);
+        Ok(Listener { endpoint: endpoint(socket, resetting, Some(config))?, for_loopback, max_connections })
     }
 
     /// The next connection, with its handshake still to finish. `None` once the endpoint is closed.
@@ -136,7 +147,7 @@ impl Dialer {
             )));
         }
         let made = self.endpoints[usize::from(remote.is_ipv6())]
-            .get_or_try_init(async || endpoint(bind(any_port_towards(remote))?, None));
+            .get_or_try_init(async || endpoint(bind(any_port_towards(remote))?, EndpointConfig::default(), None));
         let endpoint = made.await.map_err(NetError::lost)?;
         let mut config = quinn::ClientConfig::new(self.trust.config.clone());
         config.transport_config(transport(is_loopback(remote)));

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use ::aws_lc_rs::hmac;
 use abreast_record::NodeId;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -115,6 +116,8 @@ fn client_builder() -> Result<rustls::ConfigBuilder<ClientConfig, rustls::WantsV
 #[derive(Clone)]
 pub struct Credentials {
     pub(crate) server: Arc<QuicServerConfig>,
+    /// The same for every process of this node, and known to no other.
+    pub(crate) secret: hmac::Key,
     pub trust: Trust,
 }
 
@@ -122,6 +125,7 @@ impl Credentials {
     pub fn from_pem(node: NodeId, authority: &[u8], certificate: &[u8], key: &[u8]) -> Result<Credentials, TlsError> {
         let (roots, chain) = (roots(authority)?, certificates(certificate, "node certificate")?);
         let key = PrivateKeyDer::from_pem_slice(key).map_err(unusable("node key"))?;
+        let secret = hmac::Key::new(hmac::HMAC_SHA256, key.secret_der());
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider()).allow_unauthenticated();
         let verifier = verifier.build().map_err(unusable("CA certificate"))?;
         verifier.verify_client_cert(&chain[0], &chain[1..], UnixTime::now()).map_err(unusable("node certificate"))?;
@@ -134,6 +138,7 @@ impl Credentials {
         server.alpn_protocols = vec![ALPN.to_vec()];
         let client = client_builder()?.with_root_certificates(roots).with_client_auth_cert(chain, key);
         Ok(Credentials {
+            secret,
             server: Arc::new(server.try_into().map_err(unusable("TLS library"))?),
             trust: Trust::new(client.map_err(unusable("node key"))?, true)?,
         })

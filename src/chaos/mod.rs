@@ -63,6 +63,7 @@ pub async fn run(cluster: &mut LocalCluster, options: &Options, tell: impl Fn(St
         ensure!(began.elapsed() < options.duration + 5 * PATIENCE, "a {fault} never took effect");
         tokio::time::sleep(Duration::from_millis(random.u64(100..1200))).await;
         let (at, done) = (began.elapsed(), fault.inflict(cluster, &mut random).await?);
+        let hurt_until = Instant::now();
         let healing = async {
             heal(cluster, &client).await?;
             workload.progress().await
@@ -71,7 +72,12 @@ pub async fn run(cluster: &mut LocalCluster, options: &Options, tell: impl Fn(St
             .await
             .unwrap_or_else(|_| Err(anyhow::anyhow!("it took over {PATIENCE:?}")));
         healed.with_context(|| format!("the cluster did not recover after {}", done.words))?;
-        tell(format!("{:6.1} s  {}; {} records acked", at.as_secs_f64(), done.words, workload.acked()));
+        let (time, recovery) = (at.as_secs_f64(), hurt_until.elapsed().as_secs_f64());
+        tell(format!(
+            "{time:6.1} s  {}; whole again {recovery:.1} s after the restart, {} records acked",
+            done.words,
+            workload.acked()
+        ));
         // Under flush.messages=1 there is seldom anything to discard.
         *fired.entry(fault).or_default() +=
             u32::from(fault != Fault::PowerCut || done.discarded_bytes > 0 || options.sync);

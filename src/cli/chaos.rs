@@ -56,7 +56,10 @@ impl Chaos {
         let mut cluster = LocalCluster::new(Layout::open(directory, &plan)?, &std::env::current_exe()?);
         let seed = self.seed.unwrap_or_else(|| fastrand::u32(..).into());
         let options = Options { duration: Duration::from_secs(self.duration.into()), seed, sync: self.sync };
-        note(format_args!("{} nodes, replication factor 3, min.insync.replicas=2, seed {seed}", self.nodes));
+        note(format_args!(
+            "{} nodes, replication factor 3, min.insync.replicas=2, seed {seed}\nThe run lasts until every kind of fault has fired.",
+            self.nodes
+        ));
         let outcome = tokio::select! {
             outcome = chaos::run(&mut cluster, &options, note) => outcome,
             () = interrupted => Err(anyhow::anyhow!("interrupted")),
@@ -80,8 +83,9 @@ fn report(Outcome { faults, discarded_bytes, findings }: &Outcome, seed: u64, js
     }
     output::table(["Fault", "Times"], faults.iter().map(|(fault, count)| [fault.to_string(), count.to_string()]))?;
     let Findings { acked, lost, duplicated, reordered, vanished, skipped, errors } = findings;
+    let verdict = if findings.is_clean() { "Passed" } else { "FAILED" };
     errors.iter().take(5).for_each(note);
     output::line(format_args!(
-        "{acked} records acked: {lost} lost, {duplicated} duplicated, {reordered} reordered, {vanished} vanished, {skipped} skipped"
+        "{verdict}. {acked} records acked: {lost} lost, {duplicated} duplicated, {reordered} reordered, {vanished} vanished, {skipped} skipped"
     ))
 }

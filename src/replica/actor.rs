@@ -187,7 +187,9 @@ impl Handler<Input> for ReplicaActor {
             Input::Checksum(request, reply) => drop(spawn_local(consumers::checksum(self.log.clone(), request, reply))),
             Input::Describe(reply) => drop(reply.send(self.describe())),
             Input::FromFollower { peer, cursor, says } => self.rules.on_follower(now, peer, cursor, says),
-            Input::FromLeader { cursor, says, batches } if is_full && !batches.is_empty() => {
+            Input::FromLeader { cursor, says: says @ LeaderSays::Records { .. }, batches }
+                if is_full && !batches.is_empty() =>
+            {
                 self.rules.on_leader_without_room(now, cursor, says);
             }
             Input::FromLeader { cursor, says, batches } => self.rules.on_leader(now, cursor, says, batches),
@@ -273,7 +275,7 @@ impl ReplicaActor {
         match effect {
             Effect::Append(batch) => self.log.append(batch),
             Effect::Truncate(end) => self.log.truncate(end),
-            Effect::Reset(start) => self.log.reset(start),
+            Effect::Reset(start, producers) => self.log.reset(start, producers),
             Effect::AdvanceStart(start) => self.log.advance_start(start),
             Effect::Sync => self.log.sync(),
             Effect::Read(order) => self.read(order, context),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use abreast_net::peer::{Ack, Cursor, FollowerSays, LeaderSays};
 use abreast_record::{NodeId, Offset};
-use abreast_storage::Batch;
+use abreast_storage::{Batch, Producers};
 
 use super::{Effect, Lane, Local, Replica, Role, Route};
 
@@ -150,7 +150,10 @@ impl Following {
     fn on_leader<W>(&mut self, local: &mut Local<W>, now: Instant, says: LeaderSays, batches: Vec<Batch>) {
         match says {
             LeaderSays::NotNow => self.retry_later(now),
-            LeaderSays::Restart { log_start } => self.reset(local, log_start),
+            LeaderSays::Restart { log_start } => {
+                local.reset(log_start, Producers::from_markers(&batches));
+                (self.phase, self.just_reset) = (Phase::Cutting, true);
+            }
             LeaderSays::Diverged { epoch, end } => {
                 let own_end =
                     local.ledger.epochs.end_of(epoch, local.ledger.end).map_or(local.ledger.start, |own| own.end);
@@ -176,11 +179,6 @@ impl Following {
         }
     }
 
-    fn reset<W>(&mut self, local: &mut Local<W>, start: Offset) {
-        local.reset(start);
-        (self.phase, self.just_reset) = (Phase::Cutting, true);
-    }
-
     /// Appends a batch if it can follow the log. If not, the cursor is given up.
     fn accept<W>(&mut self, local: &mut Local<W>, now: Instant, batch: Batch) -> bool {
         let (header, ledger) = (&batch.header, &local.ledger);
@@ -198,7 +196,10 @@ impl Following {
                 return true;
             }
             // The log's start falls inside this batch. Only a log with no files at all can begin with it.
-            _ if plausible && ledger.start == ledger.end => self.reset(local, local.ledger.start),
+            _ if plausible && ledger.start == ledger.end => {
+                local.clear();
+                (self.phase, self.just_reset) = (Phase::Cutting, true);
+            }
             _ => self.retry_later(now),
         }
         false

@@ -213,7 +213,12 @@ impl<W> Leading<W> {
 }
 
 fn reply<W>(local: &mut Local<W>, peer: Peer, cursor: Cursor, says: LeaderSays) {
-    local.effects.push(Effect::ToFollower { peer, cursor, says, batches: Vec::new() });
+    // A follower that starts afresh will never see the deleted batches, and may one day be sent their retries.
+    let batches = match says {
+        LeaderSays::Restart { log_start } => local.ledger.producers.before(log_start).to_markers(),
+        _ => Vec::new(),
+    };
+    local.effects.push(Effect::ToFollower { peer, cursor, says, batches });
 }
 
 /// What a follower must do before its log is a prefix of this one. `None` if it already is.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use abreast_net::Refusal;
 use abreast_net::peer::{Cursor, FollowerSays, LeaderSays};
 use abreast_record::{LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionEpoch};
-use abreast_storage::Batch;
+use abreast_storage::{Batch, Producers};
 use serde::{Deserialize, Serialize};
 
 /// To be carried out in order.
@@ -14,7 +14,7 @@ pub enum Effect<W> {
     Append(Batch),
     /// Like `Reset`, this is numbered by its place among the cuts, and reported back in the disk's progress.
     Truncate(Offset),
-    Reset(Offset),
+    Reset(Offset, Producers),
     AdvanceStart(Offset),
     Sync,
     /// Answered by `Replica::on_read`.

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use abreast_config::{ClusterSettings, TopicSettings};
 use abreast_record::{NodeId, Offset};
-use abreast_storage::{Ledger, Progress, Recovered};
+use abreast_storage::{Ledger, Producers, Progress, Recovered};
 pub use messages::{
     Departure, Effect, Lane, LinkId, LogReport, Peer, Proposal, ReadOrder, ReplicaRequest, Route, Unfit,
 };
@@ -62,7 +62,7 @@ pub struct Assignment {
 enum Role<W> {
     /// There is no leader, or this replica cannot take its part yet.
     Idle,
-    Leader(Leading<W>),
+    Leader(Box<Leading<W>>),
     Follower(Following),
 }
 
@@ -100,10 +100,15 @@ impl<W> Local<W> {
         self.effects.push(Effect::Truncate(end));
     }
 
-    fn reset(&mut self, start: Offset) {
-        (self.ledger, self.high_watermark) = (Ledger::empty_at(start), start);
+    fn reset(&mut self, start: Offset, producers: Producers) {
+        (self.ledger, self.high_watermark) = (Ledger::resuming_at(start, producers.clone()), start);
         self.cuts_asked += 1;
-        self.effects.push(Effect::Reset(start));
+        self.effects.push(Effect::Reset(start, producers));
+    }
+
+    /// Empties the log at its own start.
+    fn clear(&mut self) {
+        self.reset(self.ledger.start, self.ledger.producers.before(self.ledger.start));
     }
 
     fn advance_start(&mut self, start: Offset) {
@@ -231,7 +236,7 @@ impl<W> Replica<W> {
                 }
                 match leader {
                     Some(leader) if leader != local.me => Role::Follower(Following::begin(local, leader)),
-                    Some(_) if !local.is_cutting() => Role::Leader(Leading::begin(local, now)),
+                    Some(_) if !local.is_cutting() => Role::Leader(Box::new(Leading::begin(local, now))),
                     _ => Role::Idle,
                 }
             }

@@ -69,7 +69,7 @@ impl Standing {
             if offset > local.ledger.start {
                 local.truncate(offset)
             } else {
-                local.reset(local.ledger.start)
+                local.clear()
             }
             (self.damage, self.broken) = (None, false);
         } else if !self.broken && offset < local.ledger.start {
@@ -89,9 +89,13 @@ impl Standing {
             None if known_damaged => Some(ReplicaRequest::Repaired { partition_epoch: state.partition_epoch }),
             _ if state.leader.is_some() => None,
             _ => {
-                // Only what lies before any damage can be offered.
-                let end =
-                    self.damage.as_ref().map_or(ledger.end, |damage| damage.offset.clamp(ledger.start, ledger.end));
+                // Only what is on disk, and before any damage, can be offered.
+                let end = self
+                    .damage
+                    .as_ref()
+                    .map_or(ledger.end, |damage| damage.offset)
+                    .min(local.held())
+                    .clamp(ledger.start, ledger.end);
                 let entries = ledger.epochs.entries();
                 let used = &entries[..entries.partition_point(|&(_, first)| first < end)];
                 let epochs = used[used.len().saturating_sub(REPORTED_EPOCHS)..].to_vec();

@@ -138,3 +138,12 @@ async fn a_client_checks_the_node_against_the_authority_that_it_is_given() {
     let stranger = abreast_net::issue::Authority::generate(abreast_record::ClusterId(1)).unwrap().certificate;
     assert_eq!(connect(stranger.into()).await.unwrap_err().kind(), ErrorKind::Untrusted);
 }
+
+#[tokio::test]
+async fn a_restarted_node_resets_its_predecessors_connections() {
+    let mut cluster = nodes(1).start().await;
+    let mut stream = cluster.raw(1).await;
+    cluster.kill([1]);
+    cluster.start([1]).await;
+    assert_eq!(stream.frames.next().await.unwrap_err().to_string(), "the connection was lost: reset by peer");
+}

@@ -165,6 +165,7 @@ async fn each_benchmark_counts_its_records_and_removes_its_topic() {
     for mode in ["produce", "produce --rate 5000", "consume", "e2e --rate 5000"] {
         let report = cluster.json(&format!("bench {mode} --records 2000 --record-size 100 --partitions 3"));
         assert_eq!([&report["records"], &report["bytes"], &report["partitions"]], [2000, 200_000, 3]);
+        assert_eq!(report["io_uring"], tokio_uring::uring_builder().build(2).is_ok());
         assert_eq!(report["latency_ms"]["p99"].is_number(), mode != "consume");
     }
     assert!(cluster.admin.list_topics().await.unwrap().is_empty());

@@ -146,12 +146,32 @@ async fn b11_a_polite_stop_before_registering_does_not_make_a_crash_clean() {
     fill(&cluster).await;
     cluster.stop([1]).await;
     cluster.kill([2, 3]);
+    let segment = &cluster.segments(2, "1-0")[0];
+    std::fs::write(segment, [std::fs::read(segment).unwrap(), vec![7; 30]].concat()).unwrap();
+    // A node acts on SIGTERM only once its recovery is over, so this is the earliest that it can stop politely.
     cluster.nodes.start(NodeId(2)).unwrap();
     eventually(async || holds(cluster.log(2), |log| log.contains("logs: 1"))).await;
     cluster.stop([2]).await;
     cluster.start([2, 3]).await;
     let partition = cluster.partition("t").await;
     assert_eq!((partition.leader, partition.isr, partition.eligible_leaders), (None, ids([]), ids([1])));
+}
+
+#[tokio::test]
+async fn verify_fails_a_replica_that_is_behind() {
+    let mut cluster = nodes(2).dedicated(1).start().await;
+    cluster.topic("t", [1, 2], &[]).await;
+    cluster.stop([2]).await;
+    cluster.write("t", 0..10).await;
+    cluster.stop([1]).await;
+    cluster.start([1]).await;
+    flip_a_bit(&cluster, 1);
+    // The leader's only batch is damaged, so the follower can never have it.
+    cluster.start([2]).await;
+    assert_fails(
+        cluster.run("verify --topic t", b""),
+        &["node 2: OffsetNotAvailable: the replica is behind, at offset 0 of 10"],
+    );
 }
 
 #[tokio::test]

@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use abreast_record::Offset;
-use abreast_storage::{Batch, Damage, Ledger, Progress, Recovered};
+use abreast_storage::{Batch, Damage, Ledger, Producers, Progress, Recovered};
 
 #[derive(Debug)]
 pub enum Operation {
     Append(Batch),
     Truncate(Offset),
-    Reset(Offset),
+    Reset(Offset, Producers),
 }
 
 #[derive(Default)]
@@ -23,6 +23,8 @@ pub struct Disk {
     /// As last checkpointed.
     high_watermark: Offset,
     cuts: u64,
+    /// From before the first batch.
+    producers: Producers,
     /// The batch that begins here cannot be read.
     pub rotten: Option<Offset>,
 }
@@ -50,7 +52,11 @@ impl Disk {
                 self.written.retain(|batch| batch.header.end_offset() <= end);
                 (self.end() < self.start).then_some(self.start)
             }
-            Some(Operation::Truncate(start) | Operation::Reset(start)) => Some(start),
+            Some(Operation::Truncate(start)) => Some(start),
+            Some(Operation::Reset(start, producers)) => {
+                self.producers = producers;
+                Some(start)
+            }
         };
         if let Some(start) = start {
             (self.written, self.start, self.high_watermark) = (Vec::new(), start, start);
@@ -104,12 +110,12 @@ impl Disk {
     /// Recovery syncs what it finds. With `finds_rot` it stops at the damage.
     pub fn recover(&mut self, strict: bool, finds_rot: bool) -> Recovered {
         let damage = self.damage().filter(|_| finds_rot);
-        let mut ledger = Ledger::empty_at(self.start);
+        let mut ledger = Ledger::resuming_at(self.start, self.producers.clone());
         let sound =
             self.written.iter().take_while(|batch| damage.is_none() || Some(batch.header.base_offset) != self.rotten);
         sound.for_each(|batch| ledger.record(&batch.header));
         if ledger.end < self.start {
-            ledger = Ledger::empty_at(self.start);
+            ledger = Ledger::resuming_at(self.start, ledger.producers);
         }
         self.sync(self.high_watermark.clamp(ledger.start, ledger.end));
         Recovered { ledger, high_watermark: self.high_watermark, strict, torn: false, damage, known_damage: None }

@@ -34,6 +34,7 @@ pub enum NodeEvent {
 #[derive(Default)]
 pub struct Node {
     pub disk: Disk,
+    pub rack: Option<String>,
     directory: DirectoryId,
     opening: u64,
     clean_stop: Option<NodeEpoch>,
@@ -93,7 +94,7 @@ impl World {
             directory: node.directory,
             opening: node.opening,
             incarnation,
-            rack: None,
+            rack: node.rack.clone(),
             shards: vec![String::new()],
             clean_stop: node.clean_stop.take(),
             intact: only_if(strict),
@@ -219,6 +220,7 @@ impl World {
             (NodeEvent::Timer(due), Some(replica)) => {
                 if process.timer.take_if(|armed| *armed == due).is_some() {
                     replica.on_timer(now);
+                    assert!(replica.deadline().is_none_or(|next| next > now), "node {id}'s timer would spin");
                 }
             }
             (NodeEvent::Write, Some(replica)) => {
@@ -388,7 +390,7 @@ impl World {
                     self.queue_on_disk(id, Operation::Append(batch));
                 }
                 Effect::Truncate(end) => self.queue_on_disk(id, Operation::Truncate(end)),
-                Effect::Reset(start) => self.queue_on_disk(id, Operation::Reset(start)),
+                Effect::Reset(start, producers) => self.queue_on_disk(id, Operation::Reset(start, producers)),
                 Effect::AdvanceStart(start) => {
                     self.node(id).disk.start = start;
                     self.on_disk_later(id, NodeEvent::Sync);

@@ -285,6 +285,21 @@ fn b10_an_outsider_with_a_later_epoch_does_not_outrank_the_complete_replicas() {
 }
 
 #[test]
+fn b10_an_outsider_does_not_win_on_records_that_it_has_yet_to_write() {
+    let mut world = with(&[("min.insync.replicas", "1"), ("replica.lag.time.max.ms", "500")]);
+    world.stop_and_wait(C);
+    world.stall_disk(B);
+    world.write(A);
+    world.until_isr(&[A]);
+    world.stall_disk(A);
+    world.write(A);
+    world.kill(A);
+    world.start(A);
+    world.run(500);
+    assert_eq!(world.state().leader, Some(A));
+}
+
+#[test]
 fn b10_a_blank_replica_waits_for_the_others() {
     let mut world = with(&[("min.insync.replicas", "1")]);
     let x = world.write(A);
@@ -403,6 +418,23 @@ fn b17_retries_after_a_failover_get_their_original_offsets_once_committed() {
         tickets.iter().map(|&ticket| world.outcome(ticket).unwrap().unwrap()).collect::<Vec<_>>(),
         [0, 1, 2, 3, 4]
     );
+}
+
+#[test]
+fn b17_a_replica_that_began_after_retention_still_knows_the_producers() {
+    let mut world = with(&[]);
+    let stamp = |first_sequence| Some(ProducerStamp { id: ProducerId(1), epoch: 0, first_sequence });
+    let [first, _, third] = [0, 1, 2].map(|sequence| world.prepare(Acks::Leader, 1, stamp(sequence)));
+    world.stop_and_wait(C);
+    world.submit(A, first);
+    world.run(20);
+    world.deliver(A, NodeEvent::Retention(Offset(1)));
+    world.start(C);
+    world.until_isr(&[A, B, C]);
+    [A, B].into_iter().for_each(|node| world.stop_and_wait(node));
+    [third, first].into_iter().for_each(|ticket| world.submit(C, ticket));
+    world.run(20);
+    assert_eq!((world.outcome(third), world.log(C)), (Some(Err(ErrorCode::OutOfOrderSequenceNumber)), vec![]));
 }
 
 #[test]

@@ -186,3 +186,19 @@ fn when_most_nodes_fall_silent_together_the_controller_first_suspects_itself() {
     world.run(1000);
     assert_eq!(world.state().leader, None);
 }
+
+#[test]
+fn the_only_replica_in_another_rack_is_not_evicted_early() {
+    for (frozen, left) in [(C, 3), (B, 2)] {
+        let mut world = with(3, &[]);
+        world.node(C).rack = Some("other".into());
+        world.kill(C);
+        world.start(C);
+        world.run(100);
+        world.run_until(World::is_level);
+        world.pause(frozen);
+        world.add_producer();
+        world.run(2000);
+        assert_eq!(world.state().isr.len(), left);
+    }
+}

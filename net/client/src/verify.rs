@@ -15,6 +15,7 @@ use crate::topic::{no_such_topic, shard_target};
 use crate::{Error, ErrorCode, ErrorKind};
 
 const PARTITIONS_AT_ONCE: usize = 8;
+const CATCH_UP_WAIT: std::time::Duration = std::time::Duration::from_secs(5);
 
 /// One partition's replicas, each read from its files and summed over the same offsets.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +23,7 @@ const PARTITIONS_AT_ONCE: usize = 8;
 pub struct Verification {
     /// Its number within the topic.
     pub partition: u32,
-    /// What every replica that answered holds, and knows to be committed.
+    /// What is committed and not yet deleted. A replica that lacks some of it gives an error.
     pub offsets: Range<Offset>,
     /// In assignment order: each replica's checksum, or why there is none.
     pub replicas: Vec<(NodeId, Result<u32, Error>)>,
@@ -47,11 +48,15 @@ impl Cluster {
     }
 
     async fn verify_partition(&self, id: PartitionId, replicas: Vec<(NodeId, Option<Target>)>) -> Verification {
-        let states =
-            join_all(replicas.iter().map(|(_, target)| self.log_state(target.as_ref(), id)).collect::<Vec<_>>()).await;
-        let start = states.iter().flatten().map(|state| state.start).max().unwrap_or_default();
-        let offsets =
-            start..states.iter().flatten().map(|state| state.high_watermark).min().unwrap_or_default().max(start);
+        let states_at = |end| {
+            join_all(
+                replicas.iter().map(move |(_, target)| self.log_state(target.as_ref(), id, end)).collect::<Vec<_>>(),
+            )
+        };
+        let end =
+            states_at(Offset(0)).await.iter().flatten().map(|state| state.high_watermark).max().unwrap_or_default();
+        let states = states_at(end).await;
+        let offsets = states.iter().flatten().map(|state| state.start).max().unwrap_or_default().min(end)..end;
         let sums = replicas
             .iter()
             .zip(states)
@@ -64,9 +69,22 @@ impl Cluster {
         }
     }
 
-    async fn log_state(&self, target: Option<&Target>, id: PartitionId) -> Result<LogState, Error> {
-        let state = self.ask_replica(target, &GetLogStates { partitions: vec![id] }).await?.logs.pop();
-        state.ok_or_else(|| Error::refused(ErrorCode::NotLeaderOrFollower, "the node has not opened the partition"))
+    /// Waits a little for the replica to know that the log is committed up to `end`.
+    async fn log_state(&self, target: Option<&Target>, id: PartitionId, end: Offset) -> Result<LogState, Error> {
+        let deadline = deadline_in(CATCH_UP_WAIT);
+        loop {
+            let state = self.ask_replica(target, &GetLogStates { partitions: vec![id] }).await?.logs.pop();
+            let state = state.ok_or_else(|| {
+                Error::refused(ErrorCode::NotLeaderOrFollower, "the node has not opened the partition")
+            })?;
+            if state.high_watermark >= end {
+                return Ok(state);
+            }
+            if tokio::time::timeout_at(deadline, tokio::time::sleep(CATCH_UP_WAIT / 100)).await.is_err() {
+                let message = format!("the replica is behind, at offset {} of {end}", state.high_watermark);
+                return Err(Error::refused(ErrorCode::OffsetNotAvailable, message));
+            }
+        }
     }
 
     async fn checksum(

@@ -98,6 +98,13 @@ impl Bench {
         let producer = client.producer().acks(self.acks.into()).compression(self.compression.into());
         let producer = producer.delivery_timeout(self.connection.timeout()).build();
         producer.partition_count(topic).await?;
+        let nodes = client.admin().describe_cluster().await?.nodes;
+        let io_uring = nodes.iter().all(|node| node.disk_engine.as_deref() != Some("blocking"));
+        if !io_uring {
+            note(
+                "warning: a node is not using io_uring, which will show in these figures; `abreast cluster describe` says which",
+            );
+        }
         let timing = match self.records {
             Some(records) => Timing::Records(records),
             None => Timing::Period {
@@ -123,10 +130,17 @@ impl Bench {
             }
         };
         ensure!(meter.records() > 0, "there were no records to measure");
-        self.report(mode, &meter, description.partitions.len(), description.partitions[0].replicas.len())
+        self.report(mode, &meter, description.partitions.len(), description.partitions[0].replicas.len(), io_uring)
     }
 
-    fn report(&self, mode: &str, meter: &Meter, partitions: usize, factor: usize) -> anyhow::Result<()> {
+    fn report(
+        &self,
+        mode: &str,
+        meter: &Meter,
+        partitions: usize,
+        factor: usize,
+        io_uring: bool,
+    ) -> anyhow::Result<()> {
         let acks =
             clap::ValueEnum::to_possible_value(&self.acks).map(|value| value.get_name().to_owned()).unwrap_or_default();
         let (seconds, latency) = (meter.seconds(), meter.percentiles());
@@ -137,6 +151,7 @@ impl Bench {
             });
             return Ok(output::line(json!({
                 "mode": mode, "partitions": partitions, "replication_factor": factor, "acks": acks, "rate": self.rate,
+                "io_uring": io_uring,
                 "record_size": meter.bytes() / meter.records(), "records": meter.records(), "bytes": meter.bytes(), "seconds": seconds,
                 "mb_per_second": megabytes, "records_per_second": records, "latency_ms": latency,
             }))?);

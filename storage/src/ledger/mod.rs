@@ -24,6 +24,11 @@ impl Ledger {
         Ledger { start, end: start, ..Ledger::default() }
     }
 
+    /// An empty log that still knows what the producers wrote before its start.
+    pub fn resuming_at(start: Offset, producers: Producers) -> Ledger {
+        Ledger { producers, ..Ledger::empty_at(start) }
+    }
+
     /// The epoch of the last batch, unless the log is empty.
     pub fn last_epoch(&self) -> Option<LeaderEpoch> {
         (self.end > self.start).then(|| self.epochs.at(Offset(self.end.0 - 1))).flatten()

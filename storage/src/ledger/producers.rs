@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use abreast_record::{BatchHeader, Offset, ProducerId, ProducerStamp};
+use abreast_record::{BatchHeader, Compression, HEADER_LEN, LeaderEpoch, Offset, ProducerId, ProducerStamp};
 use serde::{Deserialize, Serialize};
+
+use crate::Batch;
 
 /// A producer has at most five batches unanswered. The sixth from last was therefore acked, and under `acks=all` no
 /// truncation removes it: so a truncation needs no replay of the log to know the producer's next sequence.
@@ -53,6 +55,42 @@ impl Producers {
         if stamp.first_sequence == expected { Sequenced::Next } else { Sequenced::OutOfOrder { expected } }
     }
 
+    /// Only what is known of the batches that end at or before `offset`.
+    pub fn before(&self, offset: Offset) -> Producers {
+        let mut earlier = self.clone();
+        earlier.keep(|known| known.offset.plus(known.span.into()) <= offset);
+        earlier
+    }
+
+    /// Batches with no records, from which [`from_markers`](Self::from_markers) makes the same again.
+    pub fn to_markers(&self) -> Vec<Batch> {
+        let marker = |id, known: &Remembered| {
+            let header = BatchHeader {
+                base_offset: known.offset,
+                len: HEADER_LEN,
+                leader_epoch: LeaderEpoch(0),
+                compression: Compression::None,
+                append_time: false,
+                transactional: false,
+                span: known.span,
+                base_timestamp: -1,
+                max_timestamp: -1,
+                producer: Some(ProducerStamp { id, epoch: known.epoch, first_sequence: known.sequence }),
+                record_count: 0,
+            };
+            let mut bytes = vec![0; HEADER_LEN];
+            header.write(&mut bytes);
+            Batch { header, bytes: bytes.into() }
+        };
+        self.0.iter().flat_map(|(&id, recent)| recent.iter().map(move |known| marker(id, known))).collect()
+    }
+
+    pub fn from_markers(markers: &[Batch]) -> Producers {
+        let mut producers = Producers::default();
+        markers.iter().for_each(|marker| producers.record(&marker.header));
+        producers
+    }
+
     pub(super) fn record(&mut self, batch: &BatchHeader) {
         let Some(stamp) = batch.producer else { return };
         let recent = self.0.entry(stamp.id).or_default();
@@ -70,8 +108,12 @@ impl Producers {
     }
 
     pub(super) fn truncate(&mut self, end: Offset) {
+        self.keep(|known| known.offset < end);
+    }
+
+    fn keep(&mut self, wanted: impl Fn(&Remembered) -> bool) {
         self.0.retain(|_, recent| {
-            recent.retain(|known| known.offset < end);
+            recent.retain(&wanted);
             !recent.is_empty()
         });
     }

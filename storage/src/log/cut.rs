@@ -15,14 +15,14 @@ use super::syncer::{self, Depth};
 use super::{Report, Shared, writer};
 use crate::disk::Open;
 use crate::error::Context;
-use crate::{Ledger, StorageError};
+use crate::{Ledger, Producers, StorageError};
 
 const SCAN_BYTES: usize = 256 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Cut {
     To(Offset),
-    Reset(Offset),
+    Reset(Offset, Producers),
 }
 
 pub(super) async fn perform(log: &Rc<Shared>, cut: Cut) -> Result<(), StorageError> {
@@ -30,7 +30,7 @@ pub(super) async fn perform(log: &Rc<Shared>, cut: Cut) -> Result<(), StorageErr
     let asked = log.state.borrow().cuts_asked;
     match cut {
         Cut::To(end) => truncate(log, end).await?,
-        Cut::Reset(start) => reset(log, start).await?,
+        Cut::Reset(start, producers) => reset(log, start, producers).await?,
     }
     let mut state = log.state.borrow_mut();
     state.cuts_done = asked;
@@ -60,7 +60,8 @@ async fn truncate(log: &Rc<Shared>, wanted_end: Offset) -> Result<(), StorageErr
     };
     let Some(summary) = summary else {
         let start = log.state.borrow().ledger.start;
-        return reset(log, start).await;
+        let producers = log.state.borrow().ledger.producers.before(start);
+        return reset(log, start, producers).await;
     };
     syncer::round(log, Depth::Checkpoint).await?;
     if !syncer::summarize(log, summary).await? {
@@ -106,7 +107,7 @@ async fn shorten_segments(log: &Shared, wanted_end: Offset) -> Result<Offset, St
     Ok(point.offset)
 }
 
-async fn reset(log: &Rc<Shared>, start: Offset) -> Result<(), StorageError> {
+async fn reset(log: &Rc<Shared>, start: Offset, producers: Producers) -> Result<(), StorageError> {
     writer::ensure_directory(log).await?;
     let previous = {
         let state = &mut *log.state.borrow_mut();
@@ -119,9 +120,13 @@ async fn reset(log: &Rc<Shared>, start: Offset) -> Result<(), StorageError> {
     Summary::remove(log).await?;
     syncer::sync_names(log).await?;
     trim_files(log).await?;
+    // This summary counts only once the checkpoint has the same start.
+    let ledger = Ledger::resuming_at(start, producers);
+    syncer::summarize(log, Summary { ledger: ledger.clone(), segments: Vec::new() }).await?;
+    syncer::sync_names(log).await?;
     {
         let state = &mut *log.state.borrow_mut();
-        (state.ledger, state.damaged_at) = (Ledger::empty_at(start), None);
+        (state.ledger, state.damaged_at) = (ledger, None);
         (state.synced, state.high_watermark, state.unsummarized) = (start, start, None);
     }
     syncer::round(log, Depth::Checkpoint).await

@@ -31,7 +31,7 @@ use self::segment::Segment;
 use self::tail::Tail;
 use crate::error::{Context, optional};
 use crate::store::{FileKey, REMOVED};
-use crate::{Damage, Ledger, StorageError, Store};
+use crate::{Damage, Ledger, Producers, StorageError, Store};
 
 /// One whole batch, with its header parsed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -209,12 +209,12 @@ impl Log {
     /// Durably removes every batch that reaches past `end`. Below the start, that is a [`reset`](Self::reset).
     pub fn truncate(&self, end: Offset) {
         let below_start = end < self.0.state.borrow().ledger.start;
-        if below_start { self.reset(end) } else { self.ask_cut(Cut::To(end), end) }
+        if below_start { self.reset(end, Producers::default()) } else { self.ask_cut(Cut::To(end), end) }
     }
 
-    /// Durably empties the log, which then starts at `start`.
-    pub fn reset(&self, start: Offset) {
-        self.ask_cut(Cut::Reset(start), Offset(0));
+    /// Durably empties the log, which then starts at `start`, after what `producers` wrote.
+    pub fn reset(&self, start: Offset, producers: Producers) {
+        self.ask_cut(Cut::Reset(start, producers), Offset(0));
     }
 
     fn ask_cut(&self, cut: Cut, keep_below: Offset) {

@@ -94,6 +94,7 @@ async fn recover(log: &Shared, files: BTreeMap<String, u64>) -> Result<Recovered
     let found = Checkpoint::read(log).await?;
     let checkpoint = found.unwrap_or_default();
     let summary = Summary::read(log, files.get(SUMMARY).copied().unwrap_or(0)).await?;
+    let summary = summary.filter(|summary| !summary.segments.is_empty() || summary.ledger.end == checkpoint.start);
     let synced = checkpoint.synced.max(summary.as_ref().map_or(Offset(0), |summary| summary.ledger.end));
     let mut segments: Vec<(Offset, u64)> =
         files.iter().filter_map(|(name, &len)| Some((segment::base_of(name)?, len))).collect();
@@ -156,7 +157,7 @@ fn usable(
     segments: &[(Offset, u64)],
     files: &BTreeMap<String, u64>,
 ) -> Option<Summary> {
-    let &(first, _) = segments.first().filter(|&&(first, _)| first <= start)?;
+    let first = Some(segments.first().map_or(start, |&(first, _)| first)).filter(|&first| first <= start)?;
     summary.segments.retain(|segment| segment.base >= first);
     let borne_out = summary.segments.iter().zip(segments).all(|(known, &(base, len))| {
         let index_len = files.get(&segment::index_name(base)).copied().unwrap_or(0);

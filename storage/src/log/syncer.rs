@@ -49,6 +49,10 @@ impl State {
         self.has_directory && !self.ended && self.pending_cut.is_none() && self.synced <= self.ledger.end
     }
 
+    fn has_expired(&self) -> bool {
+        self.segments.first().is_some_and(|first| first.len > 0 && first.end <= self.ledger.start)
+    }
+
     fn is_urgent(&self) -> bool {
         self.sync_wanted
             || self.ledger.end.past(self.synced) >= self.config.sync_records
@@ -77,9 +81,7 @@ async fn run(log: Rc<Shared>) {
     loop {
         let (urgent, changed, due, summary_due) = {
             let state = log.state.borrow();
-            let has_expired =
-                state.segments.first().is_some_and(|first| first.len > 0 && first.end <= state.ledger.start);
-            let changed = has_expired || state.checkpoint != Some(state.wanted_checkpoint());
+            let changed = state.has_expired() || state.checkpoint != Some(state.wanted_checkpoint());
             if !state.has_upkeep() || !(changed || state.is_urgent() || state.unsummarized.is_some()) {
                 break;
             }
@@ -123,7 +125,8 @@ pub(super) async fn round(log: &Shared, depth: Depth) -> Result<(), StorageError
         let dirty =
             state.segments.iter_mut().filter_map(|segment| std::mem::take(&mut segment.dirty).then(|| segment.files()));
         let dirty: Vec<SegmentFiles> = dirty.collect();
-        let summary = (depth == Depth::Summary && state.unsummarized.take().is_some())
+        // Before segments are deleted, what they say of their producers has to be in the summary.
+        let summary = ((depth == Depth::Summary || state.has_expired()) && state.unsummarized.take().is_some())
             .then(|| Summary { ledger: state.ledger.clone(), segments: state.segments.clone() });
         (checkpoint, state.checkpoint, dirty, std::mem::take(&mut state.unsynced_names), summary)
     };
@@ -159,6 +162,9 @@ pub(super) async fn round(log: &Shared, depth: Depth) -> Result<(), StorageError
     }
     if let Some(summary) = summary {
         summarize(log, summary).await?;
+        if log.state.borrow().has_expired() {
+            sync_names(log).await?;
+        }
     }
     if depth >= Depth::Hint && !log.state.borrow().tail.is_caching() {
         // Nobody reads this log. Its pages are better spent on those that are read, and on the next writes.

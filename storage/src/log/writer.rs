@@ -30,7 +30,7 @@ async fn run(log: Rc<Shared>) {
     loop {
         let (ended, has_unwritten, pending_cut) = {
             let state = log.state.borrow();
-            (state.ended, state.tail.unwritten().next().is_some(), state.pending_cut)
+            (state.ended, state.tail.unwritten().next().is_some(), state.pending_cut.clone())
         };
         let outcome = match pending_cut {
             _ if ended => break,

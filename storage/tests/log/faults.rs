@@ -224,7 +224,7 @@ fn an_empty_log_takes_the_whole_batch_that_its_start_falls_in() {
     simulate(async {
         let disk = FaultyDisk::default();
         let opened = Opened::on(&disk).await;
-        opened.log.reset(Offset(105));
+        opened.log.reset(Offset(105), Producers::default());
         assert!(opened.reaches(|progress| progress.cuts == 1).await);
         let straddling = batch(Offset(100), 1, 10, 5, 0);
         opened.log.append(straddling.clone());
@@ -232,6 +232,26 @@ fn an_empty_log_takes_the_whole_batch_that_its_start_falls_in() {
         let reopened = Opened::on(&disk.after_power_cut(0)).await;
         assert_eq!(reopened.recovered.ledger.start, Offset(105));
         assert_eq!(reopened.read_all(Offset(105)).await.unwrap(), [straddling]);
+    });
+}
+
+#[test]
+fn producers_are_remembered_after_their_batches_are_deleted_or_the_log_is_reset() {
+    simulate(async {
+        let disk = FaultyDisk::default();
+        let opened = Opened::on(&disk).await;
+        let last = opened.fill(30).await.pop().unwrap().header;
+        opened.log.advance_start(Offset(60));
+        tokio::time::sleep(Duration::from_millis(10)).await;
+        assert!(disk.files(".log").is_empty());
+        let producers = Opened::on(&disk.after_power_cut(0)).await.recovered.ledger.producers;
+        assert_eq!(producers.check(&last), Sequenced::Duplicate(Offset(58)));
+
+        let other = FaultyDisk::default();
+        let opened = Opened::on(&other).await;
+        opened.log.reset(Offset(60), Producers::from_markers(&producers.to_markers()));
+        assert!(opened.reaches(|progress| progress.cuts == 1).await);
+        assert_eq!(Opened::on(&other.after_power_cut(0)).await.recovered.ledger.producers, producers);
     });
 }
 

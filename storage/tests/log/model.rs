@@ -119,7 +119,11 @@ impl Run {
             }
             Step::Reset(to) => {
                 self.epoch += 1;
-                return self.cut(Model { start: Offset(to), batches: Vec::new() }, |log| log.reset(Offset(to))).await;
+                return self
+                    .cut(Model { start: Offset(to), batches: Vec::new() }, |log| {
+                        log.reset(Offset(to), Producers::default())
+                    })
+                    .await;
             }
             Step::AdvanceStart(by) => {
                 self.model.start = start.plus(by).min(self.opened.progress().written);

@@ -16,6 +16,16 @@ pub struct Cursor {
     pub generation: u64,
 }
 
+/// Where a follower's log ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
+pub struct Position {
+    pub offset: Offset,
+    /// Of its last batch, unless it is empty.
+    pub last_epoch: Option<LeaderEpoch>,
+    /// It is empty because this leader told it to restart, and so has been told of the producers.
+    pub restarted: bool,
+}
+
 /// The only thing that counts for the high watermark, for lag and for joining.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Archive, Serialize, Deserialize)]
 pub struct Ack {
@@ -28,7 +38,7 @@ pub struct Ack {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
 pub enum FollowerSays {
-    Fetch { offset: Offset, last_epoch: Option<LeaderEpoch>, ack: Ack },
+    Fetch { position: Position, ack: Ack },
     Ack(Ack),
 }
 
@@ -38,7 +48,7 @@ pub enum LeaderSays {
     Records { from: Offset, high_watermark: Offset, log_start: Offset },
     /// In the leader's log, `epoch` is the last one not above the follower's, and it ends at `end`.
     Diverged { epoch: LeaderEpoch, end: Offset },
-    /// Nothing that the follower holds is of use. It should begin again at the leader's start. The batches are
+    /// Nothing that the follower holds is of use. It should begin again at this offset. The batches are
     /// empty ones that stand for each producer's last before there.
     Restart { log_start: Offset },
     /// The node is not the leader of this epoch, or does not know it yet.

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use abreast_net::peer::{Ack, Cursor, FollowerSays, LeaderSays};
+use abreast_net::peer::{Ack, Cursor, FollowerSays, LeaderSays, Position};
 use abreast_record::{NodeId, Offset};
 use abreast_storage::{Batch, Producers};
 
@@ -22,7 +22,7 @@ pub(super) struct Following {
     cursor: Cursor,
     phase: Phase,
     retry_delay: Duration,
-    /// Nothing has been appended since the log was reset.
+    /// Nothing has been appended since the log was reset. Only then may a batch begin before the log does.
     just_reset: bool,
 }
 
@@ -110,11 +110,9 @@ impl Following {
         self.cursor.generation = local.generation;
         let mut fetching = Fetching::default();
         fetching.acked = fetching.ack(local);
-        let says = FollowerSays::Fetch {
-            offset: local.ledger.end,
-            last_epoch: local.ledger.last_epoch(),
-            ack: fetching.acked,
-        };
+        let position =
+            Position { offset: local.ledger.end, last_epoch: local.ledger.last_epoch(), restarted: self.just_reset };
+        let says = FollowerSays::Fetch { position, ack: fetching.acked };
         local.effects.push(Effect::ToLeader { route: self.route, cursor: self.cursor, says });
         self.phase = Phase::Fetching(fetching);
     }
@@ -194,11 +192,6 @@ impl Following {
                 local.ledger.record(header);
                 local.effects.push(Effect::Append(batch));
                 return true;
-            }
-            // The log's start falls inside this batch. Only a log with no files at all can begin with it.
-            _ if plausible && ledger.start == ledger.end => {
-                local.clear();
-                (self.phase, self.just_reset) = (Phase::Cutting, true);
             }
             _ => self.retry_later(now),
         }

@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use abreast_net::peer::{Ack, Cursor, FollowerSays, LeaderSays};
+use abreast_net::peer::{Ack, Cursor, FollowerSays, LeaderSays, Position};
 use abreast_record::{LeaderEpoch, NodeId, Offset};
 use abreast_storage::Batch;
 
@@ -161,15 +161,7 @@ impl<W> Leading<W> {
             .for_each(|session| session.serve(local));
     }
 
-    fn on_fetch(
-        &mut self,
-        local: &mut Local<W>,
-        peer: Peer,
-        cursor: Cursor,
-        offset: Offset,
-        last_epoch: Option<LeaderEpoch>,
-        ack: Ack,
-    ) {
+    fn on_fetch(&mut self, local: &mut Local<W>, peer: Peer, cursor: Cursor, position: Position, ack: Ack) {
         let superseded = local.assignment.nodes.get(&peer.node).is_some_and(|node| node.epoch > peer.epoch);
         let usable = cursor.leader_epoch == self.epoch && !superseded;
         let Some(follower) = self.follower(peer.node).filter(|_| usable) else {
@@ -179,12 +171,13 @@ impl<W> Leading<W> {
             return;
         }
         follower.latest = Some((peer, cursor));
-        if let Some(correction) = correction(local, offset, last_epoch) {
+        if let Some(correction) = correction(local, position) {
             if let Some(session) = &mut follower.session {
                 session.open = false;
             }
             return reply(local, peer, cursor, correction);
         }
+        let offset = position.offset;
         let ack = Ack { written: ack.written.min(offset), synced: ack.synced.min(offset), grant: ack.grant };
         follower.session = Some(Session {
             peer,
@@ -222,11 +215,13 @@ fn reply<W>(local: &mut Local<W>, peer: Peer, cursor: Cursor, says: LeaderSays) 
 }
 
 /// What a follower must do before its log is a prefix of this one. `None` if it already is.
-fn correction<W>(local: &Local<W>, offset: Offset, last_epoch: Option<LeaderEpoch>) -> Option<LeaderSays> {
+fn correction<W>(local: &Local<W>, Position { offset, last_epoch, restarted }: Position) -> Option<LeaderSays> {
     let ledger = &local.ledger;
     let restart = Some(LeaderSays::Restart { log_start: ledger.start });
     let Some(last_epoch) = last_epoch else {
-        return restart.filter(|_| !(ledger.start..=ledger.end).contains(&offset));
+        // An empty log can stay where it is, but has to be told what the producers wrote before there.
+        let in_place = (offset > Offset(0) && !restarted).then_some(LeaderSays::Restart { log_start: offset });
+        return if (ledger.start..=ledger.end).contains(&offset) { in_place } else { restart };
     };
     if offset < ledger.start || last_epoch > local.state().leader_epoch {
         return restart;
@@ -272,8 +267,8 @@ impl<W> Replica<W> {
     pub fn on_follower(&mut self, now: Instant, peer: Peer, cursor: Cursor, says: FollowerSays) {
         let local = &mut self.local;
         match (&mut self.role, says) {
-            (Role::Leader(leading), FollowerSays::Fetch { offset, last_epoch, ack }) => {
-                leading.on_fetch(local, peer, cursor, offset, last_epoch, ack);
+            (Role::Leader(leading), FollowerSays::Fetch { position, ack }) => {
+                leading.on_fetch(local, peer, cursor, position, ack);
                 leading.advance(local, now);
             }
             (Role::Leader(leading), FollowerSays::Ack(ack)) => {

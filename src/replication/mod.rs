@@ -106,11 +106,6 @@ impl<W> Local<W> {
         self.effects.push(Effect::Reset(start, producers));
     }
 
-    /// Empties the log at its own start.
-    fn clear(&mut self) {
-        self.reset(self.ledger.start, self.ledger.producers.before(self.ledger.start));
-    }
-
     fn advance_start(&mut self, start: Offset) {
         let start = start.min(self.high_watermark);
         if start > self.ledger.start && !self.is_cutting() {

@@ -69,7 +69,7 @@ impl Standing {
             if offset > local.ledger.start {
                 local.truncate(offset)
             } else {
-                local.clear()
+                local.reset(local.ledger.start, Default::default())
             }
             (self.damage, self.broken) = (None, false);
         } else if !self.broken && offset < local.ledger.start {

@@ -349,6 +349,12 @@ impl World {
     fn apply_metadata(&mut self, id: NodeId) {
         let process = self.nodes.get_mut(&id).unwrap().process.as_mut().unwrap();
         let image = &self.quorum.history[process.version as usize];
+        if process.epoch.is_some_and(|own| image.nodes.get(&id).is_some_and(|node| node.epoch > own)) {
+            // A late registration of a dead process was taken while this one was silent. A node then stops, and here
+            // its supervisor restarts it.
+            self.kill(id);
+            return self.start(id);
+        }
         let Some(own) = image.nodes.get(&id).filter(|node| Some(node.epoch) == process.epoch) else { return };
         if let Some(state) = image.partition(PARTITION) {
             let policy = Policy::new(&image.cluster_settings(), &image.topic_settings(&Default::default()));

@@ -129,7 +129,9 @@ fn inject(world: &mut World, kind: u8, losses: Option<usize>) {
 
 #[test]
 fn no_committed_record_is_lost_under_random_faults() {
-    for seed in seeds() {
+    // In these, a replica comes to lead after retention, and could do so without knowing of deleted batches' producers.
+    let regressions = [10_192, 54_540].into_iter().filter(|_| std::env::var_os("SEEDS").is_none());
+    for seed in seeds().chain(regressions) {
         assert!(
             catch_unwind(|| drop(run(seed))).is_ok(),
             "replay with: SEEDS={seed} cargo test --test simulation random -- --nocapture"

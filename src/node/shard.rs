@@ -125,10 +125,12 @@ impl ShardSeed {
         let mut shard =
             Shard { index: self.index, count: self.count, neighbours, dormant: FxHashMap::default(), applied: None };
         let _ = announce.send(shard.recover().await?);
-        let done = tokio::select! {
-            done = stopped => done?,
-            () = shard.follow(self.control) => anyhow::bail!("the node's metadata is gone"),
+        let asked = tokio::select! {
+            done = stopped => done.ok(),
+            () = shard.follow(self.control) => None,
         };
+        // The main thread has failed and is ending the process. The last line is to be its cause.
+        let Some(done) = asked else { return Ok(()) };
         let log_ends = shard.close().await?;
         // Lets the last answers to producers and consumers leave before their connections are closed.
         tokio::time::sleep(Duration::from_millis(20)).await;

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use abreast_record::{ClusterId, NodeId};
 
-use crate::setting::Kind::{Limit, Number, OneOf, Switch, Text};
+use crate::setting::Kind::{Limit, Number, Switch, Text};
 use crate::setting::Value;
-use crate::{Address, ConfigError, Overrides, Roles, Setting, Voter};
+use crate::{Address, Cleanup, ConfigError, Overrides, Ratio, Roles, Setting, Voter};
 
 const ANY: i64 = i64::MAX;
 const INT: i64 = i32::MAX as i64;
@@ -80,6 +80,9 @@ settings! {
         io_uring: bool = "io.uring.enable", Switch, default "true";
         /// Memory for the newest batches of the partitions that this node leads, shared out among the shards.
         tail_cache_bytes: usize = "log.tail.cache.bytes", Number(0, ANY), default "33554432";
+        /// Memory for the keys that one pass of compaction tracks, shared out among the shards. With less, a log takes
+        /// more passes.
+        cleaner_memory_bytes: usize = "log.cleaner.dedupe.buffer.size", Number(65_536, ANY), default "134217728";
         /// A follower in the controller quorum calls an election after one to two times this long without a leader.
         election_timeout: Duration = "controller.quorum.election.timeout.ms", Number(50, 60_000), default "300";
     }
@@ -110,6 +113,24 @@ settings! {
         scrub_rate: u64 = "log.scrub.bytes.per.second", Number(65_536, ANY), default "8388608";
         /// How often retention is applied.
         retention_interval: Duration = "log.retention.check.interval.ms", Number(100, INT), default "300000";
+        /// How often each node looks for logs to compact.
+        cleaner_interval: Duration = "log.cleaner.backoff.ms", Number(10, INT), default "15000";
+        /// Partitions of `__consumer_offsets`, which is made when a group is first used.
+        offsets_partitions: u32 = "offsets.topic.num.partitions", Number(1, 10_000), default "50";
+        /// Its replication factor, capped at the number of nodes.
+        offsets_replication_factor: u32 = "offsets.topic.replication.factor", Number(1, 32), default "3";
+        /// Its `segment.bytes`.
+        offsets_segment_bytes: u64 = "offsets.topic.segment.bytes", Number(16_384, INT), default "104857600";
+        /// A group's committed offsets are forgotten once it has had no members, and no commits, for this long.
+        offsets_retention_minutes: u64 = "offsets.retention.minutes", Number(1, INT), default "10080";
+        /// The longest note that a consumer may commit beside an offset.
+        offset_metadata_bytes: usize = "offset.metadata.max.bytes", Number(0, 32_767), default "4096";
+        /// How long an empty group waits for further members before its first assignment.
+        initial_rebalance_delay: Duration = "group.initial.rebalance.delay.ms", Number(0, INT), default "3000";
+        /// The shortest session timeout that a group's member may ask for.
+        min_group_session: Duration = "group.min.session.timeout.ms", Number(1, INT), default "6000";
+        /// The longest.
+        max_group_session: Duration = "group.max.session.timeout.ms", Number(1, INT), default "1800000";
     }
 }
 
@@ -132,8 +153,16 @@ settings! {
         flush_interval: Duration = "flush.ms" or "log.flush.interval.ms", Number(0, ANY), default "9223372036854775807";
         /// The largest batch that is accepted, after compression.
         max_batch_bytes: usize = "max.message.bytes" or "message.max.bytes", Number(0, 33_554_432), default "1048588";
-        /// What becomes of old records.
-        cleanup: String = "cleanup.policy" or "log.cleanup.policy", OneOf(&["delete"]), default "delete";
+        /// What becomes of old records. `delete` applies retention, and `compact` keeps the latest record of each key.
+        cleanup: Cleanup = "cleanup.policy" or "log.cleanup.policy", Text("delete, compact, or both with a comma"), default "delete";
+        /// Compaction keeps a record with no value, which deletes its key, for this long after first passing it.
+        tombstone_retention: Duration = "delete.retention.ms" or "log.cleaner.delete.retention.ms", Number(0, ANY), default "86400000";
+        /// Compaction leaves records alone until they are this old.
+        min_compaction_lag: Duration = "min.compaction.lag.ms" or "log.cleaner.min.compaction.lag.ms", Number(0, ANY), default "0";
+        /// A log with an uncompacted record this old is compacted, whatever `min.cleanable.dirty.ratio` says.
+        max_compaction_lag: Duration = "max.compaction.lag.ms" or "log.cleaner.max.compaction.lag.ms", Number(1, ANY), default "9223372036854775807";
+        /// A log is compacted once this share of it is uncompacted.
+        dirty_ratio: Ratio = "min.cleanable.dirty.ratio" or "log.cleaner.min.cleanable.ratio", Text("a number from 0 to 1"), default "0.5";
         /// A segment is deleted once its newest record is this old. -1 keeps it.
         retention_age: Option<Duration> = "retention.ms" or "log.retention.ms", Limit(0, ANY), default "604800000";
         /// The oldest segment is deleted while the partition would hold this much without it. -1 sets no limit.

@@ -3,16 +3,16 @@
 //! Each setting is declared once, in `catalog`. Validation, the typed structs and `docs/settings.md` all come from
 //! that declaration.
 
-mod address;
 mod catalog;
 mod error;
 mod file;
 mod reference;
 mod setting;
+mod values;
 
-pub use address::{Address, Roles, Voter};
 pub use catalog::{ClusterSettings, NodeSettings, TopicSettings};
 pub use error::ConfigError;
 pub use file::NodeConfig;
 pub use reference::reference_page;
 pub use setting::{Overrides, Scope, Setting};
+pub use values::{Address, Cleanup, Ratio, Roles, Voter};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use abreast_record::{ClusterId, NodeId};
 
-use crate::{Address, ClusterSettings, ConfigError, NodeSettings, Roles, TopicSettings, Voter};
+use crate::{Address, Cleanup, ClusterSettings, ConfigError, NodeSettings, Ratio, Roles, TopicSettings, Voter};
 
 const MAX_VALUE_LEN: usize = 4096;
 
@@ -27,7 +27,6 @@ pub(crate) enum Kind {
     /// A number in the range, or -1 for none.
     Limit(i64, i64),
     Switch,
-    OneOf(&'static [&'static str]),
     /// Whatever the field's type can parse, described in words.
     Text(&'static str),
 }
@@ -53,7 +52,6 @@ impl Setting {
             Kind::Number(low, high) => range(low, high),
             Kind::Limit(low, high) => format!("{}, or -1", range(low, high)),
             Kind::Switch => "true or false".into(),
-            Kind::OneOf(words) => words.join(" or "),
             Kind::Text(words) => words.into(),
         }
     }
@@ -65,7 +63,6 @@ impl Setting {
                 value.parse().ok().filter(|number| (low..=high).contains(number))?.to_string()
             }
             Kind::Switch => value.to_ascii_lowercase(),
-            Kind::OneOf(words) => words.iter().find(|word| word.eq_ignore_ascii_case(value))?.to_string(),
             Kind::Text(_) => value.to_owned(),
         };
         (value.len() <= MAX_VALUE_LEN && (self.parses)(&value)).then_some(value)
@@ -165,6 +162,8 @@ values! {
     usize: |text| text.parse().ok();
     Address: |text| text.parse().ok();
     Roles: |text| text.parse().ok();
+    Cleanup: |text| text.parse().ok();
+    Ratio: |text| text.parse().ok();
     Duration: |text| text.parse().ok().map(Duration::from_millis);
     NodeId: |text| text.parse().ok().map(NodeId);
     ClusterId: |text| u64::from_str_radix(text, 16).ok().filter(|_| text.len() == 16).map(ClusterId);

@@ -84,3 +84,42 @@ impl FromStr for Roles {
         })
     }
 }
+
+/// What becomes of a topic's old records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cleanup {
+    pub delete: bool,
+    pub compact: bool,
+}
+
+impl FromStr for Cleanup {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Cleanup, ()> {
+        text.split(',').try_fold(Cleanup { delete: false, compact: false }, |cleanup, word| match word.trim() {
+            "delete" => Ok(Cleanup { delete: true, ..cleanup }),
+            "compact" => Ok(Cleanup { compact: true, ..cleanup }),
+            _ => Err(()),
+        })
+    }
+}
+
+/// A number from 0 to 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ratio(f64);
+
+impl Eq for Ratio {}
+
+impl Ratio {
+    pub fn get(self) -> f64 {
+        self.0
+    }
+}
+
+impl FromStr for Ratio {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Ratio, ()> {
+        text.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio)).map(Ratio).ok_or(())
+    }
+}

@@ -47,6 +47,9 @@ impl Voter {
         network: Network,
     ) -> anyhow::Result<Rc<Voter>> {
         let (claim, timeout) = (network.claim, config.node.election_timeout);
+        for other in config.node.voters.iter().filter(|voter| voter.node != claim.node) {
+            network.befriend(other.node, &other.address.to_string());
+        }
         let quorum = Rc::new(Quorum::start(directory, timeout, network).await?);
         let actor = ControllerActor::new(quorum.clone(), config.cluster.clone(), timeout).start();
         let (heard, replacing) = Default::default();

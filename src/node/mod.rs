@@ -75,7 +75,7 @@ async fn run(
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let settings = &config.node;
     let claim = Claim { cluster: settings.cluster_id, node: settings.node_id, epoch: NodeEpoch(0) };
-    let network = Network { dialer: Dialer::new(credentials.trust.clone()), claim };
+    let network = Network::new(Dialer::new(credentials.trust.clone()), claim);
     let voter = match sockets.controller {
         Some(socket) => {
             let listener = Listener::new(socket, &credentials, MAX_CONTROL_CONNECTIONS)?;

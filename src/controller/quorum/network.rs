@@ -1,5 +1,10 @@
 //! Raft's calls between voters, over QUIC.
+//!
+//! Raft gives a heartbeat less time than a handshake takes on a long link, so connections outlive calls.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,6 +12,7 @@ use abreast_net::hello::{self, Claim, Purpose};
 use abreast_net::quic::Dialer;
 use abreast_net::rpc::{Caller, Responder};
 use abreast_net::{ErrorCode, NetError, Refusal};
+use abreast_record::NodeId;
 use openraft::BasicNode;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption, RaftNetworkFactory, RaftNetworkV2};
@@ -18,6 +24,9 @@ use openraft::storage::Snapshot;
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf, VoteOf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
 
 use super::{Raft, Types, VoterId};
 use crate::controller::Image;
@@ -53,50 +62,105 @@ impl RaftCall {
     }
 }
 
+/// Entries have a connection of their own, so that no heartbeat or vote waits behind them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Lane {
+    Quick,
+    Entries,
+}
+
+type Line = watch::Receiver<Option<(quinn::Connection, Caller)>>;
+type Lines = BTreeMap<(NodeId, String, Lane), Line>;
+
 #[derive(Clone)]
 pub struct Network {
     pub dialer: Dialer,
     pub claim: Claim,
+    lines: Rc<RefCell<Lines>>,
+}
+
+impl Network {
+    pub fn new(dialer: Dialer, claim: Claim) -> Network {
+        Network { dialer, claim, lines: Rc::default() }
+    }
+
+    /// Connects to another voter ahead of need, so that an election waits for no handshake.
+    pub fn befriend(&self, node: NodeId, address: &str) {
+        [Lane::Quick, Lane::Entries].into_iter().for_each(|lane| drop(self.line(node, address, lane)));
+    }
+
+    fn line(&self, node: NodeId, address: &str, lane: Lane) -> Line {
+        let mut lines = self.lines.borrow_mut();
+        let line = lines.entry((node, address.to_owned(), lane)).or_insert_with(|| {
+            let (connected, line) = watch::channel(None);
+            spawn_local(self.clone().keep_connected(node, address.to_owned(), connected));
+            line
+        });
+        line.clone()
+    }
+
+    async fn keep_connected(
+        self,
+        node: NodeId,
+        address: String,
+        connected: watch::Sender<Option<(quinn::Connection, Caller)>>,
+    ) {
+        loop {
+            let open = async {
+                let connection = self.dialer.connect(&address, Some(node)).await?;
+                let (stream, _) = hello::open(&connection, Purpose::Requests, Some(self.claim)).await?;
+                Ok::<_, NetError>((connection, Caller::spawn(stream)))
+            };
+            if let Ok(Ok((connection, caller))) = timeout(2 * STALE, open).await {
+                connected.send_replace(Some((connection.clone(), caller)));
+                connection.closed().await;
+                connected.send_replace(None);
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
 }
 
 pub struct VoterLink {
     network: Network,
     target: VoterId,
     address: String,
-    caller: Option<Caller>,
-    unanswered_since: Option<tokio::time::Instant>,
 }
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = VoterLink;
 
     async fn new_client(&mut self, target: VoterId, node: &BasicNode) -> VoterLink {
-        VoterLink { network: self.clone(), target, address: node.addr.clone(), caller: None, unanswered_since: None }
+        VoterLink { network: self.clone(), target, address: node.addr.clone() }
     }
 }
 
 impl VoterLink {
-    async fn call<T: DeserializeOwned>(&mut self, call: RaftCall, option: &RPCOption) -> Result<T, Unreachable<Types>> {
-        let patience = option.hard_ttl().max(STALE);
-        let outcome = tokio::time::timeout(patience, self.try_call(call)).await;
-        outcome.unwrap_or_else(|_| Err(NetError::lost("no answer in time"))).map_err(|error| Unreachable::new(&error))
-    }
-
-    async fn try_call<T: DeserializeOwned>(&mut self, call: RaftCall) -> Result<T, NetError> {
-        let now = tokio::time::Instant::now();
-        let stale = self.unanswered_since.take_if(|since| now >= *since + STALE).is_some();
-        self.unanswered_since.get_or_insert(now);
-        let caller = match self.caller.take().filter(|caller| !stale && !caller.is_closed()) {
-            Some(caller) => caller,
-            None => {
-                let connection = self.network.dialer.connect(&self.address, Some(self.target.node)).await?;
-                Caller::spawn(hello::open(&connection, Purpose::Requests, Some(self.network.claim)).await?.0)
-            }
+    async fn call<T: DeserializeOwned + 'static>(
+        &mut self,
+        call: RaftCall,
+        option: &RPCOption,
+    ) -> Result<T, Unreachable<Types>> {
+        let lane = match &call {
+            RaftCall::Append(append) if !append.entries.is_empty() => Lane::Entries,
+            RaftCall::Snapshot(..) => Lane::Entries,
+            _ => Lane::Quick,
         };
-        let reply =
-            protocol::ask(self.caller.insert(caller), &Control::Raft { to: self.target, call: Box::new(call) }).await;
-        self.unanswered_since = None;
-        reply
+        let (mut line, patience) =
+            (self.network.line(self.target.node, &self.address, lane), option.hard_ttl().max(STALE));
+        let open = timeout(STALE, line.wait_for(Option::is_some)).await.ok().and_then(|open| open.ok()?.clone());
+        let (connection, caller) = open.ok_or_else(|| Unreachable::new(&NetError::lost("there is no connection")))?;
+        let request = Control::Raft { to: self.target, call: Box::new(call) };
+        // In a task of its own, which goes on to judge the connection after Raft has given up on the call.
+        let asking = spawn_local(async move {
+            let outcome = timeout(patience, protocol::ask(&caller, &request)).await;
+            let outcome = outcome.unwrap_or_else(|_| Err(NetError::lost("no answer in time")));
+            if let Err(NetError::Lost(_)) = outcome {
+                connection.close(0u32.into(), b"no answer");
+            }
+            outcome
+        });
+        asking.await.unwrap_or_else(|error| Err(NetError::lost(error))).map_err(|error| Unreachable::new(&error))
     }
 }
 

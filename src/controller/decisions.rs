@@ -19,6 +19,11 @@ use crate::replication::{ReplicaRequest, Unfit};
 const MAX_NODES: usize = 1000;
 /// When most nodes are silent at once the fault is likelier the controller's, and sessions last this many times longer.
 const SELF_DOUBT: u32 = 4;
+/// How long a stopping node is kept in service while the followers that it leaves needed come off the bench.
+const RECALL_WAIT: Duration = Duration::from_secs(1);
+/// A node that has just returned may be about to fail again. Leadership goes back to it only after this long, or
+/// after one rebalancing interval if that is shorter.
+const SETTLING: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Registration {
@@ -38,6 +43,9 @@ pub struct Registration {
 /// What the active controller knows beyond the metadata. A new one starts without it, and learns it again.
 pub struct Controller {
     last_heard: BTreeMap<NodeId, Instant>,
+    /// When each node last became active, and when it first asked to stop.
+    returned: BTreeMap<NodeId, Instant>,
+    stopping: BTreeMap<NodeId, Instant>,
     pub(super) reports: Reports,
     penalties: Penalties,
     last_tick: Instant,
@@ -71,6 +79,8 @@ impl Controller {
             .collect();
         Controller {
             last_heard,
+            returned: BTreeMap::new(),
+            stopping: BTreeMap::new(),
             reports: Reports::default(),
             penalties: Penalties::default(),
             last_tick: now,
@@ -147,8 +157,15 @@ impl Controller {
     ) -> Result<(), Refusal> {
         let status = current(draft, id, epoch)?.status;
         self.last_heard.insert(id, now);
+        if status != NodeStatus::Active {
+            self.returned.insert(id, now);
+            self.stopping.remove(&id);
+        }
         match status {
             NodeStatus::Leaving => {}
+            NodeStatus::Active
+                if leaving && now < *self.stopping.entry(id).or_insert(now) + RECALL_WAIT && isr::recall(draft, id) => {
+            }
             _ if leaving => {
                 set_status(draft, id, NodeStatus::Leaving, Reason::Shutdown, format!("node {id} is stopping"))
             }
@@ -204,7 +221,10 @@ impl Controller {
         if now >= self.last_rebalance + Duration::from_secs(settings.rebalance_seconds) {
             self.last_rebalance = now;
             if settings.rebalance_leaders {
-                draft.partitions(|_| true).into_iter().for_each(|id| election::prefer(draft, id));
+                let settling = SETTLING.min(Duration::from_secs(settings.rebalance_seconds));
+                let has_settled = |node| self.returned.get(&node).is_none_or(|&at| now >= at + settling);
+                let due = draft.partitions(|state| has_settled(state.replicas[0]));
+                due.into_iter().for_each(|id| election::prefer(draft, id));
             }
         }
     }

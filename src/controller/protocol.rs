@@ -44,7 +44,7 @@ pub enum Control {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Heartbeat {
-    /// `None` from a node that holds no partitions, or has yet to see its registration.
+    /// `None` from a node that holds no partitions, has yet to see its registration, or has a hung shard.
     pub epoch: Option<NodeEpoch>,
     /// Of the node's metadata.
     pub version: u64,

@@ -4,6 +4,7 @@
 //! interval, however the old one went.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +23,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::controller::protocol::{self, Control, Heartbeat, Pulse, Update};
 use crate::controller::quorum::Network;
 use crate::controller::{Image, NodeStatus, Registration};
-use crate::replication::ReplicaRequest;
+use crate::replication::{ReplicaRequest, Surroundings};
 
 /// A voter that answers no heartbeat for this long is dialled again.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -31,6 +32,9 @@ const QUEUED_REQUESTS: usize = 65_536;
 const REQUESTS_PER_CALL: usize = 8192;
 /// How long a stopping node waits for its partitions to be handed over.
 const LEAVE_WAIT: Duration = Duration::from_secs(5);
+const SHARD_PULSE: Duration = Duration::from_millis(250);
+/// A node with a shard that has not run for this long lets its session lapse, so that its partitions move.
+const SHARD_HUNG: Duration = Duration::from_secs(3);
 
 /// The node's copy of the metadata.
 #[derive(Clone, Default)]
@@ -55,11 +59,28 @@ pub(super) struct ControlHandle {
     /// `None` on a node that is no voter.
     pub voting: watch::Receiver<Option<bool>>,
     pub requests: mpsc::Sender<(PartitionId, ReplicaRequest)>,
+    /// When each shard last ran.
+    shard_pulses: watch::Sender<BTreeMap<usize, Instant>>,
 }
 
 impl ControlHandle {
     pub fn active_node(&self) -> Option<NodeId> {
         self.active.borrow().as_ref().map(|active| active.node)
+    }
+
+    /// Runs on a shard, to show that the shard does, and to tell its replicas whether the controller is in reach.
+    pub async fn attend_shard(mut self, index: usize, surroundings: Rc<Surroundings>) {
+        loop {
+            self.shard_pulses.send_modify(|pulses| _ = pulses.insert(index, Instant::now()));
+            surroundings.set_controller_lost(self.active.borrow_and_update().is_none());
+            if let Ok(Err(_)) = timeout(SHARD_PULSE, self.active.changed()).await {
+                return;
+            }
+        }
+    }
+
+    fn has_hung_shard(&self) -> bool {
+        self.shard_pulses.borrow().values().any(|pulse| pulse.elapsed() > SHARD_HUNG)
     }
 
     /// Repeats a call, which must bear repeating, until an active controller answers it.
@@ -107,8 +128,13 @@ impl Session {
         let (view, active) = (watch::Sender::default(), watch::Sender::default());
         let voting = watch::Sender::new(voter.as_ref().map(|_| false));
         let (requests, queue) = mpsc::channel(QUEUED_REQUESTS);
-        let handle =
-            ControlHandle { view: view.subscribe(), active: active.subscribe(), voting: voting.subscribe(), requests };
+        let handle = ControlHandle {
+            view: view.subscribe(),
+            active: active.subscribe(),
+            voting: voting.subscribe(),
+            requests,
+            shard_pulses: watch::Sender::default(),
+        };
         let (seen_by_all, registered, leaving) = Default::default();
         let session = Rc::new(Session {
             config,
@@ -239,6 +265,7 @@ impl Session {
                 () = tokio::time::sleep_until(next_beat) => {}
             }
             let View { image, epoch } = view.borrow_and_update().clone();
+            let epoch = epoch.filter(|_| !self.handle.has_hung_shard());
             let hurried = self.leaving.get() || self.active.borrow().is_none();
             let interval = image.cluster_settings().heartbeat_interval;
             next_beat = Instant::now() + if hurried { interval.min(RETRY / 2) } else { interval };

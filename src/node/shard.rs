@@ -111,6 +111,7 @@ impl ShardSeed {
             replicas: Default::default(),
             upstreams: Upstreams::new(Dialer::new(self.credentials.trust.clone()), claim),
             downstreams: Default::default(),
+            surroundings: Default::default(),
             controller: self.control.requests.clone(),
         });
         let listener = Listener::new(self.socket, &self.credentials, MAX_CONNECTIONS)?;
@@ -121,6 +122,7 @@ impl ShardSeed {
             neighbours.clone(),
         ));
 
+        spawn_local(self.control.clone().attend_shard(self.index, neighbours.surroundings.clone()));
         spawn_local(super::scrub::scrub(neighbours.clone(), self.control.clone(), self.count));
         let mut shard =
             Shard { index: self.index, count: self.count, neighbours, dormant: FxHashMap::default(), applied: None };

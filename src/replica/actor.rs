@@ -102,7 +102,8 @@ impl Dormant {
         let Dormant { log, recovered, context } = self;
         log.configure(log_config(&setup.settings));
         let noted = recovered.high_watermark;
-        let rules = Replica::new(Instant::now(), neighbours.me, recovered, setup.assignment);
+        let rules =
+            Replica::new(Instant::now(), neighbours.me, neighbours.surroundings.clone(), recovered, setup.assignment);
         let (consumers, effects) = (Consumers::default(), Vec::new());
         let settings = setup.settings;
         context.run(ReplicaActor {

@@ -19,7 +19,7 @@ use super::{Input, Neighbours, Room};
 use crate::replication::{LinkId, Peer};
 
 /// After this long without even a keep-alive, the link's partitions are told.
-const SILENCE: Duration = KEEP_ALIVE.saturating_mul(3);
+const SILENCE: Duration = Duration::from_millis(600);
 /// A follower starts on a frame only once it has all of it, so frames are ended at about this size.
 const FRAME_BYTES: usize = 512 << 10;
 
@@ -65,6 +65,7 @@ impl Downstreams {
         tracing::debug!("the link from node {} ended: {error}", peer.node);
         self.links.borrow_mut().remove(&peer.link);
         link.room.close();
+        neighbours.surroundings.on_link_closed(peer.link);
         listening.tell_all(|| Input::LinkSilent { link: peer.link, since: listening.last_heard, closed: true });
         stream.refuse(&error).await;
     }
@@ -140,6 +141,7 @@ impl Listening<'_> {
                 }
             };
             self.last_heard = Instant::now();
+            self.neighbours.surroundings.on_link_heard(self.last_heard, link);
             if std::mem::take(&mut silent) {
                 self.tell_all(|| Input::LinkHeard(link));
             }

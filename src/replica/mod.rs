@@ -21,7 +21,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 pub use upstream::Upstreams;
 
-use crate::replication::ReplicaRequest;
+use crate::replication::{ReplicaRequest, Surroundings};
 
 /// Takes the outcome of a request back to whichever protocol it came by.
 pub type Reply<T> = Box<dyn FnOnce(Result<T, Refusal>) + Send>;
@@ -33,6 +33,7 @@ pub struct Neighbours {
     pub replicas: RefCell<FxHashMap<PartitionId, Addr<ReplicaActor>>>,
     pub upstreams: Upstreams,
     pub downstreams: Downstreams,
+    pub surroundings: Rc<Surroundings>,
     /// What does not fit is dropped, and the replica repeats it.
     pub controller: mpsc::Sender<(PartitionId, ReplicaRequest)>,
 }

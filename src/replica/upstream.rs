@@ -20,7 +20,8 @@ use super::{Input, Neighbours};
 use crate::controller::{NodeInfo, Nodes};
 use crate::replication::{Lane, Route};
 
-pub(super) const KEEP_ALIVE: Duration = Duration::from_millis(200);
+/// Well inside the default stall limit, so that a follower that is merely busy is not taken for a silent one.
+pub(super) const KEEP_ALIVE: Duration = Duration::from_millis(100);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LONGEST_RETRY: Duration = Duration::from_millis(500);

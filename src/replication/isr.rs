@@ -14,8 +14,10 @@ const RESEND: Duration = Duration::from_millis(200);
 /// After the controller turns an addition down, the leader's metadata gets this long to show why.
 const HOLD_OFF: Duration = Duration::from_millis(100);
 /// Under load the high watermark may always be just ahead of a follower. For one that is this close behind, it is
-/// held still for this long.
-const TRIAL: Duration = Duration::from_millis(50);
+/// held still for at most as long: half the stall limit, within these bounds. A trial ends when the follower gets
+/// there, so it costs no more than every record will once the follower is in.
+const SHORTEST_TRIAL: Duration = Duration::from_millis(50);
+const LONGEST_TRIAL: Duration = Duration::from_secs(1);
 const FIRST_REST: Duration = Duration::from_millis(500);
 const LONGEST_REST: Duration = Duration::from_secs(8);
 /// A leader that was itself paused finds every follower overdue. It reads their waiting acks before it judges.
@@ -80,11 +82,11 @@ impl Follower {
 
 impl Joining {
     /// Starts a trial if the follower reached a recent high watermark quickly.
-    fn track(&mut self, held: Offset, high_watermark: Offset, now: Instant) {
+    fn track(&mut self, held: Offset, high_watermark: Offset, trial: Duration, now: Instant) {
         let reached = self.target.take_if(|&mut (target, _)| held >= target);
         let rested = self.resting_until.is_none_or(|until| now >= until);
-        if reached.is_some_and(|(_, since)| now <= since + TRIAL) && rested && self.trial_until.is_none() {
-            self.trial_until = Some(now + TRIAL);
+        if reached.is_some_and(|(_, since)| now <= since + trial) && rested && self.trial_until.is_none() {
+            self.trial_until = Some(now + trial);
         }
         self.target.get_or_insert((high_watermark, now));
     }
@@ -126,6 +128,7 @@ impl<W> Leading<W> {
         self.membership.bench_review = None;
         let may_propose = self.membership.pending.is_none() && self.membership.no_additions_until.is_none();
         let (mut joining, stall_limit) = (Vec::new(), self.stall_limit(local));
+        let trial = (stall_limit.unwrap_or_default() / 2).clamp(SHORTEST_TRIAL, LONGEST_TRIAL);
         for at in 0..self.followers.len() {
             self.followers[at].joining.end_overdue_trial(now);
             if local.state().isr.contains(&self.followers[at].node) {
@@ -145,7 +148,7 @@ impl<W> Leading<W> {
                 (follower.joining, follower.excused_until) = (Joining::default(), now);
                 joining.push((follower.node, epoch));
             } else {
-                follower.joining.track(held, local.high_watermark, now);
+                follower.joining.track(held, local.high_watermark, trial, now);
             }
         }
         if !joining.is_empty() {
@@ -182,9 +185,7 @@ impl<W> Leading<W> {
         let lag = self
             .behind_since(local, member)
             .map(|since| (since + local.assignment.policy.lag_limit, since, Fault::Lag));
-        let stall = self
-            .stall_limit(local)
-            .and_then(|limit| self.stalling_since(local, member).map(|since| (since + limit, since, Fault::Stall)));
+        let stall = self.stall(local, member).map(|(due, since)| (due, since, Fault::Stall));
         lag.into_iter().chain(stall).min_by_key(|&(due, ..)| due)
     }
 

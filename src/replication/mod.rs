@@ -12,8 +12,10 @@ mod produce;
 mod reads;
 mod stalls;
 mod standing;
+mod surroundings;
 mod timeline;
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,6 +26,7 @@ pub use messages::{
     Departure, Effect, Lane, LinkId, LogReport, Peer, Proposal, ReadOrder, ReplicaRequest, Route, Unfit,
 };
 pub use produce::Write;
+pub use surroundings::Surroundings;
 
 use self::follower::Following;
 use self::leader::Leading;
@@ -69,6 +72,7 @@ enum Role<W> {
 /// What a replica has in any role.
 struct Local<W> {
     me: NodeId,
+    surroundings: Rc<Surroundings>,
     assignment: Assignment,
     /// Of all that has been accepted, written or not.
     ledger: Ledger,
@@ -123,10 +127,17 @@ pub struct Replica<W> {
 }
 
 impl<W> Replica<W> {
-    pub fn new(now: Instant, me: NodeId, recovered: Recovered, assignment: Assignment) -> Replica<W> {
+    pub fn new(
+        now: Instant,
+        me: NodeId,
+        surroundings: Rc<Surroundings>,
+        recovered: Recovered,
+        assignment: Assignment,
+    ) -> Replica<W> {
         let end = recovered.ledger.end;
         let local = Local {
             me,
+            surroundings,
             assignment,
             ledger: recovered.ledger,
             disk: Progress { cuts: 0, written: end, synced: end, strict: recovered.strict },

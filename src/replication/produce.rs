@@ -123,6 +123,10 @@ impl<W> Leading<W> {
                 ErrorCode::MessageTooLarge,
                 format!("the batch has {len} bytes, and the topic's max.message.bytes is {limit}"),
             ),
+            _ if self.is_cut_off(local) => (
+                ErrorCode::NotLeaderOrFollower,
+                format!("node {} can reach neither the controller nor a follower", local.me),
+            ),
             _ if write.acks == Acks::All && !local.state().has_min_isr() => {
                 (ErrorCode::NotEnoughReplicas, shortfall(local))
             }

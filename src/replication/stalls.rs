@@ -2,12 +2,16 @@
 //!
 //! A follower's clock starts when enough replicas to do without it hold a record that it lacks. If every follower
 //! lags, or the leader's own disk does, no clock starts.
+//!
+//! A follower that has fallen silent gets the stall limit. One that is still heard may only be meeting what the
+//! healthy replicas have met too, such as a disk busy with writeback, and is judged by the worst that they have shown.
 
 use std::time::{Duration, Instant};
 
 use abreast_record::Offset;
 
 use super::leader::{Follower, Leading};
+use super::surroundings::Peak;
 use super::timeline::Timeline;
 use super::{Effect, Local, ReplicaRequest, Unfit};
 
@@ -23,8 +27,8 @@ pub(super) struct Stalls {
     /// When the leader and enough followers to make up the floor had reached each offset.
     shared: Timeline,
     shared_end: Offset,
-    /// The longest that this has lately taken, fading, and when that was last worked out.
-    usual: (Duration, Instant),
+    /// The longest that this has lately taken.
+    usual: Peak,
     /// Time with nobody to spare teaches nothing: it could be that of the very follower that is in trouble.
     spare_since: Instant,
     /// No clock runs from before this.
@@ -37,12 +41,16 @@ impl Stalls {
         Stalls {
             shared: Timeline::default(),
             shared_end: high_watermark,
-            usual: (Duration::ZERO, now),
+            usual: Peak::default(),
             spare_since: now,
             since: now,
             last_hand_over: None,
         }
     }
+}
+
+fn with_headroom(healthy: Duration) -> Duration {
+    (healthy * HEADROOM).min(LONGEST_LIMIT)
 }
 
 impl<W> Leading<W> {
@@ -52,7 +60,12 @@ impl<W> Leading<W> {
 
     /// How long a follower may hold the others back. `None` if early eviction is off.
     pub fn stall_limit(&self, local: &Local<W>) -> Option<Duration> {
-        Some(local.assignment.policy.stall_limit?.max((self.stalls.usual.0 * HEADROOM).min(LONGEST_LIMIT)))
+        Some(local.assignment.policy.stall_limit?.max(with_headroom(self.stalls.usual.longest)))
+    }
+
+    /// The same for a follower that is heard all the while.
+    pub fn patient_limit(&self, local: &Local<W>) -> Option<Duration> {
+        Some(self.stall_limit(local)?.max(with_headroom(local.surroundings.healthy_peak())))
     }
 
     /// Notes how far the fastest replicas have got. To be called before the high watermark moves.
@@ -68,11 +81,9 @@ impl<W> Leading<W> {
         }
         if shared_end > stalls.shared_end {
             if let Some(arrived) = self.appended.arrival(stalls.shared_end) {
-                let (usual, noted) = stalls.usual;
-                let faded =
-                    usual.mul_f64(0.5f64.powf(now.saturating_duration_since(noted).div_duration_f64(HALF_LIFE)));
-                stalls.usual =
-                    (faded.max(now.saturating_duration_since(arrived.max(stalls.since).max(stalls.spare_since))), now);
+                let wait = now.saturating_duration_since(arrived.max(stalls.since).max(stalls.spare_since));
+                stalls.usual = stalls.usual.with(wait, now, HALF_LIFE);
+                local.surroundings.note_healthy(now, wait);
             }
             stalls.shared_end = shared_end;
             stalls.shared.extend_to(shared_end, now);
@@ -80,12 +91,28 @@ impl<W> Leading<W> {
         stalls.shared.forget_before(local.high_watermark);
     }
 
+    /// When it will have held back the others for too long, and since when it has.
+    pub fn stall(&self, local: &Local<W>, follower: &Follower) -> Option<(Instant, Instant)> {
+        let since = self.stalling_since(local, follower)?;
+        let heard = follower.session.as_ref().and_then(|session| local.surroundings.last_heard(session.peer.link));
+        let if_silent = heard.map_or(since, |heard| heard.max(since)) + self.stall_limit(local)?;
+        Some((if_silent.min(since + self.patient_limit(local)?), since))
+    }
+
     /// Since when it has held back replicas that could do without it.
-    pub fn stalling_since(&self, local: &Local<W>, follower: &Follower) -> Option<Instant> {
+    fn stalling_since(&self, local: &Local<W>, follower: &Follower) -> Option<Instant> {
         let since = self.stalls.shared.arrival(follower.held(local).unwrap_or_default())?;
         let is_at_fault =
             !follower.waits_for_our_disk() && local.state().can_spare(follower.node, &local.assignment.nodes);
         is_at_fault.then_some(since.max(follower.excused_until).max(self.stalls.since))
+    }
+
+    /// With neither the controller nor a follower in reach, it has very likely been replaced.
+    pub fn is_cut_off(&self, local: &Local<W>) -> bool {
+        let mut members = self.members(local).peekable();
+        local.surroundings.is_controller_lost()
+            && members.peek().is_some()
+            && members.all(|follower| follower.silent_since.is_some())
     }
 
     /// Why another replica had better lead, and when that will have gone on for long enough.

@@ -103,6 +103,12 @@ impl World {
         self.network.filters.push(Box::new(matching));
     }
 
+    pub fn reaches_controller(&self, node: NodeId) -> bool {
+        let packet = |(from, to)| Packet { from, to, message: Message::Metadata { version: 0 } };
+        let both_ways = [(node, CONTROLLER), (CONTROLLER, node)].map(packet);
+        !self.network.filters.iter().any(|holds| both_ways.iter().any(holds))
+    }
+
     /// One direction only.
     pub fn cut(&mut self, from: NodeId, to: NodeId) {
         self.hold(move |packet| (packet.from, packet.to) == (from, to));

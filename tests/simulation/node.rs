@@ -1,10 +1,11 @@
 //! A node: a disk, and perhaps a process that does for the rules what the replica actor and the session do.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use abreast::controller::{NodeStatus, Registration};
-use abreast::replication::{Assignment, Effect, LinkId, Peer, Policy, ReadOrder, Replica, Route};
+use abreast::replication::{Assignment, Effect, LinkId, Peer, Policy, ReadOrder, Replica, Route, Surroundings};
 use abreast_record::{DirectoryId, NodeEpoch, NodeId, Offset};
 use abreast_storage::Recovered;
 
@@ -54,6 +55,7 @@ pub struct Process {
     version: u64,
     recovered: Option<Recovered>,
     replica: Option<Replica<Ticket>>,
+    surroundings: Rc<Surroundings>,
     upstream: Option<(Route, LinkId)>,
     /// When each follower's link was last heard, and whether it has been reported silent.
     downstreams: BTreeMap<LinkId, (Instant, bool)>,
@@ -107,6 +109,7 @@ impl World {
             version: 0,
             recovered: Some(recovered),
             replica: None,
+            surroundings: Rc::default(),
             upstream: None,
             downstreams: BTreeMap::new(),
             timer: None,
@@ -273,8 +276,9 @@ impl World {
     fn beat(&mut self, id: NodeId) {
         self.send_heartbeat(id);
         self.later(id, BEAT, NodeEvent::Beat);
-        let (now, latest) = (self.now, self.quorum.image().version);
+        let (now, latest, in_touch) = (self.now, self.quorum.image().version, self.reaches_controller(id));
         let process = self.node(id).process.as_mut().unwrap();
+        process.surroundings.set_controller_lost(!in_touch);
         let was_paused = now > std::mem::replace(&mut process.last_beat, now) + 2 * BEAT;
         for (&link, (heard, silent)) in &mut process.downstreams {
             if let (true, Some(replica)) = (!was_paused && !*silent && now >= *heard + SILENCE, &mut process.replica) {
@@ -325,6 +329,7 @@ impl World {
                 self.apply_metadata(id);
             }
             (Message::FromFollower { peer, leader_epoch, says }, replica) if process.epoch == Some(leader_epoch) => {
+                process.surroundings.on_link_heard(now, peer.link);
                 let was_silent = process.downstreams.insert(peer.link, (now, false)).is_some_and(|(_, silent)| silent);
                 match (replica, says) {
                     (Some(replica), says) => {
@@ -360,7 +365,9 @@ impl World {
             let policy = Policy::new(&image.cluster_settings(), &image.topic_settings(&Default::default()));
             let assignment = Assignment { state: state.clone(), nodes: image.nodes.clone(), policy };
             match (process.recovered.take(), &mut process.replica) {
-                (Some(recovered), replica) => *replica = Some(Replica::new(self.now, id, recovered, assignment)),
+                (Some(recovered), replica) => {
+                    *replica = Some(Replica::new(self.now, id, process.surroundings.clone(), recovered, assignment))
+                }
                 (None, replica) => replica.as_mut().unwrap().on_assignment(self.now, assignment),
             }
         }

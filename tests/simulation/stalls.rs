@@ -202,3 +202,82 @@ fn the_only_replica_in_another_rack_is_not_evicted_early() {
         assert_eq!(world.state().isr.len(), left);
     }
 }
+
+#[test]
+fn a_stopping_node_waits_for_a_benched_follower_so_that_writes_never_fail() {
+    for stopping in [A, B] {
+        let mut world = with(3, &[]);
+        world.pause(C);
+        world.time_to_ack();
+        world.resume(C);
+        world.run(50);
+        world.stop(stopping);
+        world.run_until(|world| !world.state().isr.contains(&stopping));
+        assert!(
+            world.quorum.history.iter().flat_map(|image| image.each_partition()).all(|(_, state)| state.has_min_isr())
+        );
+    }
+}
+
+#[test]
+fn leadership_does_not_go_back_to_a_node_that_has_only_just_returned() {
+    let mut world = with(3, &[("leader.imbalance.check.interval.seconds", "10")]);
+    world.run(9000);
+    world.kill(A);
+    world.start(A);
+    world.run_until(|world| world.state().leader != Some(A));
+    assert!((10_000..20_000).contains(&world.time_until(|world| world.state().leader == Some(A))));
+}
+
+/// Each disk in turn takes nothing for 400 ms, as under writeback.
+fn hiccup(world: &mut World, node: NodeId) {
+    world.stall_disk(node);
+    world.run(400);
+    world.unstall_disk(node);
+    world.run(9000);
+}
+
+#[test]
+fn a_follower_is_forgiven_a_hiccup_that_the_leader_has_had_too_but_not_silence() {
+    let mut world = with(3, &[]);
+    world.add_producer();
+    [A, B, C].into_iter().for_each(|node| hiccup(&mut world, node));
+    assert_eq!(world.count(Reason::Stalled), 0);
+    world.pause(C);
+    assert!(world.time_to_ack() < 350);
+}
+
+#[test]
+fn where_the_others_have_had_no_hiccups_a_follower_is_evicted_for_one() {
+    let mut world = with(3, &[]);
+    world.add_producer();
+    hiccup(&mut world, A);
+    world.run(120_000);
+    hiccup(&mut world, C);
+    assert_eq!(world.count(Reason::Stalled), 1);
+}
+
+#[test]
+fn a_follower_that_is_slower_than_the_others_but_within_the_limit_returns_under_load() {
+    let mut world = with(3, &[]);
+    world.network.slow.insert(C, Duration::from_millis(90));
+    world.add_producer();
+    world.pause(C);
+    world.run_until(|world| world.state().isr == [A, B]);
+    world.resume(C);
+    assert!(world.time_until(|world| world.state().isr == [A, B, C]) < 3000);
+}
+
+#[test]
+fn a_leader_refuses_writes_only_once_it_has_lost_both_the_controller_and_its_followers() {
+    let mut world = with(3, &[]);
+    let mut takes_a_write_without = |other| {
+        world.cut(other, A);
+        world.run(1000);
+        let ticket = world.prepare(Acks::Leader, 1, None);
+        world.submit(A, ticket);
+        world.run_until(|world| world.outcome(ticket).is_some());
+        matches!(world.outcome(ticket), Some(Ok(_)))
+    };
+    assert_eq!([CONTROLLER, B, C].map(&mut takes_a_write_without), [true, true, false]);
+}

@@ -11,6 +11,7 @@ use crate::local::{LocalCluster, Signal};
 pub enum Fault {
     Kill,
     Pause,
+    Stutter,
     Stop,
     PowerCut,
     Wipe,
@@ -23,6 +24,7 @@ impl std::fmt::Display for Fault {
         f.write_str(match self {
             Fault::Kill => "kill",
             Fault::Pause => "pause",
+            Fault::Stutter => "stutter",
             Fault::Stop => "stop",
             Fault::PowerCut => "power cut",
             Fault::Wipe => "disk wipe",
@@ -39,7 +41,7 @@ pub(super) struct Done {
 
 impl Fault {
     pub(super) fn within_promise(sync: bool) -> impl Iterator<Item = Fault> {
-        [Fault::Kill, Fault::Pause, Fault::Stop, Fault::PowerCut, Fault::Wipe, Fault::KillAll]
+        [Fault::Kill, Fault::Pause, Fault::Stutter, Fault::Stop, Fault::PowerCut, Fault::Wipe, Fault::KillAll]
             .into_iter()
             .chain(sync.then_some(Fault::Blackout))
     }
@@ -53,6 +55,7 @@ impl Fault {
         let mut words = if hits_all { self.to_string() } else { format!("{self} of node {}", victims[0]) };
         match self {
             Fault::Pause => cluster.signal(victims[0], Signal::SIGSTOP),
+            Fault::Stutter => stutter(cluster, victims[0], random).await,
             Fault::Stop => cluster.stop(victims).await?,
             _ => cluster.kill(victims),
         }
@@ -82,6 +85,16 @@ impl Fault {
             }
             Fault::Wipe => std::fs::remove_dir_all(data).map(|()| 0),
             _ => Ok(0),
+        }
+    }
+}
+
+/// Pauses that are too short to get a node fenced, and long enough to get it evicted early.
+async fn stutter(cluster: &LocalCluster, node: NodeId, random: &mut fastrand::Rng) {
+    for _ in 0..random.u8(2..6) {
+        for (signal, millis) in [(Signal::SIGSTOP, 200..550), (Signal::SIGCONT, 20..200)] {
+            cluster.signal(node, signal);
+            tokio::time::sleep(Duration::from_millis(random.u64(millis))).await;
         }
     }
 }

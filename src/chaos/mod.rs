@@ -30,11 +30,16 @@ pub struct Options {
 pub struct Outcome {
     pub faults: BTreeMap<Fault, u32>,
     pub discarded_bytes: u64,
+    /// How many times a replica left an ISR, by the reason that the controller gave.
+    pub departures: BTreeMap<String, u32>,
     pub findings: Findings,
 }
 
 /// Starts the cluster's nodes, and goes on past the duration until each kind of fault has fired. `tell` hears of each.
 pub async fn run(cluster: &mut LocalCluster, options: &Options, tell: impl Fn(String)) -> anyhow::Result<Outcome> {
+    for node in cluster.layout.node_ids() {
+        cluster.layout.set(node, &[("broker.rack".into(), format!("rack-{node}"))])?;
+    }
     cluster.witness_syncs();
     cluster.start_all()?;
     cluster.ready(PATIENCE).await?;
@@ -49,7 +54,7 @@ pub async fn run(cluster: &mut LocalCluster, options: &Options, tell: impl Fn(St
 
     let (began, mut random) = (Instant::now(), fastrand::Rng::with_seed(options.seed));
     let mut fired: BTreeMap<Fault, u32> = Fault::within_promise(options.sync).map(|fault| (fault, 0)).collect();
-    let (mut round, mut discarded_bytes) = (Vec::new(), 0);
+    let (mut round, mut discarded_bytes, mut departures, mut next_event) = (Vec::new(), 0, BTreeMap::new(), 0);
     loop {
         if round.is_empty() || began.elapsed() >= options.duration {
             round = fired
@@ -82,12 +87,17 @@ pub async fn run(cluster: &mut LocalCluster, options: &Options, tell: impl Fn(St
         *fired.entry(fault).or_default() +=
             u32::from(fault != Fault::PowerCut || done.discarded_bytes > 0 || options.sync);
         discarded_bytes += done.discarded_bytes;
+        let page = client.admin().events(Some(TOPIC), next_event, Duration::ZERO).await?;
+        for event in page.events.into_iter().filter(|event| event.kind == "isr_leave") {
+            *departures.entry(event.reason).or_default() += 1;
+        }
+        next_event = page.next;
     }
 
     let findings = workload.finish(PATIENCE).await?;
     let partitions = client.admin().verify_topic(TOPIC).await?;
     ensure!(partitions.iter().all(|partition| partition.is_sound()), "the replicas differ: {partitions:?}");
-    Ok(Outcome { faults: fired, discarded_bytes, findings })
+    Ok(Outcome { faults: fired, discarded_bytes, departures, findings })
 }
 
 /// Brings every node back, and waits until whatever was lost has been refilled, so that the next fault is again

@@ -13,6 +13,7 @@ use tokio::time::{MissedTickBehavior, sleep, timeout};
 
 use super::{Findings, History};
 
+const READERS_RACK: &str = "rack-1";
 /// Each partition gets a record this often, or less often if the total would pass `RECORDS_PER_SECOND`.
 const SEND_EVERY: Duration = Duration::from_millis(2);
 const RECORDS_PER_SECOND: u32 = 2000;
@@ -75,7 +76,7 @@ fn entry(record: &ConsumedRecord) -> (u64, u64) {
 }
 
 impl Workload {
-    /// The topic must be empty.
+    /// The topic must be empty. The consumer reads from the replicas in `rack-1`, if there are any.
     pub async fn start(client: &Client, topic: &str) -> anyhow::Result<Workload> {
         let (producer, shared) =
             (client.producer().delivery_timeout(Duration::from_secs(3600)).build(), Arc::<Shared>::default());
@@ -85,7 +86,8 @@ impl Workload {
             shared.histories().push(History::default());
             writers.spawn(write(producer.clone(), topic.to_owned(), partition, count, shared.clone()));
         }
-        reader.spawn(read(client.consumer(topic).start(Position::Beginning).build().await?, shared.clone()));
+        let consumer = client.consumer(topic).rack(READERS_RACK).start(Position::Beginning);
+        reader.spawn(read(consumer.build().await?, shared.clone()));
         Ok(Workload { client: client.clone(), topic: topic.to_owned(), shared, writers, _reader: reader })
     }
 

@@ -73,15 +73,22 @@ impl Chaos {
     }
 }
 
-fn report(Outcome { faults, discarded_bytes, findings }: &Outcome, seed: u64, json: bool) -> std::io::Result<()> {
+fn report(
+    Outcome { faults, discarded_bytes, departures, findings }: &Outcome,
+    seed: u64,
+    json: bool,
+) -> std::io::Result<()> {
     if json {
         let faults: serde_json::Map<_, _> =
             faults.iter().map(|(fault, count)| (fault.to_string().replace(' ', "_"), json!(count))).collect();
         return output::line(json!({
             "passed": findings.is_clean(), "seed": seed, "faults": faults, "discarded_bytes": discarded_bytes, "records": findings,
+            "departures": departures,
         }));
     }
     output::table(["Fault", "Times"], faults.iter().map(|(fault, count)| [fault.to_string(), count.to_string()]))?;
+    let departures = departures.iter().map(|(reason, count)| [reason.clone(), count.to_string()]);
+    output::table(["Left an ISR as", "Times"], departures)?;
     let Findings { acked, lost, duplicated, reordered, vanished, skipped, errors } = findings;
     let verdict = if findings.is_clean() { "Passed" } else { "FAILED" };
     errors.iter().take(5).for_each(note);

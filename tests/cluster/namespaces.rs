@@ -1,26 +1,23 @@
-//! Tests that mount a file system or filter packets. `tests/in-namespaces` runs them in namespaces of their own.
+//! Tests that mount a file system, or drop or delay packets. `tests/in-namespaces` runs them in namespaces of their own.
+
+#[path = "../support/line.rs"]
+mod line;
 
 use std::process::Command;
 use std::time::Duration;
 
+use self::line::Line;
 use crate::harness::*;
 use crate::under_load::*;
 
 fn system(program: &str, arguments: &[&str]) {
-    assert!(std::env::var_os("ABREAST_IN_NAMESPACES").is_some(), "run this through tests/in-namespaces");
+    assert!(std::env::var_os(line::INSIDE).is_some(), "run this through tests/in-namespaces");
     let output = Command::new(program).args(arguments).output().unwrap();
     assert!(output.status.success(), "{program} {arguments:?}: {output:?}");
 }
 
-/// The UDP ports that a node's process holds, for connections both in and out.
 fn ports_of(cluster: &Cluster, node: u32) -> String {
-    let open = std::fs::read_dir(format!("/proc/{}/fd", cluster.nodes.pid(NodeId(node)).unwrap())).unwrap();
-    let sockets: Vec<_> = open.flatten().filter_map(|entry| entry.path().read_link().ok()).collect();
-    let table = std::fs::read_to_string("/proc/self/net/udp").unwrap();
-    let rows = table.lines().skip(1).map(|line| line.split_whitespace().collect::<Vec<_>>());
-    let own =
-        rows.filter(|row| sockets.iter().any(|socket| socket.as_os_str() == format!("socket:[{}]", row[9]).as_str()));
-    own.map(|row| format!("0x{}", row[1].split_once(':').unwrap().1)).collect::<Vec<_>>().join(",")
+    line::ports_of(&cluster.nodes, NodeId(node)).unwrap().iter().map(u16::to_string).collect::<Vec<_>>().join(",")
 }
 
 /// Replaces all rules with these, each of which drops what it matches.
@@ -101,4 +98,32 @@ async fn a_full_disk_refuses_writes_while_reads_retention_and_restart_go_on() {
     eventually(async || write().await).await;
     cluster.stop([1]).await;
     system("umount", &[&data]);
+}
+
+#[tokio::test]
+#[ignore = "needs tests/in-namespaces"]
+async fn a_cluster_forms_and_serves_over_long_lossy_links() {
+    let line = Line::open(Duration::from_millis(20), 0.01).unwrap();
+    line.divert("dport 1-65534").unwrap();
+    let cluster = nodes(3).start().await;
+    assert_nothing_amiss(loaded(&cluster).await).await;
+}
+
+#[tokio::test]
+#[ignore = "needs tests/in-namespaces"]
+async fn a_follower_that_is_a_second_late_is_evicted_early_unless_the_topic_opts_out() {
+    let line = Line::open(Duration::from_secs(1), 0.0).unwrap();
+    let cluster = nodes(3).dedicated(1).set(NO_FENCING).start().await;
+    cluster.topic("early", [1, 2, 3], &[("replica.stall.time.max.ms", "250")]).await;
+    cluster.topic("patient", [1, 2, 3], &[]).await;
+    cluster.write("patient", 0..1).await;
+    line.divert_replication(&cluster.nodes, NodeId(1), NodeId(3)).unwrap();
+    let writing = async || {
+        cluster.write("early", 0..1).await;
+        holds(cluster.reasons("early", "isr_leave").await, |reasons| !reasons.is_empty())
+    };
+    assert_eq!(eventually(writing).await, [because(3, "stalled")]);
+    cluster.write("patient", 1..3).await;
+    assert_eq!(cluster.partition("patient").await.log_ends[&NodeId(3)], Some(Offset(3)));
+    assert_eq!(cluster.reasons("patient", "isr_leave").await, []);
 }

@@ -1,0 +1,45 @@
+//! A fresh cluster for each measurement.
+
+use std::path::Path;
+use std::time::Duration;
+
+use abreast::local::{Layout, LocalCluster, Plan};
+use abreast_client::{Client, NodeId};
+use anyhow::{Context, ensure};
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_abreast");
+pub const PATIENCE: Duration = Duration::from_secs(120);
+const PORT: u16 = 9592;
+
+pub struct Cluster {
+    pub nodes: LocalCluster,
+    pub client: Client,
+    pub controller: NodeId,
+    _directory: tempfile::TempDir,
+}
+
+impl Cluster {
+    pub async fn start(settings: &[(&str, &str)]) -> anyhow::Result<Cluster> {
+        let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        let settings = settings.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        let layout = Layout::open(directory.path(), &Plan { port: Some(PORT), settings, ..Plan::default() })?;
+        let mut nodes = LocalCluster::new(layout, Path::new(PROGRAM));
+        nodes.start_all()?;
+        nodes.ready(PATIENCE).await?;
+        let client = Client::connect(nodes.layout.bootstrap()).await?;
+        let described = client.admin().describe_cluster().await?;
+        let on_uring = described.nodes.iter().all(|node| node.disk_engine.as_deref() == Some("io_uring"));
+        ensure!(on_uring, "the nodes are not using io_uring");
+        let controller = described.controller.context("there is no controller")?;
+        Ok(Cluster { nodes, client, controller, _directory: directory })
+    }
+}
+
+/// The other two nodes.
+pub fn others(node: NodeId) -> [NodeId; 2] {
+    [NodeId(node.0 % 3 + 1), NodeId((node.0 + 1) % 3 + 1)]
+}
+
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}

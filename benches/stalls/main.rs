@@ -1,0 +1,46 @@
+//! What a slow or dead node costs clients, and that a healthy one is left alone. Three nodes that are also the
+//! controller voters, default settings, replication factor 3 and `min.insync.replicas=2`.
+
+mod cluster;
+mod faults;
+#[path = "../../tests/support/line.rs"]
+mod line;
+mod steady;
+
+use clap::{Parser, Subcommand};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo bench --bench stalls --")]
+struct Arguments {
+    /// The default is `faults`
+    #[command(subcommand)]
+    part: Option<Part>,
+}
+
+#[derive(Subcommand)]
+enum Part {
+    /// The longest wait when a node is frozen, killed or stopped
+    Faults(faults::Options),
+    /// Latency before and after a follower becomes a steady second late. Needs unshare and ip
+    Late,
+    /// Evictions and elections under full load, with no fault
+    FlatOut {
+        #[arg(long, default_value_t = 600)]
+        seconds: u32,
+        /// Delay every packet by 20 ms and drop 1% of them. Needs unshare and ip
+        #[arg(long)]
+        lossy: bool,
+        /// For `abreast bench`
+        #[arg(last = true)]
+        options: Vec<String>,
+    },
+}
+
+fn main() -> anyhow::Result<()> {
+    let part = Arguments::parse_from(std::env::args().filter(|word| word != "--bench")).part;
+    match part.unwrap_or_else(|| Part::Faults(faults::Options::parse_from(["faults"]))) {
+        Part::Faults(options) => faults::run(&options),
+        Part::Late => cluster::block_on(steady::late_follower()),
+        Part::FlatOut { seconds, lossy, options } => cluster::block_on(steady::flat_out(seconds, lossy, &options)),
+    }
+}

@@ -1,0 +1,90 @@
+//! Long runs under `abreast bench`, judged by what the controller did meanwhile.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use abreast_client::{Event, NewTopic};
+use anyhow::{Context, ensure};
+
+use crate::cluster::{Cluster, PROGRAM, others};
+use crate::line::{INSIDE, Line, ip};
+
+/// Starts this program again in new user and network namespaces, unless it is there already.
+fn enter_namespace() -> anyhow::Result<()> {
+    if std::env::var_os(INSIDE).is_none() {
+        let mut again = Command::new("unshare");
+        again.args(["--map-root-user", "--net"]).arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
+        return Err(again.env(INSIDE, "1").exec()).context("cannot run unshare");
+    }
+    ip("link set lo up")
+}
+
+impl Cluster {
+    /// The JSON result of a load on topic `t`.
+    async fn load(&self, options: &str) -> anyhow::Result<serde_json::Value> {
+        let mut command = Command::new(PROGRAM);
+        command.args(["bench", "--topic", "t", "--json", "--timeout-ms", "600000"]).args(options.split_whitespace());
+        command.args(["--bootstrap-server", &self.nodes.layout.bootstrap()]).stderr(Stdio::inherit());
+        let output = tokio::task::spawn_blocking(move || command.output()).await??;
+        ensure!(output.status.success(), "the load failed");
+        Ok(serde_json::from_slice(&output.stdout)?)
+    }
+
+    async fn next_event(&self) -> anyhow::Result<u64> {
+        Ok(self.client.admin().events(None, 0, Duration::ZERO).await?.next)
+    }
+
+    async fn events_from(&self, first: u64) -> anyhow::Result<Vec<Event>> {
+        Ok(self.client.admin().events(None, first, Duration::ZERO).await?.events)
+    }
+}
+
+/// One line for each change: all the partitions that it moved share its time and its cause.
+fn changes<'a>(events: &'a [Event], kinds: &[&str]) -> Vec<&'a str> {
+    let mut changes: Vec<_> = events.iter().filter(|event| kinds.contains(&event.kind.as_str())).collect();
+    changes.dedup_by_key(|event| (event.time, event.node));
+    changes.into_iter().map(|event| event.text.as_str()).collect()
+}
+
+pub async fn late_follower() -> anyhow::Result<()> {
+    const LOAD: &str = "e2e --rate 5000 --warmup 0 --duration";
+    enter_namespace()?;
+    let (line, cluster) = (Line::open(Duration::from_secs(1), 0.0)?, Cluster::start(&[]).await?);
+    let late = others(cluster.controller)[0];
+    let [first, second] = others(late);
+    let topic = NewTopic::new("t").assignment(vec![vec![first, second, late], vec![second, first, late]]);
+    cluster.client.admin().create_topic(topic.set("min.insync.replicas", 2)).await?;
+    cluster.load(&format!("{LOAD} 2")).await?;
+
+    let (first_event, healthy) = (cluster.next_event().await?, cluster.load(&format!("{LOAD} 20")).await?);
+    [first, second].into_iter().try_for_each(|leader| line.divert_replication(&cluster.nodes, leader, late))?;
+    let (onset, after) = (cluster.load(&format!("{LOAD} 2")).await?, cluster.load(&format!("{LOAD} 20")).await?);
+    for (name, result) in [("healthy", &healthy), ("the first 2 s late", &onset), ("the next 20 s", &after)] {
+        let latency = &result["latency_ms"];
+        println!("{name:20} p50 {} ms, p99 {} ms, longest {} ms", latency["p50"], latency["p99"], latency["max"]);
+    }
+    let events = cluster.events_from(first_event).await?;
+    changes(&events, &["isr_leave", "isr_join", "leader"]).iter().for_each(|change| println!("{change}"));
+    Ok(())
+}
+
+pub async fn flat_out(seconds: u32, lossy: bool, options: &[String]) -> anyhow::Result<()> {
+    let line =
+        lossy.then(|| enter_namespace().and_then(|()| Line::open(Duration::from_millis(20), 0.01))).transpose()?;
+    line.iter().try_for_each(|line| line.divert("dport 1-65534"))?;
+    // Retention is all that is not at its default, so that the disk does not fill.
+    let cluster = Cluster::start(&[("log.retention.check.interval.ms", "1000")]).await?;
+    let topic = NewTopic::new("t").partitions(12).replication_factor(3).set("min.insync.replicas", 2);
+    cluster.client.admin().create_topic(topic.set("segment.bytes", 64 << 20).set("retention.bytes", 64 << 20)).await?;
+
+    let first_event = cluster.next_event().await?;
+    let result = cluster.load(&format!("produce --duration {seconds} {}", options.join(" "))).await?;
+    let events = cluster.events_from(first_event).await?;
+    let (evictions, elections) = (changes(&events, &["isr_leave"]), changes(&events, &["leader", "controller"]));
+    evictions.iter().chain(&elections).for_each(|change| println!("{change}"));
+    let speed = result["mb_per_second"].as_f64().context("the load gave no speed")?;
+    println!("{seconds} s at {speed:.1} MB/s: {} evictions, {} elections", evictions.len(), elections.len());
+    println!("latency in ms: {}", result["latency_ms"]);
+    Ok(())
+}

@@ -26,7 +26,13 @@ pub fn batch(input: &[u8]) {
 fn read_batch(bytes: Bytes) {
     abreast_record::batches(&bytes).for_each(drop);
     let read = Records::open(&bytes).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    if let Ok(header) = abreast_record::check_produced(&bytes) {
+    if let Ok(records) = Records::open(&bytes)
+        && let Ok(Some((header, thinned))) = records.retain(|entry| entry.offset.0 % 2 == 0)
+    {
+        let left = Records::open(&thinned).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        assert_eq!(left.map(|left| left.len()), Ok(header.record_count as usize), "compaction spoils a batch");
+    }
+    if let Ok(header) = abreast_record::check_produced(&mut bytes.to_vec()) {
         assert_eq!(
             read.map(|records| records.len()),
             Ok(header.record_count as usize),

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use crate::BatchError;
 
@@ -11,6 +11,10 @@ pub const MAX_EXPANDED_LEN: usize = 64 << 20;
 
 /// Java clients wrap snappy blocks in a framing that starts with this, then two version numbers.
 const SNAPPY_FRAMING: &[u8] = b"\x82SNAPPY\0";
+/// No valid snappy block expands by more.
+const SNAPPY_MAX_RATIO: usize = 32;
+/// The largest window that zstd takes unless told otherwise.
+const ZSTD_WINDOW_LOG: u32 = 27;
 
 /// How a batch's records are compressed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,49 +61,71 @@ impl Compression {
     }
 
     pub(crate) fn expand(self, packed: &[u8]) -> Result<Bytes, BatchError> {
-        match self {
-            Self::None => Ok(Bytes::copy_from_slice(packed)),
-            Self::Gzip => drain(flate2::bufread::MultiGzDecoder::new(packed)),
-            Self::Snappy => expand_snappy(packed),
-            Self::Lz4 => drain(lz4_flex::frame::FrameDecoder::new(packed)),
-            Self::Zstd => drain(zstd::Decoder::with_buffer(packed).map_err(failed)?),
+        let (mut plain, decoder) = (Vec::new(), self.decoder(packed, MAX_EXPANDED_LEN, ZSTD_WINDOW_LOG)?);
+        decoder.take(MAX_EXPANDED_LEN as u64 + 1).read_to_end(&mut plain).map_err(failed)?;
+        if plain.len() > MAX_EXPANDED_LEN { Err(BatchError::ExpandsTooFar) } else { Ok(plain.into()) }
+    }
+
+    /// The limits bound what it holds at once: a snappy block, which cannot be read in parts, and zstd's window.
+    pub(crate) fn decoder(
+        self,
+        packed: &[u8],
+        block_limit: usize,
+        window_log: u32,
+    ) -> Result<Box<dyn Read + '_>, BatchError> {
+        Ok(match self {
+            Self::None => Box::new(packed),
+            Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
+            Self::Snappy => {
+                let framed = packed.starts_with(SNAPPY_FRAMING);
+                let rest = if framed { packed.get(SNAPPY_FRAMING.len() + 8..).ok_or_else(cut_short)? } else { packed };
+                Box::new(SnappyBlocks { rest, framed, block_limit, block: Bytes::new() })
+            }
+            Self::Lz4 => Box::new(lz4_flex::frame::FrameDecoder::new(packed)),
+            Self::Zstd => {
+                let mut decoder = zstd::Decoder::with_buffer(packed).map_err(failed)?;
+                decoder.window_log_max(window_log).map_err(failed)?;
+                Box::new(decoder)
+            }
+        })
+    }
+}
+
+pub(crate) fn failed(error: impl Into<io::Error>) -> BatchError {
+    error.into().downcast().unwrap_or_else(|error| BatchError::Decompress(error.to_string()))
+}
+
+fn cut_short() -> BatchError {
+    BatchError::Decompress("a snappy block is cut short".into())
+}
+
+struct SnappyBlocks<'a> {
+    rest: &'a [u8],
+    framed: bool,
+    block_limit: usize,
+    block: Bytes,
+}
+
+impl SnappyBlocks<'_> {
+    fn next_block(&mut self) -> Result<Bytes, BatchError> {
+        let mut packed = std::mem::take(&mut self.rest);
+        if self.framed {
+            let (len, after) = packed.split_first_chunk().ok_or_else(cut_short)?;
+            (packed, self.rest) = after.split_at_checked(u32::from_be_bytes(*len) as usize).ok_or_else(cut_short)?;
+        }
+        match snap::raw::decompress_len(packed).map_err(failed)? {
+            len if len > self.block_limit => Err(BatchError::ExpandsTooFar),
+            len if len > packed.len() * SNAPPY_MAX_RATIO => Err(cut_short()),
+            _ => snap::raw::Decoder::new().decompress_vec(packed).map(Bytes::from).map_err(failed),
         }
     }
 }
 
-fn failed(error: impl ToString) -> BatchError {
-    BatchError::Decompress(error.to_string())
-}
-
-fn drain(decoder: impl Read) -> Result<Bytes, BatchError> {
-    let mut plain = Vec::new();
-    decoder.take(MAX_EXPANDED_LEN as u64 + 1).read_to_end(&mut plain).map_err(failed)?;
-    if plain.len() > MAX_EXPANDED_LEN { Err(BatchError::ExpandsTooFar) } else { Ok(plain.into()) }
-}
-
-fn expand_snappy(packed: &[u8]) -> Result<Bytes, BatchError> {
-    let mut plain = Vec::new();
-    let Some(framed) = packed.strip_prefix(SNAPPY_FRAMING) else {
-        expand_snappy_block(packed, &mut plain)?;
-        return Ok(plain.into());
-    };
-    let cut_short = || failed("a snappy block is cut short");
-    let mut rest = framed.get(8..).ok_or_else(cut_short)?;
-    while !rest.is_empty() {
-        let (len, after) = rest.split_first_chunk().ok_or_else(cut_short)?;
-        let (block, after) = after.split_at_checked(u32::from_be_bytes(*len) as usize).ok_or_else(cut_short)?;
-        expand_snappy_block(block, &mut plain)?;
-        rest = after;
+impl Read for SnappyBlocks<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.block.is_empty() && !self.rest.is_empty() {
+            self.block = self.next_block().map_err(io::Error::other)?;
+        }
+        (&mut self.block).reader().read(buffer)
     }
-    Ok(plain.into())
-}
-
-fn expand_snappy_block(block: &[u8], plain: &mut Vec<u8>) -> Result<(), BatchError> {
-    let start = plain.len();
-    let len = snap::raw::decompress_len(block).map_err(failed)?;
-    if len > MAX_EXPANDED_LEN - start {
-        return Err(BatchError::ExpandsTooFar);
-    }
-    plain.resize(start + len, 0);
-    snap::raw::Decoder::new().decompress(block, &mut plain[start..]).map(drop).map_err(failed)
 }

@@ -16,4 +16,6 @@ pub enum BatchError {
     ExpandsTooFar,
     #[error("the batch belongs to a transaction, and transactions are not supported")]
     Transactional,
+    #[error("the batch asks for the time of its append, and only timestamps from the producer are supported")]
+    AppendTime,
 }

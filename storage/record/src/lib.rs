@@ -5,20 +5,24 @@
 
 mod batch;
 mod builder;
+mod check;
 mod compression;
 mod error;
 mod ids;
 mod record;
+mod thin;
 mod varint;
 
 pub use batch::{BatchHeader, HEADER_LEN, MAX_BATCH_LEN, ProducerStamp, batches, stamp};
 pub use builder::BatchBuilder;
+pub use check::{Checked, check_produced, check_within};
 pub use compression::{Compression, MAX_EXPANDED_LEN};
 pub use error::BatchError;
 pub use ids::{
     ClusterId, DirectoryId, LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionEpoch, PartitionId, ProducerId, TopicId,
 };
-pub use record::{Header, Record, Records, check_produced};
+pub use record::{Header, Record, Records};
+pub use thin::Entry;
 
 /// Milliseconds since the Unix epoch, the unit of record timestamps.
 pub fn unix_millis(time: std::time::SystemTime) -> i64 {

@@ -28,11 +28,22 @@ pub struct Record {
 }
 
 /// One record, borrowed from its batch.
-struct Fields<'a> {
-    timestamp_delta: i64,
-    offset_delta: i64,
-    key: Option<&'a [u8]>,
-    value: Option<&'a [u8]>,
+pub(crate) struct Fields<'a> {
+    pub timestamp_delta: i64,
+    pub offset_delta: i64,
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+}
+
+impl Fields<'_> {
+    /// Its offset and timestamp.
+    #[inline]
+    pub fn place_in(&self, batch: &BatchHeader) -> Result<(Offset, i64), BatchError> {
+        let delta = u64::try_from(self.offset_delta).ok().filter(|&delta| delta < batch.span.into());
+        let offset = batch.base_offset.plus(delta.ok_or(BatchError::Malformed("a record lies outside it"))?);
+        let own_time = batch.base_timestamp.wrapping_add(self.timestamp_delta);
+        Ok((offset, if batch.append_time { batch.max_timestamp } else { own_time }))
+    }
 }
 
 #[inline]
@@ -42,7 +53,7 @@ fn take_bytes<'a>(input: &mut &'a [u8]) -> Result<Option<&'a [u8]>, BatchError> 
 }
 
 #[inline]
-fn take_record<'a>(
+pub(crate) fn take_record<'a>(
     input: &mut &'a [u8],
     mut each_header: impl FnMut(&'a [u8], Option<&'a [u8]>),
 ) -> Result<Fields<'a>, BatchError> {
@@ -65,36 +76,10 @@ fn take_record<'a>(
     Ok(fields)
 }
 
-/// Checks everything about one batch from a producer, so that no consumer can later choke on it.
-pub fn check_produced(batch: &[u8]) -> Result<BatchHeader, BatchError> {
-    let header = BatchHeader::parse_checked(batch)?;
-    if header.len != batch.len() {
-        return Err(BatchError::Malformed("more bytes follow it"));
-    }
-    if header.transactional {
-        return Err(BatchError::Transactional);
-    }
-    if header.record_count != header.span {
-        return Err(BatchError::Malformed("it has fewer records than offsets"));
-    }
-    let expanded;
-    let mut body = &batch[HEADER_LEN..];
-    if header.compression != Compression::None {
-        expanded = header.compression.expand(body)?;
-        body = &expanded;
-    }
-    for expected in 0..header.record_count {
-        if take_record(&mut body, |_, _| ())?.offset_delta != i64::from(expected) {
-            return Err(BatchError::Malformed("its records are not numbered in order"));
-        }
-    }
-    if body.is_empty() { Ok(header) } else { Err(BatchError::Malformed("bytes follow its last record")) }
-}
-
 /// The records of one batch. Keys and values share the batch's memory. It stops after the first error.
 pub struct Records {
     header: BatchHeader,
-    body: Bytes,
+    pub(crate) body: Bytes,
     position: usize,
     left: u32,
 }
@@ -121,17 +106,8 @@ impl Records {
         let fields = take_record(&mut rest, |name, value| {
             headers.push(Header::new(String::from_utf8_lossy(name), value.map(share)));
         })?;
-        let delta = u64::try_from(fields.offset_delta).ok().filter(|&delta| delta < self.header.span.into());
-        let record = Record {
-            offset: self.header.base_offset.plus(delta.ok_or(BatchError::Malformed("a record lies outside it"))?),
-            timestamp: match self.header.append_time {
-                true => self.header.max_timestamp,
-                false => self.header.base_timestamp.wrapping_add(fields.timestamp_delta),
-            },
-            key: fields.key.map(share),
-            value: fields.value.map(share),
-            headers,
-        };
+        let (offset, timestamp) = fields.place_in(&self.header)?;
+        let record = Record { offset, timestamp, key: fields.key.map(share), value: fields.value.map(share), headers };
         self.position = self.body.len() - rest.len();
         Ok(record)
     }

@@ -4,6 +4,8 @@ use bytes::{BufMut, BytesMut};
 
 use crate::BatchError;
 
+pub const MAX_LEN: usize = 10;
+
 fn zigzag(value: i64) -> u64 {
     ((value << 1) ^ (value >> 63)) as u64
 }
@@ -24,7 +26,7 @@ pub fn put(out: &mut BytesMut, value: i64) {
 #[inline]
 pub fn take(input: &mut &[u8]) -> Result<i64, BatchError> {
     let mut raw = 0u64;
-    for (index, &byte) in input.iter().take(10).enumerate() {
+    for (index, &byte) in input.iter().take(MAX_LEN).enumerate() {
         raw |= u64::from(byte & 0x7f) << (7 * index);
         if byte < 0x80 {
             *input = &input[index + 1..];

@@ -57,7 +57,7 @@ proptest! {
     #[test]
     fn records_come_back_as_written(records in records(), codec in 0..5usize) {
         let mut batch = encode(&records, CODECS[codec]);
-        let header = check_produced(&batch).unwrap();
+        let header = check_produced(&mut batch).unwrap();
         assert_eq!(header.max_timestamp, records.iter().map(|record| record.timestamp).max().unwrap());
         stamp(&mut batch, Offset(70), LeaderEpoch(3));
         assert_eq!(BatchHeader::parse_checked(&batch).unwrap().leader_epoch, LeaderEpoch(3));
@@ -69,13 +69,14 @@ proptest! {
         let mut batch = encode(&records, Compression::None);
         let at = 16 + at.index(batch.len() - 16);
         batch[at] ^= 1u8 << bit;
-        assert!(check_produced(&batch).is_err());
+        assert!(check_produced(&mut batch).is_err());
     }
 
     #[test]
     fn a_batch_cut_short_is_refused(records in records(), at: prop::sample::Index) {
-        let batch = encode(&records, Compression::None);
-        let result = check_produced(&batch[..at.index(batch.len())]);
+        let mut batch = encode(&records, Compression::None);
+        batch.truncate(at.index(batch.len()));
+        let result = check_produced(&mut batch);
         assert!(matches!(result, Err(BatchError::Incomplete { .. })));
     }
 
@@ -88,10 +89,61 @@ proptest! {
         for (at, byte) in damage {
             *at.get_mut(&mut body) = byte;
         }
-        let batch = with_body(&good, BatchHeader::parse(&good).unwrap().compression, &body);
-        let accepted = check_produced(&batch).is_ok();
+        let mut batch = with_body(&good, BatchHeader::parse(&good).unwrap().compression, &body);
+        let accepted = check_produced(&mut batch).is_ok();
         let read = decode(batch);
         assert!(!accepted || read.unwrap().len() == records.len());
+    }
+
+    #[test]
+    fn records_are_judged_alike_whether_compressed_or_not(
+        records in records(), damage in vec(any::<(prop::sample::Index, u8)>(), 0..3),
+    ) {
+        let good = encode(&records, Compression::None);
+        let mut body = good[HEADER_LEN..].to_vec();
+        for (at, byte) in damage {
+            *at.get_mut(&mut body) = byte;
+        }
+        let packed = zstd::bulk::compress(&body, 1).unwrap();
+        let [plain, streamed] = [(Compression::None, body), (Compression::Zstd, packed)].map(|(codec, body)| {
+            let checked = check_within(&mut with_body(&good, codec, &body), MAX_EXPANDED_LEN).ok();
+            checked.map(|checked| (checked.header.max_timestamp, checked.keyless))
+        });
+        assert_eq!(plain, streamed);
+    }
+
+    #[test]
+    fn a_header_that_misstates_the_timestamps_is_corrected(
+        records in records(), codec in 0..5usize, max_timestamp in -1..3i64, append_time: bool,
+    ) {
+        let good = encode(&records, CODECS[codec]);
+        let (header, mut batch) = (BatchHeader::parse(&good).unwrap(), good.clone());
+        BatchHeader { max_timestamp, append_time, ..header }.write(&mut batch);
+        let checked = check_within(&mut batch, MAX_EXPANDED_LEN);
+        if append_time && max_timestamp == -1 {
+            assert_eq!(checked, Err(BatchError::AppendTime));
+        } else {
+            let keyless = records.iter().any(|record| record.key.is_none());
+            assert_eq!((checked, batch), (Ok(Checked { header, keyless }), good));
+        }
+    }
+
+    #[test]
+    fn a_thinned_batch_keeps_its_offsets_and_codec_and_the_chosen_records(
+        mut records in records(), codec in 0..5usize, chosen: u32,
+    ) {
+        let mut batch = encode(&records, CODECS[codec]);
+        stamp(&mut batch, Offset(70), LeaderEpoch(3));
+        let (before, batch) = (BatchHeader::parse(&batch).unwrap(), batch.freeze());
+        let is_chosen = |offset: Offset| chosen >> (offset.0 - 70) & 1 == 1;
+        let thinned = Records::open(&batch).unwrap().retain(|entry| is_chosen(entry.offset)).unwrap();
+        let (header, bytes) = thinned.unwrap_or((before, batch));
+        records.retain(|record| is_chosen(record.offset));
+        assert_eq!(BatchHeader::parse_checked(&bytes), Ok(header));
+        assert_eq!((header.base_offset, header.span, header.leader_epoch), (Offset(70), before.span, LeaderEpoch(3)));
+        assert_eq!(header.max_timestamp, records.iter().map(|record| record.timestamp).max().unwrap_or(-1));
+        assert!(records.is_empty() || header.compression == before.compression);
+        assert_eq!(decode(bytes.into()).unwrap(), records);
     }
 }
 
@@ -124,7 +176,25 @@ fn snappy_in_javas_framing_is_read() {
 
 #[test]
 fn a_batch_that_expands_without_bound_is_refused() {
-    let bomb = zstd::bulk::compress(&vec![0; MAX_EXPANDED_LEN + 1], 1).unwrap();
-    let batch = with_body(&one_value(b""), Compression::Zstd, &bomb);
-    assert_eq!(check_produced(&batch), Err(BatchError::ExpandsTooFar));
+    let large = decode(one_value(&vec![0; 100_000])).unwrap();
+    for codec in &CODECS[1..] {
+        assert_eq!(check_within(&mut encode(&large, *codec), 100_000), Err(BatchError::ExpandsTooFar));
+        assert!(check_within(&mut encode(&large, *codec), 100_020).is_ok());
+    }
+    let bomb = zstd::bulk::compress(&one_value(&vec![0; MAX_EXPANDED_LEN])[HEADER_LEN..], 1).unwrap();
+    let mut batch = with_body(&one_value(b""), Compression::Zstd, &bomb);
+    assert_eq!(check_produced(&mut batch), Err(BatchError::ExpandsTooFar));
+    assert_eq!(decode(batch), Err(BatchError::ExpandsTooFar));
+}
+
+#[test]
+fn a_zstd_window_over_32_mib_is_refused() {
+    let plain = one_value(b"small");
+    let accepted = [25, 26].map(|window_log| {
+        let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+        encoder.window_log(window_log).unwrap();
+        std::io::Write::write_all(&mut encoder, &plain[HEADER_LEN..]).unwrap();
+        check_produced(&mut with_body(&plain, Compression::Zstd, &encoder.finish().unwrap())).is_ok()
+    });
+    assert_eq!(accepted, [true, false]);
 }

@@ -14,7 +14,7 @@ mod store;
 
 pub use error::{Damage, StorageError};
 pub use ledger::{EpochEnd, EpochTable, Ledger, Producers, Sequenced};
-pub use log::{Batch, Log, LogConfig, Progress, ReadError, Recovered, Report, Retention};
+pub use log::{Batch, CompactError, Compaction, Log, LogConfig, Progress, ReadError, Recovered, Report, Retention};
 pub use reserve::Reserve;
 pub use store::{Store, StoreLimits};
 

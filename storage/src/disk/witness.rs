@@ -69,7 +69,10 @@ impl Disk for WitnessedDisk {
     }
 
     fn rename(&self, from: PathBuf, to: PathBuf) -> Io<()> {
-        self.0.rename(from, to)
+        // Compaction puts one wholly synced segment in the place of another.
+        let noted = note_of(&to).map_or(Ok(()), |note| std::fs::write(note, u64::MAX.to_be_bytes()));
+        let renaming = self.0.rename(from, to);
+        async move { noted.and(renaming.await) }.boxed_local()
     }
 
     fn sync_dir(&self, path: PathBuf) -> Io<()> {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use abreast_record::{BatchHeader, Compression, HEADER_LEN, LeaderEpoch, Offset, ProducerId, ProducerStamp};
+use abreast_record::{BatchHeader, LeaderEpoch, Offset, ProducerId, ProducerStamp};
 use serde::{Deserialize, Serialize};
 
 use crate::Batch;
@@ -65,22 +65,8 @@ impl Producers {
     /// Batches with no records, from which [`from_markers`](Self::from_markers) makes the same again.
     pub fn to_markers(&self) -> Vec<Batch> {
         let marker = |id, known: &Remembered| {
-            let header = BatchHeader {
-                base_offset: known.offset,
-                len: HEADER_LEN,
-                leader_epoch: LeaderEpoch(0),
-                compression: Compression::None,
-                append_time: false,
-                transactional: false,
-                span: known.span,
-                base_timestamp: -1,
-                max_timestamp: -1,
-                producer: Some(ProducerStamp { id, epoch: known.epoch, first_sequence: known.sequence }),
-                record_count: 0,
-            };
-            let mut bytes = vec![0; HEADER_LEN];
-            header.write(&mut bytes);
-            Batch { header, bytes: bytes.into() }
+            let stamp = ProducerStamp { id, epoch: known.epoch, first_sequence: known.sequence };
+            Batch::empty(known.offset, known.span, LeaderEpoch(0), Some(stamp))
         };
         self.0.iter().flat_map(|(&id, recent)| recent.iter().map(move |known| marker(id, known))).collect()
     }
@@ -89,6 +75,13 @@ impl Producers {
         let mut producers = Producers::default();
         markers.iter().for_each(|marker| producers.record(&marker.header));
         producers
+    }
+
+    /// Where the remembered batches begin, in order.
+    pub(crate) fn offsets(&self) -> Vec<Offset> {
+        let mut offsets: Vec<_> = self.0.values().flatten().map(|known| known.offset).collect();
+        offsets.sort_unstable();
+        offsets
     }
 
     pub(super) fn record(&mut self, batch: &BatchHeader) {

@@ -9,6 +9,7 @@ use bytes::{Buf, BufMut, Bytes};
 use serde::{Deserialize, Serialize};
 
 use super::Shared;
+use super::compaction::Marks;
 use super::segment::Segment;
 use crate::disk::Open;
 use crate::error::{Context, optional};
@@ -24,12 +25,15 @@ pub(super) struct Checkpoint {
     pub start: Offset,
     pub synced: Offset,
     pub high_watermark: Offset,
-    /// Compaction has left gaps between batches. Until it has, a gap is damage.
+    /// A batch has been appended past a gap. Until one has, a gap is damage.
     pub gaps: bool,
     /// Nothing unsynced has been acknowledged.
     pub strict: bool,
     /// Damage that a restart would not find again, because it lies before the summary's end.
     pub damaged_at: Option<Offset>,
+    /// The offsets of segments that compaction may or may not have replaced.
+    pub swapping: Option<(Offset, Offset)>,
+    pub marks: Marks,
 }
 
 impl Checkpoint {
@@ -39,6 +43,9 @@ impl Checkpoint {
         [self.start, self.synced, self.high_watermark].iter().for_each(|offset| copy.put_u64(offset.0));
         copy.extend([u8::from(self.gaps), u8::from(self.strict)]);
         copy.put_u64(self.damaged_at.map_or(0, |at| at.0 + 1));
+        let (base, end) = self.swapping.unwrap_or_default();
+        [base, end].iter().for_each(|offset| copy.put_u64(offset.0));
+        self.marks.put(&mut copy);
         copy.resize(COPY_LEN - 4, 0);
         copy.put_u32(crc32c::crc32c(&copy));
         copy.repeat(2).into()
@@ -51,7 +58,9 @@ impl Checkpoint {
             let [start, synced, high_watermark] = [(); 3].map(|()| Offset(fields.get_u64()));
             let (gaps, strict) = (fields.get_u8() != 0, fields.get_u8() != 0);
             let damaged_at = fields.get_u64().checked_sub(1).map(Offset);
-            (version, Checkpoint { start, synced, high_watermark, gaps, strict, damaged_at })
+            let swapping = Some((Offset(fields.get_u64()), Offset(fields.get_u64()))).filter(|(base, end)| base < end);
+            let marks = Marks::take(&mut fields);
+            (version, Checkpoint { start, synced, high_watermark, gaps, strict, damaged_at, swapping, marks })
         })
     }
 

@@ -52,6 +52,7 @@ async fn truncate(log: &Rc<Shared>, wanted_end: Offset) -> Result<(), StorageErr
         } else {
             state.ledger.truncate(end);
             state.tail.truncate(end);
+            state.marks.truncate(end);
             state.damaged_at.take_if(|at| *at >= end);
             state.synced = state.synced.min(end);
             state.high_watermark = state.high_watermark.min(end);
@@ -126,7 +127,7 @@ async fn reset(log: &Rc<Shared>, start: Offset, producers: Producers) -> Result<
     syncer::sync_names(log).await?;
     {
         let state = &mut *log.state.borrow_mut();
-        (state.ledger, state.damaged_at) = (ledger, None);
+        (state.ledger, state.damaged_at, state.marks) = (ledger, None, Default::default());
         (state.synced, state.high_watermark, state.unsummarized) = (start, start, None);
     }
     syncer::round(log, Depth::Checkpoint).await

@@ -4,6 +4,7 @@
 //! is written durable. An accepted batch is never dropped except by a cut; on a full disk it waits.
 
 mod checkpoint;
+mod compaction;
 mod cut;
 mod index;
 mod reader;
@@ -12,20 +13,24 @@ mod scanner;
 mod segment;
 mod syncer;
 mod tail;
+mod times;
 mod writer;
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use abreast_record::{BatchHeader, Offset, PartitionId};
+use abreast_record::{BatchHeader, Compression, HEADER_LEN, LeaderEpoch, Offset, PartitionId, ProducerStamp};
 use bytes::Bytes;
+pub use compaction::{CompactError, Compaction};
 pub use reader::ReadError;
 pub use recovery::Recovered;
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::{Mutex, Notify, RwLock};
 
 use self::checkpoint::Checkpoint;
+use self::compaction::Marks;
 use self::cut::Cut;
 use self::segment::Segment;
 use self::tail::Tail;
@@ -38,6 +43,41 @@ use crate::{Damage, Ledger, Producers, StorageError, Store};
 pub struct Batch {
     pub header: BatchHeader,
     pub bytes: Bytes,
+}
+
+impl Batch {
+    /// One that takes up `span` offsets and holds no record.
+    pub fn empty(base_offset: Offset, span: u32, leader_epoch: LeaderEpoch, producer: Option<ProducerStamp>) -> Batch {
+        let header = BatchHeader {
+            base_offset,
+            len: HEADER_LEN,
+            leader_epoch,
+            compression: Compression::None,
+            append_time: false,
+            transactional: false,
+            span,
+            base_timestamp: -1,
+            max_timestamp: -1,
+            producer,
+            record_count: 0,
+        };
+        let mut bytes = vec![0; HEADER_LEN];
+        header.write(&mut bytes);
+        Batch { header, bytes: bytes.into() }
+    }
+
+    /// One filler stands for many batches, so a reader may start or stop inside it, and is given just its own part.
+    fn clipped(self, offsets: &Range<Offset>) -> Batch {
+        let header = &self.header;
+        if header.record_count > 0 || header.producer.is_some() {
+            return self;
+        }
+        let base = header.base_offset.max(offsets.start);
+        match header.end_offset().min(offsets.end).past(base) as u32 {
+            span if span == 0 || span == header.span => self,
+            span => Batch::empty(base, span, header.leader_epoch, None),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,6 +139,9 @@ struct State {
     synced: Offset,
     high_watermark: Offset,
     gaps: bool,
+    marks: Marks,
+    /// The offsets of the segments that compaction is replacing.
+    swapping: Option<(Offset, Offset)>,
     /// Where a read has met damage that no cut has yet removed.
     damaged_at: Option<Offset>,
     strict: bool,
@@ -113,6 +156,7 @@ struct State {
     cuts_done: u64,
     resume_points: reader::ResumePoints,
     sync_wanted: bool,
+    roll_wanted: bool,
     writer_running: bool,
     /// The writer is between tries on a full disk, and holds on to no segment.
     writer_resting: bool,
@@ -122,14 +166,28 @@ struct State {
     failed: bool,
 }
 
+impl State {
+    /// Whether it is open, with no known damage and no cut outstanding.
+    fn is_sound(&self) -> bool {
+        let damaged = self.synced > self.ledger.end || self.damaged_at.is_some_and(|at| at >= self.ledger.start);
+        !self.ended && !damaged && self.pending_cut.is_none()
+    }
+
+    fn note_unsummarized(&mut self, bytes: u64) {
+        self.unsummarized.get_or_insert_with(|| (0, tokio::time::Instant::now())).0 += bytes;
+    }
+}
+
 pub(crate) struct Shared {
     store: Rc<Store>,
     directory: PathBuf,
     checkpoint_key: FileKey,
     state: RefCell<State>,
     report: Box<dyn Fn(Report)>,
-    /// Held through a sync or a cut. Appends and reads do not take it.
+    /// Held through a sync, a cut or a swap of segments. Appends and reads do not take it.
     upkeep: Mutex<()>,
+    /// Shared by reads from the files, and held alone for the rename that gives a segment's name to another file.
+    layout: RwLock<()>,
     wake_syncer: Notify,
     writer_stopped: Notify,
 }

@@ -3,15 +3,13 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use abreast_record::{LeaderEpoch, Offset, Records};
+use abreast_record::Offset;
 
 use super::index::{Point, Search};
 use super::scanner::{ScanError, Scanner};
 use super::segment::SegmentFiles;
 use super::{Batch, Log, Report, Shared};
 use crate::{Damage, StorageError};
-
-const TIME_SCAN_BYTES: usize = 256 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
@@ -47,12 +45,13 @@ impl Log {
     pub fn read_cached(&self, offsets: Range<Offset>, max_bytes: usize) -> Option<Vec<Batch>> {
         let state = self.0.state.borrow();
         let mut total = 0;
-        let batches = state.tail.starting_at(offsets.start, state.ledger.end)?.take_while(|batch| {
+        let batches = state.tail.starting_at(offsets.start, state.ledger.end)?;
+        let batches = batches.map(|batch| batch.clone().clipped(&offsets)).take_while(|batch| {
             let first = total == 0;
             total += batch.bytes.len();
             batch.header.end_offset() <= offsets.end && (first || total <= max_bytes)
         });
-        Some(batches.cloned().collect())
+        Some(batches.collect())
     }
 
     /// Whole batches from the one that holds `offsets.start`, none reaching past `offsets.end`. They come to at most
@@ -82,7 +81,10 @@ impl Log {
 
     async fn scan(&self, offsets: Range<Offset>, max_bytes: usize) -> Result<Vec<Batch>, ReadError> {
         let (log, from) = (&self.0, offsets.start);
-        let (cuts, files, len, slack, start) = {
+        let cuts = log.state.borrow().cuts_done;
+        let _layout = log.layout.read().await;
+        conclude(log, cuts, from, Ok(()))?;
+        let (files, len, slack, start) = {
             let state = &mut *log.state.borrow_mut();
             let Some(segment) = state.segments.get(state.segments.partition_point(|segment| segment.end <= from))
             else {
@@ -91,7 +93,7 @@ impl Log {
             let resumed = state.resume_points.take(segment.files(), from);
             let start = resumed.ok_or_else(|| Search::begin(segment, move |point| point.offset <= from));
             let slack = if resumed.is_some() { 0 } else { state.config.index_interval_bytes as usize };
-            (state.cuts_done, segment.files(), segment.len, slack, start)
+            (segment.files(), segment.len, slack, start)
         };
         let mut point = match start {
             Ok(point) => point,
@@ -102,7 +104,7 @@ impl Log {
         let mut outcome = Ok(());
         while batches.is_empty() || scanner.has_buffered() {
             let batch = match next_verified(log, &mut scanner).await {
-                Ok(Some(batch)) => batch,
+                Ok(Some(batch)) => batch.clipped(&offsets),
                 Ok(None) => break,
                 // What came before the damage is good. The next read reports it.
                 Err(_) if !batches.is_empty() => break,
@@ -124,47 +126,10 @@ impl Log {
         log.state.borrow_mut().resume_points.put(files, point);
         Ok(batches)
     }
-
-    /// The first record below `limit` whose timestamp is at least `timestamp`: its offset, timestamp and epoch.
-    pub async fn find_time(
-        &self,
-        timestamp: i64,
-        limit: Offset,
-    ) -> Result<Option<(Offset, i64, LeaderEpoch)>, ReadError> {
-        let log = &self.0;
-        let _slot = log.store.reads.acquire().await;
-        let (cuts, mut from) = (log.state.borrow().cuts_done, log.state.borrow().ledger.start);
-        loop {
-            let (search, files, len, end) = {
-                let state = log.state.borrow();
-                let mut later = state.segments.iter().filter(|segment| segment.end > from && segment.base < limit);
-                let Some(segment) = later.find(|segment| segment.max_timestamp >= timestamp) else { return Ok(None) };
-                let is_before = move |point: &Point| point.max_timestamp < timestamp || point.offset <= from;
-                (Search::begin(segment, is_before), segment.files(), segment.len, segment.end)
-            };
-            let mut scanner = Scanner::new(log, files, search.finish(log).await.point, len, TIME_SCAN_BYTES);
-            loop {
-                let next = next_verified(log, &mut scanner).await;
-                let Some(batch) = conclude(log, cuts, from, next)? else { break };
-                if batch.header.max_timestamp < timestamp {
-                    continue;
-                }
-                let mut records = Records::open(&batch.bytes).into_iter().flatten().flatten();
-                if let Some(record) = records.find(|record| record.offset >= from && record.timestamp >= timestamp) {
-                    return Ok((record.offset < limit).then_some((
-                        record.offset,
-                        record.timestamp,
-                        batch.header.leader_epoch,
-                    )));
-                }
-            }
-            from = end;
-        }
-    }
 }
 
 /// Also checks the batch's leader epoch, which its CRC does not cover, against the epoch table.
-async fn next_verified(log: &Shared, scanner: &mut Scanner<'_>) -> Result<Option<Batch>, ScanError> {
+pub(super) async fn next_verified(log: &Shared, scanner: &mut Scanner<'_>) -> Result<Option<Batch>, ScanError> {
     let offset = scanner.point.offset;
     let Some(batch) = scanner.next().await? else { return Ok(None) };
     let (state, header) = (log.state.borrow(), &batch.header);
@@ -177,7 +142,12 @@ async fn next_verified(log: &Shared, scanner: &mut Scanner<'_>) -> Result<Option
 }
 
 /// A read that overlapped a cut or a deletion may have seen anything, so neither its bytes nor its errors count.
-fn conclude<T>(log: &Rc<Shared>, cuts_done: u64, from: Offset, outcome: Result<T, ScanError>) -> Result<T, ReadError> {
+pub(super) fn conclude<T>(
+    log: &Rc<Shared>,
+    cuts_done: u64,
+    from: Offset,
+    outcome: Result<T, ScanError>,
+) -> Result<T, ReadError> {
     let moved = {
         let state = log.state.borrow();
         state.cuts_asked != cuts_done || from < state.ledger.start || state.ended

@@ -8,9 +8,10 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use abreast_record::Offset;
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::{Mutex, Notify, RwLock};
 
 use super::checkpoint::{Checkpoint, SUMMARY, Summary};
+use super::compaction::swap;
 use super::index::POINT_LEN;
 use super::scanner::{ScanError, Scanner};
 use super::segment::{self, Segment, now_millis};
@@ -53,6 +54,8 @@ pub(super) async fn open(
         synced: Offset(0),
         high_watermark: Offset(0),
         gaps: false,
+        marks: Default::default(),
+        swapping: None,
         damaged_at: None,
         strict: false,
         checkpoint: None,
@@ -64,6 +67,7 @@ pub(super) async fn open(
         cuts_done: 0,
         resume_points: Default::default(),
         sync_wanted: false,
+        roll_wanted: false,
         writer_running: false,
         writer_resting: false,
         syncer_running: false,
@@ -77,6 +81,7 @@ pub(super) async fn open(
         state: RefCell::new(state),
         report,
         upkeep: Mutex::new(()),
+        layout: RwLock::new(()),
         wake_syncer: Notify::new(),
         writer_stopped: Notify::new(),
     });
@@ -90,9 +95,13 @@ pub(super) async fn open(
     Ok((log, recovered))
 }
 
-async fn recover(log: &Shared, files: BTreeMap<String, u64>) -> Result<Recovered, StorageError> {
+async fn recover(log: &Shared, mut files: BTreeMap<String, u64>) -> Result<Recovered, StorageError> {
     let found = Checkpoint::read(log).await?;
     let checkpoint = found.unwrap_or_default();
+    log.state.borrow_mut().gaps = checkpoint.gaps;
+    if swap::resume(log, checkpoint, &files).await? {
+        files = log.store.disk.list(log.directory.clone()).await.doing("list", &log.directory)?.into_iter().collect();
+    }
     let summary = Summary::read(log, files.get(SUMMARY).copied().unwrap_or(0)).await?;
     let summary = summary.filter(|summary| !summary.segments.is_empty() || summary.ledger.end == checkpoint.start);
     let synced = checkpoint.synced.max(summary.as_ref().map_or(Offset(0), |summary| summary.ledger.end));
@@ -102,7 +111,7 @@ async fn recover(log: &Shared, files: BTreeMap<String, u64>) -> Result<Recovered
     let expired: Vec<Offset> = segments.drain(..expired).map(|(base, _)| base).collect();
     {
         let state = &mut *log.state.borrow_mut();
-        (state.gaps, state.strict) = (checkpoint.gaps, checkpoint.strict);
+        (state.marks, state.strict) = (checkpoint.marks, checkpoint.strict);
         state.config.sync_records = if checkpoint.strict { 1 } else { u64::MAX };
         state.ledger =
             Ledger::empty_at(segments.first().map_or(checkpoint.start, |&(base, _)| base.min(checkpoint.start)));
@@ -122,6 +131,7 @@ async fn recover(log: &Shared, files: BTreeMap<String, u64>) -> Result<Recovered
         state.ledger.advance_start(checkpoint.start);
         state.strays = segments[state.segments.len()..].iter().map(|&(base, _)| base).collect();
         let end = state.ledger.end;
+        state.marks.truncate(end);
         // The checkpoint is durable before a second segment is made or the start moves.
         let lost_checkpoint = found.is_none() && !state.strays.is_empty();
         let damage = (end < synced || lost_checkpoint).then(|| {
@@ -179,7 +189,7 @@ async fn scan(log: &Shared, files: &[(Offset, u64)]) -> Result<Option<Damage>, S
                     return Ok(Some(Damage { offset: state.ledger.end, detail }));
                 }
                 state.segments.push(Segment::new(&log.store, base, now_millis()));
-                state.unsummarized.get_or_insert_with(|| (0, tokio::time::Instant::now()));
+                state.note_unsummarized(0);
             }
             (state.segments[position].files(), state.segments[position].end_point(), state.ledger.epochs.latest())
         };
@@ -190,7 +200,7 @@ async fn scan(log: &Shared, files: &[(Offset, u64)]) -> Result<Option<Damage>, S
                     let state = &mut *log.state.borrow_mut();
                     state.segments[position].record(&batch.header, &state.config);
                     state.ledger.record(&batch.header);
-                    state.unsummarized.get_or_insert_with(|| (0, tokio::time::Instant::now()));
+                    state.note_unsummarized(0);
                 }
                 Ok(None) => break,
                 Err(ScanError::Damaged(damage)) => return Ok(Some(damage)),

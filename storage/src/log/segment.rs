@@ -1,7 +1,7 @@
 //! One segment: a file of batches laid end to end, and its index.
 //!
 //! A segment is named for the offset at which the one before it ended. So a missing segment, or one that lost its
-//! tail, shows as a break in the names even where compaction has left gaps between batches.
+//! tail, shows as a break in the names even where there are gaps between batches.
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -75,9 +75,13 @@ impl Segment {
         self.dirty = true;
     }
 
-    /// Of its newest record, or of the segment itself if no record has a timestamp.
+    /// The time of its newest record, or of the segment itself if no record has a timestamp.
+    pub fn newest(&self) -> i64 {
+        if self.max_timestamp < 0 { self.created } else { self.max_timestamp }
+    }
+
     pub fn age(&self, now_millis: i64) -> Duration {
-        elapsed(if self.max_timestamp < 0 { self.created } else { self.max_timestamp }, now_millis)
+        elapsed(self.newest(), now_millis)
     }
 
     /// Whether a batch of `len` bytes belongs in a new segment.
@@ -92,7 +96,7 @@ impl Segment {
     }
 }
 
-fn elapsed(from_millis: i64, to_millis: i64) -> Duration {
+pub(super) fn elapsed(from_millis: i64, to_millis: i64) -> Duration {
     Duration::from_millis(to_millis.saturating_sub(from_millis).max(0) as u64)
 }
 

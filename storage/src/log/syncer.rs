@@ -41,6 +41,8 @@ impl State {
             gaps,
             damaged_at: self.damaged_at.filter(|&at| at >= start),
             strict: self.config.sync_records == 1,
+            swapping: self.swapping,
+            marks: self.marks,
         }
     }
 
@@ -161,7 +163,10 @@ pub(super) async fn round(log: &Shared, depth: Depth) -> Result<(), StorageError
         }
     }
     if let Some(summary) = summary {
-        summarize(log, summary).await?;
+        if !summarize(log, summary).await? && checkpoint.swapping.is_some() {
+            // The one that is there may tell of files that have been replaced.
+            Summary::remove(log).await?;
+        }
         if log.state.borrow().has_expired() {
             sync_names(log).await?;
         }

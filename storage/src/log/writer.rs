@@ -25,17 +25,31 @@ pub(super) fn wake(log: &Rc<Shared>) {
     }
 }
 
+/// Closes the last segment if it is old enough, without waiting for a batch to begin the next.
+pub(super) fn roll_if_old(log: &Rc<Shared>, now_millis: i64) {
+    let is_old = {
+        let state = log.state.borrow();
+        state.is_sound() && state.segments.last().is_some_and(|last| last.must_roll(0, &state.config, now_millis))
+    };
+    if is_old {
+        log.state.borrow_mut().roll_wanted = true;
+        wake(log);
+    }
+}
+
 async fn run(log: Rc<Shared>) {
     let mut full = false;
     loop {
-        let (ended, has_unwritten, pending_cut) = {
-            let state = log.state.borrow();
-            (state.ended, state.tail.unwritten().next().is_some(), state.pending_cut.clone())
+        let (ended, has_unwritten, pending_cut, roll_wanted) = {
+            let mut state = log.state.borrow_mut();
+            let roll_wanted = std::mem::take(&mut state.roll_wanted);
+            (state.ended, state.tail.unwritten().next().is_some(), state.pending_cut.clone(), roll_wanted)
         };
         let outcome = match pending_cut {
             _ if ended => break,
             _ if has_unwritten => write_queued(&log).await,
             Some(pending) => cut::perform(&log, pending).await,
+            None if roll_wanted => prepare(&log, None).await,
             None => break,
         };
         let was_full = std::mem::replace(&mut full, outcome.as_ref().is_err_and(StorageError::is_disk_full));
@@ -68,7 +82,7 @@ async fn run(log: Rc<Shared>) {
 async fn write_queued(log: &Rc<Shared>) -> Result<(), StorageError> {
     let _slot = log.store.writes.acquire().await;
     let Some(first) = log.state.borrow().tail.unwritten().next().map(|batch| batch.header) else { return Ok(()) };
-    prepare(log, &first).await?;
+    prepare(log, Some(&first)).await?;
 
     let (files, position, reserved, headers, parts) = {
         let state = log.state.borrow();
@@ -100,11 +114,14 @@ async fn write_queued(log: &Rc<Shared>) -> Result<(), StorageError> {
         let state = &mut *log.state.borrow_mut();
         let segment = state.segments.last_mut().expect("the last segment stays while the writer runs");
         segment.reserved = reserve_to;
+        if segment.len == 0 {
+            segment.created = now_millis();
+        }
         for header in &headers {
             segment.record(header, &state.config);
             state.ledger.record(header);
         }
-        state.unsummarized.get_or_insert_with(|| (0, tokio::time::Instant::now())).0 += end_position - position;
+        state.note_unsummarized(end_position - position);
         (state.ledger.end, state.tail.mark_written(state.ledger.end))
     };
     log.store.count_unwritten(-(unqueued as isize));
@@ -114,15 +131,18 @@ async fn write_queued(log: &Rc<Shared>) -> Result<(), StorageError> {
     Ok(())
 }
 
-/// Sees that there is a segment for `batch` to go in.
-async fn prepare(log: &Rc<Shared>, batch: &BatchHeader) -> Result<(), StorageError> {
+/// Sees that there is a segment for `batch` to go in, or with none, an empty one.
+async fn prepare(log: &Rc<Shared>, batch: Option<&BatchHeader>) -> Result<(), StorageError> {
     ensure_directory(log).await?;
     let now = now_millis();
     let (end, previous, needs_segment, unrecorded) = {
         let state = &mut *log.state.borrow_mut();
-        state.gaps |= batch.base_offset > state.ledger.end;
+        state.gaps |= batch.is_some_and(|batch| batch.base_offset > state.ledger.end);
         let last = state.segments.last();
-        let needs_segment = last.is_none_or(|segment| segment.must_roll(batch.len, &state.config, now));
+        let needs_segment = match batch {
+            Some(batch) => last.is_none_or(|segment| segment.must_roll(batch.len, &state.config, now)),
+            None => last.is_some_and(|segment| segment.len > 0),
+        };
         // Recovery must know of gaps before it meets one, and where the log starts before it meets a second segment.
         let unrecorded = match state.checkpoint {
             Some(checkpoint) => state.gaps && !checkpoint.gaps,

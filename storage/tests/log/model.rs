@@ -147,6 +147,15 @@ impl Run {
                     .find(|record| record.timestamp >= time);
                 let found = log.find_time(time, limit).await.unwrap();
                 assert_eq!(found.map(|(offset, ..)| offset), expected.map(|record| record.offset));
+
+                let limit = start.plus(limit.past(start) * time as u64 / 900).min(limit);
+                let records =
+                    self.model.batches.iter().flat_map(|batch| Records::open(&batch.bytes).unwrap().flatten());
+                let expected = records
+                    .filter(|record| (start..limit).contains(&record.offset))
+                    .min_by_key(|record| -record.timestamp);
+                let found = log.find_max_time(limit).await.unwrap();
+                assert_eq!(found.map(|(offset, ..)| offset), expected.map(|record| record.offset));
             }
             Step::Reopen => {
                 assert_eq!(log.close().await.unwrap(), end);

@@ -38,8 +38,13 @@ pub struct Ack {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
 pub enum FollowerSays {
-    Fetch { position: Position, ack: Ack },
+    Fetch {
+        position: Position,
+        ack: Ack,
+    },
     Ack(Ack),
+    /// Its log is compacted up to here. Said only of a compacted topic.
+    Cleaned(Offset),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
@@ -53,6 +58,8 @@ pub enum LeaderSays {
     Restart { log_start: Offset },
     /// The node is not the leader of this epoch, or does not know it yet.
     NotNow,
+    /// Every replica's log is compacted up to here. Said only of a compacted topic.
+    AllCleaned(Offset),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]

@@ -56,7 +56,8 @@ fn partition_row(partition: &Verification) -> [String; 5] {
         .iter()
         .map(|(node, sum)| sum.as_ref().map_or(format!("{node}:?"), |sum| format!("{node}:{sum:08x}")));
     let (from, until) = (partition.offsets.start.to_string(), partition.offsets.end.to_string());
-    [partition.partition.to_string(), from, until, sums.collect::<Vec<_>>().join(" "), verdict(partition).into()]
+    let result = format!("{}{}", verdict(partition), if partition.by_key { ", by key" } else { "" });
+    [partition.partition.to_string(), from, until, sums.collect::<Vec<_>>().join(" "), result]
 }
 
 fn partition_json(partition: &Verification) -> serde_json::Value {
@@ -65,6 +66,6 @@ fn partition_json(partition: &Verification) -> serde_json::Value {
     });
     json!({
         "partition": partition.partition, "from": partition.offsets.start, "until": partition.offsets.end,
-        "result": verdict(partition), "replicas": replicas.collect::<Vec<_>>(),
+        "result": verdict(partition), "by_key": partition.by_key, "replicas": replicas.collect::<Vec<_>>(),
     })
 }

@@ -16,6 +16,7 @@ use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, SpawnHand
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::task::spawn_local;
 
+use super::cleaning::Turn;
 use super::consumers::{self, Consumers, Fetch};
 use super::upstream::Upstream;
 use super::{Neighbours, Reply};
@@ -66,6 +67,7 @@ pub enum Input {
         room: OwnedSemaphorePermit,
     },
     ApplyRetention,
+    Clean(Turn),
     /// Answers with where the log ends, once it is synced and closed.
     Close(oneshot::Sender<Offset>),
     Remove(oneshot::Sender<()>),
@@ -139,9 +141,10 @@ pub struct ReplicaActor {
 }
 
 fn log_config(settings: &TopicSettings) -> LogConfig {
+    let max_lag = if settings.cleanup.compact { settings.max_compaction_lag } else { Duration::MAX };
     LogConfig {
         segment_bytes: settings.segment_bytes,
-        segment_age: settings.segment_age,
+        segment_age: settings.segment_age.min(max_lag),
         index_interval_bytes: settings.index_interval_bytes,
         sync_interval: settings.flush_interval.clamp(Duration::from_millis(1), LONGEST_SYNC_INTERVAL),
         sync_records: settings.flush_records,
@@ -205,6 +208,12 @@ impl Handler<Input> for ReplicaActor {
                 self.rooms.push_back(room);
                 self.rules.on_read(now, &order, batches);
             }
+            Input::Clean(turn) if self.settings.cleanup.compact => {
+                let all_cleaned = self.rules.share_cleaned(self.log.cleaned());
+                turn.take(self.id, &self.log, &self.settings, self.rules.high_watermark(), all_cleaned);
+            }
+            Input::Clean(_) => return,
+            Input::ApplyRetention if !self.settings.cleanup.delete => return,
             Input::ApplyRetention => {
                 let retention = Retention { age: self.settings.retention_age, bytes: self.settings.retention_bytes };
                 let clock = abreast_record::unix_millis(SystemTime::now());

@@ -159,7 +159,7 @@ impl Listening<'_> {
                 self.link.send(partition, cursor, LeaderSays::NotNow, Vec::new(), None)
             }
             FollowerSays::Fetch { .. } => drop(self.partitions.insert(partition)),
-            FollowerSays::Ack(_) => {}
+            FollowerSays::Ack(_) | FollowerSays::Cleaned(_) => {}
         }
     }
 }

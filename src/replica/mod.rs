@@ -1,8 +1,10 @@
 //! The replica actor, which drives the replication rules over a log, and the links between replicas.
 
 mod actor;
+mod cleaning;
 mod consumers;
 mod downstream;
+mod intake;
 mod room;
 mod upstream;
 
@@ -14,8 +16,10 @@ use abreast_record::{NodeId, PartitionId};
 use abreast_storage::Store;
 use actix::Addr;
 pub use actor::{Dormant, Input, ReplicaActor, Setup};
+pub use cleaning::clean;
 pub use consumers::{Fetch, Fetched};
 pub use downstream::Downstreams;
+pub use intake::check_batch;
 pub use room::Room;
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;

@@ -24,6 +24,7 @@ pub(super) struct Following {
     retry_delay: Duration,
     /// Nothing has been appended since the log was reset. Only then may a batch begin before the log does.
     just_reset: bool,
+    all_cleaned: Offset,
 }
 
 enum Phase {
@@ -61,8 +62,14 @@ impl Following {
         local.ledger.truncate(local.ledger.end);
         let cursor = Cursor { leader_epoch: local.state().leader_epoch, generation: local.generation };
         let route = route_to(local, leader);
-        let mut following =
-            Following { route, cursor, phase: Phase::Cutting, retry_delay: FIRST_RETRY, just_reset: false };
+        let mut following = Following {
+            route,
+            cursor,
+            phase: Phase::Cutting,
+            retry_delay: FIRST_RETRY,
+            just_reset: false,
+            all_cleaned: Offset(0),
+        };
         following.fetch(local);
         following
     }
@@ -84,6 +91,15 @@ impl Following {
     /// Whether the leader has found this log to be a prefix of its own.
     pub fn is_reconciled(&self) -> bool {
         matches!(&self.phase, Phase::Fetching(fetching) if fetching.has_reply)
+    }
+
+    /// Tells the leader how far this log is compacted, and returns what it last said of all the replicas.
+    pub fn share_cleaned<W>(&self, local: &mut Local<W>, cleaned: Offset) -> Offset {
+        if self.is_reconciled() {
+            let says = FollowerSays::Cleaned(cleaned);
+            local.effects.push(Effect::ToLeader { route: self.route, cursor: self.cursor, says });
+        }
+        self.all_cleaned
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -148,6 +164,7 @@ impl Following {
     fn on_leader<W>(&mut self, local: &mut Local<W>, now: Instant, says: LeaderSays, batches: Vec<Batch>) {
         match says {
             LeaderSays::NotNow => self.retry_later(now),
+            LeaderSays::AllCleaned(offset) => self.all_cleaned = offset,
             LeaderSays::Restart { log_start } => {
                 local.reset(log_start, Producers::from_markers(&batches));
                 (self.phase, self.just_reset) = (Phase::Cutting, true);

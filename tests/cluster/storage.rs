@@ -1,3 +1,6 @@
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use futures_util::TryStreamExt;
 
 use crate::harness::*;
@@ -86,4 +89,129 @@ async fn under_flush_messages_1_one_crashed_replica_is_enough_to_lead_again() {
         (partition.log_ends[&NodeId(2)], cluster.reasons("t", "possible_loss").await),
         (Some(Offset(10)), vec![])
     );
+}
+
+const BRISK_CLEANER: (&str, &str) = ("log.cleaner.backoff.ms", "20");
+const COMPACTED: &[(&str, &str)] = &[
+    ("cleanup.policy", "compact"),
+    ("segment.bytes", "16384"),
+    ("max.compaction.lag.ms", "200"),
+    ("delete.retention.ms", "0"),
+];
+const KEYS: u64 = 10;
+
+async fn send_all(cluster: &Cluster, records: impl IntoIterator<Item = Record>) -> Result<(), Error> {
+    let producer = cluster.client.producer().idempotent(false).batch_bytes(500).compression(Compression::Lz4).build();
+    for record in records {
+        producer.send("t", record).await?;
+    }
+    producer.close().await
+}
+
+fn updates(range: Range<u64>) -> impl Iterator<Item = Record> {
+    range.map(|number| Record::new(number.to_string()).key((number % KEYS).to_string()))
+}
+
+/// Waits until the leader has just these records, each of which has its own offset for a value.
+async fn until_left(cluster: &Cluster, offsets: Range<u64>) {
+    let wanted: BTreeMap<_, _> = offsets.map(|offset| (offset, Some(offset.to_string().into()))).collect();
+    let left = async || cluster.records("t").await.into_iter().map(|record| (record.offset.0, record.value)).collect();
+    eventually(async || holds(left().await, |left: &BTreeMap<_, _>| *left == wanted)).await;
+}
+
+#[tokio::test]
+async fn a_compacted_topic_refills_a_blank_replica_and_outlives_failover_and_restart() {
+    let retention = ("log.retention.check.interval.ms", "100");
+    let mut cluster = nodes(2).dedicated(1).set(BRISK_CLEANER).set(retention).start().await;
+    cluster.topic("t", [1, 2], &[COMPACTED, &[("retention.ms", "1")]].concat()).await;
+    let refused = send_all(&cluster, [Record::new("no key")]).await.unwrap_err();
+    assert_eq!(refused.code(), Some(ErrorCode::InvalidRecord));
+    send_all(&cluster, updates(0..5000)).await.unwrap();
+    until_left(&cluster, 4990..5000).await;
+    eventually(async || holds(cluster.segments(1, "1-0"), |files| files.len() == 2)).await;
+
+    cluster.stop([2]).await;
+    std::fs::remove_dir_all(cluster.data(2)).unwrap();
+    cluster.start([2]).await;
+    cluster.until_level("t").await;
+    cluster.kill([1]);
+    cluster.until("t", |partition| partition.leader == Some(NodeId(2))).await;
+    until_left(&cluster, 4990..5000).await;
+    send_all(&cluster, updates(5000..6005)).await.unwrap();
+
+    cluster.kill([2]);
+    cluster.start([1, 2]).await;
+    cluster.until_level("t").await;
+    until_left(&cluster, 5995..6005).await;
+    cluster.succeeds("verify --topic t", b"");
+}
+
+#[tokio::test]
+async fn a_tombstone_waits_for_an_absent_replica_which_goes_on_from_inside_a_filler() {
+    let mut cluster = nodes(2).dedicated(1).set(BRISK_CLEANER).start().await;
+    cluster.topic("t", [1, 2], COMPACTED).await;
+    send_all(&cluster, updates(0..1000)).await.unwrap();
+    cluster.stop([2]).await;
+    let tombstone = Record::null().key("0");
+    send_all(&cluster, (0..1000).flat_map(|_| updates(1..2)).chain([tombstone])).await.unwrap();
+    send_all(&cluster, updates(2001..2010)).await.unwrap();
+    // The second round takes a further pass, which would drop the tombstone if it could.
+    for last in [2010, 2011] {
+        send_all(&cluster, [Record::new(last.to_string()).key("other")]).await.unwrap();
+        let offsets = async || cluster.records("t").await.iter().map(|record| record.offset.0).collect::<Vec<_>>();
+        let wanted: Vec<_> = (2000..2010).chain([last]).collect();
+        eventually(async || holds(offsets().await, |offsets| *offsets == wanted)).await;
+    }
+
+    cluster.start([2]).await;
+    cluster.until_level("t").await;
+    send_all(&cluster, [Record::null().key("other")]).await.unwrap();
+    until_left(&cluster, 2001..2010).await;
+    eventually(async || {
+        let stored = cluster.segments(2, "1-0").iter().flat_map(std::fs::read).flatten().collect::<Vec<_>>();
+        let counts = abreast_record::batches(&stored).flatten().map(|(header, _)| header.record_count);
+        holds(counts.sum::<u32>(), |&count| count == 9)
+    })
+    .await;
+    cluster.stop([1]).await;
+    until_left(&cluster, 2001..2010).await;
+}
+
+#[tokio::test]
+async fn verify_compares_by_key_the_replicas_that_compaction_has_parted() {
+    let mut cluster = nodes(2).dedicated(1).set(BRISK_CLEANER).start().await;
+    cluster.topic("t", [1, 2], COMPACTED).await;
+    send_all(&cluster, updates(0..100)).await.unwrap();
+    cluster.stop([2]).await;
+    send_all(&cluster, updates(100..200)).await.unwrap();
+    until_left(&cluster, 190..200).await;
+    cluster.admin.alter_topic("t", TopicChange::new().set("cleanup.policy", "delete")).await.unwrap();
+    cluster.start([2]).await;
+    cluster.write("t", 200..201).await;
+    cluster.until_level("t").await;
+    let report = &cluster.json("verify --topic t")["partitions"][0];
+    assert_eq!((&report["result"], &report["by_key"]), (&"same".into(), &true.into()));
+
+    // Another value in the last batch, with a CRC of its own.
+    cluster.stop([2]).await;
+    let path = cluster.segments(2, "1-0").pop().unwrap();
+    let mut stored = std::fs::read(&path).unwrap();
+    let (header, _) = abreast_record::batches(&stored).last().unwrap().unwrap();
+    let (batch_at, value_at) = (stored.len() - header.len, stored.len() - 2);
+    stored[value_at] = b'9';
+    header.write(&mut stored[batch_at..]);
+    std::fs::write(path, stored).unwrap();
+    cluster.start([2]).await;
+    cluster.until_level("t").await;
+    assert_fails(cluster.run("verify --topic t", b""), &["the replicas of 1 partition differ"]);
+}
+
+#[tokio::test]
+async fn batches_that_are_checked_on_another_thread_keep_their_place() {
+    let cluster = nodes(1).start().await;
+    cluster.topic("t", [1], &[("max.message.bytes", "8000000")]).await;
+    let values: Vec<_> = (0..12).map(|number| number.to_string().repeat(1 + number % 2 * 2_000_000)).collect();
+    let producer = cluster.client.producer().idempotent(false).compression(Compression::Zstd);
+    cluster.write_with(producer, "t", &values).await.unwrap();
+    assert!(cluster.read("t").await == values);
 }

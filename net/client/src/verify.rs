@@ -1,10 +1,14 @@
-//! Comparing a topic's replicas.
+//! Comparing a topic's replicas: byte for byte, or where compaction has parted them, by the latest record of each key.
 
+use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 
-use abreast_net::api::{GetChecksum, GetLogStates, LogState};
+use abreast_net::api::{Fetch, GetChecksum, GetLogStates, LogState};
+use abreast_net::frame::{Frame, Outgoing};
 use abreast_net::rpc::Request;
-use abreast_record::{NodeId, Offset, PartitionId};
+use abreast_record::{BatchError, LeaderEpoch, NodeId, Offset, PartitionId, Record, Records};
+use bytes::{Buf, Bytes};
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 
@@ -16,6 +20,11 @@ use crate::{Error, ErrorCode, ErrorKind};
 
 const PARTITIONS_AT_ONCE: usize = 8;
 const CATCH_UP_WAIT: std::time::Duration = std::time::Duration::from_secs(5);
+const FETCH_BYTES: u32 = 1 << 20;
+/// How often a comparison by key reads on, to take in records that were committed, and superseded others, meanwhile.
+const ROUNDS: usize = 5;
+
+type Replicas = [(NodeId, Option<Target>)];
 
 /// One partition's replicas, each read from its files and summed over the same offsets.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,6 +34,8 @@ pub struct Verification {
     pub partition: u32,
     /// What is committed and not yet deleted. A replica that lacks some of it gives an error.
     pub offsets: Range<Offset>,
+    /// Compaction had left the replicas with different batches, so the checksums are of each key's latest record.
+    pub by_key: bool,
     /// In assignment order: each replica's checksum, or why there is none.
     pub replicas: Vec<(NodeId, Result<u32, Error>)>,
 }
@@ -36,18 +47,84 @@ impl Verification {
     }
 }
 
+/// What one replica's records come to.
+#[derive(Default)]
+struct Table {
+    /// Hashes of each key that has a value, and of its latest record.
+    latest: HashMap<u64, u32>,
+    /// Of those records, and of all that have no key.
+    sum: u32,
+    compacted: bool,
+}
+
+impl Table {
+    /// Takes in the records that lie within `offsets`, and returns where the batches end.
+    fn take(&mut self, mut batches: Bytes, offsets: &Range<Offset>) -> Result<Offset, BatchError> {
+        let mut end = offsets.start;
+        while !batches.is_empty() {
+            let records = Records::open(&batches)?;
+            let header = *records.header();
+            for record in records {
+                Some(record?).filter(|record| offsets.contains(&record.offset)).inspect(|record| self.apply(record));
+            }
+            self.compacted |= header.record_count < header.span;
+            batches.advance(header.len);
+            end = header.end_offset();
+        }
+        Ok(end)
+    }
+
+    fn apply(&mut self, Record { offset, timestamp, key, value, headers }: &Record) {
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
+        let headers: Vec<_> = headers.iter().map(|header| (&header.name, &header.value)).collect();
+        let hash = hasher.hash_one((offset, timestamp, key, value, headers)) as u32;
+        let (added, superseded) = match (key, value) {
+            (None, _) => (hash, None),
+            (Some(key), Some(_)) => (hash, self.latest.insert(hasher.hash_one(key), hash)),
+            (Some(key), None) => (0, self.latest.remove(&hasher.hash_one(key))),
+        };
+        self.sum ^= added ^ superseded.unwrap_or(0);
+    }
+}
+
 impl Cluster {
     pub(crate) async fn verify(&self, name: &str) -> Result<Vec<Verification>, Error> {
         let mut metadata = self.metadata(Some(vec![name.into()])).await?;
         let topic = metadata.topics.pop().ok_or_else(|| no_such_topic(name))?;
         let each = topic.partitions.iter().zip(0..).map(|(state, index)| {
             let replicas = state.replicas.iter().map(|&replica| (replica.0, shard_target(&metadata.nodes, replica)));
-            self.verify_partition(PartitionId { topic: topic.id, index }, replicas.collect())
+            self.verify_partition(PartitionId { topic: topic.id, index }, state.leader_epoch, replicas.collect())
         });
         Ok(futures_util::stream::iter(each.collect::<Vec<_>>()).buffered(PARTITIONS_AT_ONCE).collect().await)
     }
 
-    async fn verify_partition(&self, id: PartitionId, replicas: Vec<(NodeId, Option<Target>)>) -> Verification {
+    async fn verify_partition(
+        &self,
+        id: PartitionId,
+        epoch: LeaderEpoch,
+        replicas: Vec<(NodeId, Option<Target>)>,
+    ) -> Verification {
+        let (end, states) = self.committed(id, &replicas).await;
+        let offsets = states.iter().flatten().map(|state| state.start).max().unwrap_or_default().min(end)..end;
+        let sums = replicas
+            .iter()
+            .zip(states)
+            .map(|((_, target), state)| self.checksum(target.as_ref(), state, offsets.clone()));
+        let sums = join_all(sums.collect::<Vec<_>>()).await;
+        let differ = sums.iter().all(Result::is_ok) && sums.iter().any(|sum| *sum != sums[0]);
+        let keyed = if differ { self.sum_by_key(id, epoch, &replicas, offsets.clone()).await } else { None };
+        let by_key = keyed.is_some();
+        let (offsets, sums) = keyed.unwrap_or((offsets, sums));
+        Verification {
+            partition: id.index,
+            offsets,
+            by_key,
+            replicas: replicas.iter().map(|&(node, _)| node).zip(sums).collect(),
+        }
+    }
+
+    /// How far the log is committed, and each replica's state once it knows that.
+    async fn committed(&self, id: PartitionId, replicas: &Replicas) -> (Offset, Vec<Result<LogState, Error>>) {
         let states_at = |end| {
             join_all(
                 replicas.iter().map(move |(_, target)| self.log_state(target.as_ref(), id, end)).collect::<Vec<_>>(),
@@ -55,18 +132,58 @@ impl Cluster {
         };
         let end =
             states_at(Offset(0)).await.iter().flatten().map(|state| state.high_watermark).max().unwrap_or_default();
-        let states = states_at(end).await;
-        let offsets = states.iter().flatten().map(|state| state.start).max().unwrap_or_default().min(end)..end;
-        let sums = replicas
-            .iter()
-            .zip(states)
-            .map(|((_, target), state)| self.checksum(target.as_ref(), state, offsets.clone()));
-        let sums = join_all(sums.collect::<Vec<_>>()).await;
-        Verification {
-            partition: id.index,
-            offsets,
-            replicas: replicas.iter().map(|&(node, _)| node).zip(sums).collect(),
+        (end, states_at(end).await)
+    }
+
+    /// The offsets that were read, and each replica's sum. `None` if no replica has been compacted.
+    async fn sum_by_key(
+        &self,
+        id: PartitionId,
+        epoch: LeaderEpoch,
+        replicas: &Replicas,
+        offsets: Range<Offset>,
+    ) -> Option<(Range<Offset>, Vec<Result<u32, Error>>)> {
+        let mut tables: Vec<_> = replicas.iter().map(|_| Table::default()).collect();
+        let (mut stretch, mut sums) = (offsets.clone(), Vec::new());
+        for round in 0..ROUNDS {
+            if round > 0 {
+                stretch = stretch.end..self.committed(id, replicas).await.0.max(stretch.end);
+            }
+            let reading = replicas
+                .iter()
+                .zip(&mut tables)
+                .map(|((_, target), table)| self.read_into(table, target.as_ref(), id, epoch, stretch.clone()));
+            sums = join_all(reading.collect::<Vec<_>>()).await;
+            if sums.iter().any(Result::is_err) {
+                return Some((offsets.start..stretch.end, sums));
+            }
+            if sums.iter().all(|sum| *sum == sums[0]) {
+                break;
+            }
         }
+        tables.iter().any(|table| table.compacted).then_some((offsets.start..stretch.end, sums))
+    }
+
+    async fn read_into(
+        &self,
+        table: &mut Table,
+        target: Option<&Target>,
+        partition: PartitionId,
+        leader_epoch: LeaderEpoch,
+        mut offsets: Range<Offset>,
+    ) -> Result<u32, Error> {
+        while !offsets.is_empty() {
+            let (offset, max_bytes) = (offsets.start, FETCH_BYTES);
+            let request = Fetch { partition, leader_epoch, offset, last_epoch: None, max_bytes, max_wait: 0 };
+            let (_, frame) = self.exchange(target, &request).await?;
+            let taken = table.take(frame.payload.freeze(), &offsets);
+            offsets.start = taken.map_err(|error| Error::refused(ErrorCode::CorruptMessage, error))?;
+            if offsets.start <= offset {
+                let message = format!("the replica is behind, at offset {offset} of {}", offsets.end);
+                return Err(Error::refused(ErrorCode::OffsetNotAvailable, message));
+            }
+        }
+        Ok(table.sum)
     }
 
     /// Waits a little for the replica to know that the log is committed up to `end`.
@@ -105,8 +222,15 @@ impl Cluster {
     }
 
     async fn ask_replica<R: Request>(&self, target: Option<&Target>, request: &R) -> Result<R::Reply, Error> {
+        self.exchange(target, request).await.map(|(reply, _)| reply)
+    }
+
+    async fn exchange<R: Request>(&self, target: Option<&Target>, request: &R) -> Result<(R::Reply, Frame), Error> {
         let target = target.ok_or_else(|| Error::new(ErrorKind::Unreachable, "the node has no address"))?;
-        let asking = async { self.streams.get(target).await?.call(request).await.map_err(from_net) };
+        let asking = async {
+            let frame = self.streams.get(target).await?.send(Outgoing::of(request)).await.map_err(from_net)?;
+            Ok((frame.decode().map_err(from_net)?, frame))
+        };
         let outcome = tokio::time::timeout_at(deadline_in(self.request_timeout), asking).await;
         outcome.unwrap_or_else(|_| Err(Error::new(ErrorKind::TimedOut, "the node did not answer")))
     }

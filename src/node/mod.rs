@@ -3,6 +3,7 @@
 //! The main thread talks to the controller, and is a voter if the node has that role. Each shard has a thread of its
 //! own. They share nothing but immutable metadata and channels.
 
+mod cleaner;
 mod founding;
 mod metadata;
 mod requests;

@@ -9,16 +9,15 @@ use abreast_net::frame::{Frame, Message};
 use abreast_net::hello::{Claim, Stream};
 use abreast_net::rpc::{Requests, Responder};
 use abreast_net::{ErrorCode, NetError, Refusal};
-use abreast_record::{BatchError, PartitionId};
+use abreast_record::{BatchError, Checked, PartitionId};
 use abreast_storage::disk::Engine;
-use bytes::BytesMut;
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::metadata;
 use super::session::{ControlHandle, View};
-use crate::replica::{Fetch, Fetched, Input, Neighbours, Reply, Room};
+use crate::replica::{Fetch, Fetched, Input, Neighbours, Reply, Room, check_batch};
 use crate::replication::Write;
 
 /// No request waits longer, whatever it asks for.
@@ -60,17 +59,17 @@ impl Clients {
     pub async fn serve(self: Rc<Self>, stream: Stream) {
         let (mut requests, room) = (Requests::new(stream), Room::default());
         while let Some((frame, responder)) = requests.next().await {
-            let wrote = frame.is::<api::Produce>();
-            self.dispatch(frame, responder, &room);
-            if wrote {
+            if frame.is::<api::Produce>() {
+                self.produce(frame, responder).await;
                 self.neighbours.store.room().await;
+            } else {
+                self.dispatch(frame, responder, &room);
             }
         }
         room.close();
     }
 
-    fn dispatch(self: &Rc<Self>, mut frame: Frame, responder: Responder, room: &Room) {
-        let payload = std::mem::take(&mut frame.payload);
+    fn dispatch(self: &Rc<Self>, frame: Frame, responder: Responder, room: &Room) {
         macro_rules! route {
             ($($request:ty => $handler:expr,)*) => {
                 match frame.kind {
@@ -83,7 +82,6 @@ impl Clients {
             };
         }
         route! {
-            api::Produce => |request, responder| self.produce(request, payload, responder),
             api::Fetch => |request, responder| self.fetch(request, room, responder),
             api::FindOffset => |request, responder| self.find_offset(request, responder),
             api::GetChecksum => |request: api::GetChecksum, responder: Responder| {
@@ -120,15 +118,19 @@ impl Clients {
         }
     }
 
-    fn produce(&self, api::Produce { partition, acks, timeout }: api::Produce, bytes: BytesMut, responder: Responder) {
+    async fn produce(&self, frame: Frame, responder: Responder) {
+        let api::Produce { partition, acks, timeout } = match frame.decode() {
+            Ok(request) => request,
+            Err(error) => return responder.refuse(refusal(error)),
+        };
         let waiter: Reply<_> = Box::new(move |outcome| match acks {
             Acks::None => responder.skip(),
             Acks::Leader | Acks::All => responder.reply(outcome.map(|base_offset| api::Produced { base_offset })),
         });
-        match abreast_record::check_produced(&bytes) {
-            Ok(header) => self.tell(
+        match check_batch(frame.payload).await {
+            Ok((Checked { header, keyless }, bytes)) => self.tell(
                 partition,
-                Input::Write(Write { header, bytes, acks, deadline: Instant::now() + wait(timeout), waiter }),
+                Input::Write(Write { header, keyless, bytes, acks, deadline: Instant::now() + wait(timeout), waiter }),
             ),
             Err(error @ BatchError::Crc { .. }) => waiter(Err(Refusal::new(ErrorCode::CorruptMessage, error))),
             Err(error) => waiter(Err(Refusal::new(ErrorCode::InvalidRecord, error))),

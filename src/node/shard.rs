@@ -124,6 +124,8 @@ impl ShardSeed {
 
         spawn_local(self.control.clone().attend_shard(self.index, neighbours.surroundings.clone()));
         spawn_local(super::scrub::scrub(neighbours.clone(), self.control.clone(), self.count));
+        let cleaner_memory = self.config.node.cleaner_memory_bytes / self.count;
+        spawn_local(super::cleaner::clean(neighbours.clone(), self.control.clone(), cleaner_memory));
         let mut shard =
             Shard { index: self.index, count: self.count, neighbours, dormant: FxHashMap::default(), applied: None };
         let _ = announce.send(shard.recover().await?);

@@ -48,8 +48,10 @@ pub(super) struct Follower {
 
 pub(super) struct Session {
     pub peer: Peer,
-    cursor: Cursor,
+    pub cursor: Cursor,
     pub ack: Ack,
+    /// How far the follower has said that its log is compacted.
+    pub cleaned: Offset,
     next: Offset,
     sent_bytes: u64,
     reading: bool,
@@ -183,6 +185,7 @@ impl<W> Leading<W> {
             peer,
             cursor,
             ack,
+            cleaned: Offset(0),
             next: offset,
             sent_bytes: 0,
             reading: false,
@@ -280,8 +283,11 @@ impl<W> Replica<W> {
                 };
                 leading.advance(local, now);
             }
+            (Role::Leader(leading), FollowerSays::Cleaned(cleaned)) => {
+                leading.session(peer, cursor).into_iter().for_each(|session| session.cleaned = cleaned);
+            }
             (_, FollowerSays::Fetch { .. }) => reply(local, peer, cursor, LeaderSays::NotNow),
-            (_, FollowerSays::Ack(_)) => {}
+            (_, FollowerSays::Ack(_) | FollowerSays::Cleaned(_)) => {}
         }
     }
 

@@ -14,6 +14,7 @@ mod stalls;
 mod standing;
 mod surroundings;
 mod timeline;
+mod tombstones;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -41,6 +42,7 @@ pub struct Policy {
     /// Only synced records count (`flush.messages=1`).
     pub strict: bool,
     pub max_batch_bytes: usize,
+    pub needs_keys: bool,
 }
 
 impl Policy {
@@ -50,6 +52,7 @@ impl Policy {
             stall_limit: topic.stall_limit,
             strict: topic.flush_records == 1,
             max_batch_bytes: topic.max_batch_bytes,
+            needs_keys: topic.cleanup.compact,
         }
     }
 }

@@ -18,6 +18,8 @@ const MAX_WAITERS: usize = 65_536;
 /// A batch from a producer, already checked.
 pub struct Write<W> {
     pub header: BatchHeader,
+    /// Some record has no key.
+    pub keyless: bool,
     pub bytes: BytesMut,
     pub acks: Acks,
     pub deadline: Instant,
@@ -127,6 +129,9 @@ impl<W> Leading<W> {
                 ErrorCode::NotLeaderOrFollower,
                 format!("node {} can reach neither the controller nor a follower", local.me),
             ),
+            Sequenced::Next if write.keyless && local.assignment.policy.needs_keys => {
+                (ErrorCode::InvalidRecord, "the topic is compacted, so every record needs a key".into())
+            }
             _ if write.acks == Acks::All && !local.state().has_min_isr() => {
                 (ErrorCode::NotEnoughReplicas, shortfall(local))
             }
@@ -150,7 +155,7 @@ impl<W> Leading<W> {
             Ok(original) => original,
             Err(refusal) => return local.effects.push(Effect::Answer(write.waiter, Err(refusal))),
         };
-        let Write { mut header, mut bytes, acks, deadline, waiter } = write;
+        let Write { mut header, mut bytes, acks, deadline, waiter, .. } = write;
         header.base_offset = original.unwrap_or(local.ledger.end);
         if original.is_none() {
             header.leader_epoch = local.state().leader_epoch;

@@ -18,6 +18,9 @@ use super::{Effect, Local, ReplicaRequest, Unfit};
 /// A follower is allowed this multiple of what the healthy replicas have lately taken, up to `LONGEST_LIMIT`.
 const HEADROOM: u32 = 3;
 const LONGEST_LIMIT: Duration = Duration::from_secs(2);
+/// Where links are equally slow and all full, the whole queue of writes wanders from one follower to another. One that
+/// is heard is allowed this multiple of what the healthy replicas typically take, however long that is.
+const QUEUEING: u32 = 16;
 const HALF_LIFE: Duration = Duration::from_secs(2);
 /// A leader gives up after this long, or after eight stall limits if that is longer.
 const UNFIT_AFTER: Duration = Duration::from_secs(3);
@@ -65,7 +68,8 @@ impl<W> Leading<W> {
 
     /// The same for a follower that is heard all the while.
     pub fn patient_limit(&self, local: &Local<W>) -> Option<Duration> {
-        Some(self.stall_limit(local)?.max(with_headroom(local.surroundings.healthy_peak())))
+        let (peak, typical) = (local.surroundings.healthy_peak(), local.surroundings.healthy_typical());
+        Some(self.stall_limit(local)?.max(with_headroom(peak)).max(typical * QUEUEING))
     }
 
     /// Notes how far the fastest replicas have got. To be called before the high watermark moves.

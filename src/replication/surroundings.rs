@@ -10,6 +10,8 @@ use super::LinkId;
 
 /// Writeback stalls a busy disk only now and then, so it takes a long memory to know what is normal.
 const HALF_LIFE: Duration = Duration::from_secs(30);
+/// Roughly how many waits the typical one is the mean of.
+const SAMPLES: u32 = 32;
 
 /// The longest of some waits, fading with time.
 #[derive(Clone, Copy, Default)]
@@ -28,6 +30,7 @@ impl Peak {
 #[derive(Default)]
 pub struct Surroundings {
     healthy: Cell<Peak>,
+    typical: Cell<Duration>,
     heard: RefCell<FxHashMap<LinkId, Instant>>,
     controller_lost: Cell<bool>,
 }
@@ -58,6 +61,11 @@ impl Surroundings {
     /// A leader and its fastest followers took this long over a record.
     pub(super) fn note_healthy(&self, now: Instant, wait: Duration) {
         self.healthy.update(|peak| peak.with(wait, now, HALF_LIFE));
+        self.typical.update(|mean| ((mean * (SAMPLES - 1) + wait) / SAMPLES).min(self.healthy_peak()));
+    }
+
+    pub(super) fn healthy_typical(&self) -> Duration {
+        self.typical.get()
     }
 
     pub(super) fn healthy_peak(&self) -> Duration {

@@ -281,3 +281,14 @@ fn a_leader_refuses_writes_only_once_it_has_lost_both_the_controller_and_its_fol
     };
     assert_eq!([CONTROLLER, B, C].map(&mut takes_a_write_without), [true, true, false]);
 }
+
+#[test]
+fn where_every_link_is_slow_the_slowest_follower_is_allowed_more_than_two_seconds() {
+    let mut world = with(3, &[]);
+    world.add_producer();
+    for slowest in [600, 1800, 3000, 4200] {
+        world.network.slow.extend([(B, Duration::from_millis(600)), (C, Duration::from_millis(slowest))]);
+        world.run(30_000);
+    }
+    assert_eq!(world.count(Reason::Stalled), 0);
+}

@@ -9,6 +9,7 @@ struct ReadmeExample;
 pub mod chaos;
 pub mod cli;
 pub mod controller;
+pub mod groups;
 pub mod local;
 pub mod node;
 pub mod replica;

@@ -46,14 +46,40 @@ codes! {
     RequestTimedOut = 7,
     /// The batch is larger than the topic's `max.message.bytes`.
     MessageTooLarge = 10,
+    /// The note beside a committed offset is longer than `offset.metadata.max.bytes`.
+    OffsetMetadataTooLarge = 12,
+    /// The group's coordinator is still reading its groups from the log.
+    CoordinatorLoadInProgress = 14,
+    /// The group has no coordinator, or it cannot write. A change may still take effect.
+    CoordinatorNotAvailable = 15,
+    /// The node is not, or is no longer, the group's coordinator.
+    NotCoordinator = 16,
     /// The name is not one that a topic may have.
     InvalidTopic = 17,
     /// Fewer than `min.insync.replicas` are in sync. Nothing was written.
     NotEnoughReplicas = 19,
     /// The batch was written, and then the in-sync replicas fell below `min.insync.replicas`.
     NotEnoughReplicasAfterAppend = 20,
+    /// `acks` is not 0, 1 or all.
+    InvalidRequiredAcks = 21,
+    /// The group has rebalanced since the member last joined it.
+    IllegalGeneration = 22,
+    /// The member has no way of assigning in common with the others.
+    InconsistentGroupProtocol = 23,
+    /// The name is not one that a group may have.
+    InvalidGroupId = 24,
+    /// The group has no such member.
+    UnknownMemberId = 25,
+    /// The session timeout is outside `group.min.session.timeout.ms` and `group.max.session.timeout.ms`.
+    InvalidSessionTimeout = 26,
+    /// The group is rebalancing, and the member must join it again.
+    RebalanceInProgress = 27,
+    /// The offsets are more than one write can hold.
+    InvalidCommitOffsetSize = 28,
     /// Only a node of the cluster may ask this.
     ClusterAuthorizationFailed = 31,
+    /// A record's timestamp is not one that the topic accepts.
+    InvalidTimestamp = 32,
     /// The two sides have no protocol version or message kind in common.
     UnsupportedVersion = 35,
     TopicAlreadyExists = 36,
@@ -65,24 +91,50 @@ codes! {
     NotController = 41,
     /// The request is malformed or over a limit.
     InvalidRequest = 42,
+    /// The request is well formed, but not allowed.
+    PolicyViolation = 44,
     /// An idempotent producer's batch does not follow its last one.
     OutOfOrderSequenceNumber = 45,
     /// An idempotent producer has since written in a later epoch.
     InvalidProducerEpoch = 47,
+    /// The producer may not use this transactional id.
+    TransactionalIdAuthorizationFailed = 53,
     /// The disk is full, or the records on it are damaged.
     StorageError = 56,
+    /// The group has members.
+    NonEmptyGroup = 68,
+    /// No such group exists.
+    GroupIdNotFound = 69,
+    /// The node keeps no such fetch session.
+    FetchSessionIdNotFound = 70,
     /// The caller's leader epoch is older than the node's.
     FencedLeaderEpoch = 74,
     /// The caller's leader epoch is newer than the node's.
     UnknownLeaderEpoch = 75,
+    /// The request's version is too old for the batch's codec.
+    UnsupportedCompressionType = 76,
     /// A later process has registered under this node's id.
     StaleBrokerEpoch = 77,
     /// A new leader does not yet know how far the partition is committed.
     OffsetNotAvailable = 78,
+    /// The member must join again, under the id that it has just been given.
+    MemberIdRequired = 79,
+    /// The partition's first replica is not in sync.
+    PreferredLeaderNotAvailable = 80,
+    /// The group can take no more members.
+    GroupMaxSizeReached = 81,
+    /// Another process has joined the group under this instance id.
+    FencedInstanceId = 82,
     /// No replica is alive to be elected.
     EligibleLeadersNotAvailable = 83,
+    /// The partition already has the leader that the election would give it.
+    ElectionNotNeeded = 84,
+    /// A member of the group reads the topic.
+    GroupSubscribedToTopic = 86,
     /// The batch matches its CRC but is not well formed.
     InvalidRecord = 87,
+    /// No topic has this id.
+    UnknownTopicId = 100,
     /// A live node already has this id.
     DuplicateBrokerRegistration = 101,
     /// The node belongs to another cluster.

@@ -3,10 +3,13 @@
 //! Every stream opens with a [`hello`] that agrees on a protocol version and says what the stream is for. After that
 //! it carries [`frame`]s: either requests and their replies ([`rpc`]), or a replication link ([`peer`]).
 
+#[macro_use]
 pub mod api;
+pub mod assignment;
 mod code;
 mod error;
 pub mod frame;
+pub mod groups;
 pub mod hello;
 #[cfg(feature = "issue")]
 pub mod issue;

@@ -5,6 +5,7 @@
 
 mod cleaner;
 mod founding;
+mod groups;
 mod metadata;
 mod requests;
 mod scrub;

@@ -1,6 +1,8 @@
 //! The native protocol's requests, checked and handed to the replica, the metadata or the controller.
 
 use std::cell::Cell;
+use std::net::IpAddr;
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -8,15 +10,17 @@ use abreast_net::api::{self, Acks};
 use abreast_net::frame::{Frame, Message};
 use abreast_net::hello::{Claim, Stream};
 use abreast_net::rpc::{Requests, Responder};
-use abreast_net::{ErrorCode, NetError, Refusal};
+use abreast_net::{ErrorCode, NetError, Refusal, groups};
 use abreast_record::{BatchError, Checked, PartitionId};
 use abreast_storage::disk::Engine;
+use futures_util::FutureExt;
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::metadata;
 use super::session::{ControlHandle, View};
+use crate::groups::Coordinators;
 use crate::replica::{Fetch, Fetched, Input, Neighbours, Reply, Room, check_batch};
 use crate::replication::Write;
 
@@ -27,7 +31,8 @@ const MAX_FETCH_BYTES: usize = 4 << 20;
 
 pub(super) struct Clients {
     neighbours: Rc<Neighbours>,
-    control: ControlHandle,
+    pub(super) control: ControlHandle,
+    pub(super) groups: Rc<Coordinators>,
     pub claim: Claim,
     engine: Engine,
     shard: u8,
@@ -53,23 +58,24 @@ fn no_controller() -> Refusal {
 
 impl Clients {
     pub fn new(neighbours: Rc<Neighbours>, control: ControlHandle, claim: Claim, engine: Engine, shard: u8) -> Clients {
-        Clients { neighbours, control, claim, engine, shard, producers_granted: Cell::new(0) }
+        let groups = Coordinators::new(neighbours.clone());
+        Clients { neighbours, control, groups, claim, engine, shard, producers_granted: Cell::new(0) }
     }
 
-    pub async fn serve(self: Rc<Self>, stream: Stream) {
+    pub async fn serve(self: Rc<Self>, stream: Stream, peer: IpAddr) {
         let (mut requests, room) = (Requests::new(stream), Room::default());
         while let Some((frame, responder)) = requests.next().await {
             if frame.is::<api::Produce>() {
                 self.produce(frame, responder).await;
                 self.neighbours.store.room().await;
             } else {
-                self.dispatch(frame, responder, &room);
+                self.dispatch(frame, responder, &room, peer);
             }
         }
         room.close();
     }
 
-    fn dispatch(self: &Rc<Self>, frame: Frame, responder: Responder, room: &Room) {
+    fn dispatch(self: &Rc<Self>, frame: Frame, responder: Responder, room: &Room, peer: IpAddr) {
         macro_rules! route {
             ($($request:ty => $handler:expr,)*) => {
                 match frame.kind {
@@ -78,6 +84,14 @@ impl Clients {
                         Err(error) => responder.refuse(refusal(error)),
                     },)*
                     _ => responder.refuse(frame.unsupported()),
+                }
+            };
+        }
+        macro_rules! group {
+            ($method:ident) => {
+                |request, responder| {
+                    let this = self.clone();
+                    soon_at_length(responder, room, async move { this.$method(request).await })
                 }
             };
         }
@@ -90,9 +104,26 @@ impl Clients {
             api::GetLogStates => |request, responder| later(responder, self.clone().log_states(request)),
             api::GetMetadata => |request, responder| later_at_length(responder, room, self.clone().metadata(request)),
             api::GetEvents => |request, responder| later_at_length(responder, room, self.clone().events(request)),
-            api::Administer => |request, responder| later(responder, self.clone().administer(request)),
+            api::Administer => |request, responder| {
+                let this = self.clone();
+                later(responder, async move { this.administer(request).await })
+            },
             api::NewProducer => |_, responder: Responder| responder.reply(self.new_producer()),
             api::GetNodeStatus => |_, responder: Responder| responder.reply(Ok(self.status())),
+            groups::FindCoordinator => group!(find_coordinator),
+            groups::JoinGroup => |request: groups::JoinGroup, responder| {
+                let client_host = format!("/{}", peer.to_canonical());
+                group!(join_group)(groups::JoinGroup { client_host, ..request }, responder)
+            },
+            groups::SyncGroup => group!(sync_group),
+            groups::Heartbeat => group!(heartbeat),
+            groups::LeaveGroup => group!(leave_group),
+            groups::CommitOffsets => group!(commit_offsets),
+            groups::FetchOffsets => group!(fetch_offsets),
+            groups::DescribeGroup => group!(describe_group),
+            groups::ListGroups => group!(list_groups),
+            groups::DeleteGroup => group!(delete_group),
+            groups::DeleteOffsets => group!(delete_offsets),
         }
     }
 
@@ -127,6 +158,9 @@ impl Clients {
             Acks::None => responder.skip(),
             Acks::Leader | Acks::All => responder.reply(outcome.map(|base_offset| api::Produced { base_offset })),
         });
+        if let Err(refusal) = self.check_writable(partition) {
+            return waiter(Err(refusal));
+        }
         match check_batch(frame.payload).await {
             Ok((Checked { header, keyless }, bytes)) => self.tell(
                 partition,
@@ -176,7 +210,7 @@ impl Clients {
     }
 
     /// The node's view once `ready` holds of it, or as it is when the wait is over.
-    async fn view_when(&self, max_wait: u32, ready: impl FnMut(&View) -> bool) -> Result<View, Refusal> {
+    pub(super) async fn view_when(&self, max_wait: u32, ready: impl FnMut(&View) -> bool) -> Result<View, Refusal> {
         let mut view = self.control.view.clone();
         let _ = timeout(wait(max_wait), view.wait_for(ready)).await;
         let starting = || {
@@ -195,7 +229,8 @@ impl Clients {
         Ok(move || metadata::events(&view.image, &request))
     }
 
-    async fn administer(self: Rc<Self>, request: api::Administer) -> Result<api::Administered, Refusal> {
+    pub async fn administer(&self, mut request: api::Administer) -> Result<api::Administered, Refusal> {
+        super::groups::guard_offsets_topic(&self.control.view.borrow().image, &mut request.change)?;
         let call = self.control.call(async |caller| caller.call(&request).await);
         timeout(wait(request.timeout), call).await.map_err(|_| no_controller())?.map_err(refusal)
     }
@@ -226,6 +261,29 @@ impl Clients {
 /// Answers from a task of its own, which ends early if the client goes away.
 fn later<M: Message>(responder: Responder, work: impl Future<Output = Result<M, Refusal>> + 'static) {
     spawn_local(async move {
+        tokio::select! {
+            outcome = work => responder.reply(outcome),
+            () = responder.abandoned() => {}
+        }
+    });
+}
+
+/// For work that may end at once, with a long reply. It begins only when the stream has room, and holds none if it
+/// has to wait.
+fn soon_at_length<M: Message>(
+    responder: Responder,
+    room: &Room,
+    work: impl Future<Output = Result<M, Refusal>> + 'static,
+) {
+    let room = room.clone();
+    spawn_local(async move {
+        let Some(room) = room.take(LONG_REPLY_BYTES).await else { return };
+        let mut work = pin!(work);
+        match work.as_mut().now_or_never() {
+            Some(Ok(reply)) => return responder.reply_with(&reply, Vec::new(), Some(room)),
+            Some(Err(refusal)) => return responder.refuse(refusal),
+            None => drop(room),
+        }
         tokio::select! {
             outcome = work => responder.reply(outcome),
             () = responder.abandoned() => {}

@@ -23,6 +23,7 @@ use tokio::task::spawn_local;
 use super::requests::Clients;
 use super::session::{ControlHandle, View};
 use crate::controller::{Image, NodeInfo};
+use crate::groups::Coordinators;
 use crate::replica::{Dormant, Input, Neighbours, ReplicaActor, Setup, Upstreams};
 use crate::replication::{Assignment, Policy};
 
@@ -116,18 +117,22 @@ impl ShardSeed {
         });
         let listener = Listener::new(self.socket, &self.credentials, MAX_CONNECTIONS)?;
         let endpoint = listener.endpoint.clone();
-        spawn_local(accept(
-            listener,
-            Rc::new(Clients::new(neighbours.clone(), self.control.clone(), claim, engine, self.index as u8)),
-            neighbours.clone(),
-        ));
+        let clients = Rc::new(Clients::new(neighbours.clone(), self.control.clone(), claim, engine, self.index as u8));
+        let groups = clients.groups.clone();
+        spawn_local(accept(listener, clients, neighbours.clone()));
 
         spawn_local(self.control.clone().attend_shard(self.index, neighbours.surroundings.clone()));
         spawn_local(super::scrub::scrub(neighbours.clone(), self.control.clone(), self.count));
         let cleaner_memory = self.config.node.cleaner_memory_bytes / self.count;
         spawn_local(super::cleaner::clean(neighbours.clone(), self.control.clone(), cleaner_memory));
-        let mut shard =
-            Shard { index: self.index, count: self.count, neighbours, dormant: FxHashMap::default(), applied: None };
+        let mut shard = Shard {
+            index: self.index,
+            count: self.count,
+            neighbours,
+            groups,
+            dormant: FxHashMap::default(),
+            applied: None,
+        };
         let _ = announce.send(shard.recover().await?);
         let asked = tokio::select! {
             done = stopped => done.ok(),
@@ -156,7 +161,9 @@ async fn accept(listener: Listener, clients: Rc<Clients>, neighbours: Rc<Neighbo
                 spawn_local(async move {
                     let greeting = hello::accept(&connection, stream, clients.claim.cluster, clients.claim.node);
                     match tokio::time::timeout(HELLO_TIMEOUT, greeting).await {
-                        Ok(Ok((stream, Purpose::Requests, _))) => clients.serve(stream).await,
+                        Ok(Ok((stream, Purpose::Requests, _))) => {
+                            clients.serve(stream, connection.remote_address().ip()).await
+                        }
                         Ok(Ok((stream, lane, Some(follower)))) => {
                             neighbours.downstreams.serve(&neighbours, stream, lane, follower).await
                         }
@@ -172,6 +179,7 @@ struct Shard {
     index: usize,
     count: usize,
     neighbours: Rc<Neighbours>,
+    groups: Rc<Coordinators>,
     /// Logs found on disk that the metadata has not yet spoken of.
     dormant: FxHashMap<PartitionId, (Addr<ReplicaActor>, Dormant)>,
     applied: Option<Arc<Image>>,
@@ -260,6 +268,7 @@ impl Shard {
         for (_, (_, dormant)) in self.dormant.extract_if(|id, _| is_gone(id)) {
             spawn_local(async move { dormant.log.remove().await.unwrap_or_else(|error| crate::fatal(error)) });
         }
+        self.groups.apply(image, cluster);
     }
 
     fn start(&mut self, id: PartitionId, setup: Setup) {
@@ -281,6 +290,7 @@ impl Shard {
     }
 
     async fn close(&mut self) -> anyhow::Result<LogEnds> {
+        self.groups.close();
         let closing = self.neighbours.replicas.take().into_iter().map(|(id, replica)| {
             let (done, closed) = oneshot::channel();
             replica.do_send(Input::Close(done));

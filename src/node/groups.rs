@@ -1,0 +1,162 @@
+//! Requests about groups, by either protocol. All but `find_coordinator` and `list_groups` are for the shard that
+//! leads the group's partition, which [`crate::groups::partition_of`] names.
+
+use abreast_net::api::{AdminChange, Administer};
+use abreast_net::groups::{self as api, OFFSETS_TOPIC};
+use abreast_net::{ErrorCode, Refusal};
+use abreast_record::{MAX_BATCH_LEN, PartitionId};
+
+use super::requests::Clients;
+use crate::controller::Image;
+use crate::groups::{Later, each, locate, partition_of};
+
+const CREATION_MILLIS: u32 = 5000;
+
+fn check_named(group: &str) -> Result<(), Refusal> {
+    if group.is_empty() { Err(Refusal::new(ErrorCode::InvalidGroupId, "the group's name is empty")) } else { Ok(()) }
+}
+
+fn unavailable(message: impl ToString) -> Refusal {
+    Refusal::new(ErrorCode::CoordinatorNotAvailable, message)
+}
+
+/// Keeps the offsets topic fit for its job, whoever makes or alters it.
+pub(super) fn guard_offsets_topic(image: &Image, change: &mut AdminChange) -> Result<(), Refusal> {
+    match change {
+        AdminChange::CreateTopic { name, settings, .. } if name == OFFSETS_TOPIC => {
+            let own = [
+                ("cleanup.policy", "compact".to_owned()),
+                ("segment.bytes", image.cluster_settings().offsets_segment_bytes.to_string()),
+                ("max.message.bytes", MAX_BATCH_LEN.to_string()),
+            ];
+            settings.splice(..0, own.map(|(name, value)| (name.to_owned(), Some(value))));
+        }
+        AdminChange::AlterTopic { name, partitions, assignment, .. }
+            if name == OFFSETS_TOPIC && (partitions.is_some() || !assignment.is_empty()) =>
+        {
+            let message = format!("{OFFSETS_TOPIC} cannot grow, because groups would lose their offsets");
+            return Err(Refusal::new(ErrorCode::InvalidPartitions, message));
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+impl Clients {
+    /// Only coordinators write to the offsets topic.
+    pub fn check_writable(&self, partition: PartitionId) -> Result<(), Refusal> {
+        match self.control.view.borrow().image.topics.get(&partition.topic) {
+            Some(topic) if &*topic.name == OFFSETS_TOPIC => {
+                Err(Refusal::new(ErrorCode::InvalidTopic, format!("{OFFSETS_TOPIC} is internal, and takes no records")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn find_coordinator(&self, request: api::FindCoordinator) -> Result<api::Coordinator, Refusal> {
+        let mut image = self.control.view.borrow().image.clone();
+        if image.topic_named(OFFSETS_TOPIC).is_none() {
+            let made = self.create_offsets_topic(&image).await;
+            if let Some(refusal) = made.err().filter(|refusal| refusal.code() != ErrorCode::TopicAlreadyExists) {
+                return Err(unavailable(format_args!("{OFFSETS_TOPIC} could not be made: {refusal}")));
+            }
+            let view = self.view_when(CREATION_MILLIS, |view| view.image.topic_named(OFFSETS_TOPIC).is_some()).await;
+            image = view.map_err(|refusal| unavailable(refusal.message))?.image;
+        }
+        let leader = partition_of(&image, &request.group).and_then(|id| image.partition(id)?.leader);
+        let offline = || unavailable(format_args!("the group's partition of {OFFSETS_TOPIC} has no leader"));
+        Ok(api::Coordinator { node: leader.ok_or_else(offline)? })
+    }
+
+    async fn create_offsets_topic(&self, image: &Image) -> Result<(), Refusal> {
+        let settings = image.cluster_settings();
+        let change = AdminChange::CreateTopic {
+            name: OFFSETS_TOPIC.into(),
+            partitions: Some(settings.offsets_partitions),
+            replication_factor: Some(settings.offsets_replication_factor.min(image.nodes.len() as u32)),
+            assignment: Vec::new(),
+            settings: Vec::new(),
+        };
+        self.administer(Administer { token: fastrand::u64(..), timeout: CREATION_MILLIS, change }).await.map(drop)
+    }
+
+    async fn answer<T>(&self, later: Later<T>) -> Result<T, Refusal> {
+        later.await.unwrap_or_else(|_| Err(self.groups.not_coordinator()))
+    }
+
+    pub async fn join_group(&self, request: api::JoinGroup) -> Result<api::Joined, Refusal> {
+        check_named(&request.group)?;
+        self.answer(self.groups.ask(&request.group.clone(), |it, context| it.join(context, request))?).await
+    }
+
+    pub async fn sync_group(&self, request: api::SyncGroup) -> Result<api::Synced, Refusal> {
+        check_named(&request.group)?;
+        match self.groups.ask(&request.group.clone(), |it, context| it.sync(context, request)) {
+            // The rebalance was lost with the last coordinator, and Kafka's clients expect no other error here.
+            Err(refusal) if refusal.code() == ErrorCode::CoordinatorLoadInProgress => {
+                Err(Refusal::new(ErrorCode::RebalanceInProgress, refusal.message))
+            }
+            later => self.answer(later?).await,
+        }
+    }
+
+    pub async fn heartbeat(&self, request: api::Heartbeat) -> Result<api::Heard, Refusal> {
+        check_named(&request.group)?;
+        match self.groups.ask(&request.group, |it, context| it.heartbeat(context, &request)) {
+            // No session runs out while the groups are being read.
+            Err(refusal) if refusal.code() == ErrorCode::CoordinatorLoadInProgress => Ok(api::Heard),
+            outcome => outcome,
+        }
+    }
+
+    pub async fn leave_group(&self, request: api::LeaveGroup) -> Result<api::Left, Refusal> {
+        check_named(&request.group)?;
+        let (left, later) = self.groups.ask(&request.group.clone(), |it, context| Ok(it.leave(context, request)))?;
+        self.answer(later).await.map(|()| left)
+    }
+
+    /// A partition that does not exist is reported as such, whatever else is wrong. If there is one, a refusal of the
+    /// rest becomes the outcome of each.
+    pub async fn commit_offsets(&self, request: api::CommitOffsets) -> Result<api::OffsetsCommitted, Refusal> {
+        let image = self.control.view.borrow().image.clone();
+        let exists = |topic: &str, offset: &api::PartitionOffset| locate(&image, topic, offset.partition).is_some();
+        let all_exist = request.topics.iter().all(|(topic, offsets)| offsets.iter().all(|it| exists(topic, it)));
+        let asked = (!all_exist).then(|| request.topics.clone());
+        let committing = async {
+            let (topics, later) = self.groups.ask(&request.group.clone(), |it, context| it.commit(context, request))?;
+            self.answer(later).await.map(|()| topics)
+        };
+        let topics = match (committing.await, asked) {
+            (Err(refusal), Some(asked)) => each(asked, |topic, offset| {
+                let code = if exists(topic, &offset) { refusal.code() } else { ErrorCode::UnknownTopicOrPartition };
+                (offset.partition, code.into())
+            }),
+            (outcome, _) => outcome?,
+        };
+        Ok(api::OffsetsCommitted { topics })
+    }
+
+    pub async fn fetch_offsets(&self, request: api::FetchOffsets) -> Result<api::FetchedOffsets, Refusal> {
+        self.groups.ask(&request.group.clone(), |it, context| it.fetch_offsets(context, request))
+    }
+
+    pub async fn describe_group(&self, request: api::DescribeGroup) -> Result<api::DescribedGroup, Refusal> {
+        self.groups.ask(&request.group, |it, _| Ok(it.describe(&request.group)))
+    }
+
+    pub async fn list_groups(&self, request: api::ListGroups) -> Result<api::ListedGroups, Refusal> {
+        self.groups.list(&request)
+    }
+
+    pub async fn delete_group(&self, request: api::DeleteGroup) -> Result<api::GroupDeleted, Refusal> {
+        let later = self.groups.ask(&request.group, |it, context| it.delete(context, &request.group))?;
+        self.answer(later).await.map(|()| api::GroupDeleted)
+    }
+
+    pub async fn delete_offsets(&self, request: api::DeleteOffsets) -> Result<api::OffsetsDeleted, Refusal> {
+        check_named(&request.group)?;
+        let (topics, later) =
+            self.groups.ask(&request.group.clone(), |it, context| it.delete_offsets(context, request))?;
+        self.answer(later).await.map(|()| api::OffsetsDeleted { topics })
+    }
+}

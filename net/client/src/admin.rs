@@ -116,7 +116,7 @@ pub enum Election {
 /// ```
 #[derive(Clone)]
 pub struct Admin {
-    cluster: Arc<Cluster>,
+    pub(crate) cluster: Arc<Cluster>,
 }
 
 impl Admin {
@@ -237,12 +237,12 @@ impl Admin {
         self.cluster.ask(&request, fanout, |_| Ok(())).await.map(event_page)
     }
 
-    async fn ask_shard<R: Request>(&self, target: Option<Target>, request: R) -> Option<R::Reply> {
+    pub(crate) async fn ask_shard<R: Request>(&self, target: Option<Target>, request: R) -> Option<R::Reply> {
         let asking = async { self.cluster.streams.get(&target?).await.ok()?.call(&request).await.ok() };
         tokio::time::timeout(NODE_WAIT, asking).await.ok()?
     }
 
-    async fn describe(&self, metadata: Metadata) -> Vec<TopicDescription> {
+    pub(crate) async fn describe(&self, metadata: Metadata) -> Vec<TopicDescription> {
         let mut by_shard = FxHashMap::<(NodeId, u16), Vec<PartitionId>>::default();
         for topic in &metadata.topics {
             for (partition, index) in topic.partitions.iter().zip(0..) {

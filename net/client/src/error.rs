@@ -87,6 +87,9 @@ impl Error {
                         | UnknownLeaderEpoch
                         | OffsetNotAvailable
                         | LeadershipLost
+                        | CoordinatorLoadInProgress
+                        | CoordinatorNotAvailable
+                        | NotCoordinator
                 )
         )
     }
@@ -95,7 +98,7 @@ impl Error {
     pub(crate) fn is_definite(&self) -> bool {
         use ErrorCode::*;
         self.code().is_some_and(|code| {
-            !matches!(code, RequestTimedOut | NotEnoughReplicasAfterAppend | LeadershipLost | Unknown)
+            !matches!(code, RequestTimedOut | NotEnoughReplicasAfterAppend | LeadershipLost | NotCoordinator | Unknown)
         })
     }
 }

@@ -1,5 +1,6 @@
 //! The task that reads one partition ahead of the application, from whichever node leads it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use abreast_net::api::{Fetch, Fetched, FindOffset, OffsetQuery};
@@ -7,6 +8,8 @@ use abreast_net::frame::{Frame, Outgoing};
 use abreast_net::rpc::Request;
 use abreast_record::{LeaderEpoch, Offset, TopicId};
 use bytes::Bytes;
+use futures_util::TryFutureExt;
+use futures_util::future::try_join_all;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, sleep};
 
@@ -31,6 +34,8 @@ pub(super) struct Source {
     pub memory_bytes: usize,
     pub fetch_bytes: u32,
     pub rack: Option<String>,
+    /// An offset that retention has passed stands for the oldest record, and is no error.
+    pub skips_deleted: bool,
     pub arrivals: mpsc::UnboundedSender<Arrival>,
 }
 
@@ -138,6 +143,12 @@ impl Source {
         found.map(|(found, _)| found.offset).map_err(|error| self.about(partition, error))
     }
 
+    pub async fn resolve_all(&self, partitions: Vec<u32>, position: Position) -> Result<BTreeMap<u32, Offset>, Error> {
+        let each =
+            partitions.into_iter().map(|index| self.resolve(index, position).map_ok(move |found| (index, found)));
+        Ok(try_join_all(each.collect::<Vec<_>>()).await?.into_iter().collect())
+    }
+
     /// Fetches from `offset` until `end`, or for ever.
     pub async fn fetch(self: Arc<Self>, partition: u32, generation: u64, mut offset: Offset, end: Option<Offset>) {
         let announce = |news| drop(self.arrivals.send(Arrival { partition, generation, news }));
@@ -177,6 +188,14 @@ impl Source {
                 }
                 Err(error) if error.is_passing() && error.code() != Some(ErrorCode::StorageError) => {
                     self.take_memory(1024).await.map(|memory| News::Trouble(self.about(partition, error), memory))
+                }
+                Err(error) if self.skips_deleted && error.code() == Some(ErrorCode::OffsetOutOfRange) => {
+                    match self.resolve(partition, Position::Beginning).await {
+                        Ok(oldest) if oldest > offset => (offset, last_epoch) = (oldest, None),
+                        Err(error) if error.is_passing() => {}
+                        _ => break Err(self.about(partition, error)),
+                    }
+                    continue;
                 }
                 Err(error) => break Err(self.about(partition, error)),
             };

@@ -1,24 +1,28 @@
 //! Reading records.
 
+mod assignors;
 mod fetcher;
+mod member;
+mod reader;
+mod share;
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
-use std::time::SystemTime;
+use std::task::{Context, Poll};
+use std::time::{Duration, SystemTime};
 
-use abreast_record::{BatchError, Header, Offset, Records};
-use bytes::{Buf, Bytes};
+use abreast_record::{Header, Offset};
+use bytes::Bytes;
 use futures_util::Stream;
-use futures_util::future::try_join_all;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{Semaphore, mpsc};
 
-use self::fetcher::{Arrival, News, Source};
+use self::fetcher::{Arrival, Source};
+use self::member::{Membership, Terms};
+use self::reader::Reader;
 use crate::cluster::Cluster;
-use crate::description::time_of;
 use crate::streams::Streams;
-use crate::{Error, ErrorCode, ErrorKind};
+use crate::{Error, ErrorKind};
 
 /// A place in a partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +67,8 @@ pub struct ConsumerBuilder {
     rack: Option<String>,
     fetch_bytes: u32,
     memory_bytes: usize,
+    group: Option<String>,
+    terms: Terms,
 }
 
 impl ConsumerBuilder {
@@ -76,6 +82,8 @@ impl ConsumerBuilder {
             rack: None,
             fetch_bytes: 1 << 20,
             memory_bytes: 32 << 20,
+            group: None,
+            terms: Terms::default(),
         }
     }
 
@@ -89,7 +97,8 @@ impl ConsumerBuilder {
         ConsumerBuilder { start, ..self }
     }
 
-    /// Ends the stream after the records that are committed when the consumer is built.
+    /// Ends the stream after the records that are committed when the consumer is built. In a group, it ends when
+    /// the partitions that it then has are read that far.
     pub fn until_end(self) -> Self {
         ConsumerBuilder { until_end: true, ..self }
     }
@@ -109,94 +118,81 @@ impl ConsumerBuilder {
         ConsumerBuilder { memory_bytes: bytes.clamp(1, 1 << 31), ..self }
     }
 
-    /// Finds the starting offsets and begins to fetch. Any record committed after this returns will be seen.
-    pub async fn build(self) -> Result<Consumer, Error> {
-        let ConsumerBuilder { cluster, topic, partitions, start, until_end, rack, fetch_bytes, memory_bytes } = self;
-        let view = cluster.watch(&topic).await?;
+    /// Shares the topic's partitions with the other members of this group, Kafka's clients among them, and resumes
+    /// from the group's committed offsets. [`start`](Self::start) applies where there are none.
+    pub fn group(self, name: impl Into<String>) -> Self {
+        ConsumerBuilder { group: Some(name.into()), ..self }
+    }
+
+    /// Makes it a static member of its group. A process that joins under the same id within the session timeout
+    /// takes over its partitions with no rebalance, and this one is then stopped with `FencedInstanceId`.
+    pub fn instance_id(mut self, id: impl Into<String>) -> Self {
+        self.terms.instance = Some(id.into());
+        self
+    }
+
+    /// How long its group waits for a silent member. The default is 45 seconds.
+    pub fn session_timeout(mut self, timeout: Duration) -> Self {
+        self.terms.session_timeout = timeout;
+        self
+    }
+
+    /// How often progress is committed to its group. The default is 5 seconds.
+    pub fn commit_interval(mut self, interval: Duration) -> Self {
+        self.terms.commit_interval = interval.max(Duration::from_millis(1));
+        self
+    }
+
+    /// Commits a record only after [`Consumer::mark_done`] or [`Consumer::commit`], and not for having been taken.
+    pub fn manual_commit(mut self) -> Self {
+        self.terms.manual = true;
+        self
+    }
+
+    async fn open(&self) -> Result<(Arc<Source>, mpsc::UnboundedReceiver<Arrival>, Vec<u32>), Error> {
+        let ConsumerBuilder { fetch_bytes, memory_bytes, .. } = *self;
+        let (cluster, rack, skips_deleted) = (self.cluster.clone(), self.rack.clone(), self.group.is_some());
+        let view = cluster.watch(&self.topic).await?;
         let current = view.borrow().clone();
         let (topic, count) = (current.topic()?.id, current.topic()?.partitions.len() as u32);
-        let grows = partitions.is_none() && !until_end;
-        let partitions = partitions.unwrap_or_else(|| (0..count).collect());
+        let partitions = self.partitions.clone().unwrap_or_else(|| (0..count).collect());
         partitions.iter().try_for_each(|&partition| current.check_partition(partition))?;
 
         let (memory, (arrivals, queue)) = (Arc::new(Semaphore::new(memory_bytes)), mpsc::unbounded_channel());
         let streams = Streams::new(cluster.connections.clone(), Some(memory.clone()));
         let source =
-            Arc::new(Source { cluster, streams, view, topic, memory, memory_bytes, fetch_bytes, rack, arrivals });
-        let bounds = partitions.into_iter().map(|partition| {
-            let source = source.clone();
-            async move {
-                let from = source.resolve(partition, start).await?;
-                let end = if until_end { Some(source.resolve(partition, Position::End).await?) } else { None };
-                Ok::<_, Error>((partition, from, end))
-            }
-        });
-        let bounds = try_join_all(bounds.collect::<Vec<_>>()).await?;
-        let growth = grows.then(|| growth_past(&source, count));
-        let mut consumer =
-            Consumer { source, queue, partitions: BTreeMap::new(), reading: None, generation: 0, growth };
-        bounds.into_iter().for_each(|(partition, from, end)| consumer.begin(partition, from, end));
-        Ok(consumer)
+            Source { cluster, streams, view, topic, memory, memory_bytes, fetch_bytes, rack, skips_deleted, arrivals };
+        Ok((Arc::new(source), queue, partitions))
     }
-}
 
-type Growth = Pin<Box<dyn Future<Output = u32> + Send + Sync>>;
-
-/// Ends, with the new number, when the topic has more than `count` partitions.
-fn growth_past(source: &Source, count: u32) -> Growth {
-    let (mut view, id) = (source.view.clone(), source.topic);
-    Box::pin(async move {
-        loop {
-            let now = view
-                .borrow_and_update()
-                .topic()
-                .ok()
-                .filter(|topic| topic.id == id)
-                .map_or(0, |topic| topic.partitions.len() as u32);
-            if now > count {
-                return now;
-            }
-            if view.changed().await.is_err() {
-                return std::future::pending().await;
-            }
-        }
-    })
-}
-
-struct Partition {
-    /// Of the next record to give out.
-    position: Offset,
-    end: Option<Offset>,
-    generation: u64,
-    fetcher: Option<tokio::task::AbortHandle>,
-}
-
-impl Drop for Partition {
-    fn drop(&mut self) {
-        self.fetcher.iter().for_each(tokio::task::AbortHandle::abort);
+    /// Where it would begin.
+    pub(crate) async fn starts(self) -> Result<BTreeMap<u32, Offset>, Error> {
+        let (source, _, partitions) = self.open().await?;
+        source.resolve_all(partitions, self.start).await
     }
-}
 
-struct Reading {
-    partition: u32,
-    batches: Bytes,
-    records: Option<Records>,
-    _memory: OwnedSemaphorePermit,
-}
-
-impl Reading {
-    fn next(&mut self) -> Result<Option<abreast_record::Record>, BatchError> {
-        loop {
-            if let Some(record) = self.records.as_mut().and_then(Iterator::next) {
-                return record.map(Some);
-            }
-            if self.batches.is_empty() {
-                return Ok(None);
-            }
-            let records = Records::open(&self.batches)?;
-            self.batches.advance(records.header().len);
-            self.records = Some(records);
-        }
+    /// Finds the starting offsets and begins to fetch. Any record committed after this returns will be seen. In a
+    /// group, it returns once it has been given its share, which takes 3 seconds if the group was empty.
+    pub async fn build(self) -> Result<Consumer, Error> {
+        let misuse = match &self.group {
+            Some(_) if self.partitions.is_some() => Some("a group chooses its members' partitions"),
+            None if self.terms != Terms::default() => Some("only a member of a group has an instance id, or commits"),
+            _ => None,
+        };
+        misuse.map_or(Ok(()), |message| Err(Error::new(ErrorKind::InvalidInput, message)))?;
+        let (source, queue, all) = self.open().await?;
+        let starts =
+            source.resolve_all(if self.group.is_none() { all.clone() } else { Vec::new() }, self.start).await?;
+        let grows = self.partitions.is_none() && !self.until_end && self.group.is_none();
+        let grows_past = grows.then_some(all.len() as u32);
+        let ends = if self.until_end { Some(source.resolve_all(all, Position::End).await?) } else { None };
+        let membership = match self.group {
+            Some(group) => Some(Membership::begin(source.clone(), group, self.terms, self.start).await?),
+            None => None,
+        };
+        let mut reader = Reader::new(source, queue, ends, grows_past);
+        starts.into_iter().for_each(|(partition, from)| reader.begin(partition, from));
+        Ok(Consumer { reader, membership })
     }
 }
 
@@ -205,6 +201,10 @@ impl Reading {
 /// It follows leaders by itself. If a partition cannot be read for the client's request timeout, the stream yields
 /// the error and keeps trying. After any other error, such as `OffsetOutOfRange` or `LogTruncated`, that partition
 /// waits for a [`seek`](Self::seek). The stream ends when no partition is being read.
+///
+/// A member of a [group](ConsumerBuilder::group) commits what has been taken from the stream, and nothing that was only
+/// fetched: periodically, before each rebalance, and on [`close`](Self::close). It stays in the group whether or not the
+/// stream is polled, and its stream ends only [at the end](ConsumerBuilder::until_end) or after an error that puts it out.
 ///
 /// ```no_run
 /// # use std::time::{Duration, SystemTime};
@@ -220,68 +220,52 @@ impl Reading {
 /// # Ok(()) }
 /// ```
 pub struct Consumer {
-    source: Arc<Source>,
-    queue: mpsc::UnboundedReceiver<Arrival>,
-    partitions: BTreeMap<u32, Partition>,
-    reading: Option<Reading>,
-    generation: u64,
-    growth: Option<Growth>,
+    reader: Reader,
+    membership: Option<Membership>,
 }
 
 impl Consumer {
     /// The offset of the next record that the stream will give from this partition, if it reads it.
     pub fn position(&self, partition: u32) -> Option<Offset> {
-        self.partitions.get(&partition).map(|partition| partition.position)
+        match &self.membership {
+            Some(membership) => membership.share().position(partition),
+            None => self.reader.position(partition),
+        }
     }
 
     /// Moves within one of the partitions that it reads, dropping what was fetched ahead. Returns the new offset.
     pub async fn seek(&mut self, partition: u32, position: Position) -> Result<Offset, Error> {
         let unread =
             || Error::new(ErrorKind::InvalidInput, format!("this consumer does not read partition {partition}"));
-        let end = self.partitions.get(&partition).ok_or_else(unread)?.end;
-        let offset = self.source.resolve(partition, position).await?;
-        self.reading.take_if(|reading| reading.partition == partition);
-        self.begin(partition, offset, end);
+        self.position(partition).ok_or_else(unread)?;
+        let offset = self.reader.source.resolve(partition, position).await?;
+        if self.membership.as_ref().is_some_and(|membership| !membership.share().advance(partition, offset)) {
+            return Err(unread());
+        }
+        self.reader.begin(partition, offset);
         Ok(offset)
     }
 
-    fn begin(&mut self, partition: u32, position: Offset, end: Option<Offset>) {
-        self.generation += 1;
-        let fetcher = tokio::spawn(self.source.clone().fetch(partition, self.generation, position, end));
-        self.partitions.insert(
-            partition,
-            Partition { position, end, generation: self.generation, fetcher: Some(fetcher.abort_handle()) },
-        );
+    /// Under [manual commit](ConsumerBuilder::manual_commit), lets all that has been taken so far go into the next
+    /// commit. A rebalance waits up to five seconds for this, so that another member need not repeat those records.
+    pub fn mark_done(&self) {
+        self.membership.iter().for_each(Membership::mark_done);
     }
 
-    /// The next wanted record of the reply in hand.
-    fn take(&mut self) -> Option<Result<ConsumedRecord, Error>> {
-        let reading = self.reading.as_mut()?;
-        let (index, partition) = (reading.partition, self.partitions.get_mut(&reading.partition)?);
-        let outcome = loop {
-            match reading.next() {
-                Ok(Some(record)) if record.offset < partition.position => {}
-                Ok(Some(record)) if partition.end.is_none_or(|end| record.offset < end) => {
-                    let abreast_record::Record { offset, timestamp, key, value, headers } = record;
-                    partition.position = offset.plus(1);
-                    return Some(Ok(ConsumedRecord {
-                        partition: index,
-                        offset,
-                        timestamp: time_of(timestamp),
-                        key,
-                        value,
-                        headers,
-                    }));
-                }
-                Ok(_) => break None,
-                Err(error) => {
-                    partition.fetcher.take().inspect(|fetcher| fetcher.abort());
-                    break Some(Err(self.source.about(index, Error::refused(ErrorCode::CorruptMessage, error))));
-                }
-            }
-        };
-        self.reading = None;
-        outcome
+    /// Commits all that has been taken, now. It fails if the group has since rebalanced without this member.
+    pub async fn commit(&self) -> Result<(), Error> {
+        let no_group = || Error::new(ErrorKind::InvalidInput, "only a member of a group commits");
+        self.membership.as_ref().ok_or_else(no_group)?.commit().await
+    }
+
+    /// Makes a last commit, and leaves its group unless it is a static member. A consumer that is dropped leaves
+    /// too, but commits nothing more.
+    pub async fn close(self) -> Result<(), Error> {
+        drop(self.reader);
+        match self.membership {
+            Some(membership) => membership.close().await,
+            None => Ok(()),
+        }
     }
 }
 
@@ -289,38 +273,10 @@ impl Stream for Consumer {
     type Item = Result<ConsumedRecord, Error>;
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let this = self.get_mut();
-        loop {
-            if let Some(item) = this.take() {
-                return Poll::Ready(Some(item));
-            }
-            while let Some(Poll::Ready(count)) = this.growth.as_mut().map(|growth| growth.as_mut().poll(context)) {
-                (this.partitions.len() as u32..count).for_each(|partition| this.begin(partition, Offset(0), None));
-                this.growth = Some(growth_past(&this.source, count));
-            }
-            if this.partitions.values().all(|partition| partition.fetcher.is_none()) {
-                return Poll::Ready(None);
-            }
-            let Some(Arrival { partition, generation, news }) = ready!(this.queue.poll_recv(context)) else {
-                return Poll::Ready(None);
-            };
-            let current = this
-                .partitions
-                .get_mut(&partition)
-                .filter(|state| state.generation == generation && state.fetcher.is_some());
-            match (current, news) {
-                (None, _) => {}
-                (Some(_), News::Batches(batches, memory)) => {
-                    this.reading = Some(Reading { partition, batches, records: None, _memory: memory })
-                }
-                (Some(_), News::Trouble(error, _memory)) => return Poll::Ready(Some(Err(error))),
-                (Some(state), News::Stopped(outcome)) => {
-                    state.fetcher = None;
-                    if let Err(error) = outcome {
-                        return Poll::Ready(Some(Err(error)));
-                    }
-                }
-            }
+        let Consumer { reader, membership } = self.get_mut();
+        match membership {
+            Some(membership) => membership.share().poll(reader, context),
+            None => reader.poll(context),
         }
     }
 }

@@ -1,0 +1,197 @@
+//! Looking at consumer groups, and managing their offsets.
+
+mod coordinator;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use abreast_net::assignment::decode_share;
+use abreast_net::groups::{self as api, CONSUMER, GroupState, MemberName, NO_GENERATION, OFFSETS_TOPIC};
+use abreast_record::{NodeId, Offset};
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep};
+
+pub(crate) use self::coordinator::Coordinator;
+use self::coordinator::no_such_group;
+use crate::cluster::{Backoff, deadline_in};
+use crate::topic::shard_target;
+use crate::{Admin, ConsumerBuilder, Error, ErrorCode, Position};
+
+/// A consumer group, in a list.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GroupSummary {
+    /// Its name.
+    pub name: String,
+    /// `Empty`, `PreparingRebalance`, `CompletingRebalance` or `Stable`.
+    pub state: String,
+    /// `consumer` if its members read topics. Empty if it has only ever held offsets.
+    pub protocol_type: String,
+}
+
+/// A consumer group, its members, and how far it has read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GroupDescription {
+    /// Its name.
+    pub name: String,
+    /// As in [`GroupSummary`].
+    pub state: String,
+    /// Rises with each rebalance.
+    pub generation: i32,
+    /// How partitions are shared out, such as `range`. `None` unless the group is stable.
+    pub assignor: Option<String>,
+    /// The node that keeps the group.
+    pub coordinator: Option<NodeId>,
+    /// In order of id.
+    pub members: Vec<GroupMember>,
+    /// Those that have a member or a committed offset, in order of topic.
+    pub partitions: Vec<GroupPartition>,
+}
+
+/// One member of a group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GroupMember {
+    /// Given by the coordinator.
+    pub id: String,
+    /// `None` unless it is a static member.
+    pub instance_id: Option<String>,
+    /// As the client gave it.
+    pub client_id: String,
+    /// Where it joined from.
+    pub host: String,
+    /// Its topics and partitions. None are shown during a rebalance.
+    pub partitions: Vec<(String, u32)>,
+}
+
+/// A group's progress in one partition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GroupPartition {
+    /// The topic's name.
+    pub topic: String,
+    /// The partition's number.
+    pub partition: u32,
+    /// Of the next record that the group is to read.
+    pub committed: Option<Offset>,
+    /// `None` if the leader did not tell in time.
+    pub high_watermark: Option<Offset>,
+    /// The id of the member that reads it.
+    pub member: Option<String>,
+}
+
+impl GroupPartition {
+    /// How many offsets the group has yet to read.
+    pub fn lag(&self) -> Option<u64> {
+        Some(self.high_watermark?.past(self.committed?))
+    }
+}
+
+impl Admin {
+    /// All groups, in order of name. It fails, and gives no partial list, if some have no coordinator.
+    pub async fn list_groups(&self) -> Result<Vec<GroupSummary>, Error> {
+        let (deadline, mut backoff) = (deadline_in(self.cluster.request_timeout), Backoff::default());
+        loop {
+            let metadata = self.cluster.metadata(Some(vec![OFFSETS_TOPIC.into()])).await?;
+            let partitions = metadata.topics.first().map_or(&[][..], |topic| &topic.partitions);
+            let leaders =
+                partitions.iter().flat_map(|it| it.replicas.iter().find(|(node, _)| it.leader == Some(*node)));
+            let asked = leaders.copied().collect::<BTreeSet<_>>().into_iter().map(|shard| {
+                self.ask_shard(shard_target(&metadata.nodes, shard), api::ListGroups { states: Vec::new() })
+            });
+            let (mut groups, mut covered) = (BTreeMap::new(), BTreeSet::new());
+            for listed in join_all(asked.collect::<Vec<_>>()).await.into_iter().flatten() {
+                covered.extend(listed.partitions);
+                groups.extend(listed.groups.into_iter().map(|it| (it.group, (it.state, it.protocol_type))));
+            }
+            if covered.len() >= partitions.len() {
+                let summary =
+                    |(name, (state, protocol_type))| GroupSummary { name, state: format!("{state:?}"), protocol_type };
+                return Ok(groups.into_iter().map(summary).collect());
+            }
+            if Instant::now() >= deadline {
+                let missing = partitions.len() - covered.len();
+                let message = format!("no coordinator answered for {missing} of the partitions of {OFFSETS_TOPIC}");
+                return Err(Error::refused(ErrorCode::CoordinatorNotAvailable, message));
+            }
+            sleep(backoff.next()).await;
+        }
+    }
+
+    /// Describes a group's members, offsets and lag.
+    pub async fn describe_group(&self, name: &str) -> Result<GroupDescription, Error> {
+        let coordinator = Coordinator::existing(&self.cluster, name).await?;
+        let group = coordinator.ask(&api::DescribeGroup { group: name.into() }).await?;
+        if group.state == GroupState::Dead {
+            return Err(no_such_group(name));
+        }
+        let members = group.members.into_iter().map(|member| {
+            let share = decode_share(&member.assignment).filter(|_| group.protocol_type == CONSUMER);
+            let partitions = share.into_iter().flatten().flat_map(|(topic, indexes)| {
+                indexes.into_iter().filter_map(move |index| Some((topic.clone(), index.try_into().ok()?)))
+            });
+            let (MemberName { id, instance }, partitions) = (member.name, partitions.collect());
+            GroupMember { id, instance_id: instance, client_id: member.client_id, host: member.client_host, partitions }
+        });
+        let members: Vec<_> = members.collect();
+        let mut progress = BTreeMap::<(String, u32), (Option<Offset>, Option<String>)>::new();
+        for (topic, partition, offset) in coordinator.committed(None).await? {
+            progress.entry((topic, partition)).or_default().0 = Some(offset);
+        }
+        for member in &members {
+            member.partitions.iter().for_each(|it| progress.entry(it.clone()).or_default().1 = Some(member.id.clone()));
+        }
+        let names: BTreeSet<_> = progress.keys().map(|(topic, _)| topic.clone()).collect();
+        let topics = self.describe(self.cluster.metadata(Some(names.into_iter().collect())).await?).await;
+        let topics: BTreeMap<_, _> = topics.into_iter().map(|topic| (topic.name, topic.partitions)).collect();
+        let partitions = progress.into_iter().map(|((topic, partition), (committed, member))| {
+            let high_watermark = topics.get(&topic).and_then(|all| all.get(partition as usize)?.high_watermark);
+            GroupPartition { topic, partition, committed, high_watermark, member }
+        });
+        Ok(GroupDescription {
+            name: name.into(),
+            state: format!("{:?}", group.state),
+            generation: group.generation,
+            assignor: Some(group.protocol).filter(|protocol| !protocol.is_empty()),
+            coordinator: coordinator.node(),
+            partitions: partitions.collect(),
+            members,
+        })
+    }
+
+    /// The offset that a position stands for, in each of these partitions.
+    pub async fn find_offsets(
+        &self,
+        topic: &str,
+        partitions: Vec<u32>,
+        position: Position,
+    ) -> Result<BTreeMap<u32, Offset>, Error> {
+        ConsumerBuilder::new(self.cluster.clone(), topic.into()).partitions(partitions).start(position).starts().await
+    }
+
+    /// Sets a group's offsets, each given with its topic and partition, and makes the group if there is none. It is
+    /// refused with `NonEmptyGroup` while the group has members.
+    pub async fn reset_group_offsets(&self, name: &str, offsets: Vec<(String, u32, Offset)>) -> Result<(), Error> {
+        let mut topics = BTreeMap::<_, Vec<_>>::new();
+        offsets.into_iter().for_each(|(topic, index, offset)| topics.entry(topic).or_default().push((index, offset)));
+        let coordinator = Coordinator::find(&self.cluster, name.into()).await?;
+        match coordinator.commit(NO_GENERATION, MemberName::NOBODY, topics.into_iter().collect()).await {
+            Err(error) if error.code() == Some(ErrorCode::UnknownMemberId) => {
+                Err(coordinator.about(Error::refused(ErrorCode::NonEmptyGroup, "the group has members")))
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Forgets a group's offsets in some partitions of a topic that none of its members reads.
+    pub async fn delete_group_offsets(&self, name: &str, topic: &str, partitions: Vec<u32>) -> Result<(), Error> {
+        let coordinator = Coordinator::existing(&self.cluster, name).await?;
+        let topics = vec![(topic.to_owned(), partitions.into_iter().map(|index| index as i32).collect())];
+        coordinator.check(coordinator.ask(&api::DeleteOffsets { group: name.into(), topics }).await?.topics)
+    }
+
+    /// Forgets a group that has no members, and its offsets.
+    pub async fn delete_group(&self, name: &str) -> Result<(), Error> {
+        Coordinator::existing(&self.cluster, name).await?.ask(&api::DeleteGroup { group: name.into() }).await.map(drop)
+    }
+}

@@ -1,15 +1,16 @@
 //! `abreast consume`
 
 use std::io::{self, BufWriter, Write};
+use std::pin::pin;
 use std::time::SystemTime;
 
-use abreast_client::{Client, ConsumedRecord, Offset, Position};
+use abreast_client::{Client, ConsumedRecord, Consumer, ConsumerBuilder, Offset, Position};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::Args;
 use futures_util::{FutureExt, TryStreamExt};
 use serde_json::{Value, json};
 
-use super::options::Connection;
+use super::options::{Connection, interruption, utc_time};
 
 #[derive(Args)]
 pub(super) struct Consume {
@@ -19,6 +20,12 @@ pub(super) struct Consume {
     /// Read only this partition
     #[arg(long, value_name = "P")]
     partition: Option<u32>,
+    /// Share the partitions with this group's other members, resume from its offsets, and commit what is printed
+    #[arg(long, value_name = "G", conflicts_with_all = ["partition", "offset"])]
+    group: Option<String>,
+    /// Be a static member of the group, which can be restarted without a rebalance
+    #[arg(long, value_name = "ID", requires = "group")]
+    instance_id: Option<String>,
     /// Start at the oldest record. The default is to wait for new ones
     #[arg(long, group = "start")]
     from_beginning: bool,
@@ -44,12 +51,6 @@ pub(super) struct Consume {
     connection: Connection,
 }
 
-fn utc_time(text: &str) -> Result<SystemTime, &'static str> {
-    let time =
-        humantime::parse_rfc3339_weak(text).or_else(|_| humantime::parse_rfc3339_weak(&format!("{text}T00:00:00")));
-    time.map_err(|_| "expected a date or a time in UTC, such as 2030-01-31 or 2030-01-31T12:00:00")
-}
-
 impl Consume {
     pub async fn run(self) -> anyhow::Result<()> {
         let mut out = BufWriter::with_capacity(256 << 10, io::stdout().lock());
@@ -64,7 +65,7 @@ impl Consume {
             _ if self.from_beginning => Position::Beginning,
             _ => Position::End,
         };
-        if self.until_end && start == Position::End {
+        if self.until_end && start == Position::End && self.group.is_none() {
             super::output::note(
                 "note: this starts at the end and stops there; add --from-beginning to read what is stored",
             );
@@ -76,12 +77,36 @@ impl Consume {
         if let Some(partition) = self.partition {
             builder = builder.partitions([partition]);
         }
-        let mut consumer = if self.until_end { builder.until_end() } else { builder }.build().await?;
+        if self.until_end {
+            builder = builder.until_end();
+        }
+        let Some(group) = &self.group else { return self.print_all(&mut builder.build().await?, out).await };
+
+        let mut interrupted = pin!(interruption()?);
+        builder = self.instance_id.iter().fold(builder.group(group).manual_commit(), ConsumerBuilder::instance_id);
+        let mut consumer = tokio::select! {
+            built = builder.build() => built?,
+            () = &mut interrupted => return Ok(()),
+        };
+        let printed = tokio::select! {
+            printed = self.print_all(&mut consumer, out) => printed,
+            () = interrupted => Ok(()),
+        };
+        // After a failure to print, the records since the last flush are not known to have been seen.
+        let was_seen = !printed.as_ref().is_err_and(anyhow::Error::is::<io::Error>);
+        let flushed = if was_seen { flush(&consumer, out) } else { Ok(()) };
+        let closed = consumer.close().await;
+        printed.and(flushed.map_err(Into::into))?;
+        Ok(closed?)
+    }
+
+    /// Cancel safe: it waits only with all that it has taken printed.
+    async fn print_all(&self, consumer: &mut Consumer, out: &mut impl Write) -> anyhow::Result<()> {
         for _ in 0..self.max_messages.unwrap_or(u64::MAX) {
             let next = match consumer.try_next().now_or_never() {
                 Some(next) => next,
                 None => {
-                    out.flush()?;
+                    flush(consumer, out)?;
                     consumer.try_next().await
                 }
             };
@@ -102,6 +127,11 @@ impl Consume {
         out.write_all(record.value.as_deref().unwrap_or_default())?;
         out.write_all(b"\n")
     }
+}
+
+/// A record may be committed only once it has left this process.
+fn flush(consumer: &Consumer, out: &mut impl Write) -> io::Result<()> {
+    out.flush().map(|()| consumer.mark_done())
 }
 
 /// UTF-8 goes under `name`, and any other bytes under `name_base64`.

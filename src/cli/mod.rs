@@ -8,6 +8,7 @@ mod consume;
 mod demo;
 mod dev;
 mod events;
+mod groups;
 mod lines;
 mod options;
 mod output;
@@ -56,6 +57,8 @@ enum Command {
     Produce(produce::Produce),
     /// Print a topic's records, one per line
     Consume(consume::Consume),
+    /// List, describe, reset and delete consumer groups
+    Groups(groups::Groups),
     /// Show and change settings
     Configs(configs::Configs),
     /// Show the nodes, and hold elections
@@ -74,7 +77,8 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let mut words: Vec<OsString> = std::env::args_os().collect();
-    topics::put_action_first(&mut words);
+    options::put_action_first(&mut words, "topics", topics::ACTIONS);
+    options::put_action_first(&mut words, "groups", groups::ACTIONS);
     match run(Arguments::parse_from(words).command) {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever was reading has seen enough, as `head` does.
@@ -107,6 +111,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Topics(command) => block_on(command.run()),
         Command::Produce(command) => block_on(command.run()),
         Command::Consume(command) => block_on(command.run()),
+        Command::Groups(command) => block_on(command.run()),
         Command::Configs(command) => block_on(command.run()),
         Command::Cluster(command) => block_on(command.run()),
         Command::Events(command) => block_on(command.run()),

@@ -1,7 +1,8 @@
 //! Options that several commands share.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use abreast_client::{Acks, Client, Compression};
 use anyhow::Context;
@@ -51,6 +52,22 @@ impl Connection {
         client.close().await;
         outcome
     }
+}
+
+/// Kafka's tools take `--create` and its kin anywhere among the options, and clap only before them.
+pub(super) fn put_action_first(words: &mut [OsString], of_command: &str, actions: &[&str]) {
+    if let [_, command, options @ ..] = words
+        && command == of_command
+        && let Some(at) = options.iter().position(|word| actions.iter().any(|action| word == action))
+    {
+        options[..=at].rotate_right(1);
+    }
+}
+
+pub(super) fn utc_time(text: &str) -> Result<SystemTime, &'static str> {
+    let time =
+        humantime::parse_rfc3339_weak(text).or_else(|_| humantime::parse_rfc3339_weak(&format!("{text}T00:00:00")));
+    time.map_err(|_| "expected a date or a time in UTC, such as 2030-01-31 or 2030-01-31T12:00:00")
 }
 
 pub(super) fn key_value(text: &str) -> Result<(String, String), &'static str> {

@@ -39,6 +39,11 @@ pub(super) fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
     if items.is_empty() { "-".into() } else { items.join(",") }
 }
 
+/// A name that a client chose, with nothing in it that a terminal would obey.
+pub(super) fn printable(name: &str) -> String {
+    if name.is_empty() { "-".into() } else { name.escape_debug().to_string() }
+}
+
 pub(super) fn or_unknown(value: Option<impl Display>) -> String {
     value.map_or("?".into(), |value| value.to_string())
 }
@@ -93,6 +98,14 @@ pub(super) fn remedy(error: &anyhow::Error) -> String {
             ErrorCode::OffsetOutOfRange | ErrorCode::LogTruncated => {
                 "Choose an --offset within the log, or use --from-beginning."
             }
+            ErrorCode::GroupIdNotFound => "`abreast groups list` shows which groups exist.",
+            ErrorCode::NonEmptyGroup | ErrorCode::GroupSubscribedToTopic => {
+                "Stop its consumers first; `abreast groups describe --group G --members` shows them."
+            }
+            ErrorCode::CoordinatorNotAvailable | ErrorCode::CoordinatorLoadInProgress => {
+                "`abreast topics describe --topic __consumer_offsets` shows which replicas are missing."
+            }
+            ErrorCode::FencedInstanceId => "Give each running consumer an --instance-id of its own.",
             _ => return String::new(),
         },
         _ => return String::new(),

@@ -1,21 +1,24 @@
 //! `abreast topics`
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 
-use abreast_client::{Admin, Error, ErrorCode, NewTopic, NodeId, PartitionDescription, TopicChange, TopicDescription};
+use abreast_client::{
+    Admin, Error, ErrorCode, NewTopic, NodeId, OFFSETS_TOPIC, PartitionDescription, TopicChange, TopicDescription,
+};
 use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;
 
 use super::options::{Connection, key_value};
 use super::output::{self, counted, json_or_line, listed, note, or_unknown};
 
+pub(super) const ACTIONS: &[&str] = &["--create", "--describe", "--list", "--alter", "--delete"];
+
 #[derive(Args)]
 pub(super) struct Topics {
     #[command(subcommand)]
     action: Action,
-    /// Accepted for `kafka-topics.sh`. There are no internal topics
-    #[arg(long, global = true, hide = true)]
+    /// Leave __consumer_offsets out of lists and descriptions
+    #[arg(long, global = true)]
     exclude_internal: bool,
     #[command(flatten)]
     connection: Connection,
@@ -122,19 +125,6 @@ fn assignment(text: &str) -> Result<Assignment, &'static str> {
         .map_err(|_| "expected node ids, with ':' between replicas and ',' between partitions")
 }
 
-/// `kafka-topics.sh` takes `--create` and its kin anywhere among the options, and clap only before them.
-pub(super) fn put_action_first(words: &mut [OsString]) {
-    let is_action = |word: &OsString| {
-        ["--create", "--describe", "--list", "--alter", "--delete"].iter().any(|action| word == action)
-    };
-    if let [_, command, options @ ..] = words
-        && command == "topics"
-        && let Some(at) = options.iter().position(is_action)
-    {
-        options[..=at].rotate_right(1);
-    }
-}
-
 /// Whether it was done. With `tolerate`, the given refusal means no and not failure.
 fn done(outcome: Result<(), Error>, tolerate: bool, code: ErrorCode) -> Result<bool, Error> {
     match outcome {
@@ -150,13 +140,13 @@ fn report(json: bool, topic: &str, verb: &str, done: bool) -> anyhow::Result<()>
 
 impl Topics {
     pub async fn run(self) -> anyhow::Result<()> {
-        let json = self.connection.json;
-        self.connection.with_client(async |client| self.action.run(&client.admin(), json).await).await
+        let (json, hidden) = (self.connection.json, self.exclude_internal.then_some(OFFSETS_TOPIC));
+        self.connection.with_client(async |client| self.action.run(&client.admin(), json, hidden).await).await
     }
 }
 
 impl Action {
-    async fn run(self, admin: &Admin, json: bool) -> anyhow::Result<()> {
+    async fn run(self, admin: &Admin, json: bool, hidden: Option<&str>) -> anyhow::Result<()> {
         match self {
             Action::Create { shape, replication_factor, if_not_exists } => {
                 let mut topic = NewTopic::new(&shape.topic)
@@ -187,19 +177,19 @@ impl Action {
                 "deleted",
                 done(admin.delete_topic(&topic).await, if_exists, ErrorCode::UnknownTopicOrPartition)?,
             ),
-            Action::List { topic } => match matching(admin, topic.as_deref()).await? {
+            Action::List { topic } => match matching(admin, topic.as_deref(), hidden).await? {
                 names if json => Ok(output::line(json!({"topics": names}))?),
                 names => Ok(names.iter().try_for_each(output::line)?),
             },
-            Action::Describe(describe) => describe.run(admin, json).await,
+            Action::Describe(describe) => describe.run(admin, json, hidden).await,
         }
     }
 }
 
-async fn matching(admin: &Admin, pattern: Option<&str>) -> anyhow::Result<Vec<String>> {
+async fn matching(admin: &Admin, pattern: Option<&str>, hidden: Option<&str>) -> anyhow::Result<Vec<String>> {
     let whole = regex_lite::Regex::new(&format!("^(?:{})$", pattern.unwrap_or(".*")));
     let whole = whole.map_err(|error| anyhow::anyhow!("--topic is not a name or a regular expression: {error}"))?;
-    Ok(admin.list_topics().await?.into_iter().filter(|name| whole.is_match(name)).collect())
+    Ok(admin.list_topics().await?.into_iter().filter(|name| whole.is_match(name) && hidden != Some(name)).collect())
 }
 
 async fn warn_of_single_copy(admin: &Admin, name: &str) {
@@ -213,11 +203,11 @@ async fn warn_of_single_copy(admin: &Admin, name: &str) {
 }
 
 impl Describe {
-    async fn run(self, admin: &Admin, json: bool) -> anyhow::Result<()> {
+    async fn run(self, admin: &Admin, json: bool, hidden: Option<&str>) -> anyhow::Result<()> {
         let mut topics = match &self.topic {
             None => admin.describe_topics().await?,
             Some(pattern) if pattern.contains(['*', '+', '?', '|', '[', '(', '\\']) => {
-                let names = matching(admin, Some(pattern)).await?;
+                let names = matching(admin, Some(pattern), hidden).await?;
                 anyhow::ensure!(
                     self.if_exists || !names.is_empty(),
                     "UnknownTopicOrPartition: no topic matches {pattern:?}"
@@ -232,6 +222,7 @@ impl Describe {
         if admin.active_controller().await?.is_none() {
             output::warn_of_no_controller();
         }
+        topics.retain(|topic| hidden != Some(&topic.name));
         let totals: BTreeMap<String, usize> =
             topics.iter().map(|topic| (topic.name.clone(), topic.partitions.len())).collect();
         topics.iter_mut().for_each(|topic| topic.partitions.retain(|partition| self.wants(partition)));

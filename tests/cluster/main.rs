@@ -7,6 +7,7 @@ mod command_line;
 mod controller;
 mod disks;
 mod elections;
+mod groups;
 mod harness;
 mod in_sync;
 mod namespaces;

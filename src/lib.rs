@@ -10,6 +10,7 @@ pub mod chaos;
 pub mod cli;
 pub mod controller;
 pub mod groups;
+pub mod kafka;
 pub mod local;
 pub mod node;
 pub mod replica;

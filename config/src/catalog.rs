@@ -7,7 +7,7 @@ use abreast_record::{ClusterId, NodeId};
 
 use crate::setting::Kind::{Limit, Number, Switch, Text};
 use crate::setting::Value;
-use crate::{Address, Cleanup, ConfigError, Overrides, Ratio, Roles, Setting, Voter};
+use crate::{Address, Cleanup, ConfigError, Overrides, ProducersCodec, Ratio, Roles, Setting, TimestampType, Voter};
 
 const ANY: i64 = i64::MAX;
 const INT: i64 = i32::MAX as i64;
@@ -31,6 +31,7 @@ macro_rules! settings {
                 default: [$(Some($default),)? None][0],
                 explanation: concat!($($text),+).trim_ascii(),
                 kind: $kind,
+                value_type: <$type as Value>::TYPE,
                 parses: |text| <$type as Value>::parse(text).is_some(),
             }),*];
 
@@ -55,7 +56,7 @@ settings! {
         data_directory: PathBuf = "log.dirs", Text("one path"), default "data";
         /// A file to write the process id to.
         pid_file: Option<PathBuf> = "pid.file", Text("a path");
-        /// Where clients reach this node, over UDP. The first shard listens here.
+        /// Where clients reach this node: native ones over UDP, where the first shard listens, and Kafka's over TCP.
         listener: Address = "listeners", Text("HOST:PORT"), default "127.0.0.1:9092";
         /// The address that clients and other nodes are told to use. Unset, it is `listeners`.
         advertised: Option<Address> = "advertised.listeners", Text("HOST:PORT");
@@ -76,6 +77,13 @@ settings! {
         key: PathBuf = "ssl.key.location", Text("a path"), default "node.key";
         /// Clients are not authenticated, so a node listens beyond loopback only if this is set.
         allow_anonymous: bool = "allow.anonymous", Switch, default "false";
+        /// The most connections from Kafka's clients. It is capped at half the process's limit on open files.
+        max_connections: usize = "max.connections", Number(1, INT), default "2147483647";
+        /// The longest request from one of Kafka's clients. A longer one ends its connection.
+        max_request_bytes: usize = "socket.request.max.bytes", Number(1024, INT), default "104857600";
+        /// Memory for the requests and responses of Kafka's clients, shared out among the shards. When it runs short,
+        /// connections that hold some and are slow to send or to read are closed.
+        kafka_memory_bytes: usize = "kafka.memory.bytes", Number(1_048_576, ANY), default "134217728";
         /// Whether to use io_uring where the kernel allows it. Otherwise disk I/O goes through blocking threads.
         io_uring: bool = "io.uring.enable", Switch, default "true";
         /// Memory for the newest batches of the partitions that this node leads, shared out among the shards.
@@ -95,6 +103,10 @@ settings! {
         partitions: u32 = "num.partitions", Number(1, 10_000), default "1";
         /// Replication factor of a topic that is created without one.
         replication_factor: u32 = "default.replication.factor", Number(1, 32), default "1";
+        /// Whether a topic that does not exist is made when one of Kafka's clients asks for that.
+        auto_create_topics: bool = "auto.create.topics.enable", Switch, default "true";
+        /// A connection from one of Kafka's clients is closed after this long without a request.
+        connection_idle_limit: Duration = "connections.max.idle.ms", Number(100, INT), default "600000";
         /// How often a node reports to the controller.
         heartbeat_interval: Duration = "broker.heartbeat.interval.ms", Number(10, 60_000), default "100";
         /// A node that is silent for this long is fenced: it leaves every ISR and leads nothing. It must be at least
@@ -117,7 +129,7 @@ settings! {
         cleaner_interval: Duration = "log.cleaner.backoff.ms", Number(10, INT), default "15000";
         /// Partitions of `__consumer_offsets`, which is made when a group is first used.
         offsets_partitions: u32 = "offsets.topic.num.partitions", Number(1, 10_000), default "50";
-        /// Its replication factor, capped at the number of nodes.
+        /// Its replication factor. Groups cannot be used until the cluster has that many nodes.
         offsets_replication_factor: u32 = "offsets.topic.replication.factor", Number(1, 32), default "3";
         /// Its `segment.bytes`.
         offsets_segment_bytes: u64 = "offsets.topic.segment.bytes", Number(16_384, INT), default "104857600";
@@ -153,6 +165,12 @@ settings! {
         flush_interval: Duration = "flush.ms" or "log.flush.interval.ms", Number(0, ANY), default "9223372036854775807";
         /// The largest batch that is accepted, after compression.
         max_batch_bytes: usize = "max.message.bytes" or "message.max.bytes", Number(0, 33_554_432), default "1048588";
+        /// Whether records keep the producer's timestamp, or are given the leader's time.
+        timestamp_type: TimestampType = "message.timestamp.type" or "log.message.timestamp.type", Text("CreateTime or LogAppendTime"), default "CreateTime";
+        /// A record with a timestamp further in the future than this is refused. It would hold up retention.
+        timestamp_lead: Duration = "message.timestamp.after.max.ms" or "log.message.timestamp.after.max.ms", Number(0, ANY), default "3600000";
+        /// Batches are stored with the codec that the producer chose, and never recompressed.
+        compression: ProducersCodec = "compression.type", Text("only producer"), default "producer";
         /// What becomes of old records. `delete` applies retention, and `compact` keeps the latest record of each key.
         cleanup: Cleanup = "cleanup.policy" or "log.cleanup.policy", Text("delete, compact, or both with a comma"), default "delete";
         /// Compaction keeps a record with no value, which deletes its key, for this long after first passing it.

@@ -10,6 +10,8 @@ const MAX_FILE_LEN: u64 = 1 << 20;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeConfig {
     pub node: NodeSettings,
+    /// The same, as the file gives them.
+    pub own: Overrides,
     /// The cluster settings that the file gives. They take effect while this node is the active controller.
     pub cluster: Overrides,
 }
@@ -53,15 +55,15 @@ impl NodeConfig {
         Ok((node, cluster))
     }
 
-    pub fn from_overrides(node: &Overrides, cluster: Overrides, directory: &Path) -> Result<NodeConfig, ConfigError> {
-        let mut node = NodeSettings::read(&[node])?;
+    pub fn from_overrides(own: &Overrides, cluster: Overrides, directory: &Path) -> Result<NodeConfig, ConfigError> {
+        let mut node = NodeSettings::read(&[own])?;
         let paths = [&mut node.data_directory, &mut node.authority, &mut node.certificate, &mut node.key];
         for path in paths.into_iter().chain(&mut node.pid_file) {
             *path = directory.join(&*path);
         }
         check_voters(&node).map_err(ConfigError::Conflict)?;
         ClusterSettings::resolve(&[&cluster]).check()?;
-        Ok(NodeConfig { node, cluster })
+        Ok(NodeConfig { node, own: own.clone(), cluster })
     }
 
     /// A file that sets these, each with its explanation.

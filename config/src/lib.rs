@@ -14,5 +14,5 @@ pub use catalog::{ClusterSettings, NodeSettings, TopicSettings};
 pub use error::ConfigError;
 pub use file::NodeConfig;
 pub use reference::reference_page;
-pub use setting::{Overrides, Scope, Setting};
-pub use values::{Address, Cleanup, Ratio, Roles, Voter};
+pub use setting::{Overrides, Scope, Setting, ValueType};
+pub use values::{Address, Cleanup, ProducersCodec, Ratio, Roles, TimestampType, Voter};

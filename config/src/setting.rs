@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use abreast_record::{ClusterId, NodeId};
 
-use crate::{Address, Cleanup, ClusterSettings, ConfigError, NodeSettings, Ratio, Roles, TopicSettings, Voter};
+use crate::{
+    Address, Cleanup, ClusterSettings, ConfigError, NodeSettings, ProducersCodec, Ratio, Roles, TimestampType,
+    TopicSettings, Voter,
+};
 
 const MAX_VALUE_LEN: usize = 4096;
 
@@ -31,6 +34,17 @@ pub(crate) enum Kind {
     Text(&'static str),
 }
 
+/// As Kafka's tools are told it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ValueType {
+    Switch,
+    Int,
+    Long,
+    Ratio,
+    List,
+    Text,
+}
+
 #[derive(Debug)]
 pub struct Setting {
     pub name: &'static str,
@@ -39,10 +53,19 @@ pub struct Setting {
     pub default: Option<&'static str>,
     pub explanation: &'static str,
     pub(crate) kind: Kind,
+    pub(crate) value_type: ValueType,
     pub(crate) parses: fn(&str) -> bool,
 }
 
 impl Setting {
+    pub fn value_type(&self) -> ValueType {
+        match self.kind {
+            Kind::Number(_, high) | Kind::Limit(_, high) if high <= i32::MAX.into() => ValueType::Int,
+            Kind::Number(..) | Kind::Limit(..) => ValueType::Long,
+            Kind::Switch | Kind::Text(_) => self.value_type,
+        }
+    }
+
     pub fn allowed(&self) -> String {
         let range = |low: i64, high: i64| match high {
             i64::MAX => format!("a whole number from {low}"),
@@ -136,6 +159,8 @@ impl Scope {
 }
 
 pub(crate) trait Value: Sized {
+    const TYPE: ValueType = ValueType::Text;
+
     fn parse(text: &str) -> Option<Self>;
 
     /// What the field holds if the setting has no value and no default. `None` makes it required.
@@ -145,8 +170,10 @@ pub(crate) trait Value: Sized {
 }
 
 macro_rules! values {
-    ($($type:ty: $parse:expr;)*) => {$(
+    ($($type:ty $(as $value_type:ident)?: $parse:expr;)*) => {$(
         impl Value for $type {
+            $(const TYPE: ValueType = ValueType::$value_type;)?
+
             fn parse(text: &str) -> Option<Self> {
                 ($parse as fn(&str) -> Option<Self>)(text)
             }
@@ -155,21 +182,27 @@ macro_rules! values {
 }
 
 values! {
-    bool: |text| text.parse().ok();
+    bool as Switch: |text| text.parse().ok();
     u16: |text| text.parse().ok();
     u32: |text| text.parse().ok();
     u64: |text| text.parse().ok();
     usize: |text| text.parse().ok();
     Address: |text| text.parse().ok();
-    Roles: |text| text.parse().ok();
-    Cleanup: |text| text.parse().ok();
-    Ratio: |text| text.parse().ok();
+    Roles as List: |text| text.parse().ok();
+    Cleanup as List: |text| text.parse().ok();
+    Ratio as Ratio: |text| text.parse().ok();
+    ProducersCodec: |text| (text == "producer").then_some(ProducersCodec);
+    TimestampType: |text| match text {
+        "CreateTime" => Some(TimestampType::CreateTime),
+        "LogAppendTime" => Some(TimestampType::LogAppendTime),
+        _ => None,
+    };
     Duration: |text| text.parse().ok().map(Duration::from_millis);
     NodeId: |text| text.parse().ok().map(NodeId);
     ClusterId: |text| u64::from_str_radix(text, 16).ok().filter(|_| text.len() == 16).map(ClusterId);
     String: |text| ((1..=255).contains(&text.len()) && !text.contains(char::is_control)).then(|| text.into());
     PathBuf: |text| (!text.is_empty() && !text.contains('\0')).then(|| text.into());
-    Vec<Voter>: |text| text.split(',').map(|voter| voter.parse().ok()).collect();
+    Vec<Voter> as List: |text| text.split(',').map(|voter| voter.parse().ok()).collect();
 }
 
 impl<T: Value> Value for Option<T> {

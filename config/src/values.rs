@@ -123,3 +123,13 @@ impl FromStr for Ratio {
         text.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio)).map(Ratio).ok_or(())
     }
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TimestampType {
+    CreateTime,
+    LogAppendTime,
+}
+
+/// The one value of `compression.type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ProducersCodec;

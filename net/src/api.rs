@@ -42,6 +42,7 @@ requests! {
     114: NewProducer => ProducerGranted,
     116: GetNodeStatus => NodeStatus,
     118: GetChecksum => Checksum,
+    120: DeleteRecords => RecordsDeleted,
 }
 
 /// How much must have happened to a record before its write is acknowledged.
@@ -115,6 +116,9 @@ wire! {
 
     pub struct Produced {
         pub base_offset: Offset,
+        pub log_start: Offset,
+        /// The timestamp that every record was given, if the topic has `message.timestamp.type=LogAppendTime`.
+        pub append_time: Option<i64>,
     }
 
     /// Waits until a committed record follows `offset`, or the wait is over.
@@ -141,6 +145,10 @@ wire! {
         Latest,
         /// The first committed record with at least this timestamp, or else the high watermark.
         Time(i64),
+        /// The first committed record with the greatest timestamp, or else the high watermark.
+        MaxTime,
+        /// Where the greatest known leader epoch that is not above this one ends.
+        EndOfEpoch(LeaderEpoch),
     }
 
     pub struct FindOffset {
@@ -151,6 +159,22 @@ wire! {
 
     pub struct FoundOffset {
         pub offset: Offset,
+        /// If a record was found by its time.
+        pub timestamp: Option<i64>,
+        /// Of the record there, or the epoch that ends there. `None` for an epoch that has yet to begin.
+        pub epoch: Option<LeaderEpoch>,
+    }
+
+    /// Answered once no in-sync replica has the records.
+    pub struct DeleteRecords {
+        pub partition: PartitionId,
+        /// `None` for the high watermark.
+        pub before: Option<Offset>,
+        pub timeout: u32,
+    }
+
+    pub struct RecordsDeleted {
+        pub log_start: Offset,
     }
 
     /// Asks a shard how far its replicas have got. Those that it does not hold are left out.
@@ -190,6 +214,8 @@ wire! {
         /// Drawn at random, and kept on a retry, so that a change whose answer was lost is not then refused.
         pub token: u64,
         pub timeout: u32,
+        /// Only checks the change.
+        pub dry_run: bool,
         pub change: AdminChange,
     }
 
@@ -209,7 +235,8 @@ wire! {
             assignment: Vec<Vec<NodeId>>,
             settings: Vec<(String, Option<String>)>,
         },
-        DeleteTopic { name: String },
+        /// With `id`, a later topic of the same name is left alone.
+        DeleteTopic { name: String, id: Option<TopicId> },
         AlterCluster { settings: Vec<(String, Option<String>)> },
         /// Moves leadership to the preferred replicas, or with `unclean`, gives offline partitions the best live one.
         Elect { topic: Option<String>, partition: Option<u32>, unclean: bool },

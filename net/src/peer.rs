@@ -32,6 +32,8 @@ pub struct Ack {
     /// The end of what the follower has contiguously written.
     pub written: Offset,
     pub synced: Offset,
+    /// Where its log starts.
+    pub start: Offset,
     /// The leader may begin a reply while it has sent fewer bytes than this on the cursor.
     pub grant: u64,
 }

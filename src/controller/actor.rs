@@ -129,8 +129,9 @@ impl Active {
                 protocol::answer(responder, Ok(()));
             }
             Request::Administer(request) => {
-                let (outcome, version) =
-                    (administer(controller, draft, request.token, request.change), draft.version());
+                let mut scratch = request.dry_run.then(|| Draft::new(draft.image().clone()));
+                let outcome = administer(controller, scratch.as_mut().unwrap_or(draft), request.token, request.change);
+                let version = draft.version();
                 self.hold(responder, move |responder, active| match outcome {
                     Ok(()) => active.spreading.push_back((version, now + SPREAD_WAIT, responder)),
                     Err(refusal) => responder.refuse(refusal),

@@ -30,7 +30,10 @@ pub fn administer(controller: &Controller, draft: &mut Draft, token: u64, change
         AdminChange::AlterTopic { name, partitions, assignment, settings } => {
             alter_topic(draft, &name, partitions, assignment, &settings)?
         }
-        AdminChange::DeleteTopic { name } => draft.push(Change::DeleteTopic(find(draft.image(), &name)?.id)),
+        AdminChange::DeleteTopic { name, id } => match draft.image().find(&name)?.id {
+            found if id.is_none_or(|id| id == found) => draft.push(Change::DeleteTopic(found)),
+            _ => return Err(Refusal::new(ErrorCode::UnknownTopicId, "the topic has been deleted and made again")),
+        },
         AdminChange::AlterCluster { settings } => {
             let settings = edited(Scope::Cluster, &draft.image().settings, &settings)?;
             let checked = ClusterSettings::resolve(&[&settings, &draft.image().file_settings]).check();
@@ -54,12 +57,14 @@ fn shown(name: &str) -> String {
     quoted
 }
 
-fn find<'a>(image: &'a Image, name: &str) -> Result<&'a Topic, Refusal> {
-    let missing = || Refusal::new(ErrorCode::UnknownTopicOrPartition, format!("there is no topic {}", shown(name)));
-    image.topic_named(name).ok_or_else(missing)
+impl Image {
+    pub fn find(&self, name: &str) -> Result<&Topic, Refusal> {
+        let missing = || Refusal::new(ErrorCode::UnknownTopicOrPartition, format!("there is no topic {}", shown(name)));
+        self.topic_named(name).ok_or_else(missing)
+    }
 }
 
-fn check_name(name: &str) -> Result<(), Refusal> {
+pub fn check_name(name: &str) -> Result<(), Refusal> {
     let problem = match name.chars().find(|&c| !c.is_ascii_alphanumeric() && !"._-".contains(c)) {
         Some(c) => format!("it has {c:?}; use ASCII letters, digits, '.', '_' and '-'"),
         None if name.is_empty() => "it is empty".into(),
@@ -190,7 +195,7 @@ fn alter_topic(
     settings: &Edits,
 ) -> Result<(), Refusal> {
     let image = draft.image();
-    let topic = find(image, name)?.clone();
+    let topic = image.find(name)?.clone();
     let (existing, first) = (topic.partitions.len(), &topic.partitions[0].replicas);
     let fewest_replicas = topic.partitions.iter().map(|state| state.replicas.len()).min().unwrap_or(0);
     let overrides = topic_overrides(image, &topic.overrides, settings, fewest_replicas)?;
@@ -244,9 +249,16 @@ fn elect(
     index: Option<u32>,
     unclean: bool,
 ) -> Result<(), Refusal> {
-    let topic = topic.map(|name| find(draft.image(), name)).transpose()?.map(|topic| topic.id);
-    let mut chosen = draft.partitions(|_| true);
-    chosen.retain(|id| topic.is_none_or(|topic| topic == id.topic) && index.is_none_or(|index| index == id.index));
+    let topics = match topic {
+        Some(name) => vec![draft.image().find(name)?],
+        None => draft.image().topics.values().collect(),
+    };
+    let chosen_of = |topic: &Topic| {
+        let (id, count) = (topic.id, topic.partitions.len() as u32);
+        let indexes = index.map_or(0..count, |index| index..count.min(index.saturating_add(1)));
+        indexes.map(move |index| PartitionId { topic: id, index })
+    };
+    let mut chosen: Vec<_> = topics.into_iter().flat_map(chosen_of).collect();
     if let (Some(index), true) = (index, chosen.is_empty()) {
         return Err(Refusal::new(ErrorCode::UnknownTopicOrPartition, format!("there is no partition {index}")));
     }

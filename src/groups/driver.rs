@@ -20,7 +20,7 @@ use tokio::task::{AbortHandle, spawn_local};
 
 use super::{Context, Coordinator, MAX_SHARD_BYTES, partition_of};
 use crate::controller::Image;
-use crate::replica::{Fetch, Input, Neighbours, Reply, Room};
+use crate::replica::{Asked, Fetch, Input, Neighbours, Place, Reply, Room};
 use crate::replication::Write;
 
 /// Long enough for a lagging follower to have left the ISR.
@@ -191,7 +191,7 @@ impl Coordinators {
     async fn load(&self, id: PartitionId, epoch: LeaderEpoch) -> Result<Coordinator, Refusal> {
         let believed = Some(epoch);
         let mut offset =
-            self.call(id, |reply| Input::FindOffset { believed, query: OffsetQuery::Earliest, reply }).await?;
+            self.call(id, |reply| Input::FindOffset { believed, query: OffsetQuery::Earliest, reply }).await?.offset;
         let (reply, described) = oneshot::channel();
         self.neighbours.tell(id, Input::Describe(reply));
         let end = described.await.map_err(|_| self.not_coordinator())?.end;
@@ -199,17 +199,8 @@ impl Coordinators {
         while offset < end {
             let fetch = |reply| {
                 let (room, deadline) = (Room::default(), Instant::now() + READ_WAIT);
-                let max_bytes = READ_BYTES;
-                Input::Fetch(Fetch {
-                    believed,
-                    offset,
-                    last_epoch: None,
-                    max_bytes,
-                    deadline,
-                    room,
-                    taken: None,
-                    reply,
-                })
+                let place = Place { believed, offset, last_epoch: None };
+                Input::Fetch(Fetch { place, max_bytes: READ_BYTES, deadline, room, taken: None, reply })
             };
             for batch in self.call(id, fetch).await?.batches {
                 let now = Instant::now();
@@ -222,14 +213,8 @@ impl Coordinators {
         Ok(coordinator)
     }
 
-    async fn call<T: Send + 'static>(
-        &self,
-        id: PartitionId,
-        input: impl FnOnce(Reply<T>) -> Input,
-    ) -> Result<T, Refusal> {
-        let (reply, outcome) = oneshot::channel();
-        self.neighbours.tell(id, input(Box::new(|outcome| drop(reply.send(outcome)))));
-        outcome.await.unwrap_or_else(|_| Err(self.not_coordinator()))
+    fn call<T: Send + 'static>(&self, id: PartitionId, input: impl FnOnce(Reply<T>) -> Input) -> Asked<T> {
+        Asked::by(|reply| drop(self.neighbours.tell(id, input(reply))))
     }
 
     /// Ends when the fate of a write is unknown.

@@ -74,6 +74,11 @@ fn answer<T>(waiter: Option<Waiter<T>>, outcome: impl FnOnce() -> Result<T, Refu
     }
 }
 
+/// As Kafka's tools show a member's address.
+pub fn host_name(address: std::net::IpAddr) -> String {
+    format!("/{}", address.to_canonical())
+}
+
 /// The partition whose leader coordinates a group. `None` until the topic has been made.
 pub fn partition_of(image: &Image, group: &str) -> Option<PartitionId> {
     let topic = image.topic_named(OFFSETS_TOPIC)?;

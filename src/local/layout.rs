@@ -8,7 +8,7 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use abreast_config::{NodeConfig, NodeSettings, Overrides};
+use abreast_config::{ClusterSettings, NodeConfig, NodeSettings, Overrides};
 use abreast_net::issue::Authority;
 use abreast_record::{ClusterId, NodeId};
 use anyhow::{Context, bail, ensure};
@@ -120,7 +120,10 @@ impl Layout {
         let voter_list: Vec<String> =
             voters.clone().map(|id| format!("{id}@127.0.0.1:{}", port_of(id, 20, 1))).collect();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let (cluster_id, (common, cluster)) = (ClusterId(fastrand::u64(..)), NodeConfig::sort(&plan.settings)?);
+        let (cluster_id, (common, mut cluster)) = (ClusterId(fastrand::u64(..)), NodeConfig::sort(&plan.settings)?);
+        if brokers < ClusterSettings::resolve(&[]).offsets_replication_factor {
+            cluster.entry("offsets.topic.replication.factor".into()).or_insert(brokers.to_string());
+        }
         let mut files = Vec::new();
         for id in 1..=total {
             let roles = [(id <= brokers, "broker"), (voters.contains(&id), "controller")];
@@ -144,7 +147,7 @@ impl Layout {
             // The ports are part of the cluster for good, so one that is taken must be found now.
             ensure!(
                 crate::node::check_ports(&settings).is_ok(),
-                "a UDP port from {port} to {} is in use; choose another --port",
+                "a port from {port} to {} is in use; choose another --port",
                 port + 99
             );
             files.push((settings, NodeConfig::render(&node, &cluster)));

@@ -1,7 +1,7 @@
 //! Requests about groups, by either protocol. All but `find_coordinator` and `list_groups` are for the shard that
 //! leads the group's partition, which [`crate::groups::partition_of`] names.
 
-use abreast_net::api::{AdminChange, Administer};
+use abreast_net::api::AdminChange;
 use abreast_net::groups::{self as api, OFFSETS_TOPIC};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{MAX_BATCH_LEN, PartitionId};
@@ -9,8 +9,6 @@ use abreast_record::{MAX_BATCH_LEN, PartitionId};
 use super::requests::Clients;
 use crate::controller::Image;
 use crate::groups::{Later, each, locate, partition_of};
-
-const CREATION_MILLIS: u32 = 5000;
 
 fn check_named(group: &str) -> Result<(), Refusal> {
     if group.is_empty() { Err(Refusal::new(ErrorCode::InvalidGroupId, "the group's name is empty")) } else { Ok(()) }
@@ -54,30 +52,14 @@ impl Clients {
     }
 
     pub async fn find_coordinator(&self, request: api::FindCoordinator) -> Result<api::Coordinator, Refusal> {
-        let mut image = self.control.view.borrow().image.clone();
-        if image.topic_named(OFFSETS_TOPIC).is_none() {
-            let made = self.create_offsets_topic(&image).await;
-            if let Some(refusal) = made.err().filter(|refusal| refusal.code() != ErrorCode::TopicAlreadyExists) {
-                return Err(unavailable(format_args!("{OFFSETS_TOPIC} could not be made: {refusal}")));
-            }
-            let view = self.view_when(CREATION_MILLIS, |view| view.image.topic_named(OFFSETS_TOPIC).is_some()).await;
-            image = view.map_err(|refusal| unavailable(refusal.message))?.image;
+        if self.image().topic_named(OFFSETS_TOPIC).is_none() {
+            let made = self.create_automatically(OFFSETS_TOPIC).await;
+            made.map_err(|refusal| unavailable(format_args!("{OFFSETS_TOPIC} could not be made: {refusal}")))?;
         }
+        let image = self.image();
         let leader = partition_of(&image, &request.group).and_then(|id| image.partition(id)?.leader);
         let offline = || unavailable(format_args!("the group's partition of {OFFSETS_TOPIC} has no leader"));
         Ok(api::Coordinator { node: leader.ok_or_else(offline)? })
-    }
-
-    async fn create_offsets_topic(&self, image: &Image) -> Result<(), Refusal> {
-        let settings = image.cluster_settings();
-        let change = AdminChange::CreateTopic {
-            name: OFFSETS_TOPIC.into(),
-            partitions: Some(settings.offsets_partitions),
-            replication_factor: Some(settings.offsets_replication_factor.min(image.nodes.len() as u32)),
-            assignment: Vec::new(),
-            settings: Vec::new(),
-        };
-        self.administer(Administer { token: fastrand::u64(..), timeout: CREATION_MILLIS, change }).await.map(drop)
     }
 
     async fn answer<T>(&self, later: Later<T>) -> Result<T, Refusal> {
@@ -118,7 +100,7 @@ impl Clients {
     /// A partition that does not exist is reported as such, whatever else is wrong. If there is one, a refusal of the
     /// rest becomes the outcome of each.
     pub async fn commit_offsets(&self, request: api::CommitOffsets) -> Result<api::OffsetsCommitted, Refusal> {
-        let image = self.control.view.borrow().image.clone();
+        let image = self.image();
         let exists = |topic: &str, offset: &api::PartitionOffset| locate(&image, topic, offset.partition).is_some();
         let all_exist = request.topics.iter().all(|(topic, offsets)| offsets.iter().all(|it| exists(topic, it)));
         let asked = (!all_exist).then(|| request.topics.clone());

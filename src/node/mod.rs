@@ -7,10 +7,12 @@ mod cleaner;
 mod founding;
 mod groups;
 mod metadata;
+mod native;
 mod requests;
 mod scrub;
 mod session;
 mod shard;
+mod siblings;
 mod sockets;
 
 use std::collections::BTreeMap;
@@ -25,6 +27,8 @@ use abreast_storage::StorageError;
 use abreast_storage::directory::{CleanStop, DataDirectory};
 use anyhow::Context;
 pub use founding::found;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+pub(crate) use requests::{Clients, wait};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::session::Session;
@@ -44,6 +48,8 @@ pub fn serve(config: NodeConfig) -> anyhow::Result<()> {
         default_hook(panic);
         crate::fatal("an internal check failed, which is a bug in Abreast");
     }));
+    // The usual soft limit of 1,024 open files is only there for old programs.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     let settings = &config.node;
     let credentials = load_credentials(&config)?;
     let directory = DataDirectory::open(&settings.data_directory, settings.cluster_id, settings.node_id)?;
@@ -89,11 +95,13 @@ async fn run(
 
     let clean_stop = directory.take_clean_stop()?;
     let count = sockets.shards.len();
-    let mut shards = Vec::new();
-    for (index, socket) in sockets.shards.into_iter().enumerate() {
+    let (siblings, inboxes): (Vec<_>, Vec<_>) = (0..count).map(|_| tokio::sync::mpsc::unbounded_channel()).unzip();
+    let (mut shards, mut kafka) = (Vec::new(), Some(sockets.kafka));
+    for (index, (socket, jobs)) in sockets.shards.into_iter().zip(inboxes).enumerate() {
         let (config, credentials, control) = (config.clone(), credentials.clone(), control.clone());
+        let (siblings, kafka, root) = (siblings.clone(), kafka.take(), directory.partitions());
         shards.push(
-            ShardSeed { index, count, config, credentials, control, socket, root: directory.partitions() }.spawn()?,
+            ShardSeed { index, count, config, credentials, control, socket, kafka, siblings, jobs, root }.spawn()?,
         );
     }
     let mut found = BTreeMap::new();

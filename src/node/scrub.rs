@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::session::ControlHandle;
-use crate::replica::{Input, Neighbours};
+use crate::replica::{Asked, Input, Neighbours};
 
 /// The first pass comes this soon, so that a node that is often restarted is scrubbed too.
 const FIRST_PASS: Duration = Duration::from_secs(600);
@@ -36,10 +36,8 @@ pub(super) async fn scrub(neighbours: Rc<Neighbours>, mut control: ControlHandle
             let Ok(state) = state.await else { continue };
             let mut request = GetChecksum { partition, from: state.start, until: state.end, sum: 0 };
             while request.from < request.until {
-                let (reply, read) = oneshot::channel();
-                neighbours
-                    .tell(partition, Input::Checksum(request.clone(), Box::new(|outcome| drop(reply.send(outcome)))));
-                let Ok(Ok(read)) = read.await else { break };
+                let read = Asked::by(|reply| drop(neighbours.tell(partition, Input::Checksum(request.clone(), reply))));
+                let Ok(read) = read.await else { break };
                 request.from = if read.bytes == 0 { Offset(u64::MAX) } else { read.next };
                 sleep(Duration::from_secs_f64(f64::from(read.bytes) * shards as f64 / settings.scrub_rate as f64))
                     .await;

@@ -16,12 +16,14 @@ use abreast_storage::{Store, StoreLimits};
 use actix::Addr;
 use anyhow::Context;
 use futures_util::future::{join_all, try_join_all};
+use nix::sys::resource::{Resource, getrlimit};
 use rustc_hash::FxHashMap;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 
 use super::requests::Clients;
 use super::session::{ControlHandle, View};
+use super::siblings::{Job, Siblings};
 use crate::controller::{Image, NodeInfo};
 use crate::groups::Coordinators;
 use crate::replica::{Dormant, Input, Neighbours, ReplicaActor, Setup, Upstreams};
@@ -29,7 +31,7 @@ use crate::replication::{Assignment, Policy};
 
 const MAX_CONNECTIONS: usize = 16_384;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-/// Descriptors left over for sockets, the Raft log and the runtime.
+/// Descriptors left over for UDP, the Raft log and the runtime.
 const SPARE_FILES: usize = 256;
 
 /// A log, as it was found at start-up.
@@ -47,6 +49,10 @@ pub(super) struct ShardSeed {
     pub credentials: Credentials,
     pub control: ControlHandle,
     pub socket: std::net::UdpSocket,
+    /// The first shard takes Kafka's connections, and deals them out.
+    pub kafka: Option<std::net::TcpListener>,
+    pub siblings: Siblings,
+    pub jobs: mpsc::UnboundedReceiver<Job>,
     pub root: PathBuf,
 }
 
@@ -70,6 +76,12 @@ impl ShardHandle {
     }
 }
 
+/// How many descriptors the logs may have, and again Kafka's connections.
+fn half_the_files() -> usize {
+    let allowed = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft as usize);
+    allowed.saturating_sub(SPARE_FILES) / 2
+}
+
 impl ShardSeed {
     pub fn spawn(self) -> anyhow::Result<ShardHandle> {
         let ((announce, recovered), (stop, stopped)) = (oneshot::channel(), oneshot::channel());
@@ -90,10 +102,7 @@ impl ShardSeed {
     }
 
     fn limits(&self) -> StoreLimits {
-        let allowed = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE)
-            .map_or(1024, |(soft, _)| soft as usize);
-        let open_files =
-            (allowed.saturating_sub(SPARE_FILES) / 2 / self.count).saturating_sub(Store::BUSY_FILES).clamp(16, 16_384);
+        let open_files = (half_the_files() / self.count).saturating_sub(Store::BUSY_FILES).clamp(16, 16_384);
         let defaults = StoreLimits::default();
         StoreLimits { open_files, tail_cache_bytes: self.config.node.tail_cache_bytes / self.count, ..defaults }
     }
@@ -117,8 +126,14 @@ impl ShardSeed {
         });
         let listener = Listener::new(self.socket, &self.credentials, MAX_CONNECTIONS)?;
         let endpoint = listener.endpoint.clone();
-        let clients = Rc::new(Clients::new(neighbours.clone(), self.control.clone(), claim, engine, self.index as u8));
+        let place = (self.index, self.siblings);
+        let clients = Clients::new(self.config.clone(), neighbours.clone(), self.control.clone(), engine, place);
         let groups = clients.groups.clone();
+        spawn_local(clients.clone().work(self.jobs));
+        if let Some(listener) = self.kafka {
+            let most = self.config.node.max_connections.min(half_the_files());
+            spawn_local(crate::kafka::accept(tokio::net::TcpListener::from_std(listener)?, clients.clone(), most));
+        }
         spawn_local(accept(listener, clients, neighbours.clone()));
 
         spawn_local(self.control.clone().attend_shard(self.index, neighbours.surroundings.clone()));

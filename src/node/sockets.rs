@@ -1,7 +1,7 @@
-//! Binding a node's UDP ports, before anything else starts.
+//! Binding a node's ports, before anything else starts.
 
 use std::io::ErrorKind;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 
 use abreast_config::NodeSettings;
 use abreast_net::quic;
@@ -12,6 +12,7 @@ pub(super) struct Sockets {
     /// Where others are to reach each shard.
     pub advertised: Vec<String>,
     pub controller: Option<UdpSocket>,
+    pub kafka: TcpListener,
 }
 
 impl Sockets {
@@ -30,12 +31,7 @@ impl Sockets {
         );
         let bind = |port: u16, setting: &str| {
             let address = SocketAddr::new(listener.ip(), port);
-            quic::bind(address).map_err(|error| match error.kind() {
-                ErrorKind::AddrInUse => {
-                    anyhow!("UDP port {address} is in use; stop what holds it, or change {setting}")
-                }
-                _ => anyhow!("cannot listen on UDP {address}, which comes from {setting}: {error}"),
-            })
+            quic::bind(address).map_err(|error| explain(error, "UDP", address, setting))
         };
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let count = if settings.roles.broker { settings.shards.unwrap_or(cores.min(256)) } else { 1 };
@@ -49,6 +45,24 @@ impl Sockets {
         }
         let own_entry = settings.voters.iter().find(|voter| voter.node == settings.node_id);
         let controller = own_entry.map(|voter| bind(voter.address.port, "controller.quorum.voters")).transpose()?;
-        Ok(Sockets { shards, advertised, controller })
+        let kafka = listen(listener).map_err(|error| explain(error, "TCP", listener, "listeners"))?;
+        Ok(Sockets { shards, advertised, controller, kafka })
+    }
+}
+
+fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = socket2::Socket::new(socket2::Domain::for_address(address), socket2::Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    // After a failover all clients connect at once. The kernel caps this at its own limit.
+    socket.listen(i32::MAX)?;
+    Ok(socket.into())
+}
+
+fn explain(error: std::io::Error, protocol: &str, address: SocketAddr, setting: &str) -> anyhow::Error {
+    match error.kind() {
+        ErrorKind::AddrInUse => anyhow!("{protocol} port {address} is in use; stop what holds it, or change {setting}"),
+        _ => anyhow!("cannot listen on {protocol} {address}, which comes from {setting}: {error}"),
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use abreast_config::TopicSettings;
-use abreast_net::api::{Checksum, GetChecksum, LogState, OffsetQuery};
+use abreast_net::api::{Checksum, FoundOffset, GetChecksum, LogState, OffsetQuery, Produced, RecordsDeleted};
 use abreast_net::peer::{Cursor, FollowerEntry, FollowerSays, LeaderSays};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{LeaderEpoch, Offset, PartitionId};
@@ -17,7 +17,8 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::task::spawn_local;
 
 use super::cleaning::Turn;
-use super::consumers::{self, Consumers, Fetch};
+use super::consumers::{self, Consumers, Fetch, Looked, Place};
+use super::intake;
 use super::upstream::Upstream;
 use super::{Neighbours, Reply};
 use crate::replication::{Assignment, Effect, LinkId, Peer, ReadOrder, Replica, Route, Write};
@@ -32,12 +33,18 @@ pub struct Setup {
 
 pub enum Input {
     Setup(Setup),
-    Write(Write<Reply<Offset>>),
+    Write(Write<Reply<Produced>>),
     Fetch(Fetch),
     FindOffset {
         believed: Option<LeaderEpoch>,
         query: OffsetQuery,
-        reply: Reply<Offset>,
+        reply: Reply<FoundOffset>,
+    },
+    Look(Place, Reply<Looked>),
+    DeleteRecords {
+        before: Option<Offset>,
+        deadline: Instant,
+        reply: Reply<RecordsDeleted>,
     },
     Checksum(GetChecksum, Reply<Checksum>),
     Describe(oneshot::Sender<LogState>),
@@ -71,6 +78,21 @@ pub enum Input {
     /// Answers with where the log ends, once it is synced and closed.
     Close(oneshot::Sender<Offset>),
     Remove(oneshot::Sender<()>),
+}
+
+impl Input {
+    /// Answers whoever waits for it, when there is no replica to give it to.
+    pub fn refuse(self, refusal: Refusal) {
+        match self {
+            Input::Write(write) => (write.waiter)(Err(refusal)),
+            Input::Fetch(fetch) => (fetch.reply)(Err(refusal)),
+            Input::FindOffset { reply, .. } => reply(Err(refusal)),
+            Input::Look(_, reply) => reply(Err(refusal)),
+            Input::DeleteRecords { reply, .. } => reply(Err(refusal)),
+            Input::Checksum(_, reply) => reply(Err(refusal)),
+            _ => {}
+        }
+    }
 }
 
 impl actix::Message for Input {
@@ -128,10 +150,10 @@ pub struct ReplicaActor {
     id: PartitionId,
     neighbours: Rc<Neighbours>,
     log: Log,
-    rules: Replica<Reply<Offset>>,
+    rules: Replica<Reply<Produced>>,
     settings: Arc<TopicSettings>,
     consumers: Consumers,
-    effects: Vec<Effect<Reply<Offset>>>,
+    effects: Vec<Effect<Reply<Produced>>>,
     /// The high watermark that the log was last told.
     noted: Offset,
     upstream: Option<Upstream>,
@@ -180,7 +202,22 @@ impl Handler<Input> for ReplicaActor {
                 let message = format!("node {}'s disk is full; writes resume when it has room", self.neighbours.me);
                 (write.waiter)(Err(Refusal::new(ErrorCode::StorageError, message)));
             }
-            Input::Write(write) => self.rules.on_write(now, write),
+            Input::Write(write) => {
+                if let Some(write) = intake::apply_time_rules(&self.settings, write) {
+                    self.rules.on_write(now, write);
+                }
+            }
+            Input::DeleteRecords { reply, .. } if !self.settings.cleanup.delete => {
+                return reply(Err(Refusal::new(ErrorCode::PolicyViolation, "the topic's cleanup.policy lacks delete")));
+            }
+            Input::DeleteRecords { before, deadline, reply } => {
+                let deleted = |done: Produced| RecordsDeleted { log_start: done.base_offset };
+                self.rules.on_delete(now, before, deadline, Box::new(move |outcome| reply(outcome.map(deleted))));
+            }
+            Input::Look(place, reply) => {
+                self.log.cache_tail(true);
+                return reply(self.consumers.look(&self.rules, place));
+            }
             Input::Fetch(fetch) => {
                 self.log.cache_tail(true);
                 self.consumers.admit(fetch, &self.rules, &self.log, context.address(), now);
@@ -281,7 +318,7 @@ impl ReplicaActor {
         self.arm_timer(context);
     }
 
-    fn perform(&mut self, effect: Effect<Reply<Offset>>, context: &mut Context<Self>) {
+    fn perform(&mut self, effect: Effect<Reply<Produced>>, context: &mut Context<Self>) {
         match effect {
             Effect::Append(batch) => self.log.append(batch),
             Effect::Truncate(end) => self.log.truncate(end),
@@ -301,7 +338,10 @@ impl ReplicaActor {
                 }
             }
             Effect::ToController(request) => drop(self.neighbours.controller.try_send((self.id, request))),
-            Effect::Answer(reply, outcome) => reply(outcome),
+            Effect::Answer(reply, outcome) => {
+                let log_start = self.rules.ledger().start;
+                reply(outcome.map(|base_offset| Produced { base_offset, log_start, append_time: None }));
+            }
         }
     }
 

@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use abreast_net::api::{Checksum, GetChecksum, OffsetQuery};
+use abreast_net::api::{Checksum, FoundOffset, GetChecksum, OffsetQuery};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{LeaderEpoch, Offset};
 use abreast_storage::{Batch, Log, ReadError};
 use actix::Addr;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::task::spawn_local;
 
 use super::{Input, ReplicaActor, Reply, Room};
@@ -18,10 +18,29 @@ const MAX_PARKED: usize = 65_536;
 
 const CHECKSUM_STEP: usize = 1 << 20;
 
-pub struct Fetch {
+/// Where a consumer stands.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Place {
+    /// The leader epoch that it takes to be current.
     pub believed: Option<LeaderEpoch>,
     pub offset: Offset,
+    /// Of the last batch that it read.
     pub last_epoch: Option<LeaderEpoch>,
+}
+
+/// What a fetch would find, for a consumer that waits on many partitions at once.
+pub struct Looked {
+    pub high_watermark: Offset,
+    pub log_start: Offset,
+    pub has_records: bool,
+    pub is_leader: bool,
+    pub max_batch_bytes: usize,
+    /// Closes when there may be more to find.
+    pub changed: oneshot::Receiver<()>,
+}
+
+pub struct Fetch {
+    pub place: Place,
     pub max_bytes: usize,
     pub deadline: Instant,
     pub room: Room,
@@ -41,6 +60,7 @@ pub struct Fetched {
 #[derive(Default)]
 pub(super) struct Consumers {
     parked: Vec<Fetch>,
+    watching: Vec<oneshot::Sender<()>>,
     earliest: Option<Instant>,
 }
 
@@ -60,9 +80,24 @@ impl Consumers {
 
     pub fn review<W>(&mut self, rules: &Replica<W>, log: &Log, actor: Addr<ReplicaActor>, now: Instant) {
         self.earliest = None;
+        self.watching.clear();
         for fetch in std::mem::take(&mut self.parked) {
             self.admit(fetch, rules, log, actor.clone(), now);
         }
+    }
+
+    pub fn look<W>(&mut self, rules: &Replica<W>, place: Place) -> Result<Looked, Refusal> {
+        let has_records = !rules.readable(place.believed, place.offset, place.last_epoch)?.is_empty();
+        let (watcher, changed) = oneshot::channel();
+        if !has_records {
+            if self.watching.len() == self.watching.capacity() {
+                self.watching.retain(|watcher| !watcher.is_closed());
+            }
+            self.watching.push(watcher);
+        }
+        let (high_watermark, log_start) = (rules.high_watermark(), rules.ledger().start);
+        let (is_leader, max_batch_bytes) = (rules.is_leader(), rules.assignment().policy.max_batch_bytes);
+        Ok(Looked { high_watermark, log_start, has_records, is_leader, max_batch_bytes, changed })
     }
 
     pub fn admit<W>(
@@ -74,7 +109,7 @@ impl Consumers {
         now: Instant,
     ) {
         let taken = fetch.taken.take();
-        let offsets = match rules.readable(fetch.believed, fetch.offset, fetch.last_epoch) {
+        let offsets = match rules.readable(fetch.place.believed, fetch.place.offset, fetch.place.last_epoch) {
             Ok(offsets) => offsets,
             Err(refusal) => return (fetch.reply)(Err(refusal)),
         };
@@ -112,16 +147,30 @@ pub(super) fn find_offset<W>(
     log: &Log,
     believed: Option<LeaderEpoch>,
     query: OffsetQuery,
-    reply: Reply<Offset>,
+    reply: Reply<FoundOffset>,
 ) {
-    match (query, rules.earliest(believed)) {
+    let at = |offset| FoundOffset { offset, timestamp: None, epoch: rules.ledger().epochs.at(offset) };
+    let latest = rules.latest(believed).map(at);
+    match (query, rules.earliest(believed).map(at)) {
         (OffsetQuery::Earliest, earliest) | (_, earliest @ Err(_)) => reply(earliest),
-        (OffsetQuery::Latest, _) => reply(rules.latest(believed)),
-        (OffsetQuery::Time(time), _) => {
-            let (log, limit, latest) = (log.clone(), rules.high_watermark(), rules.latest(believed));
+        (OffsetQuery::Latest, _) => reply(latest),
+        (OffsetQuery::EndOfEpoch(epoch), _) => reply(rules.end_of_epoch(believed, epoch).map(|found| FoundOffset {
+            offset: found.map_or(rules.ledger().end, |found| found.end),
+            timestamp: None,
+            epoch: found.map(|found| found.epoch),
+        })),
+        // The greatest may be among the records that a new leader does not yet know to be committed.
+        (OffsetQuery::MaxTime, _) if latest.is_err() => reply(latest),
+        (OffsetQuery::Time(_) | OffsetQuery::MaxTime, _) => {
+            let (log, limit) = (log.clone(), rules.high_watermark());
             spawn_local(async move {
-                let found = log.find_time(time, limit).await.map_err(refusal);
-                reply(found.and_then(|found| found.map_or(latest, |(offset, ..)| Ok(offset))));
+                let found = match query {
+                    OffsetQuery::Time(time) => log.find_time(time, limit).await,
+                    _ => log.find_max_time(limit).await,
+                };
+                let record =
+                    |(offset, time, epoch)| Ok(FoundOffset { offset, timestamp: Some(time), epoch: Some(epoch) });
+                reply(found.map_err(refusal).and_then(|found| found.map_or(latest, record)));
             });
         }
     }

@@ -1,11 +1,17 @@
 //! Checking a producer's batch without holding up the shard. One that takes long to decompress goes to another thread.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
+use abreast_config::{TimestampType, TopicSettings};
+use abreast_net::api::Produced;
+use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{BatchError, BatchHeader, Checked, Compression, MAX_EXPANDED_LEN, check_within};
 use bytes::BytesMut;
 use tokio::sync::Semaphore;
+
+use super::Reply;
+use crate::replication::Write;
 
 /// The most that the shard itself decompresses of one batch, going in and coming out.
 const INLINE_PACKED: usize = 128 << 10;
@@ -39,4 +45,28 @@ pub async fn check_batch(mut bytes: BytesMut) -> Result<(Checked, BytesMut), Bat
         check_within(&mut bytes, MAX_EXPANDED_LEN).map(|checked| (checked, bytes))
     });
     checking.await.expect("checking a batch never panics")
+}
+
+/// Gives the batch the time of its append if the topic asks for that, or refuses one from too far in the future.
+pub(super) fn apply_time_rules(
+    settings: &TopicSettings,
+    mut write: Write<Reply<Produced>>,
+) -> Option<Write<Reply<Produced>>> {
+    let now = abreast_record::unix_millis(SystemTime::now());
+    if settings.timestamp_type == TimestampType::LogAppendTime {
+        (write.header.append_time, write.header.max_timestamp) = (true, now);
+        write.header.write(&mut write.bytes);
+        let (reply, stamped) = (write.waiter, move |produced| Produced { append_time: Some(now), ..produced });
+        return Some(Write {
+            waiter: Box::new(move |outcome: Result<_, _>| reply(outcome.map(stamped))) as Reply<_>,
+            ..write
+        });
+    }
+    let (ahead, allowed) = (write.header.max_timestamp.saturating_sub(now), settings.timestamp_lead.as_millis());
+    if i128::from(ahead) <= allowed as i128 {
+        return Some(write);
+    }
+    let message = format!("a timestamp is {ahead} ms in the future, and message.timestamp.after.max.ms is {allowed}");
+    (write.waiter)(Err(Refusal::new(ErrorCode::InvalidTimestamp, message)));
+    None
 }

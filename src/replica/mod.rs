@@ -1,6 +1,7 @@
 //! The replica actor, which drives the replication rules over a log, and the links between replicas.
 
 mod actor;
+mod asked;
 mod cleaning;
 mod consumers;
 mod downstream;
@@ -11,13 +12,13 @@ mod upstream;
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use abreast_net::Refusal;
 use abreast_record::{NodeId, PartitionId};
 use abreast_storage::Store;
 use actix::Addr;
 pub use actor::{Dormant, Input, ReplicaActor, Setup};
+pub use asked::{Asked, Reply};
 pub use cleaning::clean;
-pub use consumers::{Fetch, Fetched};
+pub use consumers::{Fetch, Fetched, Looked, Place};
 pub use downstream::Downstreams;
 pub use intake::check_batch;
 pub use room::Room;
@@ -26,9 +27,6 @@ use tokio::sync::mpsc;
 pub use upstream::Upstreams;
 
 use crate::replication::{ReplicaRequest, Surroundings};
-
-/// Takes the outcome of a request back to whichever protocol it came by.
-pub type Reply<T> = Box<dyn FnOnce(Result<T, Refusal>) + Send>;
 
 /// What the replicas of one shard share.
 pub struct Neighbours {

@@ -52,7 +52,12 @@ fn route_to<W>(local: &Local<W>, leader: NodeId) -> Route {
 
 impl Fetching {
     fn ack<W>(&self, local: &Local<W>) -> Ack {
-        Ack { written: local.held(), synced: local.disk.synced, grant: self.written_bytes + WINDOW }
+        Ack {
+            written: local.held(),
+            synced: local.disk.synced,
+            start: local.ledger.start,
+            grant: self.written_bytes + WINDOW,
+        }
     }
 }
 
@@ -149,6 +154,7 @@ impl Following {
         let (ack, acked) = (fetching.ack(local), fetching.acked);
         let sync_counts = even_a_sync || local.assignment.policy.strict;
         if ack.written > acked.written
+            || ack.start > acked.start
             || ack.grant >= acked.grant + WINDOW / 4
             || (sync_counts && ack.synced > acked.synced)
         {

@@ -157,6 +157,7 @@ impl<W> Leading<W> {
         }
         let delay = self.pace(local, now);
         self.waiters.release(local, now, delay);
+        self.confirm_deletions(local);
         self.followers
             .iter_mut()
             .filter_map(|follower| follower.session.as_mut())
@@ -180,7 +181,7 @@ impl<W> Leading<W> {
             return reply(local, peer, cursor, correction);
         }
         let offset = position.offset;
-        let ack = Ack { written: ack.written.min(offset), synced: ack.synced.min(offset), grant: ack.grant };
+        let ack = Ack { written: ack.written.min(offset), synced: ack.synced.min(offset), ..ack };
         follower.session = Some(Session {
             peer,
             cursor,
@@ -279,6 +280,7 @@ impl<W> Replica<W> {
                 session.ack = Ack {
                     written: session.ack.written.max(ack.written.min(session.next)),
                     synced: session.ack.synced.max(ack.synced.min(session.next)),
+                    start: session.ack.start.max(ack.start),
                     grant: session.ack.grant.max(ack.grant),
                 };
                 leading.advance(local, now);

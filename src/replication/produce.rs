@@ -1,4 +1,4 @@
-//! Taking writes, and answering each producer when its acks are in.
+//! Taking writes and deletions, and answering each when its acks are in.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -39,6 +39,8 @@ struct Waiter<W> {
 pub(super) struct Waiters<W> {
     for_disk: VecDeque<Waiter<W>>,
     for_commit: VecDeque<Waiter<W>>,
+    /// For the log to start at their `end`.
+    for_deletion: VecDeque<Waiter<W>>,
     /// No waiter's deadline is earlier.
     earliest: Option<Instant>,
     /// No success is answered sooner than this after the write arrived.
@@ -47,8 +49,13 @@ pub(super) struct Waiters<W> {
 
 impl<W> Default for Waiters<W> {
     fn default() -> Waiters<W> {
-        Waiters { for_disk: VecDeque::new(), for_commit: VecDeque::new(), earliest: None, delay: Duration::ZERO }
+        let (for_disk, for_commit, for_deletion) = Default::default();
+        Waiters { for_disk, for_commit, for_deletion, earliest: None, delay: Duration::ZERO }
     }
+}
+
+fn crowded() -> Refusal {
+    Refusal::new(ErrorCode::RequestTimedOut, format!("{MAX_WAITERS} writes are already waiting on this partition"))
 }
 
 fn shortfall<W>(local: &Local<W>) -> String {
@@ -58,7 +65,17 @@ fn shortfall<W>(local: &Local<W>) -> String {
 
 impl<W> Waiters<W> {
     fn len(&self) -> usize {
-        self.for_disk.len() + self.for_commit.len()
+        self.for_disk.len() + self.for_commit.len() + self.for_deletion.len()
+    }
+
+    fn queues(&mut self) -> [&mut VecDeque<Waiter<W>>; 3] {
+        [&mut self.for_disk, &mut self.for_commit, &mut self.for_deletion]
+    }
+
+    fn add(&mut self, queue: fn(&mut Self) -> &mut VecDeque<Waiter<W>>, waiter: Waiter<W>) {
+        self.earliest = Some(self.expiry().map_or(waiter.deadline, |earliest| earliest.min(waiter.deadline)));
+        let queue = queue(self);
+        queue.insert(queue.partition_point(|earlier| earlier.end <= waiter.end), waiter);
     }
 
     fn expiry(&self) -> Option<Instant> {
@@ -93,20 +110,21 @@ impl<W> Waiters<W> {
         let causes = [
             "the leader's disk did not take the batch in time",
             "the in-sync replicas did not all ack the batch in time",
+            "the in-sync replicas did not all delete the records in time",
         ];
-        for (queue, cause) in [&mut self.for_disk, &mut self.for_commit].into_iter().zip(causes) {
+        for (queue, cause) in self.queues().into_iter().zip(causes) {
             let (late, waiting): (VecDeque<_>, _) = queue.drain(..).partition(|waiter| waiter.deadline <= now);
             *queue = waiting;
             refuse(local, late.into_iter(), &Refusal::new(ErrorCode::RequestTimedOut, cause));
         }
-        self.earliest = self.for_disk.iter().chain(&self.for_commit).map(|waiter| waiter.deadline).min();
+        self.earliest = self.queues().into_iter().flatten().map(|waiter| waiter.deadline).min();
     }
 
     pub fn lose_leadership(&mut self, local: &mut Local<W>) {
         let message = format!("node {} stopped leading before the batch was committed", local.me);
         refuse(
             local,
-            self.for_disk.drain(..).chain(self.for_commit.drain(..)),
+            self.queues().into_iter().flat_map(|queue| queue.drain(..)),
             &Refusal::new(ErrorCode::LeadershipLost, message),
         );
     }
@@ -135,9 +153,7 @@ impl<W> Leading<W> {
             _ if write.acks == Acks::All && !local.state().has_min_isr() => {
                 (ErrorCode::NotEnoughReplicas, shortfall(local))
             }
-            _ if self.waiters.len() >= MAX_WAITERS => {
-                (ErrorCode::RequestTimedOut, format!("{MAX_WAITERS} writes are already waiting on this partition"))
-            }
+            _ if self.waiters.len() >= MAX_WAITERS => return Err(crowded()),
             Sequenced::Next => return Ok(None),
             Sequenced::Duplicate(offset) => return Ok(Some(offset)),
             Sequenced::OutOfOrder { expected } => {
@@ -165,17 +181,27 @@ impl<W> Leading<W> {
             self.appended.extend_to(local.ledger.end, now);
         }
         let (base, end) = (header.base_offset, header.end_offset());
-        if acks == Acks::None {
-            local.effects.push(Effect::Answer(waiter, Ok(base)));
-        } else {
-            self.waiters.earliest = Some(self.waiters.expiry().map_or(deadline, |earliest| earliest.min(deadline)));
-            let queue = if acks == Acks::All { &mut self.waiters.for_commit } else { &mut self.waiters.for_disk };
-            queue.insert(
-                queue.partition_point(|earlier| earlier.end <= end),
-                Waiter { base, end, arrived: now, deadline, waiter },
-            );
+        let waiter = Waiter { base, end, arrived: now, deadline, waiter };
+        match acks {
+            Acks::None => local.effects.push(Effect::Answer(waiter.waiter, Ok(base))),
+            Acks::Leader => self.waiters.add(|waiters| &mut waiters.for_disk, waiter),
+            Acks::All => self.waiters.add(|waiters| &mut waiters.for_commit, waiter),
         }
         self.advance(local, now);
+    }
+
+    /// Answers the deletions that every replica that could be elected has carried out.
+    pub fn confirm_deletions(&mut self, local: &mut Local<W>) {
+        if self.waiters.for_deletion.is_empty() {
+            return;
+        }
+        let waited_for = self.followers.iter().filter(|follower| self.is_waited_for(local, follower));
+        let starts =
+            waited_for.map(|follower| follower.session.as_ref().map_or(Offset(0), |session| session.ack.start));
+        let start = starts.fold(local.ledger.start, Offset::min);
+        while let Some(done) = self.waiters.for_deletion.pop_front_if(|waiter| waiter.end <= start) {
+            local.effects.push(Effect::Answer(done.waiter, Ok(start)));
+        }
     }
 }
 
@@ -185,5 +211,24 @@ impl<W> Replica<W> {
             Role::Leader(leading) => leading.on_write(&mut self.local, now, write),
             _ => self.local.effects.push(Effect::Answer(write.waiter, Err(self.not_leader()))),
         }
+    }
+
+    /// Deletes the records below `before`, or all that are committed. The answer is where the log then starts.
+    pub fn on_delete(&mut self, now: Instant, before: Option<Offset>, deadline: Instant, waiter: W) {
+        let committed = self.local.high_watermark;
+        let refusal = match (before.map_or_else(|| self.latest(None), Ok), &mut self.role) {
+            (Err(refusal), _) => refusal,
+            (Ok(end), Role::Leader(_)) if end > committed => {
+                Refusal::new(ErrorCode::OffsetOutOfRange, format!("only the records below {committed} are committed"))
+            }
+            (_, Role::Leader(leading)) if leading.waiters.len() >= MAX_WAITERS => crowded(),
+            (Ok(end), Role::Leader(leading)) => {
+                let waiter = Waiter { base: end, end, arrived: now, deadline, waiter };
+                leading.waiters.add(|waiters| &mut waiters.for_deletion, waiter);
+                return self.on_retention(now, end);
+            }
+            _ => self.not_leader(),
+        };
+        self.local.effects.push(Effect::Answer(waiter, Err(refusal)));
     }
 }

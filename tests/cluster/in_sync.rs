@@ -35,7 +35,7 @@ async fn only_the_leader_takes_writes_and_acks_0_has_no_reply() {
 
     let leader = Caller::spawn(cluster.raw(1).await);
     let (unacked, acked) = (leader.send(request(Acks::None)), leader.send(request(Acks::All)));
-    assert_eq!(acked.await.unwrap().decode(), Ok(Produced { base_offset: Offset(2) }));
+    assert_eq!(acked.await.unwrap().decode::<Produced>().unwrap().base_offset, Offset(2));
     assert!(unacked.now_or_never().is_none());
 }
 

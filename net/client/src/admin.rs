@@ -129,6 +129,7 @@ impl Admin {
         let request = api::Administer {
             token: fastrand::u64(..),
             timeout: millis(self.cluster.request_timeout.mul_f32(0.9)),
+            dry_run: false,
             change,
         };
         let fanout = Fanout { at_once: 1, then_every: Duration::from_millis(500) };
@@ -151,7 +152,7 @@ impl Admin {
 
     /// Deletes a topic and its records.
     pub async fn delete_topic(&self, name: &str) -> Result<(), Error> {
-        self.change(AdminChange::DeleteTopic { name: name.into() }).await
+        self.change(AdminChange::DeleteTopic { name: name.into(), id: None }).await
     }
 
     /// Changes cluster settings, and the defaults of topic settings. `None` removes a value.

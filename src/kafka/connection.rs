@@ -1,0 +1,241 @@
+//! One client's connection. Responses keep the order of their requests.
+//!
+//! Writes are handed to their replicas as they arrive, so that several are in flight. Any other request waits for
+//! those before it, and nothing more is read until it is answered.
+
+use std::cell::{Cell, RefCell};
+use std::io::IoSlice;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes, BytesMut};
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::decode::DecodeError;
+use super::memory::{Held, UNCOUNTED};
+use super::requests::{self, API_VERSIONS, PRODUCE, Request};
+use super::{cluster, fetch, produce};
+use crate::node::Clients;
+
+/// Writes that may be unanswered at once.
+const IN_FLIGHT: u32 = 128;
+const READ_AHEAD: usize = 2048;
+/// A request is given this much memory once it has begun to arrive. A larger one earns the rest by arriving.
+const TRUSTED_LEN: usize = 1 << 20;
+/// The longest request that is not a write.
+const MAX_OTHER_LEN: usize = 32 << 20;
+/// Roughly how much larger such a request is once decoded and answered.
+const EXPANSION: usize = 8;
+/// How long requests go on being answered after the client has closed its side.
+const PARTING: Duration = Duration::from_secs(1);
+/// The kernel's limit on the buffers of one vectored write.
+const MAX_PARTS: usize = 1024;
+
+/// Why a connection ends.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Hangup {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error(transparent)]
+    Decode(#[from] DecodeError),
+    #[error("a request claims {0} bytes, so this is not Kafka's protocol, or socket.request.max.bytes is too low")]
+    Oversized(usize),
+    #[error("it held memory that others were waiting for")]
+    TooSlow,
+    #[error("it was idle for connections.max.idle.ms")]
+    Idle,
+    #[error("{0}")]
+    Refused(String),
+}
+
+/// A whole frame, in parts. With none, nothing is sent.
+pub(super) type Response = Result<Vec<Bytes>, Hangup>;
+
+pub(super) struct Connection {
+    pub clients: Rc<Clients>,
+    pub peer: SocketAddr,
+    /// The client has said that it is Kafka's own.
+    pub is_java: Cell<bool>,
+    pub refused_firsts: RefCell<produce::RefusedFirsts>,
+    pub watches: RefCell<fetch::Watches>,
+    /// For the response that is being gathered or sent.
+    pub response_memory: RefCell<Held>,
+    idle_limit: Duration,
+    slots: Semaphore,
+}
+
+type Pending<'a> = (LocalBoxFuture<'a, Response>, SemaphorePermit<'a>);
+
+pub(super) async fn serve(clients: Rc<Clients>, stream: std::net::TcpStream, peer: SocketAddr) -> Result<(), Hangup> {
+    stream.set_nodelay(true)?;
+    let mut stream = TcpStream::from_std(stream)?;
+    let image = clients.first_image().await.map_err(|refusal| Hangup::Refused(refusal.message))?;
+    let connection = Connection {
+        peer,
+        is_java: Cell::new(false),
+        refused_firsts: RefCell::default(),
+        watches: RefCell::default(),
+        response_memory: RefCell::new(clients.kafka_memory.nothing()),
+        idle_limit: image.cluster_settings().connection_idle_limit,
+        slots: Semaphore::new(IN_FLIGHT as usize),
+        clients,
+    };
+    drop(image);
+    let ((incoming, mut outgoing), (queue, mut pending)) = (stream.split(), mpsc::unbounded_channel::<Pending>());
+    let answering = async {
+        while let Some((response, _slot)) = pending.recv().await {
+            connection.send(&mut outgoing, response.await?).await?;
+        }
+        Ok(())
+    };
+    let mut answering = std::pin::pin!(answering);
+    tokio::select! {
+        ended = connection.listen(BufReader::with_capacity(READ_AHEAD, incoming), queue) => {
+            let _ = timeout(PARTING, answering).await;
+            ended
+        }
+        ended = &mut answering => ended,
+    }
+}
+
+impl Connection {
+    async fn listen<'a>(
+        &'a self,
+        mut incoming: BufReader<ReadHalf<'_>>,
+        queue: mpsc::UnboundedSender<Pending<'a>>,
+    ) -> Result<(), Hangup> {
+        let mut must_drain = false;
+        loop {
+            let slot = self.slots.acquire().await.map_err(|_| Hangup::Idle)?;
+            if !self.await_request(&mut incoming).await? {
+                return Ok(());
+            }
+            if must_drain {
+                self.drained().await;
+            }
+            let (frame, held) = timeout(self.idle_limit, self.receive(&mut incoming)).await.or(Err(Hangup::Idle))??;
+            let (frame_len, decoded) = (frame.len(), requests::decode(frame));
+            let response = match decoded {
+                Ok((header, Request::Produce(request))) => {
+                    let writes = self.begin_produce(header, request, frame_len).await;
+                    must_drain = writes.has_first_batch;
+                    self.finish_produce(writes).inspect(move |_| drop(held)).boxed_local()
+                }
+                Ok((header, request)) => {
+                    must_drain = true;
+                    self.answer(header, request, held).boxed_local()
+                }
+                Err(DecodeError::Unsupported { key: API_VERSIONS, correlation, .. }) => {
+                    std::future::ready(cluster::unknown_api_versions(correlation)).boxed_local()
+                }
+                Err(error) => return Err(error.into()),
+            };
+            let _ = queue.send((response, slot));
+        }
+    }
+
+    /// Returns false if the client has closed the connection.
+    async fn await_request(&self, incoming: &mut BufReader<ReadHalf<'_>>) -> Result<bool, Hangup> {
+        let idle = async {
+            self.drained().await;
+            sleep(self.idle_limit).await;
+        };
+        tokio::select! {
+            biased;
+            arrived = incoming.fill_buf() => Ok(!arrived?.is_empty()),
+            () = idle => Err(Hangup::Idle),
+        }
+    }
+
+    /// Waits until every earlier request is answered. The caller has the slot for the next.
+    async fn drained(&self) {
+        drop(self.slots.acquire_many(IN_FLIGHT - 1).await);
+    }
+
+    async fn receive(&self, incoming: &mut BufReader<ReadHalf<'_>>) -> Result<(BytesMut, Held), Hangup> {
+        let (memory, len) = (&self.clients.kafka_memory, incoming.read_u32().await? as usize);
+        if len > self.clients.config.node.max_request_bytes {
+            return Err(Hangup::Oversized(len));
+        }
+        let (mut held, mut frame, moved) = (memory.nothing(), BytesMut::new(), Cell::new(0));
+        if len <= UNCOUNTED {
+            fill(incoming, &mut frame, len, &moved).await?;
+            // Only a connection's oldest request goes uncounted.
+            let has_earlier = self.slots.available_permits() + 1 < IN_FLIGHT as usize;
+            if has_earlier && !held.try_grow(len) {
+                self.drained().await;
+            }
+            return Ok((frame, held));
+        }
+
+        fill(incoming, &mut frame, UNCOUNTED, &moved).await?;
+        let expansion = if frame.starts_with(&PRODUCE.to_be_bytes()) { 1 } else { EXPANSION };
+        if expansion > 1 && len > MAX_OTHER_LEN {
+            return Err(Hangup::Oversized(len));
+        }
+        held.grow(len.min(TRUSTED_LEN)).await;
+        let rest = async {
+            while frame.len() < len {
+                let until = len.min(TRUSTED_LEN.max(2 * frame.len()));
+                held.grow(until).await;
+                fill(incoming, &mut frame, until, &moved).await?;
+            }
+            held.grow(len * expansion).await;
+            Ok::<_, Hangup>(())
+        };
+        tokio::select! {
+            biased;
+            arrived = rest => arrived?,
+            () = memory.overdue(Instant::now(), &moved) => return Err(Hangup::TooSlow),
+        }
+        Ok((frame, held))
+    }
+
+    async fn send(&self, outgoing: &mut WriteHalf<'_>, parts: Vec<Bytes>) -> Result<(), Hangup> {
+        let (len, moved) = (parts.iter().map(Bytes::len).sum::<usize>(), Cell::new(0));
+        self.response_memory.borrow_mut().set(if len > UNCOUNTED { len } else { 0 });
+        let mut slices: Vec<IoSlice> = parts.iter().map(|part| IoSlice::new(part)).collect();
+        let writing = async {
+            let mut left = &mut slices[..];
+            while moved.get() < len {
+                let count = outgoing.write_vectored(&left[..left.len().min(MAX_PARTS)]).await?;
+                IoSlice::advance_slices(&mut left, count);
+                moved.update(|moved| moved + count);
+            }
+            Ok::<_, Hangup>(())
+        };
+        tokio::select! {
+            biased;
+            written = timeout(self.idle_limit, writing) => written.or(Err(Hangup::Idle))??,
+            () = self.clients.kafka_memory.overdue(Instant::now(), &moved), if len > UNCOUNTED => {
+                return Err(Hangup::TooSlow);
+            }
+        }
+        self.response_memory.borrow_mut().set(0);
+        Ok(())
+    }
+}
+
+async fn fill(
+    incoming: &mut BufReader<ReadHalf<'_>>,
+    frame: &mut BytesMut,
+    until: usize,
+    moved: &Cell<usize>,
+) -> std::io::Result<()> {
+    frame.reserve(until - frame.len());
+    while frame.len() < until {
+        let wanted = until - frame.len();
+        if incoming.read_buf(&mut (&mut *frame).limit(wanted)).await? == 0 {
+            return Err(std::io::ErrorKind::UnexpectedEof.into());
+        }
+        moved.set(frame.len());
+    }
+    Ok(())
+}

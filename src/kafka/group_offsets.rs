@@ -1,0 +1,120 @@
+//! OffsetCommit, OffsetFetch and OffsetDelete.
+
+use abreast_net::Refusal;
+use abreast_net::groups::{self as api, ByTopic, Outcome, PartitionOffset};
+use futures_util::future::join_all;
+use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
+use kafka_protocol::messages::offset_delete_response::{OffsetDeleteResponsePartition, OffsetDeleteResponseTopic};
+use kafka_protocol::messages::offset_fetch_response::{
+    OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponsePartitions, OffsetFetchResponseTopic,
+    OffsetFetchResponseTopics,
+};
+use kafka_protocol::messages::{GroupId, OffsetCommitResponse, OffsetDeleteResponse, OffsetFetchResponse, TopicName};
+use kafka_protocol::protocol::StrBytes;
+
+use super::connection::Connection;
+use super::groups::member;
+use super::requests::{Commit, OffsetCommit, OffsetDelete, OffsetFetch, OffsetFetchGroup, Topic};
+use super::terms;
+
+fn by_topic<P, T>(topics: &[Topic<P>], convert: impl Fn(&P) -> T) -> ByTopic<T> {
+    topics.iter().map(|topic| (topic.name.to_string(), topic.partitions.iter().map(&convert).collect())).collect()
+}
+
+fn each<P, A, T>(topics: ByTopic<P>, partition: impl Fn(P) -> A, topic: impl Fn(TopicName, Vec<A>) -> T) -> Vec<T> {
+    let convert =
+        |(name, items): (String, Vec<P>)| topic(TopicName(name.into()), items.into_iter().map(&partition).collect());
+    topics.into_iter().map(convert).collect()
+}
+
+impl Connection {
+    pub(super) async fn commit_offsets(&self, request: OffsetCommit) -> OffsetCommitResponse {
+        let commit = api::CommitOffsets {
+            group: request.group.to_string(),
+            generation: request.generation,
+            member: member(&request.member, &request.instance),
+            retention: Some(request.retention).filter(|&millis| millis != -1),
+            topics: by_topic(&request.topics, |&Commit { index, offset, leader_epoch, ref metadata }| {
+                let metadata = metadata.as_deref().unwrap_or_default().to_owned();
+                PartitionOffset { partition: index, offset, leader_epoch, metadata }
+            }),
+        };
+        let outcomes =
+            match self.at_coordinator(&request.group, async |clients| clients.commit_offsets(commit).await).await {
+                Ok(committed) => committed.topics,
+                Err(refusal) => by_topic(&request.topics, |commit| (commit.index, Outcome(terms::number(&refusal)))),
+            };
+        OffsetCommitResponse::default().with_topics(each(
+            outcomes,
+            |(index, outcome)| {
+                OffsetCommitResponsePartition::default().with_partition_index(index).with_error_code(outcome.0)
+            },
+            |name, partitions| OffsetCommitResponseTopic::default().with_name(name).with_partitions(partitions),
+        ))
+    }
+
+    async fn committed(
+        &self,
+        group: &StrBytes,
+        topics: Option<&[Topic<i32>]>,
+    ) -> Result<ByTopic<PartitionOffset>, Refusal> {
+        let fetch =
+            api::FetchOffsets { group: group.to_string(), topics: topics.map(|it| by_topic(it, |&index| index)) };
+        Ok(self.at_coordinator(group, async |clients| clients.fetch_offsets(fetch).await).await?.topics)
+    }
+
+    async fn fetch_one_of_several(&self, asked: OffsetFetchGroup) -> OffsetFetchResponseGroup {
+        let found = self.committed(&asked.group, asked.topics.as_deref()).await;
+        let answer = OffsetFetchResponseGroup::default().with_group_id(GroupId(asked.group));
+        answer.with_error_code(terms::code(&found)).with_topics(each(
+            found.unwrap_or_default(),
+            |PartitionOffset { partition, offset, leader_epoch, metadata }| {
+                let answer = OffsetFetchResponsePartitions::default().with_partition_index(partition);
+                answer
+                    .with_committed_offset(offset)
+                    .with_committed_leader_epoch(leader_epoch)
+                    .with_metadata(Some(metadata.into()))
+            },
+            |name, partitions| OffsetFetchResponseTopics::default().with_name(name).with_partitions(partitions),
+        ))
+    }
+
+    pub(super) async fn fetch_offsets(&self, version: i16, request: OffsetFetch) -> OffsetFetchResponse {
+        if version >= 8 {
+            let groups = terms::once_each(request.groups, |asked| asked.group.clone());
+            let groups = join_all(groups.into_iter().map(|(asked, _)| self.fetch_one_of_several(asked))).await;
+            return OffsetFetchResponse::default().with_groups(groups);
+        }
+        let found = self.committed(&request.group, request.topics.as_deref()).await;
+        let code = terms::code(&found);
+        // The oldest version can give an error only partition by partition.
+        let in_error = request.topics.filter(|_| version < 2).unwrap_or_default();
+        let nothing =
+            |&partition: &i32| PartitionOffset { partition, offset: -1, leader_epoch: -1, metadata: String::new() };
+        OffsetFetchResponse::default().with_error_code(code).with_topics(each(
+            found.unwrap_or_else(|_| by_topic(&in_error, nothing)),
+            |PartitionOffset { partition, offset, leader_epoch, metadata }| {
+                let answer =
+                    OffsetFetchResponsePartition::default().with_partition_index(partition).with_error_code(code);
+                answer
+                    .with_committed_offset(offset)
+                    .with_committed_leader_epoch(leader_epoch)
+                    .with_metadata(Some(metadata.into()))
+            },
+            |name, partitions| OffsetFetchResponseTopic::default().with_name(name).with_partitions(partitions),
+        ))
+    }
+
+    pub(super) async fn delete_offsets(&self, request: OffsetDelete) -> OffsetDeleteResponse {
+        let delete =
+            api::DeleteOffsets { group: request.group.to_string(), topics: by_topic(&request.topics, |&it| it) };
+        let outcome = self.at_coordinator(&request.group, async |clients| clients.delete_offsets(delete).await).await;
+        OffsetDeleteResponse::default().with_error_code(terms::code(&outcome)).with_topics(each(
+            outcome.map(|deleted| deleted.topics).unwrap_or_default(),
+            |(index, outcome)| {
+                OffsetDeleteResponsePartition::default().with_partition_index(index).with_error_code(outcome.0)
+            },
+            |name, partitions| OffsetDeleteResponseTopic::default().with_name(name).with_partitions(partitions),
+        ))
+    }
+}

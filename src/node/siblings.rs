@@ -1,0 +1,53 @@
+//! Handing work to another of the node's shards. A native client goes to the right shard by itself, but a Kafka
+//! connection may ask about any partition of the node.
+
+use std::rc::Rc;
+
+use abreast_net::Refusal;
+use abreast_record::PartitionId;
+use tokio::sync::mpsc;
+use tokio::task::spawn_local;
+
+use super::requests::Clients;
+use crate::controller::NodeInfo;
+use crate::replica::Asked;
+
+/// What waits here is bounded by the connections that it is for: each has only so many requests in flight.
+pub(super) type Job = Box<dyn FnOnce(&Rc<Clients>) + Send>;
+pub(super) type Siblings = Vec<mpsc::UnboundedSender<Job>>;
+
+impl Clients {
+    pub(super) async fn work(self: Rc<Self>, mut jobs: mpsc::UnboundedReceiver<Job>) {
+        while let Some(job) = jobs.recv().await {
+            job(&self);
+        }
+    }
+
+    pub fn shard_count(&self) -> usize {
+        self.siblings.len()
+    }
+
+    pub fn shard_of(&self, id: PartitionId) -> usize {
+        NodeInfo::shard_of(id, self.shard_count())
+    }
+
+    /// Jobs from one shard to another keep their order.
+    pub(super) fn run_on(&self, shard: usize, job: impl FnOnce(&Rc<Clients>) + Send + 'static) {
+        let _ = self.siblings[shard].send(Box::new(job));
+    }
+
+    pub fn spawn_on(&self, shard: usize, work: impl AsyncFnOnce(Rc<Clients>) + Send + 'static) {
+        self.run_on(shard, |clients| {
+            let clients = clients.clone();
+            spawn_local(async move { work(clients).await });
+        });
+    }
+
+    pub fn ask_shard<T: Send + 'static>(
+        &self,
+        shard: usize,
+        ask: impl AsyncFnOnce(Rc<Clients>) -> Result<T, Refusal> + Send + 'static,
+    ) -> Asked<T> {
+        Asked::by(|reply| self.spawn_on(shard, async |clients| reply(ask(clients).await)))
+    }
+}

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use abreast_net::frame::{Decoder, Frame, Limits, PREFIX_LEN};
-use abreast_net::{api, hello, peer};
+use abreast_net::{api, groups, hello, peer};
 use abreast_record::{BatchBuilder, BatchHeader, Compression, LeaderEpoch, Offset, PartitionId, Records, TopicId};
 use abreast_storage::disk::FaultyDisk;
 use abreast_storage::{Batch, Log, LogConfig, Recovered, Store, StoreLimits};
@@ -74,8 +74,18 @@ fn read_message(frame: &Frame) {
         api::GetEvents,
         api::Events,
         api::GetChecksum,
-        api::NodeStatus
+        api::NodeStatus,
+        api::DeleteRecords,
+        api::FoundOffset
     );
+    read_as!(groups::JoinGroup, groups::SyncGroup, groups::LeaveGroup, groups::CommitOffsets, groups::FetchOffsets);
+}
+
+/// Reads the input as one of Kafka's requests, and again as the body of one whose key and version are likely served.
+pub fn kafka(input: &[u8]) {
+    let _ = abreast::kafka::check_request(input);
+    let [key, version, body @ ..] = input else { return };
+    let _ = abreast::kafka::check_request(&[&[0, key % 80, 0, version % 17, 0, 0, 0, 0, 0, 0], body].concat());
 }
 
 fn sample(number: u64) -> Batch {
@@ -149,7 +159,7 @@ mod tests {
         for _ in 0..1500 {
             let largest = if random.bool() { 3 } else { 255 };
             let input: Vec<u8> = (0..random.usize(..60)).map(|_| random.u8(..=largest)).collect();
-            [super::batch, super::frame, super::recovery].into_iter().for_each(|target| target(&input));
+            [super::batch, super::frame, super::kafka, super::recovery].into_iter().for_each(|target| target(&input));
         }
     }
 }

@@ -20,7 +20,11 @@ async fn bad_topics_and_settings_are_refused_with_their_cause() {
         ("topics create --topic u --replication-factor 0", &["InvalidReplicationFactor"]),
         ("topics create --topic u --replica-assignment 1:1", &["InvalidReplicaAssignment", "twice"]),
         ("topics create --topic u --replica-assignment 7", &["InvalidReplicaAssignment", "node 7"]),
-        ("topics create --topic u --config compression.type=lz4", &["there is no setting \"compression.type\"\n"]),
+        ("topics create --topic u --config compression.type=lz4", &["InvalidConfig", "only producer"]),
+        (
+            "topics create --topic u --config remote.storage.enable=true",
+            &["there is no setting \"remote.storage.enable\""],
+        ),
         ("topics create --topic u --config retension.ms=5", &["InvalidConfig", "nearest is retention.ms"]),
         ("topics alter --topic t --partitions 2 --config segment.bytes=1", &["InvalidConfig", "from 16384"]),
         ("topics alter --topic t --partitions 1", &["InvalidPartitions", "only grow"]),

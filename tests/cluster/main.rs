@@ -10,6 +10,7 @@ mod elections;
 mod groups;
 mod harness;
 mod in_sync;
+mod kafka;
 mod namespaces;
 mod stalls;
 mod storage;

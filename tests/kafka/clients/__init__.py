@@ -1,0 +1,1 @@
+"""Kafka clients, each behind the same command line."""

@@ -1,0 +1,1 @@
+"""Sends one script of requests to two brokers, and compares what they say."""

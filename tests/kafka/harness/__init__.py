@@ -1,0 +1,1 @@
+"""Starts brokers, tools and clients for the tests."""

@@ -71,7 +71,7 @@ impl Connection {
             Request::IncrementalAlterConfigs(request) => header.respond(&self.edit_configs(request).await),
             Request::FindCoordinator(request) => header.respond(&self.find_coordinators(version, request).await),
             Request::JoinGroup(request) => header.respond(&self.join_group(header, request).await),
-            Request::SyncGroup(request) => header.respond(&self.sync_group(request).await),
+            Request::SyncGroup(request) => header.respond(&self.sync_group(version, request).await),
             Request::Heartbeat(request) => header.respond(&self.heartbeat(request).await),
             Request::LeaveGroup(request) => header.respond(&self.leave_group(version, request).await),
             Request::OffsetCommit(request) => header.respond(&self.commit_offsets(request).await),

@@ -113,7 +113,10 @@ impl Connection {
         }
     }
 
-    pub(super) async fn sync_group(&self, request: SyncGroup) -> SyncGroupResponse {
+    pub(super) async fn sync_group(&self, version: i16, request: SyncGroup) -> SyncGroupResponse {
+        if version >= 5 && (request.protocol_type.is_none() || request.protocol.is_none()) {
+            return SyncGroupResponse::default().with_error_code(ErrorCode::InconsistentGroupProtocol.number());
+        }
         let sync = api::SyncGroup {
             group: request.group.to_string(),
             generation: request.generation,

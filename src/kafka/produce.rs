@@ -85,6 +85,9 @@ impl Connection {
             if request.transactional_id.is_some() || batch.is_some_and(|batch| batch.transactional) {
                 return Err(Refusal::new(ErrorCode::TransactionalIdAuthorizationFailed, NO_TRANSACTIONS));
             }
+            if batch.is_some_and(|batch| batch.base_offset.0 != 0) {
+                return Err(Refusal::new(ErrorCode::InvalidRecord, "a batch from a producer has base offset 0"));
+            }
             if header.version < FIRST_WITH_ZSTD && batch.is_some_and(|batch| batch.compression == Compression::Zstd) {
                 return Err(Refusal::new(ErrorCode::UnsupportedCompressionType, "zstd needs Produce version 7"));
             }

@@ -2,35 +2,16 @@
 
 from collections import defaultdict
 from contextlib import closing
-from fnmatch import fnmatchcase
-from typing import NamedTuple
 
 import pytest
 
 from differential.conversation import Conversation, Request
+from differential.deliberate import DELIBERATE
 from differential.schema import SERVED, api_key
 from differential.scripts import SCRIPTS
 from differential.transcript import Transcript, compact
 from harness.admin import Admin
 from harness.cluster import Abreast, Kafka
-
-
-class Deliberate(NamedTuple):
-    """`step` and `field` are as a failure shows them, and may have `*` in them. `abreast` is the value there."""
-
-    script: str
-    step: str
-    field: str
-    abreast: object
-    reason: str
-
-    def covers(self, difference):
-        placed = fnmatchcase(difference.step, self.step) and fnmatchcase(difference.field, self.field)
-        return placed and difference.found == self.abreast
-
-
-# Where Abreast differs on purpose. An entry that covers no difference is a failure too.
-DELIBERATE: list[Deliberate] = []
 
 
 def one_node(broker):

@@ -41,7 +41,8 @@ SERVED = {
     "IncrementalAlterConfigs": (0, 1),
     "ElectLeaders": (0, 2),
     "DescribeLogDirs": (1, 4),
-    "DescribeCluster": (0, 1),
+    "DescribeCluster": (0, 2),
+    "DescribeTopicPartitions": (0, 0),
     "DeleteRecords": (0, 2),
     "ListPartitionReassignments": (0, 0),
 }

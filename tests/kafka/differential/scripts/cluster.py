@@ -54,6 +54,19 @@ def auto_creation(broker: Conversation) -> None:
     broker.step("after that write", metadata("auto-written"))
 
 
+def partition_pages(broker: Conversation) -> None:
+    def describe(*names: str, **fields: object) -> Request:
+        return Request("DescribeTopicPartitions", {"topics": [{"name": name} for name in names], **fields})
+
+    given_topic(broker, "pages-a", 3)
+    given_topic(broker, "pages-b", 2)
+    broker.step("two topics", describe("pages-b", "pages-a"))
+    broker.step("unknown topic", describe("pages-a", "pages-missing"))
+    broker.step("a page that ends inside a topic", describe("pages-a", "pages-b", responsePartitionLimit=2))
+    broker.step("a page that ends with a topic", describe("pages-a", "pages-b", responsePartitionLimit=3))
+    broker.step("the next page", describe("pages-a", "pages-b", cursor={"topicName": "pages-a", "partitionIndex": 2}))
+
+
 def describe_cluster(broker: Conversation) -> None:
     for version in versions("DescribeCluster"):
         broker.step("plain", Request("DescribeCluster", version=version))
@@ -103,4 +116,4 @@ def elections(broker: Conversation) -> None:
         broker.step(name, Request("ListPartitionReassignments", {"topics": topics}))
 
 
-SCRIPTS = [api_versions, topic_metadata, auto_creation, describe_cluster, log_dirs, elections]
+SCRIPTS = [api_versions, topic_metadata, auto_creation, partition_pages, describe_cluster, log_dirs, elections]

@@ -15,7 +15,7 @@ use super::{Controller, Draft, Image, PartitionState, Reason, Topic, election, p
 pub const MAX_TOPIC_PARTITIONS: u32 = 10_000;
 pub const MAX_CLUSTER_PARTITIONS: usize = 100_000;
 const MAX_REPLICAS: usize = 32;
-const MAX_NAME_LEN: usize = 249;
+pub const MAX_NAME_LEN: usize = 249;
 
 type Edits = [(String, Option<String>)];
 

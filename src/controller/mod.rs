@@ -17,7 +17,7 @@ pub mod protocol;
 pub mod quorum;
 mod service;
 
-pub use admin::{MAX_CLUSTER_PARTITIONS, MAX_TOPIC_PARTITIONS, administer, check_name};
+pub use admin::{MAX_CLUSTER_PARTITIONS, MAX_NAME_LEN, MAX_TOPIC_PARTITIONS, administer, check_name};
 pub use decisions::{Controller, Registration};
 pub use draft::Draft;
 pub use events::{Event, Reason};

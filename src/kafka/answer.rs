@@ -1,7 +1,10 @@
 //! Passing each request to what answers it, and encoding the response.
 
+use std::cell::Cell;
+
 use bytes::{BufMut, BytesMut};
 use kafka_protocol::protocol::{Encodable, HeaderVersion};
+use tokio::time::Instant;
 
 use super::connection::{Connection, Hangup, Response};
 use super::memory::Held;
@@ -34,15 +37,27 @@ impl Header {
 impl Connection {
     /// `held` is the request's memory.
     pub(super) async fn answer(&self, header: Header, request: Request, mut held: Held) -> Response {
-        match request {
-            // These wait for the group's other members, and by then the coordinator has taken what it keeps.
-            Request::JoinGroup(_) | Request::SyncGroup(_) => held.set(0),
-            Request::Fetch(_) | Request::Heartbeat(_) | Request::OffsetCommit(_) | Request::ApiVersions(_) => {}
-            // A long request has waited for room already, and must not wait again while it holds some.
-            _ if held.is_something() => {}
-            _ => self.clients.kafka_memory.nothing().grow(LONG_RESPONSE).await,
+        use Request::*;
+        // These wait for the group's other members, and by then the coordinator has taken what it keeps.
+        if let JoinGroup(_) | SyncGroup(_) = request {
+            held.set(0);
         }
-        self.route(&header, request, held.is_something()).await
+        let (memory, nothing_moved) = (&self.clients.kafka_memory, Cell::new(0));
+        let answering = async {
+            // These gather from other tasks, so any number could pass the check below before one is counted.
+            let gathers = matches!(request, OffsetFetch(_) | DescribeGroups(_) | ListGroups(_) | DescribeLogDirs(_));
+            let _turn = if gathers { memory.gathering.acquire().await.ok() } else { None };
+            // A long request has waited for room already, and must not wait again while it holds some.
+            if !held.is_something() && !matches!(request, Fetch(_) | Heartbeat(_) | OffsetCommit(_) | ApiVersions(_)) {
+                memory.nothing().grow(LONG_RESPONSE).await;
+            }
+            self.route(&header, request, held.is_something()).await
+        };
+        tokio::select! {
+            biased;
+            response = answering => response,
+            () = memory.overdue(Instant::now(), &nothing_moved), if held.is_something() => Err(Hangup::TooSlow),
+        }
     }
 
     async fn route(&self, header: &Header, request: Request, holds_memory: bool) -> Response {

@@ -38,7 +38,7 @@ pub(super) fn unknown_api_versions(correlation: i32) -> Response {
     let response = ApiVersionsResponse::default()
         .with_error_code(ErrorCode::UnsupportedVersion.number())
         .with_api_keys(offered().filter(|api| api.api_key == API_VERSIONS).collect());
-    Header { version: 0, correlation, client_id: Default::default() }.respond(&response)
+    Header { correlation, ..Header::default() }.respond(&response)
 }
 
 /// A partition keeps the replicas that it was made with.
@@ -131,7 +131,7 @@ impl Connection {
             move |state: &PartitionState| state.leader.is_some_and(|it| unclean || it == state.replicas[0]);
         let asked = request.topics.unwrap_or_else(|| every_partition(&image));
         let topics = terms::for_each_partition(asked, |topic, index| {
-            let (id, topic) = (kind.clone().and_then(|()| terms::partition(&image, topic, index)), topic.to_string());
+            let (id, topic) = (kind.clone().and_then(|()| terms::partition(&image, topic, index)), topic.clone());
             async move {
                 let elect = async {
                     let has_settled = |id| self.clients.image().partition(id).is_some_and(|state| is_settled(state));
@@ -142,7 +142,8 @@ impl Connection {
                             "the partition already has that leader",
                         ));
                     }
-                    let change = AdminChange::Elect { topic: Some(topic), partition: Some(id.index), unclean };
+                    let change =
+                        AdminChange::Elect { topic: Some(topic.to_string()), partition: Some(id.index), unclean };
                     self.change(change, request.timeout, false).await?;
                     let out_of_sync =
                         Refusal::new(ErrorCode::PreferredLeaderNotAvailable, "the first replica is not in sync");

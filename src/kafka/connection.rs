@@ -31,8 +31,10 @@ const READ_AHEAD: usize = 2048;
 const TRUSTED_LEN: usize = 1 << 20;
 /// The longest request that is not a write.
 const MAX_OTHER_LEN: usize = 32 << 20;
-/// Roughly how much larger such a request is once decoded and answered.
-const EXPANSION: usize = 8;
+/// A request of up to this length is decoded however short memory is.
+const TINY: usize = 1024;
+/// Roughly what each of a request's array items takes while it is being answered.
+const ITEM_BYTES: usize = 512;
 /// How long requests go on being answered after the client has closed its side.
 const PARTING: Duration = Duration::from_secs(1);
 /// The kernel's limit on the buffers of one vectored write.
@@ -120,8 +122,11 @@ impl Connection {
             if must_drain {
                 self.drained().await;
             }
-            let (frame, held) = timeout(self.idle_limit, self.receive(&mut incoming)).await.or(Err(Hangup::Idle))??;
+            let (frame, mut held) =
+                timeout(self.idle_limit, self.receive(&mut incoming)).await.or(Err(Hangup::Idle))??;
             let (frame_len, decoded) = (frame.len(), requests::decode(frame));
+            let cost = frame_len + decoded.as_ref().map_or(0, |(header, _)| header.items * ITEM_BYTES);
+            held.set(if cost > UNCOUNTED || self.has_earlier_requests() { cost } else { 0 });
             let response = match decoded {
                 Ok((header, Request::Produce(request))) => {
                     let writes = self.begin_produce(header, request, frame_len).await;
@@ -130,6 +135,10 @@ impl Connection {
                 }
                 Ok((header, request)) => {
                     must_drain = true;
+                    // There is only one such request at a time.
+                    if cost <= UNCOUNTED {
+                        held.set(0);
+                    }
                     self.answer(header, request, held).boxed_local()
                 }
                 Err(DecodeError::Unsupported { key: API_VERSIONS, correlation, .. }) => {
@@ -159,35 +168,33 @@ impl Connection {
         drop(self.slots.acquire_many(IN_FLIGHT - 1).await);
     }
 
+    fn has_earlier_requests(&self) -> bool {
+        self.slots.available_permits() + 1 < IN_FLIGHT as usize
+    }
+
     async fn receive(&self, incoming: &mut BufReader<ReadHalf<'_>>) -> Result<(BytesMut, Held), Hangup> {
         let (memory, len) = (&self.clients.kafka_memory, incoming.read_u32().await? as usize);
         if len > self.clients.config.node.max_request_bytes {
             return Err(Hangup::Oversized(len));
         }
         let (mut held, mut frame, moved) = (memory.nothing(), BytesMut::new(), Cell::new(0));
-        if len <= UNCOUNTED {
-            fill(incoming, &mut frame, len, &moved).await?;
-            // Only a connection's oldest request goes uncounted.
-            let has_earlier = self.slots.available_permits() + 1 < IN_FLIGHT as usize;
-            if has_earlier && !held.try_grow(len) {
-                self.drained().await;
-            }
-            return Ok((frame, held));
-        }
-
-        fill(incoming, &mut frame, UNCOUNTED, &moved).await?;
-        let expansion = if frame.starts_with(&PRODUCE.to_be_bytes()) { 1 } else { EXPANSION };
-        if expansion > 1 && len > MAX_OTHER_LEN {
+        fill(incoming, &mut frame, len.min(UNCOUNTED), &moved).await?;
+        if len > MAX_OTHER_LEN && !frame.starts_with(&PRODUCE.to_be_bytes()) {
             return Err(Hangup::Oversized(len));
         }
-        held.grow(len.min(TRUSTED_LEN)).await;
+        if len > TINY || self.has_earlier_requests() {
+            held.grow(len.min(TRUSTED_LEN)).await;
+        }
         let rest = async {
             while frame.len() < len {
                 let until = len.min(TRUSTED_LEN.max(2 * frame.len()));
                 held.grow(until).await;
                 fill(incoming, &mut frame, until, &moved).await?;
             }
-            held.grow(len * expansion).await;
+            // Others may have gone past the limit meanwhile, as this one may when it is decoded.
+            if len > UNCOUNTED {
+                held.grow(len).await;
+            }
             Ok::<_, Hangup>(())
         };
         tokio::select! {
@@ -214,9 +221,8 @@ impl Connection {
         tokio::select! {
             biased;
             written = timeout(self.idle_limit, writing) => written.or(Err(Hangup::Idle))??,
-            () = self.clients.kafka_memory.overdue(Instant::now(), &moved), if len > UNCOUNTED => {
-                return Err(Hangup::TooSlow);
-            }
+            // Even a short response may have requests behind it that hold memory.
+            () = self.clients.kafka_memory.overdue(Instant::now(), &moved) => return Err(Hangup::TooSlow),
         }
         self.response_memory.borrow_mut().set(0);
         Ok(())

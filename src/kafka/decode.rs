@@ -42,6 +42,10 @@ impl Reader {
         T::decode(self)
     }
 
+    pub fn items_read(&self) -> usize {
+        MAX_ITEMS - self.items_left
+    }
+
     fn take(&mut self, len: usize) -> Result<BytesMut, DecodeError> {
         if len <= self.bytes.len() { Ok(self.bytes.split_to(len)) } else { Err(CUT_SHORT) }
     }

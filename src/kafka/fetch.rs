@@ -71,7 +71,7 @@ impl Connection {
         let mut gathering = Gathering::begin(self, &request, header.version);
         loop {
             gathering.look().await;
-            gathering.read().await;
+            gathering.read(holds_memory).await;
             let is_enough = gathering.bytes >= terms::millis(request.min_bytes) as usize;
             if is_enough || gathering.is_urgent || gathering.readings.iter().all(|reading| reading.is_done) {
                 break;
@@ -100,6 +100,8 @@ fn nearer_replica(image: &Image, id: PartitionId, rack: &str) -> Option<NodeId> 
 impl<'a> Gathering<'a> {
     fn begin(connection: &'a Connection, request: &'a Fetch, version: i16) -> Gathering<'a> {
         let (image, mut watches) = (connection.clients.image(), connection.watches.borrow_mut());
+        // A follower that has lost the controller stops serving, and its replicas do not announce that.
+        let has_controller = connection.clients.active_controller().is_some();
         let (mut readings, mut answers, mut named) = (Vec::new(), Vec::new(), FxHashSet::default());
         for FetchTopic { name, id, partitions } in &request.topics {
             let topic = match version {
@@ -114,7 +116,11 @@ impl<'a> Gathering<'a> {
                 }
                 let (believed, last_epoch) = (terms::epoch(asked.leader_epoch), terms::epoch(asked.last_epoch));
                 let place = Place { believed, offset: Offset(offset), last_epoch };
-                let looked = watches.idle.remove(&id).filter(|(old, _)| *old == place).map(|(_, looked)| looked);
+                let looked = watches
+                    .idle
+                    .remove(&id)
+                    .filter(|(old, _)| *old == place && has_controller)
+                    .map(|(_, looked)| looked);
                 let bytes_left = terms::millis(asked.max_bytes) as usize;
                 readings.push(Reading { id, place, bytes_left, looked, is_done: false, at });
                 Ok(())
@@ -150,7 +156,8 @@ impl<'a> Gathering<'a> {
             let answer = &mut self.answers[reading.at.0][reading.at.1];
             answer.bounds = Some((looked.log_start, looked.high_watermark));
             if looked.is_leader && answer.batches.is_empty() {
-                answer.nearer = nearer_replica(&image, reading.id, &self.request.rack);
+                answer.nearer =
+                    clients.active_controller().and_then(|_| nearer_replica(&image, reading.id, &self.request.rack));
                 reading.is_done = answer.nearer.is_some();
                 self.is_urgent |= reading.is_done;
             } else if !looked.is_leader && self.version < FIRST_WITH_FOLLOWERS {
@@ -182,7 +189,7 @@ impl<'a> Gathering<'a> {
     }
 
     /// Reads what there is, as many partitions at a time as are sure to fit.
-    async fn read(&mut self) {
+    async fn read(&mut self, holds_memory: bool) {
         let Connection { clients, response_memory, watches, .. } = self.connection;
         let has_records =
             |reading: &Reading| !reading.is_done && reading.looked.as_ref().is_some_and(|it| it.has_records);
@@ -198,12 +205,12 @@ impl<'a> Gathering<'a> {
             watches.turn = (watches.turn + 1) % ready.len();
             ready.rotate_left(watches.turn);
         }
-        if self.bytes == 0 {
-            // The first batch is sent whatever its size, so there has to be some room.
-            let mut room = clients.kafka_memory.nothing();
-            room.grow(limit.max(self.largest_batch(ready[0]))).await;
-            *response_memory.borrow_mut() = room;
+        // The first batch is sent whatever its size, so there has to be room. Whoever holds some must not wait for more.
+        let needed = limit.max(self.largest_batch(ready[0]));
+        if self.bytes == 0 && !holds_memory {
+            clients.kafka_memory.nothing().grow(needed).await;
         }
+        response_memory.borrow_mut().set(needed);
         let mut ready = ready.into_iter().peekable();
         while ready.peek().is_some() && (self.bytes == 0 || self.bytes < limit) {
             let (mut promised, mut reads) = (self.bytes, Vec::new());

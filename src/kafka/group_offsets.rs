@@ -2,7 +2,7 @@
 
 use abreast_net::Refusal;
 use abreast_net::groups::{self as api, ByTopic, Outcome, PartitionOffset};
-use futures_util::future::join_all;
+
 use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
 use kafka_protocol::messages::offset_delete_response::{OffsetDeleteResponsePartition, OffsetDeleteResponseTopic};
 use kafka_protocol::messages::offset_fetch_response::{
@@ -10,12 +10,15 @@ use kafka_protocol::messages::offset_fetch_response::{
     OffsetFetchResponseTopics,
 };
 use kafka_protocol::messages::{GroupId, OffsetCommitResponse, OffsetDeleteResponse, OffsetFetchResponse, TopicName};
-use kafka_protocol::protocol::StrBytes;
+use kafka_protocol::protocol::{Encodable, StrBytes};
 
 use super::connection::Connection;
 use super::groups::member;
 use super::requests::{Commit, OffsetCommit, OffsetDelete, OffsetFetch, OffsetFetchGroup, Topic};
 use super::terms;
+
+/// Once a response is this long, the remaining groups are refused.
+const MOST_FETCHED_BYTES: usize = 32 << 20;
 
 fn by_topic<P, T>(topics: &[Topic<P>], convert: impl Fn(&P) -> T) -> ByTopic<T> {
     topics.iter().map(|topic| (topic.name.to_string(), topic.partitions.iter().map(&convert).collect())).collect()
@@ -63,8 +66,12 @@ impl Connection {
         Ok(self.at_coordinator(group, async |clients| clients.fetch_offsets(fetch).await).await?.topics)
     }
 
-    async fn fetch_one_of_several(&self, asked: OffsetFetchGroup) -> OffsetFetchResponseGroup {
-        let found = self.committed(&asked.group, asked.topics.as_deref()).await;
+    async fn fetch_one_of_several(&self, asked: OffsetFetchGroup, has_room: bool) -> OffsetFetchResponseGroup {
+        let found = if has_room {
+            self.committed(&asked.group, asked.topics.as_deref()).await
+        } else {
+            Err(terms::invalid(""))
+        };
         let answer = OffsetFetchResponseGroup::default().with_group_id(GroupId(asked.group));
         answer.with_error_code(terms::code(&found)).with_topics(each(
             found.unwrap_or_default(),
@@ -81,9 +88,13 @@ impl Connection {
 
     pub(super) async fn fetch_offsets(&self, version: i16, request: OffsetFetch) -> OffsetFetchResponse {
         if version >= 8 {
-            let groups = terms::once_each(request.groups, |asked| asked.group.clone());
-            let groups = join_all(groups.into_iter().map(|(asked, _)| self.fetch_one_of_several(asked))).await;
-            return OffsetFetchResponse::default().with_groups(groups);
+            let (mut response, mut len) = (OffsetFetchResponse::default(), 0);
+            for (asked, _) in terms::once_each(request.groups, |asked| asked.group.clone()) {
+                let group = self.fetch_one_of_several(asked, len < MOST_FETCHED_BYTES).await;
+                len += group.compute_size(version).unwrap_or(0);
+                response.groups.push(group);
+            }
+            return response;
         }
         let found = self.committed(&request.group, request.topics.as_deref()).await;
         let code = terms::code(&found);

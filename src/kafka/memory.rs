@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep_until};
 
 /// Each connection may hold this much uncounted, so small requests never wait.
@@ -22,12 +22,14 @@ pub(crate) struct Memory {
     waiting: Cell<usize>,
     freed: Notify,
     wanted: Notify,
+    /// Held while a response of unknown length is gathered.
+    pub(super) gathering: Semaphore,
 }
 
 impl Memory {
     pub fn new(limit: usize) -> Rc<Memory> {
         let (used, waiting, freed, wanted) = Default::default();
-        Rc::new(Memory { limit, used, waiting, freed, wanted })
+        Rc::new(Memory { limit, used, waiting, freed, wanted, gathering: Semaphore::new(1) })
     }
 
     pub(super) fn free(&self) -> usize {

@@ -27,15 +27,16 @@ fn query(version: i16, timestamp: i64) -> Result<OffsetQuery, Refusal> {
 impl Connection {
     pub(super) async fn list_offsets(&self, version: i16, request: ListOffsets) -> ListOffsetsResponse {
         let (image, mut seen) = (self.clients.image(), HashSet::new());
-        let named =
-            request.topics.iter().flat_map(|topic| topic.partitions.iter().map(|it| (topic.name.clone(), it.index)));
-        let repeated: HashSet<_> = named.filter(|partition| !seen.insert(partition.clone())).collect();
+        let named = request.topics.iter().flat_map(|topic| {
+            topic.partitions.iter().flat_map(|asked| terms::partition(&image, &topic.name, asked.index))
+        });
+        let repeated: HashSet<_> = named.filter(|&id| !seen.insert(id)).collect();
         let topics = for_each_partition(request.topics, |topic, asked| {
             let find = || {
-                if repeated.contains(&(topic.clone(), asked.index)) {
+                let (query, id) = (query(version, asked.timestamp)?, terms::partition(&image, topic, asked.index)?);
+                if repeated.contains(&id) {
                     return Err(terms::invalid(""));
                 }
-                let (query, id) = (query(version, asked.timestamp)?, terms::partition(&image, topic, asked.index)?);
                 Ok((query, self.clients.find_offset(id, terms::epoch(asked.leader_epoch), query)))
             };
             let finding = find();

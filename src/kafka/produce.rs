@@ -16,6 +16,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::connection::{Connection, Hangup, Response};
 use super::requests::{Header, InitProducerId, Produce, ProducePartition, Topic};
 use super::terms::{self, Endpoint};
+use crate::controller::MAX_NAME_LEN;
 use crate::replica::Asked;
 
 pub(super) const NO_TRANSACTIONS: &str = "Abreast does not support transactions; unset transactional.id";
@@ -38,6 +39,7 @@ impl RefusedFirsts {
     fn blocks(&self, topic: &StrBytes, index: i32, stamp: ProducerStamp) -> bool {
         stamp.first_sequence > 0
             && !self.0.is_empty()
+            && topic.len() <= MAX_NAME_LEN
             && self.0.get(&(topic.clone(), index)).is_some_and(|(first, at)| {
                 (first.id, first.epoch) == (stamp.id, stamp.epoch) && at.elapsed() < BLOCKED_FOR
             })
@@ -114,6 +116,7 @@ impl Connection {
                     Err(refusal) => Err(refusal),
                 };
                 let first = parsed.and_then(|parsed| parsed.producer).filter(|stamp| stamp.first_sequence == 0);
+                let first = first.filter(|_| name.len() <= MAX_NAME_LEN);
                 has_first_batch |= first.is_some();
                 begun.push(Begun { index, first, write });
                 tokio::task::coop::consume_budget().await;

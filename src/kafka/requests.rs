@@ -12,10 +12,13 @@ pub(super) const PRODUCE: i16 = 0;
 pub(super) const API_VERSIONS: i16 = 18;
 const NEVER: i16 = i16::MAX;
 
+#[derive(Default)]
 pub(super) struct Header {
     pub version: i16,
     pub correlation: i32,
     pub client_id: Text,
+    /// In all the arrays of the request.
+    pub items: usize,
 }
 
 macro_rules! served {
@@ -38,7 +41,8 @@ macro_rules! served {
             let client_id = reader.read::<Option<Text>>()?.unwrap_or_default();
             (reader.version, reader.flexible) = (version, version >= flexible);
             reader.skip_tags()?;
-            Ok((Header { version, correlation, client_id }, body(&mut reader)?))
+            let request = body(&mut reader)?;
+            Ok((Header { version, correlation, client_id, items: reader.items_read() }, request))
         }
     };
 }

@@ -192,7 +192,8 @@ impl<W> Leading<W> {
 
     /// Answers the deletions that every replica that could be elected has carried out.
     pub fn confirm_deletions(&mut self, local: &mut Local<W>) {
-        if self.waiters.for_deletion.is_empty() {
+        // Below the minimum, replicas outside the ISR can be elected too.
+        if self.waiters.for_deletion.is_empty() || !local.state().has_min_isr() {
             return;
         }
         let waited_for = self.followers.iter().filter(|follower| self.is_waited_for(local, follower));

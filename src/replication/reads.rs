@@ -33,7 +33,8 @@ impl<W> Replica<W> {
     /// The offsets that a consumer at `offset` may be shown now. The range is empty if it has to wait.
     ///
     /// An in-sync follower serves up to its own high watermark. It leaves it to the leader to say that an offset is
-    /// wrong, since its own log may be behind at either end.
+    /// wrong, since its own log may be behind at either end. Without the controller it would never learn of its
+    /// eviction, and its consumers would wait for ever.
     pub fn readable(
         &self,
         believed: Option<LeaderEpoch>,
@@ -43,9 +44,10 @@ impl<W> Replica<W> {
         self.check_epoch(believed)?;
         let local = &self.local;
         let committed = offset..local.high_watermark.max(offset);
+        let is_known_in_sync = local.state().isr.contains(&local.me) && !local.surroundings.is_controller_lost();
         match &self.role {
             Role::Leader(_) => self.check_position(offset, last_epoch).map(|()| committed),
-            Role::Follower(following) if following.is_reconciled() && local.state().isr.contains(&local.me) => {
+            Role::Follower(following) if following.is_reconciled() && is_known_in_sync => {
                 let is_placed = committed.is_empty() || self.check_position(offset, last_epoch).is_ok();
                 if is_placed { Ok(committed) } else { Err(self.not_leader()) }
             }

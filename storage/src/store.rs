@@ -63,6 +63,7 @@ pub struct Store {
     pub(crate) reads: Semaphore,
     pub(crate) syncs: Semaphore,
     pub(crate) background_syncs: Semaphore,
+    pub(crate) expansions: Semaphore,
 }
 
 impl Store {
@@ -84,6 +85,7 @@ impl Store {
             reads: Semaphore::new(16),
             syncs: Semaphore::new(48),
             background_syncs: Semaphore::new(8),
+            expansions: Semaphore::new(1),
         })
     }
 

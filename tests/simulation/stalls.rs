@@ -292,3 +292,13 @@ fn where_every_link_is_slow_the_slowest_follower_is_allowed_more_than_two_second
     }
     assert_eq!(world.count(Reason::Stalled), 0);
 }
+
+#[test]
+fn a_follower_that_is_cut_off_sends_its_consumers_back_to_the_leader() {
+    let mut world = with(3, &[]);
+    let serves = |world: &World| world.replica(C).readable(None, abreast_record::Offset(0), None).is_ok();
+    assert!(serves(&world));
+    world.isolate(C);
+    world.run(1000);
+    assert!(!serves(&world));
+}

@@ -1,16 +1,17 @@
 //! Finding records by their timestamps.
 
-use abreast_record::{LeaderEpoch, Offset, Records};
+use abreast_record::{Compression, LeaderEpoch, Offset, Records};
 
 use super::index::{Point, Search};
 use super::reader::{conclude, next_verified};
 use super::scanner::Scanner;
-use super::{Log, ReadError};
+use super::{Batch, Log, ReadError};
 
 const TIME_SCAN_BYTES: usize = 256 << 10;
 
 /// A record's offset, timestamp and leader epoch.
 type Found = Option<(Offset, i64, LeaderEpoch)>;
+type Times<'a> = &'a mut dyn Iterator<Item = (Offset, i64)>;
 
 impl Log {
     /// The first record below `limit` whose timestamp is at least `timestamp`.
@@ -49,14 +50,29 @@ impl Log {
                 if batch.header.base_offset >= start && batch.header.end_offset() <= limit {
                     greatest = greatest.max(batch.header.max_timestamp);
                 } else {
-                    let records = Records::open(&batch.bytes).into_iter().flatten().flatten();
-                    let wanted = records.filter(|record| (start..limit).contains(&record.offset));
-                    greatest = wanted.map(|record| record.timestamp).fold(greatest, i64::max);
+                    let latest = move |records: Times| {
+                        records.filter(|(offset, _)| (start..limit).contains(offset)).map(|(_, time)| time).max()
+                    };
+                    greatest = greatest.max(self.look_inside(batch, latest).await.unwrap_or(-1));
                 }
             }
         }
         conclude(log, cuts, start, Ok(()))?;
         if greatest < 0 { Ok(None) } else { self.first_since(greatest, limit).await }
+    }
+
+    /// A batch that may take long to walk goes to another thread, one at a time.
+    async fn look_inside<T: Send + 'static>(&self, batch: Batch, look: impl FnOnce(Times) -> T + Send + 'static) -> T {
+        let is_quick = batch.header.compression == Compression::None && batch.bytes.len() <= TIME_SCAN_BYTES;
+        let walk = move || {
+            let records = Records::open(&batch.bytes).into_iter().flatten().flatten();
+            look(&mut records.map(|record| (record.offset, record.timestamp)))
+        };
+        if is_quick {
+            return walk();
+        }
+        let _turn = self.0.store.expansions.acquire().await;
+        tokio::task::spawn_blocking(walk).await.expect("reading records never panics")
     }
 
     async fn first_since(&self, timestamp: i64, limit: Offset) -> Result<Found, ReadError> {
@@ -77,13 +93,12 @@ impl Log {
                 if batch.header.max_timestamp < timestamp {
                     continue;
                 }
-                let mut records = Records::open(&batch.bytes).into_iter().flatten().flatten();
-                if let Some(record) = records.find(|record| record.offset >= from && record.timestamp >= timestamp) {
-                    return Ok((record.offset < limit).then_some((
-                        record.offset,
-                        record.timestamp,
-                        batch.header.leader_epoch,
-                    )));
+                let epoch = batch.header.leader_epoch;
+                let first = move |mut records: Times| {
+                    (&mut records).find(|&(offset, time)| offset >= from && time >= timestamp)
+                };
+                if let Some((offset, time)) = self.look_inside(batch, first).await {
+                    return Ok((offset < limit).then_some((offset, time, epoch)));
                 }
             }
             from = end;

@@ -133,3 +133,41 @@ async fn connections_past_the_limit_are_refused_and_idle_ones_are_closed() {
     let cluster = nodes(1).set(("connections.max.idle.ms", "100")).start().await;
     Wire::to(&cluster, 1).until_closed();
 }
+
+#[tokio::test]
+async fn requests_that_are_short_to_send_and_long_to_answer_stay_within_the_cap() {
+    let cluster = nodes(1).start().await;
+    cluster.topic("t", [1], &[]).await;
+    let long_name = TopicName("n".repeat(32_000).into());
+    let partitions = elect_leaders_request::TopicPartitions::default().with_topic(long_name.clone());
+    let elect =
+        ElectLeadersRequest::default().with_topic_partitions(Some(vec![partitions.with_partitions(vec![0; 100_000])]));
+    let asked = vec![list_offsets_request::ListOffsetsPartition::default(); 100_000];
+    let topic = list_offsets_request::ListOffsetsTopic::default().with_name(long_name).with_partitions(asked);
+    let mut nothing = produce("t", 0, Bytes::new());
+    nothing.topic_data[0].partition_data = vec![PartitionProduceData::default(); 100_000];
+    let requests =
+        [frame(2, &elect), frame(7, &ListOffsetsRequest::default().with_topics(vec![topic])), frame(11, &nothing)];
+    std::thread::scope(|scope| {
+        for request in requests.iter().cycle().take(9) {
+            let mut wire = Wire::to(&cluster, 1);
+            // Each is answered or hung up on, which ends the read.
+            scope.spawn(move || drop(wire.0.write_all(request).and_then(|()| wire.0.read(&mut [0]))));
+        }
+    });
+    assert_serves_within_the_cap(&cluster);
+}
+
+#[tokio::test]
+async fn a_producer_that_never_reads_keeps_nobody_out() {
+    let cluster = nodes(1).set(("kafka.memory.bytes", "4000000")).start().await;
+    cluster.topic("t", [1], &[]).await;
+    let mut wire = Wire::to(&cluster, 1);
+    // Refused, with an answer of some kilobytes, so that the socket soon fills.
+    let mut request = produce("missing", 0, batch(&[0; 300_000], None));
+    request.topic_data[0].partition_data.extend(vec![PartitionProduceData::default(); 200]);
+    let request = frame(11, &request);
+    let ended = (0..100_000).find_map(|_| wire.0.write_all(&request).err()).unwrap();
+    assert!([std::io::ErrorKind::ConnectionReset, std::io::ErrorKind::BrokenPipe].contains(&ended.kind()), "{ended}");
+    assert_serves_within_the_cap(&cluster);
+}

@@ -86,6 +86,9 @@ async fn deleting_records_waits_for_the_followers_so_that_no_election_brings_the
     assert_eq!(delete(60_000), (0, 7));
     cluster.kill([1]);
     assert_eq!(cluster.read("t").await, numbers(7..10));
+    let beyond = cluster.admin.delete_records("t", 0, Some(Offset(11))).await.unwrap_err();
+    assert_eq!(beyond.code(), Some(ErrorCode::OffsetOutOfRange));
+    assert_eq!(cluster.admin.delete_records("t", 0, None).await, Ok(Offset(10)));
 }
 
 #[tokio::test]

@@ -5,6 +5,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use abreast_client::{Consumer, ConsumerBuilder, Delivery, Producer, Record};
@@ -19,6 +20,7 @@ use super::meter::Meter;
 
 /// Larger than any codec's window, so that values do not repeat within one.
 const RANDOM_POOL: usize = 4 << 20;
+const KEY_LEN: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(super) enum Timing {
@@ -26,62 +28,94 @@ pub(super) enum Timing {
     Period { warmup: Duration, measured: Duration },
 }
 
+/// What all the producers send between them. Of `n` producers, each sends every `n`th record.
 pub(super) struct Load {
-    pub producer: Producer,
     pub topic: String,
     pub record_size: usize,
+    pub keyed: bool,
+    pub producers: u64,
     pub rate: Option<u64>,
     pub timing: Timing,
+    pub pool: &'static [u8],
+}
+
+/// Never freed, so that slices of it need no reference count, for which threads would contend.
+pub(super) fn random_pool(record_size: usize) -> &'static [u8] {
+    let mut pool = vec![0; RANDOM_POOL + record_size];
+    fastrand::fill(&mut pool);
+    pool.leak()
 }
 
 impl Load {
-    fn meter(&self, start: Instant) -> Meter {
-        Meter::starting(start + if let Timing::Period { warmup, .. } = self.timing { warmup } else { Duration::ZERO })
+    pub fn measured_from(&self, start: Instant) -> Instant {
+        start + if let Timing::Period { warmup, .. } = self.timing { warmup } else { Duration::ZERO }
     }
 
-    /// Sends on schedule, and returns how many it sent. `value` makes a record's value from random bytes and its due time.
+    fn random(&self, number: u64, len: usize) -> Bytes {
+        Bytes::from_static(&self.pool[number as usize * len % RANDOM_POOL..][..len])
+    }
+
+    /// Sends the share of producer `index` on schedule, and returns how many that was. `value` makes a record's value
+    /// from random bytes and its due time.
     async fn send_all(
         &self,
+        (index, producer): (u64, &Producer),
         start: Instant,
-        pool: Bytes,
         value: impl Fn(Bytes, Instant) -> Bytes,
         mut sent: impl FnMut(Instant, Delivery),
     ) -> anyhow::Result<u64> {
         let mut count = 0;
         loop {
-            let due =
-                self.rate.map_or_else(Instant::now, |rate| start + Duration::from_secs_f64(count as f64 / rate as f64));
+            let number = index + count * self.producers;
+            let due = self
+                .rate
+                .map_or_else(Instant::now, |rate| start + Duration::from_secs_f64(number as f64 / rate as f64));
             let finished = match self.timing {
-                Timing::Records(records) => count >= records,
+                Timing::Records(records) => number >= records,
                 Timing::Period { warmup, measured } => due >= start + warmup + measured,
             };
             if finished {
-                self.producer.flush().await?;
+                producer.flush().await?;
                 return Ok(count);
             }
             if self.rate.is_some() && due > Instant::now() {
                 tokio::time::sleep_until(due.into()).await;
             }
-            let at = (count as usize * self.record_size) % RANDOM_POOL;
-            sent(
-                due,
-                self.producer.send(&self.topic, Record::new(value(pool.slice(at..at + self.record_size), due))).await?,
-            );
+            let record = Record::new(value(self.random(number, self.record_size), due));
+            let record = if self.keyed { record.key(self.random(number, KEY_LEN)) } else { record };
+            sent(due, producer.send(&self.topic, record).await?);
             count += 1;
         }
     }
 
-    fn random_pool(&self) -> Bytes {
-        let mut pool = vec![0; RANDOM_POOL + self.record_size];
-        fastrand::fill(&mut pool);
-        pool.into()
+    /// Runs these producers, each with its index, on this thread.
+    pub async fn produce(
+        self: Arc<Load>,
+        producers: Vec<(u64, Producer)>,
+        start: Instant,
+        meter: Meter,
+    ) -> anyhow::Result<Meter> {
+        let (meter, mut tasks) = (Rc::new(RefCell::new(meter)), JoinSet::new());
+        for (index, producer) in producers {
+            let (load, meter) = (self.clone(), meter.clone());
+            tasks.spawn_local(async move { load.produce_share((index, &producer), start, meter).await });
+        }
+        while let Some(outcome) = tasks.join_next().await {
+            outcome??;
+        }
+        let meter = Rc::into_inner(meter).context("the meter is still in use")?.into_inner();
+        meter.finish();
+        Ok(meter)
     }
 
-    pub async fn produce(&self) -> anyhow::Result<Meter> {
-        let (pool, size, start) = (self.random_pool(), self.record_size, Instant::now());
-        let meter = Rc::new(RefCell::new(self.meter(start)));
+    async fn produce_share(
+        &self,
+        producer: (u64, &Producer),
+        start: Instant,
+        meter: Rc<RefCell<Meter>>,
+    ) -> anyhow::Result<()> {
         // Acks come in order within a partition, so each has its own task, and a slow one does not skew the others.
-        let (mut queues, mut waiters) = (FxHashMap::default(), JoinSet::new());
+        let (mut queues, mut waiters, size) = (FxHashMap::default(), JoinSet::new(), self.record_size);
         let enqueue = |due, delivery: Delivery| {
             let queue = queues.entry(delivery.partition()).or_insert_with(|| {
                 let ((queue, mut deliveries), meter) =
@@ -98,23 +132,28 @@ impl Load {
             });
             let _ = queue.send((due, delivery));
         };
-        self.send_all(start, pool, |random, _| random, enqueue).await?;
+        let sent = self.send_all(producer, start, |random, _| random, enqueue).await?;
         drop(queues);
         waiters.join_all().await;
-        let meter = Rc::into_inner(meter).context("the meter is still in use")?.into_inner();
-        meter.finish();
-        Ok(meter)
+        meter.borrow_mut().sent += sent;
+        Ok(())
     }
 
     /// Each value begins with its due time. Fails unless every record arrives.
-    pub async fn end_to_end(&self, mut consumer: Consumer, patience: Duration) -> anyhow::Result<Meter> {
-        let (pool, start) = (self.random_pool(), Instant::now());
-        let (mut meter, received, total) = (self.meter(start), Cell::new(0), Cell::new(u64::MAX));
+    pub async fn end_to_end(
+        &self,
+        producer: Producer,
+        mut consumer: Consumer,
+        patience: Duration,
+    ) -> anyhow::Result<Meter> {
+        let start = Instant::now();
+        let (mut meter, received, total) =
+            (Meter::starting(self.measured_from(start)), Cell::new(0), Cell::new(u64::MAX));
         let stamped = |random: Bytes, due: Instant| {
             Bytes::from([&((due - start).as_nanos() as u64).to_be_bytes(), &random[8..]].concat())
         };
         let send = async {
-            total.set(self.send_all(start, pool, stamped, |_, _| ()).await?);
+            total.set(self.send_all((0, &producer), start, stamped, |_, _| ()).await?);
             if received.get() < total.get() {
                 tokio::time::sleep(patience).await;
                 anyhow::bail!("only {} of {} records reached the consumer", received.get(), total.get());
@@ -133,6 +172,7 @@ impl Load {
             Ok(())
         };
         tokio::select! { outcome = send => outcome, outcome = receive => outcome }?;
+        meter.sent = total.get();
         meter.finish();
         Ok(meter)
     }

@@ -11,6 +11,8 @@ pub(super) struct Meter {
     /// What is done before this is warm-up.
     from: Instant,
     last: Instant,
+    /// Warm-up included.
+    pub sent: u64,
     records: u64,
     bytes: u64,
     /// In microseconds.
@@ -21,10 +23,25 @@ pub(super) struct Meter {
 
 impl Meter {
     pub fn starting(from: Instant) -> Meter {
-        let latency = Histogram::new_with_max(3_600_000_000, 3).expect("the bounds are valid");
         let progress = ProgressBar::new_spinner().with_message("warming up").with_finish(ProgressFinish::AndClear);
         progress.tick();
-        Meter { from, last: from, records: 0, bytes: 0, latency, progress, next_redraw: from + REDRAW }
+        Meter { progress, ..Meter::silent(from) }
+    }
+
+    pub fn silent(from: Instant) -> Meter {
+        let latency = Histogram::new_with_max(3_600_000_000, 3).expect("the bounds are valid");
+        let progress = ProgressBar::hidden();
+        Meter { from, last: from, sent: 0, records: 0, bytes: 0, latency, progress, next_redraw: from + REDRAW }
+    }
+
+    /// Joins two that started together.
+    pub fn plus(mut self, other: Meter) -> Meter {
+        self.last = self.last.max(other.last);
+        self.sent += other.sent;
+        self.records += other.records;
+        self.bytes += other.bytes;
+        self.latency += other.latency;
+        self
     }
 
     /// Counts a record that is done now, and was due at `due`.

@@ -1,11 +1,13 @@
 //! `abreast bench`
 
+mod crowd;
 mod load;
 mod meter;
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use abreast_client::{Client, NewTopic, Position};
+use abreast_client::{Client, NewTopic, Position, Producer};
 use anyhow::ensure;
 use clap::{Args, Subcommand, value_parser};
 use serde_json::json;
@@ -34,6 +36,21 @@ pub(super) struct Bench {
     /// Bytes in each record's value, which are random
     #[arg(long, global = true, value_name = "BYTES", default_value_t = 1024, value_parser = value_parser!(u32).range(8..=16 << 20))]
     record_size: u32,
+    /// Give each record a random key of 8 bytes
+    #[arg(long, global = true)]
+    keyed: bool,
+    /// How many producers share the load, each with its own connections. Not for e2e
+    #[arg(long, global = true, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=10_000))]
+    producers: u64,
+    /// When a batch is full [default: 262144]
+    #[arg(long, global = true, value_name = "BYTES")]
+    batch_bytes: Option<usize>,
+    /// How long a batch that is not full waits for more records [default: 1]
+    #[arg(long, global = true, value_name = "N")]
+    linger_ms: Option<u64>,
+    /// How much each producer may have undelivered [default: 33554432]
+    #[arg(long, global = true, value_name = "BYTES")]
+    memory_bytes: Option<usize>,
     /// When a record counts as sent
     #[arg(long, global = true, default_value = "all", allow_hyphen_values = true)]
     acks: AcksOption,
@@ -68,10 +85,12 @@ enum Mode {
 
 impl Bench {
     pub async fn run(self) -> anyhow::Result<()> {
-        self.connection.with_client(async |client| self.on_topic(client).await).await
+        ensure!(self.producers == 1 || !matches!(self.mode, Mode::E2e), "e2e has one producer; drop --producers");
+        let bench = Arc::new(self);
+        bench.connection.with_client(async |client| bench.on_topic(client).await).await
     }
 
-    async fn on_topic(&self, client: &Client) -> anyhow::Result<()> {
+    async fn on_topic(self: &Arc<Self>, client: &Client) -> anyhow::Result<()> {
         let (admin, interrupted) = (client.admin(), interruption()?);
         let name = self.topic.clone().unwrap_or_else(|| format!("bench-{:08x}", fastrand::u32(..)));
         if self.topic.is_none() {
@@ -93,11 +112,34 @@ impl Bench {
         outcome
     }
 
-    async fn measure(&self, client: &Client, topic: &str) -> anyhow::Result<()> {
-        let description = client.admin().describe_topic(topic).await?;
-        let producer = client.producer().acks(self.acks.into()).compression(self.compression.into());
-        let producer = producer.delivery_timeout(self.connection.timeout()).build();
+    /// One that is ready to send to `topic`.
+    async fn producer(&self, client: &Client, topic: &str) -> anyhow::Result<Producer> {
+        let mut builder = client.producer().acks(self.acks.into()).compression(self.compression.into());
+        if let Some(bytes) = self.batch_bytes {
+            builder = builder.batch_bytes(bytes);
+        }
+        if let Some(millis) = self.linger_ms {
+            builder = builder.linger(Duration::from_millis(millis));
+        }
+        if let Some(bytes) = self.memory_bytes {
+            builder = builder.memory_bytes(bytes);
+        }
+        let producer = builder.delivery_timeout(self.connection.timeout()).build();
         producer.partition_count(topic).await?;
+        Ok(producer)
+    }
+
+    async fn produce(self: &Arc<Self>, client: &Client, load: Arc<Load>) -> anyhow::Result<Meter> {
+        if self.producers > 1 {
+            return crowd::produce(self, &load).await;
+        }
+        let (producer, start) = (self.producer(client, &load.topic).await?, Instant::now());
+        let meter = Meter::starting(load.measured_from(start));
+        load.produce(vec![(0, producer)], start, meter).await
+    }
+
+    async fn measure(self: &Arc<Self>, client: &Client, topic: &str) -> anyhow::Result<()> {
+        let description = client.admin().describe_topic(topic).await?;
         let nodes = client.admin().describe_cluster().await?.nodes;
         let io_uring = nodes.iter().all(|node| node.disk_engine.as_deref() != Some("blocking"));
         if !io_uring {
@@ -112,16 +154,18 @@ impl Bench {
                 measured: Duration::from_secs(self.duration.into()),
             },
         };
-        let load =
-            Load { producer, topic: topic.to_owned(), record_size: self.record_size as usize, rate: self.rate, timing };
+        let Bench { keyed, producers, rate, .. } = **self;
+        let (record_size, pool) = (self.record_size as usize, load::random_pool(self.record_size as usize));
+        let load = Arc::new(Load { topic: topic.to_owned(), record_size, keyed, producers, rate, timing, pool });
         let (mode, meter) = match self.mode {
-            Mode::Produce => ("produce", load.produce().await?),
+            Mode::Produce => ("produce", self.produce(client, load).await?),
             Mode::E2e => {
-                ("e2e", load.end_to_end(client.consumer(topic).build().await?, self.connection.timeout()).await?)
+                let (producer, consumer) = (self.producer(client, topic).await?, client.consumer(topic).build().await?);
+                ("e2e", load.end_to_end(producer, consumer, self.connection.timeout()).await?)
             }
             Mode::Consume => {
                 if self.topic.is_none() {
-                    load.produce().await?;
+                    self.produce(client, load).await?;
                 }
                 (
                     "consume",
@@ -151,7 +195,7 @@ impl Bench {
             });
             return Ok(output::line(json!({
                 "mode": mode, "partitions": partitions, "replication_factor": factor, "acks": acks, "rate": self.rate,
-                "io_uring": io_uring,
+                "io_uring": io_uring, "producers": self.producers, "sent": meter.sent,
                 "record_size": meter.bytes() / meter.records(), "records": meter.records(), "bytes": meter.bytes(), "seconds": seconds,
                 "mb_per_second": megabytes, "records_per_second": records, "latency_ms": latency,
             }))?);

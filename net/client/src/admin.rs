@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use abreast_net::api::{self, AdminChange, Metadata};
 use abreast_net::rpc::Request;
-use abreast_record::{NodeId, PartitionId};
+use abreast_record::{NodeId, Offset, PartitionId};
 use futures_util::future::join_all;
 use rustc_hash::FxHashMap;
 
-use crate::cluster::{Cluster, Fanout, millis};
+use crate::cluster::{Cluster, Fanout, deadline_in, millis};
 use crate::description::event_page;
+use crate::error::from_net;
 use crate::streams::Target;
 use crate::topic::{no_such_topic, shard_target};
-use crate::{ClusterDescription, Error, EventPage, NodeDescription, PartitionDescription, TopicDescription};
+use crate::{ClusterDescription, Error, ErrorKind, EventPage, NodeDescription, PartitionDescription, TopicDescription};
 
 /// How long a description waits for each node's own part of it.
 const NODE_WAIT: Duration = Duration::from_secs(1);
@@ -153,6 +154,19 @@ impl Admin {
     /// Deletes a topic and its records.
     pub async fn delete_topic(&self, name: &str) -> Result<(), Error> {
         self.change(AdminChange::DeleteTopic { name: name.into(), id: None }).await
+    }
+
+    /// Deletes a partition's records below an offset, or all that are committed, from every in-sync replica. Returns
+    /// where the log then starts.
+    pub async fn delete_records(&self, topic: &str, partition: u32, before: Option<Offset>) -> Result<Offset, Error> {
+        let (view, patience) = (self.cluster.watch(topic).await?, self.cluster.request_timeout);
+        let leader = view.borrow().leader(partition)?;
+        let request =
+            api::DeleteRecords { partition: leader.partition, before, timeout: millis(patience.mul_f32(0.9)) };
+        let asking = async { self.cluster.streams.get(&leader.target).await?.call(&request).await.map_err(from_net) };
+        let silent = |_| Err(Error::new(ErrorKind::TimedOut, "the leader did not answer"));
+        let outcome = tokio::time::timeout_at(deadline_in(patience), asking).await.unwrap_or_else(silent);
+        outcome.map(|deleted| deleted.log_start).map_err(|error| error.clone().landed_if(!error.is_definite()))
     }
 
     /// Changes cluster settings, and the defaults of topic settings. `None` removes a value.

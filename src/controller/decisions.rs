@@ -13,14 +13,14 @@ use super::election::{self, Reports};
 use super::events::{Kind, grouped};
 use super::isr::{self, Penalties};
 use super::metadata::Change;
+use super::stopping::Stopping;
 use super::{Draft, NodeInfo, NodeStatus, Reason, admin};
 use crate::replication::{ReplicaRequest, Unfit};
 
 const MAX_NODES: usize = 1000;
 /// When most nodes are silent at once the fault is likelier the controller's, and sessions last this many times longer.
 const SELF_DOUBT: u32 = 4;
-/// How long a stopping node is kept in service while the followers that it leaves needed come off the bench.
-const RECALL_WAIT: Duration = Duration::from_secs(1);
+
 /// A node that has just returned may be about to fail again. Leadership goes back to it only after this long, or
 /// after one rebalancing interval if that is shorter.
 const SETTLING: Duration = Duration::from_secs(30);
@@ -43,9 +43,9 @@ pub struct Registration {
 /// What the active controller knows beyond the metadata. A new one starts without it, and learns it again.
 pub struct Controller {
     last_heard: BTreeMap<NodeId, Instant>,
-    /// When each node last became active, and when it first asked to stop.
+    /// When each node last became active.
     returned: BTreeMap<NodeId, Instant>,
-    stopping: BTreeMap<NodeId, Instant>,
+    stopping: Stopping,
     pub(super) reports: Reports,
     penalties: Penalties,
     last_tick: Instant,
@@ -80,7 +80,7 @@ impl Controller {
         Controller {
             last_heard,
             returned: BTreeMap::new(),
-            stopping: BTreeMap::new(),
+            stopping: Stopping::default(),
             reports: Reports::default(),
             penalties: Penalties::default(),
             last_tick: now,
@@ -159,13 +159,11 @@ impl Controller {
         self.last_heard.insert(id, now);
         if status != NodeStatus::Active {
             self.returned.insert(id, now);
-            self.stopping.remove(&id);
+            self.stopping.forget(id);
         }
         match status {
             NodeStatus::Leaving => {}
-            NodeStatus::Active
-                if leaving && now < *self.stopping.entry(id).or_insert(now) + RECALL_WAIT && isr::recall(draft, id) => {
-            }
+            NodeStatus::Active if leaving && self.stopping.prepare(draft, now, id) => {}
             _ if leaving => {
                 set_status(draft, id, NodeStatus::Leaving, Reason::Shutdown, format!("node {id} is stopping"))
             }

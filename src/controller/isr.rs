@@ -99,20 +99,6 @@ fn evict_early(draft: &mut Draft, leader: NodeId, follower: NodeId, penalty: Dur
     }
 }
 
-/// Ends the penalties of followers that would make up the floor once `leaving` has gone. Returns whether there are any
-/// such followers.
-pub(super) fn recall(draft: &mut Draft, leaving: NodeId) -> bool {
-    let short = draft.partitions(|state| {
-        let has_stand_in = state.benched.iter().any(|&(node, _)| draft.image().is_active(node));
-        has_stand_in && state.isr.contains(&leaving) && state.isr.len() <= state.eviction_floor()
-    });
-    for &id in &short {
-        let cause = |_| Cause::new(Reason::Shutdown, format!("node {leaving} is stopping"));
-        draft.edit(id, cause, |state| state.benched.iter_mut().for_each(|(_, penalty)| *penalty = 0));
-    }
-    !short.is_empty()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -16,6 +16,7 @@ mod placement;
 pub mod protocol;
 pub mod quorum;
 mod service;
+mod stopping;
 
 pub use admin::{MAX_CLUSTER_PARTITIONS, MAX_NAME_LEN, MAX_TOPIC_PARTITIONS, administer, check_name};
 pub use decisions::{Controller, Registration};

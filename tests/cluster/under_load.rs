@@ -63,3 +63,15 @@ fn chaos_will_not_touch_a_directory_that_exists() {
     command.arg(directory.path());
     assert_fails(run(command, b""), &["wipes disks"]);
 }
+
+#[tokio::test]
+async fn a_node_that_leads_many_partitions_hands_them_over_a_few_at_a_time() {
+    let mut cluster = nodes(2).dedicated(1).set(NO_FENCING).start().await;
+    cluster.admin.create_topic(NewTopic::new("t").assignment(vec![ids([1, 2]); 120])).await.unwrap();
+    cluster.stop([1]).await;
+    let events = cluster.admin.events(Some("t"), 0, std::time::Duration::ZERO).await.unwrap().events;
+    let moved_first = events.iter().take_while(|event| event.kind == "leader").count();
+    assert!((50..=100).contains(&moved_first), "{moved_first}");
+    let partitions = cluster.admin.describe_topic("t").await.unwrap().partitions;
+    assert!(partitions.iter().all(|partition| partition.leader == Some(NodeId(2)) && partition.isr == ids([2])));
+}

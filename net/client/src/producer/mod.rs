@@ -76,7 +76,8 @@ impl ProducerBuilder {
         self
     }
 
-    /// How long a batch that is not full waits for more records. The default is 1 ms.
+    /// How long a batch that is not full waits for more records. The default is 1 ms. It also waits while two batches
+    /// of its partition are unanswered.
     pub fn linger(mut self, linger: Duration) -> Self {
         self.settings.linger = linger.min(LONGEST_WAIT);
         self

@@ -93,12 +93,16 @@ impl Queue {
         Delivery { batch: batch.outcome.clone(), partition, position }
     }
 
-    pub fn next(&self, linger: Duration) -> Next {
+    /// With no `linger`, a batch that has room is left to fill.
+    pub fn next(&self, linger: Option<Duration>) -> Next {
         let mut state = lock(&self.state);
         let Some(first) = state.batches.front() else { return if state.closed { Next::Closed } else { Next::Nothing } };
-        let due = first.opened + linger;
-        if !first.urgent && state.batches.len() == 1 && !state.closed && Instant::now() < due {
-            return Next::NotBefore(due);
+        if !first.urgent && state.batches.len() == 1 && !state.closed {
+            match linger.map(|linger| first.opened + linger) {
+                None => return Next::Nothing,
+                Some(due) if Instant::now() < due => return Next::NotBefore(due),
+                Some(_) => {}
+            }
         }
         state.last_size = first.records.size();
         state.batches.pop_front().map_or(Next::Nothing, Next::Batch)

@@ -26,6 +26,9 @@ use crate::topic::{Leader, TopicWatch, leader_change};
 use crate::{Error, ErrorCode, ErrorKind};
 
 const MAX_IN_FLIGHT: usize = 5;
+/// With this many batches unanswered the leader is busy, and one that is not full waits for an answer. A batch costs a
+/// node much the same whatever it holds.
+const MAX_UNFILLED: usize = 2;
 
 struct Flight {
     bytes: Bytes,
@@ -120,10 +123,11 @@ impl Sender {
     fn gather(&mut self) -> Next {
         while self.flights.len() < MAX_IN_FLIGHT {
             let settings = &self.shared.settings;
-            let Gathered { records, opened, memory, done, .. } = match self.queue.next(settings.linger) {
-                Next::Batch(batch) => batch,
-                other => return other,
-            };
+            let Gathered { records, opened, memory, done, .. } =
+                match self.queue.next((self.flights.len() < MAX_UNFILLED).then_some(settings.linger)) {
+                    Next::Batch(batch) => batch,
+                    other => return other,
+                };
             let stamp = self.stamp.filter(|_| self.flights.iter().all(|flight| flight.numbered));
             if let (Some(next), Some(_)) = (&mut self.stamp, stamp) {
                 next.first_sequence = ProducerStamp::advance(next.first_sequence, records.count());

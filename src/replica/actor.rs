@@ -216,7 +216,7 @@ impl Handler<Input> for ReplicaActor {
             }
             Input::Look(place, reply) => {
                 self.log.cache_tail(true);
-                return reply(self.consumers.look(&self.rules, place));
+                return reply(self.consumers.look(&self.rules, place, now));
             }
             Input::Fetch(fetch) => {
                 self.log.cache_tail(true);
@@ -312,8 +312,12 @@ impl ReplicaActor {
         self.effects = effects;
         self.rooms.clear();
         if std::mem::replace(&mut self.noted, self.rules.high_watermark()) != self.noted {
+            let now = Instant::now();
             self.log.note_high_watermark(self.noted);
-            self.consumers.review(&self.rules, &self.log, context.address(), Instant::now());
+            self.consumers.review(&self.rules, &self.log, context.address(), now);
+            if !self.consumers.are_expected(now) {
+                self.log.uncache_before(self.noted);
+            }
         }
         self.arm_timer(context);
     }

@@ -1,6 +1,6 @@
 //! Serving consumers. A fetch with nothing to read is parked here, and woken when the high watermark moves.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use abreast_net::api::{Checksum, FoundOffset, GetChecksum, OffsetQuery};
 use abreast_net::{ErrorCode, Refusal};
@@ -17,6 +17,8 @@ use crate::replication::Replica;
 const MAX_PARKED: usize = 65_536;
 
 const CHECKSUM_STEP: usize = 1 << 20;
+/// How long a consumer is expected back after its last fetch.
+const EXPECTED_FOR: Duration = Duration::from_secs(10);
 
 /// Where a consumer stands.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,6 +64,7 @@ pub(super) struct Consumers {
     parked: Vec<Fetch>,
     watching: Vec<oneshot::Sender<()>>,
     earliest: Option<Instant>,
+    last_seen: Option<Instant>,
 }
 
 fn refusal(error: ReadError) -> Refusal {
@@ -78,15 +81,23 @@ impl Consumers {
         self.earliest
     }
 
+    /// Whether committed records are worth keeping in memory.
+    pub fn are_expected(&self, now: Instant) -> bool {
+        self.last_seen.is_some_and(|seen| now < seen + EXPECTED_FOR)
+    }
+
     pub fn review<W>(&mut self, rules: &Replica<W>, log: &Log, actor: Addr<ReplicaActor>, now: Instant) {
         self.earliest = None;
-        self.watching.clear();
+        if self.watching.drain(..).any(|watcher| !watcher.is_closed()) {
+            self.last_seen = Some(now);
+        }
         for fetch in std::mem::take(&mut self.parked) {
             self.admit(fetch, rules, log, actor.clone(), now);
         }
     }
 
-    pub fn look<W>(&mut self, rules: &Replica<W>, place: Place) -> Result<Looked, Refusal> {
+    pub fn look<W>(&mut self, rules: &Replica<W>, place: Place, now: Instant) -> Result<Looked, Refusal> {
+        self.last_seen = Some(now);
         let has_records = !rules.readable(place.believed, place.offset, place.last_epoch)?.is_empty();
         let (watcher, changed) = oneshot::channel();
         if !has_records {
@@ -108,6 +119,7 @@ impl Consumers {
         actor: Addr<ReplicaActor>,
         now: Instant,
     ) {
+        self.last_seen = Some(now);
         let taken = fetch.taken.take();
         let offsets = match rules.readable(fetch.place.believed, fetch.place.offset, fetch.place.last_epoch) {
             Ok(offsets) => offsets,

@@ -257,6 +257,11 @@ impl Log {
         self.0.state.borrow_mut().tail.set_caching(on);
     }
 
+    /// Drops the cached batches that end at or before `end`. Memory that is reused soon is still in the CPU's cache.
+    pub fn uncache_before(&self, end: Offset) {
+        self.0.evict(end);
+    }
+
     /// Queues a batch that follows the last one queued. No cut may be outstanding.
     pub fn append(&self, batch: Batch) {
         self.0.store.count_unwritten(batch.bytes.len() as isize);

@@ -16,6 +16,7 @@ pub mod issue;
 pub mod peer;
 pub mod quic;
 pub mod rpc;
+mod socket;
 pub mod tls;
 
 pub use code::{ErrorCode, Refusal};

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use abreast_record::NodeId;
 use aws_lc_rs::hmac;
-use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt};
+use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, Runtime, TransportConfig, VarInt};
 
 use crate::NetError;
+use crate::socket::Compact;
 use crate::tls::{self, Credentials, Trust};
 
 const LOOPBACK_PACKET: u16 = 65_000;
@@ -66,7 +67,8 @@ fn endpoint(
     server: Option<quinn::ServerConfig>,
 ) -> io::Result<Endpoint> {
     config.max_udp_payload_size(LOOPBACK_PACKET).map_err(io::Error::other)?;
-    Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))
+    let runtime = Arc::new(quinn::TokioRuntime);
+    Endpoint::new_with_abstract_socket(config, server, Arc::new(Compact(runtime.wrap_udp_socket(socket)?)), runtime)
 }
 
 pub struct Listener {

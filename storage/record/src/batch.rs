@@ -62,6 +62,11 @@ pub struct BatchHeader {
     pub record_count: u32,
 }
 
+/// This library folds with vector instructions, and is several times as fast on long input as the CRC instruction.
+fn crc32c(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}
+
 fn field<const N: usize>(header: &[u8; HEADER_LEN], at: Range<usize>) -> [u8; N] {
     std::array::from_fn(|index| header[at.start + index])
 }
@@ -104,7 +109,7 @@ impl BatchHeader {
         let header = BatchHeader::parse(bytes)?;
         let batch = header.whole(bytes)?;
         let stored = batch[CRC].iter().fold(0, |sum, &byte| sum << 8 | u32::from(byte));
-        let computed = crc32c::crc32c(&batch[CRC.end..]);
+        let computed = crc32c(&batch[CRC.end..]);
         if stored == computed { Ok(header) } else { Err(BatchError::Crc { stored, computed }) }
     }
 
@@ -135,7 +140,7 @@ impl BatchHeader {
         batch[PRODUCER_EPOCH].copy_from_slice(&epoch.to_be_bytes());
         batch[BASE_SEQUENCE].copy_from_slice(&sequence.to_be_bytes());
         batch[RECORD_COUNT].copy_from_slice(&self.record_count.to_be_bytes());
-        let crc = crc32c::crc32c(&batch[CRC.end..]);
+        let crc = crc32c(&batch[CRC.end..]);
         batch[CRC].copy_from_slice(&crc.to_be_bytes());
     }
 }

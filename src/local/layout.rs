@@ -5,9 +5,11 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
+use std::net::Ipv4Addr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use abreast_client::{Client, ClientBuilder};
 use abreast_config::{ClusterSettings, NodeConfig, NodeSettings, Overrides};
 use abreast_net::issue::Authority;
 use abreast_record::{ClusterId, NodeId};
@@ -45,13 +47,18 @@ pub struct Layout {
 impl Layout {
     /// Opens the cluster in `directory`, or founds one there.
     pub fn open(directory: &Path, plan: &Plan) -> anyhow::Result<Layout> {
+        Layout::open_at(directory, plan, Ipv4Addr::LOCALHOST)
+    }
+
+    /// Like [`open`](Self::open), but a new cluster listens on `host`. Beyond loopback that takes `allow.anonymous`.
+    pub fn open_at(directory: &Path, plan: &Plan, host: Ipv4Addr) -> anyhow::Result<Layout> {
         let (node, _) = NodeConfig::sort(&plan.settings)?;
         if let Some(name) = RESERVED.iter().find(|&&name| node.contains_key(name)) {
             bail!("{name} cannot be set here, because it differs from node to node");
         }
         let mut layout = Layout { directory: directory.to_owned(), nodes: BTreeMap::new() };
         if !layout.config_file(NodeId(1)).exists() {
-            layout.create(plan)?;
+            layout.create(plan, host)?;
         }
         for id in (1..=MAX_NODES).map(NodeId).take_while(|&id| layout.config_file(id).exists()).collect::<Vec<_>>() {
             layout.nodes.insert(id, NodeConfig::load(&layout.config_file(id))?.node);
@@ -95,7 +102,7 @@ impl Layout {
         Ok(settings)
     }
 
-    fn create(&self, plan: &Plan) -> anyhow::Result<()> {
+    fn create(&self, plan: &Plan, host: Ipv4Addr) -> anyhow::Result<()> {
         let (brokers, dedicated, port) =
             (plan.nodes.unwrap_or(3), plan.dedicated_controllers.unwrap_or(0), plan.port.unwrap_or(9092));
         ensure!([0, 1, 3, 5].contains(&dedicated), "--dedicated-controllers is 1, 3 or 5, not {dedicated}");
@@ -117,8 +124,7 @@ impl Layout {
 
         let voters = if dedicated > 0 { brokers + 1..=total } else { 1..=if brokers >= 3 { 3 } else { 1 } };
         let port_of = |id: u32, first: u32, stride: u32| u32::from(port) + first + (id - 1) * stride;
-        let voter_list: Vec<String> =
-            voters.clone().map(|id| format!("{id}@127.0.0.1:{}", port_of(id, 20, 1))).collect();
+        let voter_list: Vec<String> = voters.clone().map(|id| format!("{id}@{host}:{}", port_of(id, 20, 1))).collect();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let (cluster_id, (common, mut cluster)) = (ClusterId(fastrand::u64(..)), NodeConfig::sort(&plan.settings)?);
         if brokers < ClusterSettings::resolve(&[]).offsets_replication_factor {
@@ -136,7 +142,7 @@ impl Layout {
                 ),
                 ("log.dirs", "data".into()),
                 ("pid.file", "pid".into()),
-                ("listeners", format!("127.0.0.1:{}", port_of(id, 0, 1))),
+                ("listeners", format!("{host}:{}", port_of(id, 0, 1))),
                 ("controller.quorum.voters", voter_list.join(",")),
                 ("num.shards", (cores / brokers as usize).clamp(1, MAX_SHARDS).to_string()),
                 ("shard.port.base", port_of(id, 30, MAX_SHARDS as u32 - 1).to_string()),
@@ -196,6 +202,18 @@ impl Layout {
             .map(|node| node.listener.to_string())
             .collect::<Vec<_>>()
             .join(",")
+    }
+
+    /// The certificate that clients need. On loopback they need none.
+    pub fn ca_file(&self) -> Option<PathBuf> {
+        let remote = self.settings(NodeId(1))?.listener.resolve().is_ok_and(|address| !address.ip().is_loopback());
+        remote.then(|| self.node_directory(NodeId(1)).join("ca.pem"))
+    }
+
+    pub fn client(&self) -> anyhow::Result<ClientBuilder> {
+        let builder = Client::builder(self.bootstrap());
+        let Some(path) = self.ca_file() else { return Ok(builder) };
+        Ok(builder.ca_certificate(std::fs::read(&path).with_context(|| format!("cannot read {path:?}"))?))
     }
 
     pub fn node_directory(&self, id: NodeId) -> PathBuf {

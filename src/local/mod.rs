@@ -126,11 +126,7 @@ impl LocalCluster {
                     .is_ok_and(|text| text.trim().parse().ok() == self.pid(node))
             };
             if client.is_none() && self.running().into_iter().all(owns_ports) {
-                client = Client::builder(self.layout.bootstrap())
-                    .connect_timeout(Duration::from_secs(2))
-                    .connect()
-                    .await
-                    .ok();
+                client = self.layout.client()?.connect_timeout(Duration::from_secs(2)).connect().await.ok();
             }
             if let Some(client) = &client
                 && let Ok(Ok(cluster)) =

@@ -1,0 +1,91 @@
+//! What the benchmark needs of a cluster of either system. Nodes count from 1.
+
+mod kafka;
+mod native;
+
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::path::Path;
+
+use anyhow::Context;
+use clap::ValueEnum;
+pub use kafka::Kafka;
+pub use native::{Native, Shape};
+
+use crate::load::Client;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum System {
+    Abreast,
+    Kafka,
+    KafkaTls,
+}
+
+impl System {
+    pub fn name(self) -> &'static str {
+        match self {
+            System::Abreast => "abreast",
+            System::Kafka => "kafka",
+            System::KafkaTls => "kafka-tls",
+        }
+    }
+
+    pub fn own_client(self) -> Client {
+        if self == System::Abreast { Client::Native } else { Client::Java }
+    }
+}
+
+#[derive(Clone)]
+pub struct Topic {
+    pub name: String,
+    pub partitions: u32,
+    pub factor: u32,
+    /// The nodes of its only partition, the leader first.
+    pub replicas: Option<[u32; 3]>,
+    pub settings: Vec<(&'static str, String)>,
+    /// Whether a fault is planned. If not, every record must wait for all its copies.
+    pub faulty: bool,
+    /// Whether it is left to be removed with its cluster.
+    pub last: bool,
+}
+
+impl Topic {
+    pub fn new(partitions: u32, factor: u32) -> Topic {
+        let settings = vec![("min.insync.replicas", factor.min(2).to_string())];
+        Topic { name: "t".into(), partitions, factor, replicas: None, settings, faulty: false, last: false }
+    }
+
+    pub fn usual() -> Topic {
+        Topic::new(12, 3)
+    }
+
+    pub fn set(mut self, name: &'static str, value: u64) -> Topic {
+        self.settings.push((name, value.to_string()));
+        self
+    }
+}
+
+/// Dropping it kills its nodes and removes its data.
+pub trait Cluster {
+    fn system(&self) -> System;
+    fn directory(&self) -> &Path;
+    /// The options with which a load generator reaches it.
+    fn connection(&self) -> Vec<String>;
+    /// Of the nodes that run, in order.
+    fn pids(&self) -> Vec<u32>;
+    /// Starts the nodes, makes a topic, and returns with the ack of one record, sent by a client that was running.
+    fn launch(&self, topic: &Topic) -> anyhow::Result<()>;
+    fn create(&self, topic: &Topic) -> anyhow::Result<()>;
+    fn delete(&self, topic: &str) -> anyhow::Result<()>;
+    /// Waits until every partition has a leader, and all its replicas in sync.
+    fn await_replicas(&self, topic: &str) -> anyhow::Result<()>;
+    fn controller(&self) -> anyhow::Result<u32>;
+    /// The changes of leader and ISR that the controller has made since the last call.
+    fn changes(&self) -> anyhow::Result<Vec<String>>;
+}
+
+/// The first of 100 in a row, below those that Linux hands to outgoing connections.
+fn free_ports(host: Ipv4Addr) -> anyhow::Result<u16> {
+    let free = |port| TcpListener::bind((host, port)).is_ok() && UdpSocket::bind((host, port)).is_ok();
+    let mut candidates = (0..50).map(|_| fastrand::u16(120..320) * 100);
+    candidates.find(|&first| (first..first + 100).all(free)).context("there are no 100 free ports in a row")
+}

@@ -1,0 +1,188 @@
+//! A cluster of Abreast.
+
+use std::cell::{Cell, RefCell};
+use std::net::Ipv4Addr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use abreast::local::{Layout, LocalCluster, Plan};
+use abreast_client::{Client, ErrorCode, NewTopic, NodeId, PartitionDescription, Record};
+use anyhow::Context;
+use tempfile::TempDir;
+
+use super::{Cluster, System, Topic, free_ports};
+use crate::process::{PATIENCE, wait_for};
+use crate::rig::Rig;
+
+pub struct Shape {
+    pub nodes: u32,
+    pub settings: Vec<(&'static str, String)>,
+    /// A hard limit.
+    pub open_files: Option<u32>,
+}
+
+impl Default for Shape {
+    fn default() -> Shape {
+        Shape { nodes: 3, settings: Vec::new(), open_files: None }
+    }
+}
+
+pub struct Native {
+    nodes: RefCell<LocalCluster>,
+    next_event: Cell<u64>,
+    directory: TempDir,
+}
+
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
+/// A script that runs `program` with at most `limit` open files.
+fn limited(program: &Path, limit: u32, directory: &Path) -> anyhow::Result<PathBuf> {
+    let script = directory.join("limited");
+    std::os::unix::fs::symlink(program.canonicalize()?, directory.join("abreast"))?;
+    std::fs::write(&script, format!("#!/bin/sh\nulimit -n {limit} && exec \"${{0%/*}}/abreast\" \"$@\"\n"))?;
+    std::fs::set_permissions(&script, PermissionsExt::from_mode(0o755))?;
+    Ok(script)
+}
+
+fn new_topic(topic: &Topic) -> NewTopic {
+    let new = match topic.replicas {
+        Some(replicas) => NewTopic::new(&topic.name).assignment(vec![replicas.map(NodeId).into()]),
+        None => NewTopic::new(&topic.name).partitions(topic.partitions).replication_factor(topic.factor),
+    };
+    let new = if topic.faulty { new } else { new.set("replica.stall.time.max.ms", -1) };
+    topic.settings.iter().fold(new, |new, (name, value)| new.set(*name, value))
+}
+
+impl Native {
+    /// No node runs yet.
+    pub fn found(rig: &Rig, shape: &Shape) -> anyhow::Result<Native> {
+        let (directory, mut settings) = (rig.scratch()?, rig.options.set.clone());
+        settings.extend(shape.settings.iter().map(|(name, value)| (name.to_string(), value.clone())));
+        settings.extend((rig.host != Ipv4Addr::LOCALHOST).then(|| ("allow.anonymous".into(), "true".into())));
+        let plan = Plan { nodes: Some(shape.nodes), port: Some(free_ports(rig.host)?), settings, ..Plan::default() };
+        let layout = Layout::open_at(directory.path(), &plan, rig.host)?;
+        let program = match shape.open_files {
+            Some(limit) => limited(&rig.options.program, limit, directory.path())?,
+            None => rig.options.program.clone(),
+        };
+        Ok(Native { nodes: LocalCluster::new(layout, &program).into(), next_event: 0.into(), directory })
+    }
+
+    pub fn running(rig: &Rig, shape: &Shape) -> anyhow::Result<Native> {
+        let cluster = Native::found(rig, shape)?;
+        cluster.revive()?;
+        Ok(cluster)
+    }
+
+    /// Starts the nodes that do not run, and waits until all serve.
+    pub fn revive(&self) -> anyhow::Result<()> {
+        let mut nodes = self.nodes.borrow_mut();
+        for node in nodes.layout.node_ids() {
+            if nodes.pid(node).is_none() {
+                nodes.start(node)?;
+            }
+        }
+        block_on(async {
+            nodes.ready(PATIENCE).await?.close().await;
+            Ok(())
+        })
+    }
+
+    pub fn stop(&self, nodes: &[u32]) -> anyhow::Result<()> {
+        block_on(self.nodes.borrow_mut().stop(&nodes.iter().copied().map(NodeId).collect::<Vec<_>>()))
+    }
+
+    /// Connects for this alone, so that no client of the benchmark's own is there during a load.
+    pub fn with_client<T>(
+        &self,
+        work: impl AsyncFnOnce(&Client) -> Result<T, abreast_client::Error>,
+    ) -> anyhow::Result<T> {
+        let builder = self.nodes.borrow().layout.client()?.connect_timeout(PATIENCE).request_timeout(PATIENCE);
+        block_on(async {
+            let client = builder.connect().await?;
+            let outcome = work(&client).await;
+            client.close().await;
+            Ok(outcome?)
+        })
+    }
+
+    pub fn partitions(&self, topic: &str) -> anyhow::Result<Vec<PartitionDescription>> {
+        Ok(self.with_client(async |client| client.admin().describe_topic(topic).await)?.partitions)
+    }
+}
+
+impl Cluster for Native {
+    fn system(&self) -> System {
+        System::Abreast
+    }
+
+    fn directory(&self) -> &Path {
+        self.directory.path()
+    }
+
+    fn connection(&self) -> Vec<String> {
+        let layout = &self.nodes.borrow().layout;
+        let authority = layout.ca_file().into_iter().flat_map(|path| ["--ca-file".into(), path.display().to_string()]);
+        ["--bootstrap-server".into(), layout.bootstrap()].into_iter().chain(authority).collect()
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        let nodes = self.nodes.borrow();
+        nodes.running().into_iter().filter_map(|node| nodes.pid(node)).collect()
+    }
+
+    fn launch(&self, topic: &Topic) -> anyhow::Result<()> {
+        self.revive()?;
+        self.with_client(async |client| {
+            client.admin().create_topic(new_topic(topic)).await?;
+            client.producer().build().send(&topic.name, Record::new(vec![0; 1024])).await?.await.map(drop)
+        })
+    }
+
+    fn create(&self, topic: &Topic) -> anyhow::Result<()> {
+        self.with_client(async |client| client.admin().create_topic(new_topic(topic)).await)
+    }
+
+    fn delete(&self, topic: &str) -> anyhow::Result<()> {
+        self.with_client(async |client| client.admin().delete_topic(topic).await)
+    }
+
+    fn await_replicas(&self, topic: &str) -> anyhow::Result<()> {
+        // Under acks=1 a follower can be in sync and yet behind.
+        let level = |partition: &PartitionDescription| {
+            partition.isr.len() == partition.replicas.len()
+                && partition.log_ends.values().all(|&end| end.is_some() && end == partition.high_watermark)
+        };
+        // The node that answers may not have heard of a new topic yet.
+        let unknown = |error: &abreast_client::Error| error.code() == Some(ErrorCode::UnknownTopicOrPartition);
+        wait_for("the replicas to be in sync", || match self.partitions(topic) {
+            Err(error) if error.downcast_ref().is_some_and(unknown) => Ok(false),
+            partitions => Ok(partitions?.iter().all(level)),
+        })
+    }
+
+    fn controller(&self) -> anyhow::Result<u32> {
+        let controller = self.with_client(async |client| client.admin().active_controller().await)?;
+        Ok(controller.context("there is no controller")?.0)
+    }
+
+    fn changes(&self) -> anyhow::Result<Vec<String>> {
+        self.with_client(async |client| {
+            let mut changes = Vec::new();
+            loop {
+                let page = client.admin().events(None, self.next_event.get(), Duration::ZERO).await?;
+                if page.events.is_empty() {
+                    return Ok(changes);
+                }
+                self.next_event.set(page.next);
+                let kinds = ["isr_leave", "isr_join", "leader", "offline"];
+                changes.extend(
+                    page.events.into_iter().filter(|event| kinds.contains(&&*event.kind)).map(|event| event.text),
+                );
+            }
+        })
+    }
+}

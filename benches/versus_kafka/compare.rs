@@ -1,0 +1,197 @@
+//! The comparison. In each round every system gets a fresh cluster in turn, which serves all the rows.
+
+use std::cell::Cell;
+use std::time::Instant;
+
+use anyhow::{Context, ensure};
+use nix::sys::signal::Signal;
+
+use crate::cluster::{Cluster, System, Topic};
+use crate::load::{Batching, Client, Load, Outcome};
+use crate::rig::Rig;
+use crate::rows::{COMPARISON, Name, ROWS, Row};
+use crate::trial::{Measured, Trial};
+use crate::{host, process};
+
+const FROM_PRODUCE: [Name; 4] = [Name::Produce, Name::NodeCpu, Name::NodeMemory, Name::Consume];
+const OTHER_LOADS: [Name; 4] = [Name::ProduceKafkaClient, Name::ProduceSync, Name::ProduceSmall, Name::E2eP99];
+const STALL_RATE: u64 = 1000;
+
+pub fn run(rig: &Rig) -> anyhow::Result<()> {
+    if !ROWS.iter().any(|row| rig.options.wants(row.name)) {
+        return Ok(());
+    }
+    let mut systems = rig.options.systems();
+    if systems != [System::Abreast] || rig.options.wants(Name::ProduceKafkaClient) {
+        rig.tools.build()?;
+    }
+    rig.describe("Measured period", &format!("{} s", rig.options.seconds).into())?;
+    if let Some(rate) = rig.options.rate {
+        set_rate(rig, rate, "as asked")?;
+    }
+    for round in 1..=rig.options.runs() {
+        for &system in &systems {
+            rig.say(&format!("round {round}, {}", system.name()));
+            rig.attempt(format!("round {round} of {}", system.name()), || {
+                Round { rig, cluster: &*rig.found(system)?, system, by_librdkafka: Cell::default() }.run()
+            })?;
+        }
+        systems.rotate_left(1);
+    }
+    Ok(())
+}
+
+fn set_rate(rig: &Rig, rate: u64, basis: &str) -> anyhow::Result<()> {
+    rig.change(|results| results.rate = Some(rate))?;
+    rig.describe("Rate of e2e_p99", &format!("{rate} records/s, {basis}").into())
+}
+
+/// Fills the page cache. Kafka first serves many small requests, since it is calls that get its code compiled.
+pub fn warm_up(rig: &Rig, cluster: &dyn Cluster) -> anyhow::Result<()> {
+    let (seconds, client) = (rig.options.seconds.min(10), cluster.system().own_client());
+    Trial::on(rig, cluster, &Topic { faulty: true, ..Topic::usual() }, |trial| {
+        if client == Client::Java {
+            let batching = Batching { batch_bytes: 16 << 10, linger_ms: 0, memory_bytes: 1 << 20 };
+            trial.load(client, &Load { producers: 2, warmup: 0, batching, ..Load::small(2 * seconds) })?;
+            trial.load(client, &Load { warmup: 0, ..Load::end_to_end(10_000, seconds) })?;
+            trial.counted(client, &Load::flat_out(seconds))
+        } else {
+            trial.load(client, &Load::flat_out(seconds.div_ceil(3)))
+        }
+    })
+    .map(drop)
+}
+
+struct Round<'a> {
+    rig: &'a Rig<'a>,
+    cluster: &'a dyn Cluster,
+    system: System,
+    /// On Kafka, `produce` with librdkafka is `produce_kafka_client` too.
+    by_librdkafka: Cell<Option<Measured>>,
+}
+
+impl Round<'_> {
+    fn run(&self) -> anyhow::Result<()> {
+        let (options, start) = (self.rig.options, Instant::now());
+        self.cluster.launch(&Topic::usual())?;
+        self.record(Name::ColdStart, start.elapsed().as_secs_f64() * 1000.0)?;
+        self.cluster.delete(&Topic::usual().name)?;
+        if options.wants_any(&FROM_PRODUCE) || options.wants_any(&OTHER_LOADS) {
+            warm_up(self.rig, self.cluster)?;
+        }
+        let needs_peak = options.wants(Name::E2eP99) && self.rig.results.borrow().rate.is_none();
+        if options.wants_any(&FROM_PRODUCE) || needs_peak {
+            self.rig.attempt(format!("produce on {}", self.system.name()), || self.produce())?;
+        }
+        let (flat_out, speed) = (Load::flat_out(options.seconds), |it: &Measured| it.outcome.mb_per_second());
+        self.row(Name::ProduceKafkaClient, || match self.by_librdkafka.get() {
+            Some(measured) => Ok(speed(&measured)),
+            None => self.counted(&Topic::usual(), Client::Librdkafka, &flat_out).map(|measured| speed(&measured)),
+        })?;
+        self.row_by_best_client(Name::E2eP99, |client| {
+            let rate = self.rig.results.borrow().rate.context("there is no peak to take half of; give --rate")?;
+            let load = Load::end_to_end(rate, options.seconds);
+            Trial::on(self.rig, self.cluster, &Topic::usual(), |trial| {
+                Ok(trial.load(client, &load)?.outcome.latency()?.p99)
+            })
+        })?;
+        self.row_by_best_client(Name::ProduceSync, |client| {
+            self.counted(&Topic::usual().set("flush.messages", 1), client, &flat_out).map(|measured| speed(&measured))
+        })?;
+        self.row_by_best_client(Name::ProduceSmall, |client| {
+            Ok(self.counted(&Topic::new(100, 3), client, &Load::small(options.seconds))?.outcome.records_per_second())
+        })?;
+        // Timeouts decide these, and TLS does not change them.
+        if self.system != System::KafkaTls {
+            self.row(Name::FollowerStall, || self.stall(Signal::SIGSTOP))?;
+            self.row(Name::LeaderStall, || self.stall(Signal::SIGKILL))?;
+        }
+        Ok(())
+    }
+
+    fn record(&self, name: Name, value: f64) -> anyhow::Result<()> {
+        if self.rig.options.wants(name) {
+            self.rig.record([COMPARISON, &name.to_string(), self.system.name()], value, Row::named(name).unit)?;
+        }
+        Ok(())
+    }
+
+    fn row(&self, name: Name, measure: impl FnOnce() -> anyhow::Result<f64>) -> anyhow::Result<()> {
+        if self.rig.options.wants(name) {
+            self.rig.attempt(format!("{name} on {}", self.system.name()), || self.record(name, measure()?))?;
+        }
+        Ok(())
+    }
+
+    fn best<T>(
+        &self,
+        name: Name,
+        figure: impl Fn(&T) -> f64,
+        measure: impl FnMut(Client) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let row = Row::named(name);
+        self.rig.with_best_client((&name.to_string(), self.system), (row.unit, row.more_is_better), figure, measure)
+    }
+
+    fn row_by_best_client(&self, name: Name, measure: impl FnMut(Client) -> anyhow::Result<f64>) -> anyhow::Result<()> {
+        self.row(name, || self.best(name, |&value| value, measure))
+    }
+
+    fn counted(&self, topic: &Topic, client: Client, load: &Load) -> anyhow::Result<Measured> {
+        Trial::on(self.rig, self.cluster, topic, |trial| trial.counted(client, load))
+    }
+
+    /// One load gives the speed, CPU and memory, and leaves the backlog to consume.
+    fn produce(&self) -> anyhow::Result<()> {
+        let (load, mut consumed) = (Load::flat_out(self.rig.options.seconds), None);
+        let speed = |measured: &Measured| measured.outcome.mb_per_second();
+        let best = self.best(Name::Produce, speed, |client| {
+            let measured = Trial::on(self.rig, self.cluster, &Topic::usual(), |trial| {
+                let measured = trial.counted(client, &load)?;
+                if self.rig.options.wants(Name::Consume) && consumed.is_none() {
+                    host::settle(self.cluster.directory())?;
+                    consumed = Some(self.best(Name::Consume, Outcome::mb_per_second, |client| trial.consume(client))?);
+                }
+                Ok(measured)
+            })?;
+            if client == Client::Librdkafka {
+                self.by_librdkafka.set(Some(measured));
+            }
+            Ok(measured)
+        })?;
+        self.record(Name::Produce, speed(&best))?;
+        self.record(Name::NodeCpu, best.cpu_per_gib)?;
+        self.record(Name::NodeMemory, best.resident_mib)?;
+        consumed.iter().try_for_each(|consumed| self.record(Name::Consume, consumed.mb_per_second()))?;
+        if self.rig.options.wants(Name::E2eP99) && self.rig.results.borrow().rate.is_none() {
+            let half = best.outcome.records_per_second() as u64 / 2;
+            set_rate(self.rig, half.max(1), &format!("half the first peak of {}", self.system.name()))?;
+        }
+        Ok(())
+    }
+
+    /// The longest wait for an ack when a follower is frozen, or when the leader is killed, which ends the cluster.
+    fn stall(&self, signal: Signal) -> anyhow::Result<f64> {
+        let (controller, kills) = (self.cluster.controller()?, signal == Signal::SIGKILL);
+        let (victim, other) = (controller % 3 + 1, (controller + 1) % 3 + 1);
+        let replicas = if kills { [victim, other, controller] } else { [other, controller, victim] };
+        let topic = Topic { replicas: Some(replicas), faulty: true, last: kills, ..Topic::new(1, 3) };
+        let pid = self.cluster.pids()[victim as usize - 1];
+        Trial::on(self.rig, self.cluster, &topic, |trial| {
+            let fault = || {
+                ensure!(self.cluster.changes()?.is_empty(), "the ISR changed before the fault");
+                process::send(pid, signal)
+            };
+            let measured = trial.load_and(self.system.own_client(), &Load::steady(STALL_RATE, 2), fault);
+            let changes = self.cluster.changes();
+            if !kills {
+                process::send(pid, Signal::SIGCONT)?;
+                self.cluster.await_replicas(&trial.topic.name)?;
+            }
+            let longest = measured?.outcome.latency()?.max;
+            ensure!(!changes?.is_empty(), "the fault changed neither the leader nor the ISR");
+            ensure!(self.cluster.controller()? != victim, "the victim became the controller");
+            trial.count().map(|_| longest)
+        })
+    }
+}

@@ -1,0 +1,132 @@
+//! The command line that all three load generators take, and the result that they give.
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Client {
+    Native,
+    Java,
+    Librdkafka,
+}
+
+/// For Kafka's clients, whose own defaults are slower. The native client keeps its own.
+#[derive(Clone, Copy)]
+pub struct Batching {
+    pub batch_bytes: u32,
+    pub linger_ms: u32,
+    pub memory_bytes: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub mode: &'static str,
+    pub record_size: u32,
+    pub keyed: bool,
+    pub producers: u32,
+    pub acks: &'static str,
+    /// Records a second, or else flat out.
+    pub rate: Option<u64>,
+    pub warmup: u32,
+    pub seconds: u32,
+    /// Instead of a time.
+    pub records: Option<u64>,
+    pub batching: Batching,
+    /// Whether the native client takes `batching` too.
+    pub batching_for_all: bool,
+}
+
+impl Load {
+    pub fn flat_out(seconds: u32) -> Load {
+        Load {
+            mode: "produce",
+            record_size: 1024,
+            keyed: false,
+            producers: 1,
+            acks: "all",
+            rate: None,
+            warmup: 1,
+            seconds,
+            records: None,
+            batching: Batching { batch_bytes: 1_000_000, linger_ms: 10, memory_bytes: 64 << 20 },
+            batching_for_all: false,
+        }
+    }
+
+    pub fn small(seconds: u32) -> Load {
+        Load {
+            record_size: 100,
+            keyed: true,
+            producers: 20,
+            warmup: 2,
+            batching: Batching { batch_bytes: 32 << 10, linger_ms: 100, memory_bytes: 8 << 20 },
+            batching_for_all: true,
+            ..Load::flat_out(seconds)
+        }
+    }
+
+    pub fn steady(rate: u64, seconds: u32) -> Load {
+        let batching = Batching { batch_bytes: 256 << 10, linger_ms: 1, memory_bytes: 64 << 20 };
+        Load { rate: Some(rate), batching, ..Load::flat_out(seconds) }
+    }
+
+    pub fn end_to_end(rate: u64, seconds: u32) -> Load {
+        Load { mode: "e2e", warmup: 2, ..Load::steady(rate, seconds) }
+    }
+
+    pub fn records(count: u64) -> Load {
+        Load { records: Some(count), ..Load::flat_out(0) }
+    }
+
+    pub fn consume() -> Load {
+        Load { mode: "consume", ..Load::flat_out(0) }
+    }
+
+    pub fn words(&self, client: Client) -> Vec<String> {
+        let Load { mode, record_size, producers, acks, warmup, seconds, .. } = self;
+        let mut line = format!("{mode} --timeout-ms 120000");
+        if *mode != "consume" {
+            line += &format!(" --record-size {record_size} --producers {producers} --acks {acks}");
+            line +=
+                &self.records.map_or(format!(" --warmup {warmup} --duration {seconds}"), |n| format!(" --records {n}"));
+            line.extend(self.rate.map(|rate| format!(" --rate {rate}")));
+            line.extend(self.keyed.then_some(" --keyed"));
+            if self.batching_for_all || client != Client::Native {
+                let Batching { batch_bytes, linger_ms, memory_bytes } = self.batching;
+                line += &format!(" --batch-bytes {batch_bytes} --linger-ms {linger_ms} --memory-bytes {memory_bytes}");
+            }
+        }
+        line.split(' ').map(String::from).collect()
+    }
+}
+
+/// All but `sent` are of the measured period.
+#[derive(Clone, Copy, Deserialize)]
+pub struct Outcome {
+    pub sent: u64,
+    pub records: u64,
+    pub bytes: u64,
+    pub seconds: f64,
+    latency_ms: Option<Latency>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+pub struct Latency {
+    pub p99: f64,
+    pub max: f64,
+}
+
+impl Outcome {
+    pub fn mb_per_second(&self) -> f64 {
+        self.bytes as f64 / 1e6 / self.seconds
+    }
+
+    pub fn records_per_second(&self) -> f64 {
+        self.records as f64 / self.seconds
+    }
+
+    pub fn latency(&self) -> anyhow::Result<Latency> {
+        self.latency_ms.context("the load gave no latency")
+    }
+}

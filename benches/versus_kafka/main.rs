@@ -1,0 +1,48 @@
+//! Abreast and Apache Kafka side by side, and further measurements of Abreast. README.md has the method.
+
+mod also;
+mod cluster;
+mod compare;
+mod generator;
+mod host;
+mod load;
+mod options;
+mod plots;
+mod process;
+mod results;
+mod rig;
+mod rows;
+mod tables;
+mod tools;
+mod trial;
+
+use anyhow::ensure;
+use clap::Parser;
+
+use crate::options::Options;
+use crate::results::Results;
+use crate::rig::Rig;
+
+fn main() -> anyhow::Result<()> {
+    let options = Options::parse_from(std::env::args_os().filter(|word| word != "--bench"));
+    if options.redraw {
+        return publish(&options, &Results::read(&options.json)?);
+    }
+    process::catch_interrupts()?;
+    if also::ordinary::is_inside() {
+        return also::ordinary::inside(&options);
+    }
+    let rig = Rig::new(&options, Results::begin(&options)?)?;
+    let outcome = compare::run(&rig).and_then(|()| also::run(&rig));
+    let results = rig.results.borrow();
+    publish(&options, &results)?;
+    println!("The figures are in {}", options.json.display());
+    outcome?;
+    ensure!(results.failures.is_empty(), "{} of the measurements failed", results.failures.len());
+    Ok(())
+}
+
+fn publish(options: &Options, results: &Results) -> anyhow::Result<()> {
+    println!("\n{}", tables::markdown(results));
+    options.plots.iter().try_for_each(|directory| plots::draw(results, directory))
+}

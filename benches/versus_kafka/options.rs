@@ -1,0 +1,99 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Parser, value_parser};
+
+use crate::cluster::System;
+use crate::rows::{Name, ROWS};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo bench --bench versus_kafka --")]
+pub struct Options {
+    /// One run, against plaintext Kafka
+    #[arg(long)]
+    quick: bool,
+    /// Take the further measurements instead of the comparison
+    #[arg(long, conflicts_with = "only")]
+    also: bool,
+    /// Only these rows of the comparison, and these further measurements
+    #[arg(long, value_delimiter = ',', value_name = "NAME,..")]
+    only: Vec<Name>,
+    /// [default: all three]
+    #[arg(long, value_delimiter = ',', value_name = "SYSTEM,..")]
+    systems: Vec<System>,
+    /// [default: 3]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    runs: Option<u32>,
+    /// The length of each measured period. Warm-ups and backlogs grow with it
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..=3600))]
+    pub seconds: u32,
+    /// Records a second for e2e_p99 [default: half the peak of Kafka, or without it of the first system]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub rate: Option<u64>,
+    /// Where the nodes keep their data, in a directory that is made and removed
+    #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
+    pub dir: PathBuf,
+    /// Where each figure is saved as it is measured
+    #[arg(long, value_name = "FILE", default_value = concat!(env!("CARGO_TARGET_TMPDIR"), "/versus_kafka.json"))]
+    pub json: PathBuf,
+    /// Add these runs to those in the file
+    #[arg(long, conflicts_with = "update")]
+    pub append: bool,
+    /// Keep the figures in the file, except those that are measured again
+    #[arg(long)]
+    pub update: bool,
+    /// Measure nothing, and make the tables and plots from the file
+    #[arg(long)]
+    pub redraw: bool,
+    /// Draw SVG plots into this directory
+    #[arg(long, value_name = "DIR")]
+    pub plots: Option<PathBuf>,
+    /// The abreast binary, for the nodes and the native load
+    #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_abreast"))]
+    pub program: PathBuf,
+    /// A setting for Abreast's nodes
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    pub set: Vec<(String, String)>,
+    /// A setting for Kafka's nodes
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    pub kafka_set: Vec<(String, String)>,
+    /// The heap of each of Kafka's nodes
+    #[arg(long, value_name = "SIZE", default_value = "1g")]
+    pub kafka_heap: String,
+}
+
+fn key_value(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("expected KEY=VALUE")
+}
+
+impl Options {
+    pub fn wants(&self, name: Name) -> bool {
+        match self.only.is_empty() {
+            true => ROWS.iter().any(|row| row.name == name) != self.also,
+            false => self.only.contains(&name),
+        }
+    }
+
+    pub fn wants_any(&self, names: &[Name]) -> bool {
+        names.iter().any(|&name| self.wants(name))
+    }
+
+    /// Plaintext Kafka is first, since its peak sets the rate for all.
+    pub fn systems(&self) -> Vec<System> {
+        let wanted = |system: &System| match self.systems.is_empty() {
+            true => !(self.quick && *system == System::KafkaTls),
+            false => self.systems.contains(system),
+        };
+        [System::Kafka, System::Abreast, System::KafkaTls].into_iter().filter(wanted).collect()
+    }
+
+    pub fn runs(&self) -> u32 {
+        self.runs.unwrap_or(if self.quick { 1 } else { 3 })
+    }
+
+    /// The measured period of each case in a sweep.
+    pub fn short_seconds(&self) -> u32 {
+        self.seconds.div_ceil(2)
+    }
+}

@@ -1,0 +1,112 @@
+//! What every measurement works with: the options, the tools, a place for data, and the results so far.
+
+use std::cell::RefCell;
+use std::net::Ipv4Addr;
+use std::time::Instant;
+
+use anyhow::Context;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::cluster::{Cluster, Kafka, Native, Shape, System};
+use crate::host;
+use crate::load::Client;
+use crate::options::Options;
+use crate::process::check_interrupt;
+use crate::results::{Key, Results};
+use crate::tables::number;
+use crate::tools::Tools;
+
+pub struct Rig<'a> {
+    pub options: &'a Options,
+    pub tools: Tools,
+    pub results: RefCell<Results>,
+    /// Where nodes listen.
+    pub host: Ipv4Addr,
+    doing: RefCell<String>,
+    start: Instant,
+}
+
+impl<'a> Rig<'a> {
+    pub fn new(options: &'a Options, results: Results) -> anyhow::Result<Rig<'a>> {
+        std::fs::create_dir_all(&options.dir).with_context(|| format!("cannot create {:?}", options.dir))?;
+        let (tools, host, start) = (Tools::new(&options.program)?, Ipv4Addr::LOCALHOST, Instant::now());
+        let rig = Rig { options, tools, results: results.into(), host, doing: RefCell::default(), start };
+        rig.describe("Machine", &host::describe()?.into())?;
+        Ok(rig)
+    }
+
+    /// An empty directory, on a disk that is done with what came before.
+    pub fn scratch(&self) -> anyhow::Result<TempDir> {
+        host::settle(&self.options.dir)?;
+        Ok(tempfile::Builder::new().prefix("versus-kafka-").tempdir_in(self.options.dir.canonicalize()?)?)
+    }
+
+    pub fn found(&'a self, system: System) -> anyhow::Result<Box<dyn Cluster + 'a>> {
+        Ok(match system {
+            System::Abreast => Box::new(Native::found(self, &Shape::default())?),
+            System::Kafka | System::KafkaTls => Box::new(Kafka::found(self, system)?),
+        })
+    }
+
+    pub fn change(&self, change: impl FnOnce(&mut Results)) -> anyhow::Result<()> {
+        change(&mut self.results.borrow_mut());
+        self.results.borrow().write(&self.options.json)
+    }
+
+    pub fn say(&self, line: &str) {
+        println!("{:5.0} s  {line}", self.start.elapsed().as_secs_f64());
+    }
+
+    pub fn describe(&self, what: &str, text: &Value) -> anyhow::Result<()> {
+        let text = text.as_str().with_context(|| format!("{what} has no description"))?;
+        self.change(|results| drop(results.setup.insert(what.into(), text.into())))
+    }
+
+    pub fn record(&self, [group, figure, case]: [&str; 3], value: f64, unit: &str) -> anyhow::Result<()> {
+        anyhow::ensure!(value.is_finite(), "{figure} of {case} came to {value}");
+        self.say(&format!("{group:16} {figure:22} {case:24} {:>10} {unit}", number(value)));
+        let key = Key { group: group.into(), figure: figure.into(), case: case.into() };
+        self.change(|results| results.add(key, unit, value, self.options.append))
+    }
+
+    /// A failure is saved and fails the run in the end, but the other measurements go on.
+    pub fn attempt(&self, what: String, work: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
+        check_interrupt()?;
+        self.doing.replace(what.clone());
+        let Err(error) = work() else { return Ok(()) };
+        check_interrupt()?;
+        self.say(&format!("FAILED: {what}: {error:#}"));
+        self.change(|results| results.failures.push(format!("{what}: {error:#}")))
+    }
+
+    pub fn note_repeat(&self, why: &anyhow::Error) -> anyhow::Result<()> {
+        let note = format!("{}: {why}", self.doing.borrow());
+        self.say(&format!("REPEATING: {note}"));
+        self.change(|results| results.repeats.push(note))
+    }
+
+    /// Measures with the best client for this row. For Kafka, both are tried the first time, and the better is kept.
+    pub fn with_best_client<T>(
+        &self,
+        (row, system): (&str, System),
+        (unit, more_is_better): (&str, bool),
+        figure: impl Fn(&T) -> f64,
+        mut measure: impl FnMut(Client) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let choice = format!("{row} on {}", system.name());
+        let chosen = self.results.borrow().clients.get(&choice).copied();
+        if let Some(client) = if system == System::Abreast { Some(Client::Native) } else { chosen } {
+            return measure(client);
+        }
+        let (java, librdkafka) = (measure(Client::Java)?, measure(Client::Librdkafka)?);
+        self.describe("librdkafka", &self.tools.ask(Client::Librdkafka, &["version".into()])?["version"])?;
+        for (client, tried) in [("Java", &java), ("librdkafka", &librdkafka)] {
+            self.record(["kafka_clients", row, &format!("{}, {client}", system.name())], figure(tried), unit)?;
+        }
+        let java_wins = (figure(&java) > figure(&librdkafka)) == more_is_better;
+        let (client, best) = if java_wins { (Client::Java, java) } else { (Client::Librdkafka, librdkafka) };
+        self.change(|results| _ = results.clients.insert(choice, client))?;
+        Ok(best)
+    }
+}

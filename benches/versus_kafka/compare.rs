@@ -1,4 +1,5 @@
-//! The comparison. In each round every system gets a fresh cluster in turn, which serves all the rows.
+//! The comparison. In each round the systems take turns. Loads go to clusters that stay, and so stay warm; starts and
+//! faults each get a fresh one.
 
 use std::cell::Cell;
 use std::time::Instant;
@@ -7,21 +8,22 @@ use anyhow::{Context, ensure};
 use nix::sys::signal::Signal;
 
 use crate::cluster::{Cluster, System, Topic};
-use crate::load::{Batching, Client, Load, Outcome};
+use crate::load::{Client, Load, Outcome};
 use crate::rig::Rig;
 use crate::rows::{COMPARISON, Name, ROWS, Row};
 use crate::trial::{Measured, Trial};
-use crate::{host, process};
+use crate::{host, process, warm};
 
 const FROM_PRODUCE: [Name; 4] = [Name::Produce, Name::NodeCpu, Name::NodeMemory, Name::Consume];
 const OTHER_LOADS: [Name; 4] = [Name::ProduceKafkaClient, Name::ProduceSync, Name::ProduceSmall, Name::E2eP99];
+const ON_FRESH: [Name; 3] = [Name::ColdStart, Name::FollowerStall, Name::LeaderStall];
 const STALL_RATE: u64 = 1000;
 
 pub fn run(rig: &Rig) -> anyhow::Result<()> {
     if !ROWS.iter().any(|row| rig.options.wants(row.name)) {
         return Ok(());
     }
-    let mut systems = rig.options.systems();
+    let systems = rig.options.systems();
     if systems != [System::Abreast] || rig.options.wants(Name::ProduceKafkaClient) {
         rig.tools.build()?;
     }
@@ -29,37 +31,40 @@ pub fn run(rig: &Rig) -> anyhow::Result<()> {
     if let Some(rate) = rig.options.rate {
         set_rate(rig, rate, "as asked")?;
     }
-    for round in 1..=rig.options.runs() {
-        for &system in &systems {
-            rig.say(&format!("round {round}, {}", system.name()));
-            rig.attempt(format!("round {round} of {}", system.name()), || {
-                Round { rig, cluster: &*rig.found(system)?, system, by_librdkafka: Cell::default() }.run()
-            })?;
-        }
-        systems.rotate_left(1);
+    if rig.options.wants_any(&FROM_PRODUCE) || rig.options.wants_any(&OTHER_LOADS) {
+        rig.attempt("the loads".into(), || loads(rig, &systems))?;
+    }
+    if rig.options.wants_any(&ON_FRESH) {
+        in_turns(rig, &systems, |&system| Round::new(rig, &*rig.found(system)?).start_and_faults())?;
     }
     Ok(())
+}
+
+/// The order rotates from round to round.
+fn in_turns<T>(rig: &Rig, all: &[T], turn: impl Fn(&T) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    for round in 0..rig.options.runs() as usize {
+        for one in all.iter().cycle().skip(round).take(all.len()) {
+            rig.attempt(format!("round {}", round + 1), || turn(one))?;
+        }
+    }
+    Ok(())
+}
+
+fn loads(rig: &Rig, systems: &[System]) -> anyhow::Result<()> {
+    let warmed = |&system: &System| {
+        let cluster = rig.found(system)?;
+        cluster.launch(&Topic::usual())?;
+        cluster.delete(&Topic::usual().name)?;
+        warm::warm_up(rig, &*cluster).map(|()| cluster)
+    };
+    let clusters = systems.iter().map(warmed).collect::<anyhow::Result<Vec<_>>>()?;
+    let pids: Vec<u32> = clusters.iter().flat_map(|cluster| cluster.pids()).collect();
+    in_turns(rig, &clusters, |cluster| warm::await_quiet(&pids).and_then(|()| Round::new(rig, &**cluster).loads()))
 }
 
 fn set_rate(rig: &Rig, rate: u64, basis: &str) -> anyhow::Result<()> {
     rig.change(|results| results.rate = Some(rate))?;
     rig.describe("Rate of e2e_p99", &format!("{rate} records/s, {basis}").into())
-}
-
-/// Fills the page cache. Kafka first serves many small requests, since it is calls that get its code compiled.
-pub fn warm_up(rig: &Rig, cluster: &dyn Cluster) -> anyhow::Result<()> {
-    let (seconds, client) = (rig.options.seconds.min(10), cluster.system().own_client());
-    Trial::on(rig, cluster, &Topic { faulty: true, ..Topic::usual() }, |trial| {
-        if client == Client::Java {
-            let batching = Batching { batch_bytes: 16 << 10, linger_ms: 0, memory_bytes: 1 << 20 };
-            trial.load(client, &Load { producers: 2, warmup: 0, batching, ..Load::small(2 * seconds) })?;
-            trial.load(client, &Load { warmup: 0, ..Load::end_to_end(10_000, seconds) })?;
-            trial.counted(client, &Load::flat_out(seconds))
-        } else {
-            trial.load(client, &Load::flat_out(seconds.div_ceil(3)))
-        }
-    })
-    .map(drop)
 }
 
 struct Round<'a> {
@@ -70,15 +75,13 @@ struct Round<'a> {
     by_librdkafka: Cell<Option<Measured>>,
 }
 
-impl Round<'_> {
-    fn run(&self) -> anyhow::Result<()> {
-        let (options, start) = (self.rig.options, Instant::now());
-        self.cluster.launch(&Topic::usual())?;
-        self.record(Name::ColdStart, start.elapsed().as_secs_f64() * 1000.0)?;
-        self.cluster.delete(&Topic::usual().name)?;
-        if options.wants_any(&FROM_PRODUCE) || options.wants_any(&OTHER_LOADS) {
-            warm_up(self.rig, self.cluster)?;
-        }
+impl<'a> Round<'a> {
+    fn new(rig: &'a Rig<'a>, cluster: &'a dyn Cluster) -> Round<'a> {
+        Round { rig, cluster, system: cluster.system(), by_librdkafka: Cell::default() }
+    }
+
+    fn loads(&self) -> anyhow::Result<()> {
+        let options = self.rig.options;
         let needs_peak = options.wants(Name::E2eP99) && self.rig.results.borrow().rate.is_none();
         if options.wants_any(&FROM_PRODUCE) || needs_peak {
             self.rig.attempt(format!("produce on {}", self.system.name()), || self.produce())?;
@@ -100,7 +103,14 @@ impl Round<'_> {
         })?;
         self.row_by_best_client(Name::ProduceSmall, |client| {
             Ok(self.counted(&Topic::new(100, 3), client, &Load::small(options.seconds))?.outcome.records_per_second())
-        })?;
+        })
+    }
+
+    fn start_and_faults(&self) -> anyhow::Result<()> {
+        let start = Instant::now();
+        self.cluster.launch(&Topic::usual())?;
+        self.record(Name::ColdStart, start.elapsed().as_secs_f64() * 1000.0)?;
+        self.cluster.delete(&Topic::usual().name)?;
         // Timeouts decide these, and TLS does not change them.
         if self.system != System::KafkaTls {
             self.row(Name::FollowerStall, || self.stall(Signal::SIGSTOP))?;

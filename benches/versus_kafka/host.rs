@@ -23,11 +23,21 @@ fn number(text: &str, index: usize) -> anyhow::Result<f64> {
     Ok(text.split_whitespace().nth(index).context("a line is too short")?.parse()?)
 }
 
-/// Of all the threads that the process has had, io_uring's workers among them.
-pub fn cpu_seconds(pid: u32) -> anyhow::Result<f64> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+fn busy_seconds(stat: &str) -> anyhow::Result<f64> {
     let (_, after_name) = stat.rsplit_once(')').context("a process has no name")?;
     Ok((number(after_name, 11)? + number(after_name, 12)?) / TICKS_PER_SECOND)
+}
+
+/// Of all the threads that the process has had, io_uring's workers among them.
+pub fn cpu_seconds(pid: u32) -> anyhow::Result<f64> {
+    busy_seconds(&fs::read_to_string(format!("/proc/{pid}/stat"))?)
+}
+
+/// Of a JVM's compiler threads.
+pub fn compiler_seconds(pid: u32) -> anyhow::Result<f64> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task"))?.flatten();
+    let stats = threads.flat_map(|thread| fs::read_to_string(thread.path().join("stat")));
+    stats.filter(|stat| stat.contains("CompilerThre")).map(|stat| busy_seconds(&stat)).sum()
 }
 
 pub fn resident_mib(pid: u32) -> anyhow::Result<f64> {

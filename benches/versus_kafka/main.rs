@@ -15,6 +15,7 @@ mod rows;
 mod tables;
 mod tools;
 mod trial;
+mod warm;
 
 use anyhow::ensure;
 use clap::Parser;

@@ -1,6 +1,7 @@
 //! The command line.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Parser, value_parser};
 
@@ -28,6 +29,9 @@ pub struct Options {
     /// The length of each measured period. Warm-ups and backlogs grow with it
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..=3600))]
     pub seconds: u32,
+    /// Stop warming Kafka up after this long, though it is still compiling [default: 300, or 80 with --quick]
+    #[arg(long, value_name = "SECONDS")]
+    warm_up: Option<u64>,
     /// Records a second for e2e_p99 [default: half the peak of Kafka, or without it of the first system]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub rate: Option<u64>,
@@ -90,6 +94,10 @@ impl Options {
 
     pub fn runs(&self) -> u32 {
         self.runs.unwrap_or(if self.quick { 1 } else { 3 })
+    }
+
+    pub fn longest_warm_up(&self) -> Duration {
+        Duration::from_secs(self.warm_up.unwrap_or(if self.quick { 80 } else { 300 }))
     }
 
     /// The measured period of each case in a sweep.

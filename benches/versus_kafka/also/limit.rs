@@ -16,7 +16,7 @@ use crate::cluster::{Native, Shape, Topic};
 use crate::load::{Client, Load};
 use crate::rig::Rig;
 use crate::trial::Trial;
-use crate::{compare, host};
+use crate::{host, warm};
 
 const PACKET: usize = 64_000;
 const TAG: usize = 16;
@@ -111,7 +111,7 @@ fn speed(rig: &Rig, steps: Steps, warmup: u32, seconds: u32, to_the_end: bool) -
 pub fn run(rig: &Rig) -> anyhow::Result<()> {
     let (cluster, load) = (Native::running(rig, &Shape::default())?, Load::flat_out(rig.options.seconds));
     let record = |case: &str, value: f64| rig.record(["limit", "records", case], value, "MB/s");
-    compare::warm_up(rig, &cluster)?;
+    warm::warm_up(rig, &cluster)?;
     record("loopback alone", speed(rig, Steps { loopback: true, ..NONE }, 0, 1, false)?)?;
     record("AES-GCM alone", speed(rig, Steps { cipher: true, ..NONE }, 0, 1, false)?)?;
     record("CRC alone", speed(rig, Steps { crc: true, ..NONE }, 0, 1, false)?)?;

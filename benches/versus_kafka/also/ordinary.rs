@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::ensure;
 
 use crate::cluster::{System, Topic};
-use crate::compare;
+use crate::warm;
 use crate::load::Load;
 use crate::options::Options;
 use crate::process::{self, Process};
@@ -69,7 +69,7 @@ pub fn inside(options: &Options) -> anyhow::Result<()> {
 fn measure(rig: &Rig, system: System) -> anyhow::Result<()> {
     let (cluster, load) = (rig.found(system)?, Load::flat_out(rig.options.seconds));
     cluster.launch(&Topic::usual())?;
-    compare::warm_up(rig, &*cluster)?;
+    warm::warm_up(rig, &*cluster)?;
     let speed = |measured: &Measured| measured.outcome.mb_per_second();
     for _ in 0..rig.options.runs() {
         let produce = |client| Trial::on(rig, &*cluster, &Topic::usual(), |trial| trial.counted(client, &load));

@@ -4,7 +4,7 @@ use crate::cluster::{Cluster, Native, Shape, Topic};
 use crate::load::{Client, Load};
 use crate::rig::Rig;
 use crate::trial::Trial;
-use crate::{compare, host};
+use crate::{host, warm};
 
 /// Records a second, for the latency.
 const RATE: u64 = 10_000;
@@ -33,7 +33,7 @@ fn cost(rig: &Rig, cluster: &Native, factor: u32, acks: &'static str) -> anyhow:
 
 pub fn run(rig: &Rig) -> anyhow::Result<()> {
     let cluster = Native::running(rig, &Shape { nodes: 5, ..Shape::default() })?;
-    compare::warm_up(rig, &cluster)?;
+    warm::warm_up(rig, &cluster)?;
     for acks in ["0", "1", "all"] {
         // With one copy, what is on the wire is the producer's. What more copies add is between nodes.
         let mut producers_share = None;

@@ -24,8 +24,9 @@ const CONTROLLER_PORTS: u16 = 20;
 /// How a `PartitionChangeRecord` begins in the metadata log: its frame's version, and its key.
 const PARTITION_CHANGE: [u8; 2] = [1, 5];
 
-/// Those of `kafka-server-start.sh`, and regions large enough that a full batch is not a humongous object.
-const JVM_OPTIONS: [&str; 7] = [
+/// Those of `kafka-server-start.sh`, regions large enough that a full batch is not a humongous object, and compiler
+/// threads that stay to be timed.
+const JVM_OPTIONS: [&str; 8] = [
     "-server",
     "-XX:+UseG1GC",
     "-XX:MaxGCPauseMillis=20",
@@ -33,6 +34,7 @@ const JVM_OPTIONS: [&str; 7] = [
     "-XX:+ExplicitGCInvokesConcurrent",
     "-XX:MaxInlineLevel=15",
     "-XX:G1HeapRegionSize=8m",
+    "-XX:-UseDynamicNumberOfCompilerThreads",
 ];
 
 /// The last two only make deleted topics leave the disk promptly.

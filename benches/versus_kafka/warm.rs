@@ -1,0 +1,57 @@
+//! Getting a cluster to the speed that it keeps.
+
+use std::time::{Duration, Instant};
+
+use crate::cluster::{Cluster, System, Topic};
+use crate::host;
+use crate::load::{Batching, Client, Load};
+use crate::rig::Rig;
+use crate::trial::Trial;
+
+/// A JVM is warm once its compilers take less than this share of its time.
+const COMPILING: f64 = 0.05;
+/// Of one core.
+const QUIET: f64 = 0.1;
+
+fn total(pids: &[u32], probe: fn(u32) -> anyhow::Result<f64>) -> anyhow::Result<f64> {
+    pids.iter().copied().map(probe).sum()
+}
+
+pub fn warm_up(rig: &Rig, cluster: &dyn Cluster) -> anyhow::Result<()> {
+    let (seconds, topic) = (rig.options.seconds.min(5), Topic { faulty: true, ..Topic::usual() });
+    if cluster.system() == System::Abreast {
+        return Trial::on(rig, cluster, &topic, |trial| trial.load(Client::Native, &Load::flat_out(seconds)).map(drop));
+    }
+    let (start, pids, name) = (Instant::now(), cluster.pids(), cluster.system().name());
+    for topic in [topic.clone(), topic.set("flush.messages", 1)].iter().cycle() {
+        let before = (total(&pids, host::compiler_seconds)?, total(&pids, host::cpu_seconds)?);
+        // It is calls that get code compiled, so most of this is small requests.
+        Trial::on(rig, cluster, topic, |trial| {
+            let batching = Batching { batch_bytes: 16 << 10, linger_ms: 0, memory_bytes: 1 << 20 };
+            trial.load(Client::Java, &Load { producers: 2, warmup: 0, batching, ..Load::small(2 * seconds) })?;
+            trial.load(Client::Java, &Load { warmup: 0, ..Load::end_to_end(10_000, seconds) })?;
+            trial.counted(Client::Java, &Load::flat_out(seconds))
+        })?;
+        let share = (total(&pids, host::compiler_seconds)? - before.0) / (total(&pids, host::cpu_seconds)? - before.1);
+        let state = format!("{} s, when compiling took {:.0}% of its CPU", start.elapsed().as_secs(), 100.0 * share);
+        rig.say(&format!("warming {name}: {state}"));
+        rig.describe(&format!("Warm-up of {name} on {}", rig.host), &state.into())?;
+        if share < COMPILING || start.elapsed() >= rig.options.longest_warm_up() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Gives these processes up to ten seconds to finish compiling and collecting.
+pub fn await_quiet(pids: &[u32]) -> anyhow::Result<()> {
+    let period = Duration::from_millis(500);
+    for _ in 0..20 {
+        let before = total(pids, host::cpu_seconds)?;
+        std::thread::sleep(period);
+        if total(pids, host::cpu_seconds)? - before < QUIET * period.as_secs_f64() {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -4,13 +4,15 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt};
 
 use crate::harness::*;
 
+const ANY_TIME: (&str, &str) = ("message.timestamp.after.max.ms", "9223372036854775807");
+
 #[tokio::test]
 async fn keys_headers_nulls_and_timestamps_come_back_under_every_codec() {
     let cluster = nodes(1).start().await;
     let (time, value) = (SystemTime::UNIX_EPOCH + Duration::from_millis(4_000_000_000_123), "again ".repeat(10_000));
     for codec in [Compression::None, Compression::Gzip, Compression::Snappy, Compression::Lz4, Compression::Zstd] {
         let topic = format!("{codec:?}");
-        cluster.topic(&topic, [1], &[]).await;
+        cluster.topic(&topic, [1], &[ANY_TIME]).await;
         let producer = cluster.client.producer().compression(codec).build();
         let full =
             Record::new(value.clone()).key("k").header("h", "1").header("h", "").headers([Header::new("none", None)]);
@@ -54,7 +56,7 @@ async fn a_key_keeps_to_its_partition_and_each_delivery_names_its_offset() {
 #[tokio::test]
 async fn a_consumer_seeks_by_offset_and_by_time() {
     let cluster = nodes(1).start().await;
-    cluster.topic("t", [1], &[]).await;
+    cluster.topic("t", [1], &[ANY_TIME]).await;
     let (now, producer) = (SystemTime::now(), cluster.client.producer().batch_bytes(500).build());
     let at = |seconds| now + Duration::from_secs(seconds);
     for number in 0..3000 {

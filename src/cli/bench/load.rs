@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use abreast_client::{Consumer, ConsumerBuilder, Delivery, Producer, Record};
 use anyhow::Context;
 use bytes::Bytes;
-use futures_util::TryStreamExt;
+use futures_util::{FutureExt, TryStreamExt};
 use rustc_hash::FxHashMap;
-use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use super::awaited::Awaited;
 use super::meter::Meter;
 
 /// Larger than any codec's window, so that values do not repeat within one.
@@ -118,22 +118,14 @@ impl Load {
         let (mut queues, mut waiters, size) = (FxHashMap::default(), JoinSet::new(), self.record_size);
         let enqueue = |due, delivery: Delivery| {
             let queue = queues.entry(delivery.partition()).or_insert_with(|| {
-                let ((queue, mut deliveries), meter) =
-                    (mpsc::unbounded_channel::<(Instant, Delivery)>(), meter.clone());
-                waiters.spawn_local(tokio::task::unconstrained(async move {
-                    while let Some((due, delivery)) = deliveries.recv().await {
-                        // The flush at the end reports a failure.
-                        if delivery.await.is_ok() {
-                            meter.borrow_mut().count(Instant::now(), size, Some(due));
-                        }
-                    }
-                }));
+                let queue = Rc::<Awaited>::default();
+                waiters.spawn_local(tokio::task::unconstrained(queue.clone().count(meter.clone(), size)));
                 queue
             });
-            let _ = queue.send((due, delivery));
+            queue.push(due, delivery);
         };
         let sent = self.send_all(producer, start, |random, _| random, enqueue).await?;
-        drop(queues);
+        queues.values().for_each(|queue| queue.close());
         waiters.join_all().await;
         meter.borrow_mut().sent += sent;
         Ok(())
@@ -180,12 +172,17 @@ impl Load {
 
 pub(super) async fn consume(consumer: ConsumerBuilder, most: Option<u64>) -> anyhow::Result<Meter> {
     let mut meter = Meter::starting(Instant::now());
-    let mut consumer = consumer.build().await?;
-    while Some(meter.records()) != most
-        && let Some(record) = consumer.try_next().await?
-    {
-        meter.count(Instant::now(), record.value.map_or(0, |value| value.len()), None);
+    let (mut consumer, mut now) = (consumer.build().await?, Instant::now());
+    while Some(meter.records()) != most {
+        // The clock costs as much as a record, so it is read only after a wait, and at the end.
+        let next = match consumer.try_next().now_or_never() {
+            Some(next) => next,
+            None => consumer.try_next().inspect(|_| now = Instant::now()).await,
+        };
+        let Some(record) = next? else { break };
+        meter.count(now, record.value.map_or(0, |value| value.len()), None);
     }
+    meter.stop_clock();
     meter.finish();
     Ok(meter)
 }

@@ -65,6 +65,11 @@ impl Meter {
         }
     }
 
+    /// The last record was done only now.
+    pub fn stop_clock(&mut self) {
+        self.last = Instant::now();
+    }
+
     pub fn finish(&self) {
         self.progress.finish_and_clear();
     }

@@ -1,5 +1,6 @@
 //! `abreast bench`
 
+mod awaited;
 mod crowd;
 mod load;
 mod meter;

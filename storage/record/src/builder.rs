@@ -58,7 +58,7 @@ impl BatchBuilder {
         let out = &mut self.buffer;
         out.reserve(varint::len(len as i64) + len);
         varint::put(out, len as i64);
-        out.put_u8(0);
+        out.extend_from_slice(&[0]);
         deltas.into_iter().for_each(|delta| varint::put(out, delta));
         put_bytes(out, key);
         put_bytes(out, value);

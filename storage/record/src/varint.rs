@@ -1,6 +1,6 @@
 //! Zigzag variable-length integers, as used inside records.
 
-use bytes::{BufMut, BytesMut};
+use bytes::BytesMut;
 
 use crate::BatchError;
 
@@ -10,17 +10,19 @@ fn zigzag(value: i64) -> u64 {
     ((value << 1) ^ (value >> 63)) as u64
 }
 
+#[inline]
 pub fn len(value: i64) -> usize {
     (zigzag(value) | 1).ilog2() as usize / 7 + 1
 }
 
+#[inline]
 pub fn put(out: &mut BytesMut, value: i64) {
     let mut rest = zigzag(value);
     while rest >= 0x80 {
-        out.put_u8(rest as u8 | 0x80);
+        out.extend_from_slice(&[rest as u8 | 0x80]);
         rest >>= 7;
     }
-    out.put_u8(rest as u8);
+    out.extend_from_slice(&[rest as u8]);
 }
 
 #[inline]

@@ -5,6 +5,7 @@ mod queue;
 mod record;
 mod sender;
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -25,6 +26,10 @@ use crate::topic::TopicWatch;
 use crate::{Error, ErrorCode, ErrorKind};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(365 * 86_400);
+/// A caller that never has to wait must still let the senders run, so it spends a unit of its task's budget for this
+/// many bytes. Were it one for each record, a turn would end before it met any partition's batch twice, and each
+/// record would find its batch out of the CPU's cache.
+const BYTES_PER_BUDGET: usize = 2 << 10;
 
 struct Settings {
     acks: Acks,
@@ -109,7 +114,7 @@ impl ProducerBuilder {
             (Streams::new(cluster.connections.clone(), None), Arc::new(Semaphore::new(settings.memory_bytes)));
         let shared =
             Arc::new(Shared { cluster, streams, settings, id: OnceCell::new(), first_error: Mutex::default() });
-        Producer(Arc::new(Front { shared, memory, topics: Mutex::default() }))
+        Producer(Arc::new(Front { shared, memory, topics: Mutex::default(), unpaid: AtomicUsize::new(0) }))
     }
 }
 
@@ -140,6 +145,8 @@ struct Front {
     shared: Arc<Shared>,
     memory: Arc<Semaphore>,
     topics: Mutex<FxHashMap<String, Topic>>,
+    /// Bytes towards [`BYTES_PER_BUDGET`]. An update that is lost to another thread does no harm.
+    unpaid: AtomicUsize,
 }
 
 impl Front {
@@ -214,8 +221,11 @@ impl Producer {
             return Err(Error::refused(ErrorCode::MessageTooLarge, format!("the record takes {len} bytes; {limits}")));
         }
         if let Ok(memory) = self.0.memory.clone().try_acquire_many_owned(len as u32) {
-            // A caller that never has to wait must still let the senders run.
-            tokio::task::coop::consume_budget().await;
+            let unpaid = self.0.unpaid.load(Ordering::Relaxed) + len;
+            self.0.unpaid.store(unpaid % BYTES_PER_BUDGET, Ordering::Relaxed);
+            if unpaid >= BYTES_PER_BUDGET {
+                tokio::task::coop::consume_budget().await;
+            }
             return Ok(memory);
         }
         if settings.linger > Duration::from_millis(10) {

@@ -69,8 +69,9 @@ impl Queue {
                 let outcome = outcome.shared();
                 while state.outcomes.pop_front_if(|old| old.clone().now_or_never().is_some()).is_some() {}
                 state.outcomes.push_back(outcome.clone());
-                // A batch that follows a full one will likely fill up too.
-                let expected = state.batches.back().map_or(state.last_size, |_| batch_bytes).max(len);
+                // A batch that follows a full one will likely fill up too. Outgrowing the guess costs a copy.
+                let guess = (state.last_size + state.last_size / 2).min(batch_bytes);
+                let expected = state.batches.back().map_or(guess, |_| batch_bytes).max(len);
                 let records = BatchBuilder::with_capacity(expected + abreast_record::HEADER_LEN);
                 self.wake.notify_one();
                 state.batches.push_back_mut(Gathered {

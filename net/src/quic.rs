@@ -15,8 +15,12 @@ use crate::socket::Compact;
 use crate::tls::{self, Credentials, Trust};
 
 const LOOPBACK_PACKET: u16 = 65_000;
+/// The most that the kernel hands over at once, whether as one packet or as several joined.
+const LARGEST_DATAGRAM: u16 = 65_527;
 /// With segmentation offload, ten packets go to the kernel at once, and together they must fit in 64 KiB.
 const NETWORK_PACKET: u16 = 6_500;
+/// After a burst of loss that looked like a smaller path, large packets are tried again this soon.
+const RETRY_LARGE: Duration = Duration::from_secs(1);
 const SOCKET_BUFFER: usize = 4 << 20;
 /// How much of a stream may be unread before its sender has to wait.
 const STREAM_WINDOW: u32 = 4 << 20;
@@ -32,9 +36,13 @@ pub fn is_loopback(address: SocketAddr) -> bool {
 
 fn transport(loopback: bool) -> Arc<TransportConfig> {
     let mut discovery = MtuDiscoveryConfig::default();
-    discovery.upper_bound(if loopback { LOOPBACK_PACKET } else { NETWORK_PACKET });
-    // After a burst of loss that looked like a smaller path, large packets are tried again this soon.
-    discovery.black_hole_cooldown(Duration::from_secs(1));
+    if loopback {
+        // One probe of the full size. A search takes a dozen, whose padding costs 10 ms of CPU for each connection.
+        discovery.upper_bound(LOOPBACK_PACKET).minimum_change(LOOPBACK_PACKET / 2).interval(RETRY_LARGE);
+    } else {
+        discovery.upper_bound(NETWORK_PACKET);
+    }
+    discovery.black_hole_cooldown(RETRY_LARGE);
     let mut config = TransportConfig::default();
     config
         .mtu_discovery_config(Some(discovery))
@@ -66,7 +74,7 @@ fn endpoint(
     mut config: EndpointConfig,
     server: Option<quinn::ServerConfig>,
 ) -> io::Result<Endpoint> {
-    config.max_udp_payload_size(LOOPBACK_PACKET).map_err(io::Error::other)?;
+    config.max_udp_payload_size(LARGEST_DATAGRAM).map_err(io::Error::other)?;
     let runtime = Arc::new(quinn::TokioRuntime);
     Endpoint::new_with_abstract_socket(config, server, Arc::new(Compact(runtime.wrap_udp_socket(socket)?)), runtime)
 }

@@ -16,9 +16,9 @@ use quinn::{AsyncUdpSocket, UdpPoller};
 pub(crate) struct Compact(pub Arc<dyn AsyncUdpSocket>);
 
 impl AsyncUdpSocket for Compact {
-    /// Two of the largest packets are more than 64 KiB.
+    /// The endpoint's largest packet is already as long as any that the kernel joins.
     fn max_receive_segments(&self) -> usize {
-        self.0.max_receive_segments().min(2)
+        1
     }
 
     fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {

@@ -2,10 +2,17 @@
 
 use std::rc::Rc;
 
+use abreast_record::PartitionId;
 use tokio::time::{Instant, timeout_at};
 
 use super::session::ControlHandle;
+use crate::controller::Image;
 use crate::replica::{self, Neighbours};
+
+fn compacted(image: &Image) -> Vec<PartitionId> {
+    let topics = image.topics.values().filter(|topic| image.topic_settings(&topic.overrides).cleanup.compact);
+    topics.flat_map(|topic| topic.each_partition()).map(|(id, _)| id).collect()
+}
 
 pub(super) async fn clean(neighbours: Rc<Neighbours>, mut control: ControlHandle, memory_bytes: usize) {
     let mut last_sweep = Instant::now();
@@ -15,7 +22,8 @@ pub(super) async fn clean(neighbours: Rc<Neighbours>, mut control: ControlHandle
             Ok(Ok(())) => {}
             Ok(Err(_)) => return,
             Err(_) => {
-                replica::clean(&neighbours, memory_bytes).await;
+                let partitions = compacted(&control.view.borrow().image);
+                replica::clean(&neighbours, partitions, memory_bytes).await;
                 last_sweep = Instant::now();
             }
         }

@@ -19,9 +19,8 @@ pub struct Turn {
     _done: oneshot::Sender<()>,
 }
 
-/// Compacts each of the shard's logs that is due. Sweeps must not overlap.
-pub async fn clean(neighbours: &Neighbours, memory_bytes: usize) {
-    let partitions: Vec<_> = neighbours.replicas.borrow().keys().copied().collect();
+/// Compacts each of these logs that the shard has, if it is due. Sweeps must not overlap.
+pub async fn clean(neighbours: &Neighbours, partitions: Vec<PartitionId>, memory_bytes: usize) {
     for partition in partitions {
         let (_done, ended) = oneshot::channel();
         neighbours.tell(partition, Input::Clean(Turn { memory_bytes, _done }));

@@ -193,7 +193,7 @@ pub(super) async fn checksum(log: Log, GetChecksum { from, until, sum, .. }: Get
     let summed = |batches: Vec<Batch>| Checksum {
         next: batches.last().map_or(from, |last| last.header.end_offset()),
         bytes: batches.iter().map(|batch| batch.bytes.len() as u32).sum(),
-        sum: batches.iter().fold(sum, |sum, batch| crc32c::crc32c_append(sum, &batch.bytes)),
+        sum: batches.iter().fold(sum, |sum, batch| abreast_record::crc32c_append(sum, &batch.bytes)),
     };
     reply(log.read_stored(from..until, CHECKSUM_STEP).await.map(summed).map_err(refusal));
 }

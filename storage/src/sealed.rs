@@ -19,7 +19,7 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
 
 /// The version is summed too, so that a flipped bit in it reads as damage and not as a newer format.
 fn checksum(version: u32, json: &[u8]) -> u32 {
-    crc32c::crc32c_append(crc32c::crc32c(&version.to_be_bytes()), json)
+    abreast_record::crc32c_append(abreast_record::crc32c(&version.to_be_bytes()), json)
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8], path: &Path) -> Result<T, StorageError> {

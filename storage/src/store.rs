@@ -9,6 +9,7 @@ use std::rc::{Rc, Weak};
 use abreast_record::{Offset, PartitionId};
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, Semaphore};
+use tokio::time::Instant;
 
 use crate::StorageError;
 use crate::disk::{Disk, DiskFile, Open};
@@ -37,6 +38,13 @@ impl Default for StoreLimits {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct FileKey(u64);
 
+impl FileKey {
+    /// For the same file, opened in another way.
+    pub fn twin(self) -> FileKey {
+        FileKey(!self.0)
+    }
+}
+
 struct OpenFile {
     file: Rc<dyn DiskFile>,
     last_use: u64,
@@ -59,6 +67,8 @@ pub struct Store {
     unwritten_bytes: Cell<usize>,
     full_logs: Cell<usize>,
     room: Notify,
+    /// Until then, every append goes through the page cache.
+    pub(crate) no_direct_until: Cell<Instant>,
     pub(crate) writes: Semaphore,
     pub(crate) reads: Semaphore,
     pub(crate) syncs: Semaphore,
@@ -81,6 +91,7 @@ impl Store {
             unwritten_bytes: Cell::new(0),
             full_logs: Cell::new(0),
             room: Notify::new(),
+            no_direct_until: Cell::new(Instant::now()),
             writes: Semaphore::new(64),
             reads: Semaphore::new(16),
             syncs: Semaphore::new(48),

@@ -34,7 +34,7 @@ async fn assert_holds(cluster: &Cluster, sent: &[Vec<u32>]) {
     let mut found = vec![Vec::new(); sent.len()];
     while let Some(record) = consumer.try_next().await.unwrap() {
         assert_eq!(record.offset.0 as usize, found[record.partition as usize].len());
-        found[record.partition as usize].push(crc32c::crc32c(&record.value.unwrap()));
+        found[record.partition as usize].push(abreast_record::crc32c(&record.value.unwrap()));
     }
     assert!(found == sent, "the records differ from those that were acked");
 }
@@ -56,7 +56,7 @@ async fn a_gibibyte_of_real_files_outlives_its_leader_and_then_the_whole_cluster
         }
         total += piece.len();
         let offset = Offset(sent[partition as usize].len() as u64);
-        sent[partition as usize].push(crc32c::crc32c(&piece));
+        sent[partition as usize].push(abreast_record::crc32c(&piece));
         deliveries.push((offset, producer.send("files", Record::new(piece).partition(partition)).await.unwrap()));
     }
     for (offset, delivery) in deliveries {

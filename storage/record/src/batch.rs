@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use crate::crc::crc32c;
 use crate::{BatchError, Compression, LeaderEpoch, Offset, ProducerId};
 
 pub const HEADER_LEN: usize = 61;
@@ -60,11 +61,6 @@ pub struct BatchHeader {
     pub max_timestamp: i64,
     pub producer: Option<ProducerStamp>,
     pub record_count: u32,
-}
-
-/// This library folds with vector instructions, and is several times as fast on long input as the CRC instruction.
-fn crc32c(bytes: &[u8]) -> u32 {
-    crc_fast::crc32_iscsi(bytes)
 }
 
 fn field<const N: usize>(header: &[u8; HEADER_LEN], at: Range<usize>) -> [u8; N] {

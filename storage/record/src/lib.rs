@@ -7,6 +7,7 @@ mod batch;
 mod builder;
 mod check;
 mod compression;
+mod crc;
 mod error;
 mod ids;
 mod record;
@@ -17,6 +18,7 @@ pub use batch::{BatchHeader, HEADER_LEN, MAX_BATCH_LEN, ProducerStamp, batches, 
 pub use builder::BatchBuilder;
 pub use check::{Checked, check_produced, check_within};
 pub use compression::{Compression, MAX_EXPANDED_LEN};
+pub use crc::{crc32c, crc32c_append};
 pub use error::BatchError;
 pub use ids::{
     ClusterId, DirectoryId, LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionEpoch, PartitionId, ProducerId, TopicId,

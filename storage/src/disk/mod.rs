@@ -22,6 +22,8 @@ pub type Io<T> = LocalBoxFuture<'static, io::Result<T>>;
 pub enum Open {
     Existing,
     OrCreate,
+    /// An existing file, past the page cache. A write must be of one part, in whole blocks and aligned memory.
+    Direct,
 }
 
 /// Names become durable only through `sync_dir`, and contents only through [`DiskFile::sync`].

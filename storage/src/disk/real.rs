@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -74,7 +74,10 @@ impl Disk for RealDisk {
     fn open(&self, path: PathBuf, how: Open) -> Io<Rc<dyn DiskFile>> {
         let (engine, pool) = (self.engine, self.pool.clone());
         let create = how == Open::OrCreate;
-        let opened = pool.run(move || File::options().read(true).write(true).create(create).truncate(false).open(path));
+        let mut options = File::options();
+        options.read(true).write(true).create(create).truncate(false);
+        options.custom_flags(if how == Open::Direct { libc::O_DIRECT } else { 0 });
+        let opened = pool.run(move || options.open(path));
         async move {
             Ok(match engine {
                 Engine::IoUring => Rc::new(UringFile::new(opened.await?, pool)) as Rc<dyn DiskFile>,

@@ -47,13 +47,13 @@ impl Checkpoint {
         [base, end].iter().for_each(|offset| copy.put_u64(offset.0));
         self.marks.put(&mut copy);
         copy.resize(COPY_LEN - 4, 0);
-        copy.put_u32(crc32c::crc32c(&copy));
+        copy.put_u32(abreast_record::crc32c(&copy));
         copy.repeat(2).into()
     }
 
     fn parse(copy: &[u8]) -> Option<(u32, Checkpoint)> {
         let (mut fields, &crc) = copy.split_last_chunk()?;
-        (crc32c::crc32c(fields) == u32::from_be_bytes(crc)).then(|| {
+        (abreast_record::crc32c(fields) == u32::from_be_bytes(crc)).then(|| {
             let version = fields.get_u32();
             let [start, synced, high_watermark] = [(); 3].map(|()| Offset(fields.get_u64()));
             let (gaps, strict) = (fields.get_u8() != 0, fields.get_u8() != 0);

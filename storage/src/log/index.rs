@@ -37,12 +37,12 @@ impl Point {
         out.put_u64(self.offset.0);
         out.put_i64(self.max_timestamp);
         out.put_u32(self.position as u32);
-        out.put_u32(crc32c::crc32c(&out[start..]));
+        out.put_u32(abreast_record::crc32c(&out[start..]));
     }
 
     fn parse(bytes: &[u8]) -> Option<Point> {
         let mut bytes = bytes.get(..POINT_LEN as usize)?;
-        let crc = crc32c::crc32c(&bytes[..POINT_LEN as usize - 4]);
+        let crc = abreast_record::crc32c(&bytes[..POINT_LEN as usize - 4]);
         let point =
             Point { offset: Offset(bytes.get_u64()), max_timestamp: bytes.get_i64(), position: bytes.get_u32().into() };
         (bytes.get_u32() == crc).then_some(point)

@@ -6,6 +6,7 @@
 mod checkpoint;
 mod compaction;
 mod cut;
+mod direct;
 mod index;
 mod reader;
 mod recovery;
@@ -149,6 +150,7 @@ struct State {
     checkpoint: Option<Checkpoint>,
     has_directory: bool,
     unsynced_names: bool,
+    unsynced_bytes: u64,
     /// Bytes that a restart would have to scan, and when the first of them was written.
     unsummarized: Option<(u64, tokio::time::Instant)>,
     pending_cut: Option<Cut>,

@@ -61,6 +61,7 @@ pub(super) async fn open(
         checkpoint: None,
         has_directory: listing.is_some(),
         unsynced_names: false,
+        unsynced_bytes: 0,
         unsummarized: None,
         pending_cut: None,
         cuts_asked: 0,

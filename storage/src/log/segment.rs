@@ -92,6 +92,7 @@ impl Segment {
 
     pub fn close(&self, store: &Store) {
         store.close_file(self.key);
+        store.close_file(self.key.twin());
         store.close_file(self.index.key);
     }
 }
@@ -132,6 +133,10 @@ impl SegmentFiles {
 
     pub async fn open(self, log: &Shared, how: Open) -> Result<Rc<dyn DiskFile>, StorageError> {
         log.store.file(self.key, how, || self.path(log)).await
+    }
+
+    pub async fn open_direct(self, log: &Shared) -> Result<Rc<dyn DiskFile>, StorageError> {
+        log.store.file(self.key.twin(), Open::Direct, || self.path(log)).await
     }
 
     pub fn index_path(self, log: &Shared) -> PathBuf {

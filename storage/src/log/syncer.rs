@@ -18,6 +18,8 @@ use crate::error::Context;
 /// A summary is written after this many bytes or this long, which bounds what a restart scans.
 const SUMMARY_BYTES: u64 = 64 << 20;
 const SUMMARY_INTERVAL: Duration = Duration::from_secs(30);
+/// This much is synced without waiting for the interval, so that the disk gets no bursts to queue other writes behind.
+const BURST_BYTES: u64 = 8 << 20;
 
 /// How much a round does. Each includes those before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,6 +63,10 @@ impl State {
             || self.strict != (self.config.sync_records == 1)
     }
 
+    fn has_burst(&self) -> bool {
+        self.unsynced_bytes >= BURST_BYTES
+    }
+
     fn summary_due(&self) -> Option<Instant> {
         self.unsummarized.map(|(bytes, since)| if bytes >= SUMMARY_BYTES { since } else { since + SUMMARY_INTERVAL })
     }
@@ -73,7 +79,7 @@ pub(super) fn wake(log: &Rc<Shared>) {
     }
     if !std::mem::replace(&mut state.syncer_running, true) {
         tokio::task::spawn_local(run(log.clone()));
-    } else if state.is_urgent() {
+    } else if state.is_urgent() || state.has_burst() {
         log.wake_syncer.notify_one();
     }
 }
@@ -81,13 +87,14 @@ pub(super) fn wake(log: &Rc<Shared>) {
 async fn run(log: Rc<Shared>) {
     let mut last_background = Instant::now();
     loop {
-        let (urgent, changed, due, summary_due) = {
+        let (urgent, burst, changed, due, summary_due) = {
             let state = log.state.borrow();
             let changed = state.has_expired() || state.checkpoint != Some(state.wanted_checkpoint());
             if !state.has_upkeep() || !(changed || state.is_urgent() || state.unsummarized.is_some()) {
                 break;
             }
-            (state.is_urgent(), changed, last_background + state.config.sync_interval, state.summary_due())
+            let due = last_background + state.config.sync_interval;
+            (state.is_urgent(), state.has_burst(), changed, due, state.summary_due())
         };
         let now = Instant::now();
         let mut depth = Depth::Data;
@@ -97,7 +104,7 @@ async fn run(log: Rc<Shared>) {
             if !(urgent || changed || depth == Depth::Summary) {
                 continue;
             }
-        } else if !urgent {
+        } else if !(urgent || burst) {
             let _ = tokio::time::timeout_at(due, log.wake_syncer.notified()).await;
             continue;
         }
@@ -121,7 +128,7 @@ pub(super) async fn round(log: &Shared, depth: Depth) -> Result<(), StorageError
         if !state.has_directory || state.synced > state.ledger.end {
             return Ok(());
         }
-        state.sync_wanted = false;
+        (state.sync_wanted, state.unsynced_bytes) = (false, 0);
         let checkpoint = state.wanted_checkpoint();
         state.strict |= checkpoint.strict;
         let dirty =

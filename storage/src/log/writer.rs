@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::checkpoint::Checkpoint;
 use super::segment::{Segment, now_millis};
 use super::syncer::{self, Depth};
-use super::{Shared, cut};
+use super::{Shared, cut, direct};
 use crate::StorageError;
 use crate::disk::Open;
 use crate::error::Context;
@@ -106,7 +106,7 @@ async fn write_queued(log: &Rc<Shared>) -> Result<(), StorageError> {
         // Only an optimisation: some file systems cannot, and a nearly full one may still take the write.
         let _ = file.clone().reserve(reserved, reserve_to - reserved).await;
     }
-    if let Err(error) = file.write(position, parts).await {
+    if let Err(error) = direct::append(log, (files, file), position, parts).await {
         return Err(error).doing("write", files.path(log));
     }
 
@@ -122,6 +122,7 @@ async fn write_queued(log: &Rc<Shared>) -> Result<(), StorageError> {
             state.ledger.record(header);
         }
         state.note_unsummarized(end_position - position);
+        state.unsynced_bytes += end_position - position;
         (state.ledger.end, state.tail.mark_written(state.ledger.end))
     };
     log.store.count_unwritten(-(unqueued as isize));

@@ -270,3 +270,15 @@ fn retention_takes_whole_old_segments_below_the_limit() {
         assert_eq!([point(by_size(23), 60), point(by_size(22), 60), point(Retention::default(), 60)], [0, 16, 0]);
     });
 }
+
+#[test]
+fn a_burst_is_synced_without_waiting_for_the_interval() {
+    simulate(async {
+        let opened = Opened::on(&FaultyDisk::default()).await;
+        opened.log.configure(LogConfig { sync_interval: Duration::from_secs(3600), ..LogConfig::default() });
+        opened.log.append(batch(Offset(0), 1, 1, 7 << 20, 0));
+        assert!(!opened.reaches(|progress| progress.synced > Offset(0)).await);
+        opened.log.append(batch(Offset(1), 1, 1, 1 << 20, 0));
+        assert!(opened.reaches(|progress| progress.synced == Offset(2)).await);
+    })
+}

@@ -1,6 +1,7 @@
 use std::time::{Duration, Instant};
 
 use abreast_record::*;
+use abreast_storage::LogConfig;
 use abreast_storage::directory::{CleanStop, DataDirectory};
 use abreast_storage::disk::{self, Engine, Open};
 use bytes::Bytes;
@@ -29,6 +30,35 @@ fn both_engines_write_cut_reopen_and_remove() {
             assert_eq!(opened.store.logs(|_| true).await.unwrap(), [ID]);
             opened.log.remove().await.unwrap();
             assert_eq!(root.path().read_dir().unwrap().count(), 0);
+        })
+        .unwrap();
+    }
+}
+
+#[test]
+fn large_appends_that_nobody_reads_leave_the_same_file() {
+    for wanted in [Engine::IoUring, Engine::BlockingPool] {
+        let root = tempfile::tempdir().unwrap();
+        disk::run(wanted, async |disk, _| {
+            let opened = Opened::at(disk.clone(), root.path()).await;
+            opened.log.configure(LogConfig::default());
+            opened.log.cache_tail(false);
+            let mut written = Vec::new();
+            for (epoch, sizes) in [(1, vec![300_001, 10, 131_072, 700_000]), (2, vec![200_000, 1, 555_555])] {
+                for size in sizes {
+                    let end = Offset(written.len() as u64);
+                    written.push(batch(end, epoch, 1, size, 0));
+                    opened.log.append(written.last().unwrap().clone());
+                    assert!(opened.reaches(|progress| progress.written == end.plus(1)).await);
+                    assert_eq!(opened.read_all(Offset(0)).await.unwrap(), written);
+                }
+                written.pop();
+                opened.log.truncate(Offset(written.len() as u64));
+                assert!(opened.reaches(|progress| progress.cuts == u64::from(epoch)).await);
+            }
+            opened.log.close().await.unwrap();
+            let file = std::fs::read(root.path().join(ID.to_string()).join(format!("{:020}.log", 0))).unwrap();
+            assert!(file == written.iter().map(|batch| &batch.bytes[..]).collect::<Vec<_>>().concat());
         })
         .unwrap();
     }

@@ -1,12 +1,14 @@
 //! What the machine allows for the bytes of `produce`, with no protocol at all.
 //!
 //! A record crosses loopback three times, sealed and opened each time. It is summed four times, by the producer and by
-//! each node, and written three times. Here a thread on each core does that to one batch after another.
+//! each node, and written three times. Here each thread does that to one batch after another. It writes past
+//! the page cache, which is the cheapest way, and there are enough threads for the cores not to wait for the disk.
 
 use std::fs::File;
 use std::hint::black_box;
 use std::io::Write;
 use std::net::{Ipv4Addr, UdpSocket};
+use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, ensure};
@@ -18,9 +20,11 @@ use crate::rig::Rig;
 use crate::trial::Trial;
 use crate::{host, warm};
 
-const PACKET: usize = 64_000;
+const BLOCK: usize = 4096;
+const PACKET: usize = 15 * BLOCK;
+const LANES_PER_CORE: usize = 4;
 const TAG: usize = 16;
-const BATCH: usize = 4 * PACKET;
+const BATCH: usize = 8 * PACKET;
 const COPIES: usize = 3;
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -37,8 +41,10 @@ const ALL: Steps = Steps { loopback: true, cipher: true, crc: true, disk: true }
 
 /// Returns how many bytes of records it moved between `from` and `until`.
 fn lane(steps: Steps, files: &[File], from: Instant, until: Instant) -> anyhow::Result<usize> {
-    let (mut batch, mut sealed, mut secret) = (vec![0; BATCH], vec![0; PACKET + TAG], [0; 16]);
-    fastrand::fill(&mut batch);
+    let (mut memory, mut sealed, mut secret) = (vec![0; BATCH + BLOCK], vec![0; PACKET + TAG], [0; 16]);
+    let padding = memory.as_ptr().addr().wrapping_neg() % BLOCK;
+    let batch = &mut memory[padding..][..BATCH];
+    fastrand::fill(batch);
     fastrand::fill(&mut secret);
     let key = LessSafeKey::new(UnboundKey::new(&AES_128_GCM, &secret).map_err(|_| anyhow!("no key"))?);
     let nonce = || Nonce::assume_unique_for_key([0; 12]);
@@ -49,7 +55,7 @@ fn lane(steps: Steps, files: &[File], from: Instant, until: Instant) -> anyhow::
     let (mut moved, mut now) = (0, Instant::now());
     while now < until {
         if steps.crc {
-            black_box(crc32c::crc32c(black_box(&batch)));
+            black_box(abreast_record::crc32c(black_box(batch)));
         }
         for mut file in files {
             for packet in batch.chunks_mut(PACKET) {
@@ -67,10 +73,10 @@ fn lane(steps: Steps, files: &[File], from: Instant, until: Instant) -> anyhow::
                 }
             }
             if steps.crc {
-                black_box(crc32c::crc32c(black_box(&batch)));
+                black_box(abreast_record::crc32c(black_box(batch)));
             }
             if steps.disk {
-                file.write_all(&batch)?;
+                file.write_all(batch)?;
             }
         }
         now = Instant::now();
@@ -92,7 +98,12 @@ fn sync_each_second(file: &File, until: Instant) -> std::io::Result<()> {
 /// In MB/s of records. With `to_the_end`, the time includes syncing the last byte.
 fn speed(rig: &Rig, steps: Steps, warmup: u32, seconds: u32, to_the_end: bool) -> anyhow::Result<f64> {
     let directory = rig.scratch()?;
-    let files = (0..host::cores() * COPIES).map(|number| File::create(directory.path().join(number.to_string())));
+    let create = |number: usize| {
+        let path = directory.path().join(number.to_string());
+        let direct = File::options().write(true).create_new(true).custom_flags(libc::O_DIRECT).open(&path);
+        direct.or_else(|_| File::create(&path))
+    };
+    let files = (0..host::cores() * LANES_PER_CORE * COPIES).map(create);
     let files = files.collect::<Result<Vec<_>, _>>()?;
     let from = Instant::now() + SECOND * warmup;
     let until = from + SECOND * seconds;

@@ -7,13 +7,13 @@ use std::process::Command;
 use anyhow::ensure;
 
 use crate::cluster::{System, Topic};
-use crate::warm;
 use crate::load::Load;
 use crate::options::Options;
 use crate::process::{self, Process};
 use crate::results::Results;
 use crate::rig::Rig;
 use crate::trial::{Measured, Trial};
+use crate::warm;
 
 /// Holds the name of the namespace that was left.
 const OUTSIDE: &str = "ABREAST_BENCH_OUTER_NAMESPACE";

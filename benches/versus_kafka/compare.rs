@@ -1,14 +1,13 @@
 //! The comparison. In each round the systems take turns. Loads go to clusters that stay, and so stay warm; starts and
 //! faults each get a fresh one.
 
-use std::cell::Cell;
 use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use nix::sys::signal::Signal;
 
 use crate::cluster::{Cluster, System, Topic};
-use crate::load::{Client, Load, Outcome};
+use crate::load::{Client, Load, Outcome, Way};
 use crate::rig::Rig;
 use crate::rows::{COMPARISON, Name, ROWS, Row};
 use crate::trial::{Measured, Trial};
@@ -32,7 +31,9 @@ pub fn run(rig: &Rig) -> anyhow::Result<()> {
         set_rate(rig, rate, "as asked")?;
     }
     if rig.options.wants_any(&FROM_PRODUCE) || rig.options.wants_any(&OTHER_LOADS) {
-        rig.attempt("the loads".into(), || loads(rig, &systems))?;
+        rig.attempt("the loads".into(), || {
+            on_warm_clusters(rig, &systems, |cluster| Round::new(rig, cluster).loads())
+        })?;
     }
     if rig.options.wants_any(&ON_FRESH) {
         in_turns(rig, &systems, |&system| Round::new(rig, &*rig.found(system)?).start_and_faults())?;
@@ -50,7 +51,12 @@ fn in_turns<T>(rig: &Rig, all: &[T], turn: impl Fn(&T) -> anyhow::Result<()>) ->
     Ok(())
 }
 
-fn loads(rig: &Rig, systems: &[System]) -> anyhow::Result<()> {
+/// Starts and warms a cluster of each system. Each round then gives each a turn, while the others idle.
+pub fn on_warm_clusters(
+    rig: &Rig,
+    systems: &[System],
+    turn: impl Fn(&dyn Cluster) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     let warmed = |&system: &System| {
         let cluster = rig.found(system)?;
         cluster.launch(&Topic::usual())?;
@@ -59,7 +65,7 @@ fn loads(rig: &Rig, systems: &[System]) -> anyhow::Result<()> {
     };
     let clusters = systems.iter().map(warmed).collect::<anyhow::Result<Vec<_>>>()?;
     let pids: Vec<u32> = clusters.iter().flat_map(|cluster| cluster.pids()).collect();
-    in_turns(rig, &clusters, |cluster| warm::await_quiet(&pids).and_then(|()| Round::new(rig, &**cluster).loads()))
+    in_turns(rig, &clusters, |cluster| warm::await_quiet(&pids).and_then(|()| turn(&**cluster)))
 }
 
 fn set_rate(rig: &Rig, rate: u64, basis: &str) -> anyhow::Result<()> {
@@ -71,13 +77,11 @@ struct Round<'a> {
     rig: &'a Rig<'a>,
     cluster: &'a dyn Cluster,
     system: System,
-    /// On Kafka, `produce` with librdkafka is `produce_kafka_client` too.
-    by_librdkafka: Cell<Option<Measured>>,
 }
 
 impl<'a> Round<'a> {
     fn new(rig: &'a Rig<'a>, cluster: &'a dyn Cluster) -> Round<'a> {
-        Round { rig, cluster, system: cluster.system(), by_librdkafka: Cell::default() }
+        Round { rig, cluster, system: cluster.system() }
     }
 
     fn loads(&self) -> anyhow::Result<()> {
@@ -86,22 +90,21 @@ impl<'a> Round<'a> {
         if options.wants_any(&FROM_PRODUCE) || needs_peak {
             self.rig.attempt(format!("produce on {}", self.system.name()), || self.produce())?;
         }
-        let (flat_out, speed) = (Load::flat_out(options.seconds), |it: &Measured| it.outcome.mb_per_second());
-        self.row(Name::ProduceKafkaClient, || match self.by_librdkafka.get() {
-            Some(measured) => Ok(speed(&measured)),
-            None => self.counted(&Topic::usual(), Client::Librdkafka, &flat_out).map(|measured| speed(&measured)),
-        })?;
-        self.row_by_best_client(Name::E2eP99, |client| {
+        let speed = |topic: &Topic, way: Way| {
+            self.counted(topic, way.client, &way.flat_out(options.seconds)).map(|it| it.outcome.mb_per_second())
+        };
+        let (librdkafka, clients) = (Way::alone_and_several(&[Client::Librdkafka]), self.system.clients());
+        self.best_row(Name::ProduceKafkaClient, &librdkafka, |way| speed(&Topic::usual(), way))?;
+        self.best_row(Name::E2eP99, &Way::alone(clients), |Way { client, .. }| {
             let rate = self.rig.results.borrow().rate.context("there is no peak to take half of; give --rate")?;
             let load = Load::end_to_end(rate, options.seconds);
             Trial::on(self.rig, self.cluster, &Topic::usual(), |trial| {
                 Ok(trial.load(client, &load)?.outcome.latency()?.p99)
             })
         })?;
-        self.row_by_best_client(Name::ProduceSync, |client| {
-            self.counted(&Topic::usual().set("flush.messages", 1), client, &flat_out).map(|measured| speed(&measured))
-        })?;
-        self.row_by_best_client(Name::ProduceSmall, |client| {
+        let strict = Topic::usual().set("flush.messages", 1);
+        self.best_row(Name::ProduceSync, &Way::alone_and_several(clients), |way| speed(&strict, way))?;
+        self.best_row(Name::ProduceSmall, &Way::alone(clients), |Way { client, .. }| {
             Ok(self.counted(&Topic::new(100, 3), client, &Load::small(options.seconds))?.outcome.records_per_second())
         })
     }
@@ -136,15 +139,21 @@ impl<'a> Round<'a> {
     fn best<T>(
         &self,
         name: Name,
+        ways: &[Way],
         figure: impl Fn(&T) -> f64,
-        measure: impl FnMut(Client) -> anyhow::Result<T>,
+        measure: impl FnMut(Way) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
         let row = Row::named(name);
-        self.rig.with_best_client((&name.to_string(), self.system), (row.unit, row.more_is_better), figure, measure)
+        self.rig.in_best_way((&name.to_string(), self.system, ways), (row.unit, row.more_is_better), figure, measure)
     }
 
-    fn row_by_best_client(&self, name: Name, measure: impl FnMut(Client) -> anyhow::Result<f64>) -> anyhow::Result<()> {
-        self.row(name, || self.best(name, |&value| value, measure))
+    fn best_row(
+        &self,
+        name: Name,
+        ways: &[Way],
+        measure: impl FnMut(Way) -> anyhow::Result<f64>,
+    ) -> anyhow::Result<()> {
+        self.row(name, || self.best(name, ways, |&value| value, measure))
     }
 
     fn counted(&self, topic: &Topic, client: Client, load: &Load) -> anyhow::Result<Measured> {
@@ -153,21 +162,18 @@ impl<'a> Round<'a> {
 
     /// One load gives the speed, CPU and memory, and leaves the backlog to consume.
     fn produce(&self) -> anyhow::Result<()> {
-        let (load, mut consumed) = (Load::flat_out(self.rig.options.seconds), None);
+        let (clients, mut consumed) = (self.system.clients(), None);
         let speed = |measured: &Measured| measured.outcome.mb_per_second();
-        let best = self.best(Name::Produce, speed, |client| {
-            let measured = Trial::on(self.rig, self.cluster, &Topic::usual(), |trial| {
-                let measured = trial.counted(client, &load)?;
+        let best = self.best(Name::Produce, &Way::alone_and_several(clients), speed, |way| {
+            Trial::on(self.rig, self.cluster, &Topic::usual(), |trial| {
+                let measured = trial.counted(way.client, &way.flat_out(self.rig.options.seconds))?;
                 if self.rig.options.wants(Name::Consume) && consumed.is_none() {
                     host::settle(self.cluster.directory())?;
-                    consumed = Some(self.best(Name::Consume, Outcome::mb_per_second, |client| trial.consume(client))?);
+                    let consume = |way: Way| trial.consume(way.client);
+                    consumed = Some(self.best(Name::Consume, &Way::alone(clients), Outcome::mb_per_second, consume)?);
                 }
                 Ok(measured)
-            })?;
-            if client == Client::Librdkafka {
-                self.by_librdkafka.set(Some(measured));
-            }
-            Ok(measured)
+            })
         })?;
         self.record(Name::Produce, speed(&best))?;
         self.record(Name::NodeCpu, best.cpu_per_gib)?;

@@ -11,6 +11,43 @@ pub enum Client {
     Librdkafka,
 }
 
+/// A way to put a load on a system.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Way {
+    pub client: Client,
+    /// Kafka serves one request of a connection at a time, so a single producer may not reach its peak.
+    pub several: bool,
+}
+
+impl Way {
+    pub fn alone(clients: &[Client]) -> Vec<Way> {
+        clients.iter().map(|&client| Way { client, several: false }).collect()
+    }
+
+    pub fn alone_and_several(clients: &[Client]) -> Vec<Way> {
+        clients.iter().flat_map(|&client| [false, true].map(|several| Way { client, several })).collect()
+    }
+
+    fn producers(self) -> u32 {
+        if self.several { crate::host::cores().max(4) as u32 } else { 1 }
+    }
+
+    pub fn flat_out(self, seconds: u32) -> Load {
+        Load { producers: self.producers(), ..Load::flat_out(seconds) }
+    }
+}
+
+impl std::fmt::Display for Way {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self.client {
+            Client::Native => "native",
+            Client::Java => "Java",
+            Client::Librdkafka => "librdkafka",
+        })?;
+        if self.several { write!(f, " x {}", self.producers()) } else { Ok(()) }
+    }
+}
+
 /// For Kafka's clients, whose own defaults are slower. The native client keeps its own.
 #[derive(Clone, Copy)]
 pub struct Batching {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::cluster::System;
-use crate::load::Client;
+use crate::load::Way;
 use crate::options::Options;
 use crate::rows::{COMPARISON, ROWS, Row};
 
@@ -48,8 +48,8 @@ pub struct Results {
     pub setup: BTreeMap<String, String>,
     /// Records a second in `e2e_p99`.
     pub rate: Option<u64>,
-    /// The better of Kafka's clients, for each row.
-    pub clients: BTreeMap<String, Client>,
+    /// The best way found for each row and system.
+    pub clients: BTreeMap<String, Way>,
     pub series: Vec<Series>,
     pub repeats: Vec<String>,
     pub failures: Vec<String>,

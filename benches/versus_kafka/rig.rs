@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::cluster::{Cluster, Kafka, Native, Shape, System};
 use crate::host;
-use crate::load::Client;
+use crate::load::{Client, Way};
 use crate::options::Options;
 use crate::process::check_interrupt;
 use crate::results::{Key, Results};
@@ -86,27 +86,32 @@ impl<'a> Rig<'a> {
         self.change(|results| results.repeats.push(note))
     }
 
-    /// Measures with the best client for this row. For Kafka, both are tried the first time, and the better is kept.
-    pub fn with_best_client<T>(
+    /// Measures in the best of these ways. All are tried the first time, and the best is kept.
+    pub fn in_best_way<T>(
         &self,
-        (row, system): (&str, System),
+        (row, system, ways): (&str, System, &[Way]),
         (unit, more_is_better): (&str, bool),
         figure: impl Fn(&T) -> f64,
-        mut measure: impl FnMut(Client) -> anyhow::Result<T>,
+        mut measure: impl FnMut(Way) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
         let choice = format!("{row} on {}", system.name());
         let chosen = self.results.borrow().clients.get(&choice).copied();
-        if let Some(client) = if system == System::Abreast { Some(Client::Native) } else { chosen } {
-            return measure(client);
+        if let Some(way) = if let [only] = ways { Some(*only) } else { chosen } {
+            return measure(way);
         }
-        let (java, librdkafka) = (measure(Client::Java)?, measure(Client::Librdkafka)?);
-        self.describe("librdkafka", &self.tools.ask(Client::Librdkafka, &["version".into()])?["version"])?;
-        for (client, tried) in [("Java", &java), ("librdkafka", &librdkafka)] {
-            self.record(["kafka_clients", row, &format!("{}, {client}", system.name())], figure(tried), unit)?;
+        let mut tried = Vec::new();
+        for &way in ways {
+            let measured = measure(way)?;
+            self.record(["clients", row, &format!("{}, {way}", system.name())], figure(&measured), unit)?;
+            if way.client == Client::Librdkafka {
+                self.describe("librdkafka", &self.tools.ask(way.client, &["version".into()])?["version"])?;
+            }
+            tried.push((way, measured));
         }
-        let java_wins = (figure(&java) > figure(&librdkafka)) == more_is_better;
-        let (client, best) = if java_wins { (Client::Java, java) } else { (Client::Librdkafka, librdkafka) };
-        self.change(|results| _ = results.clients.insert(choice, client))?;
-        Ok(best)
+        let merit = |measured: &T| if more_is_better { figure(measured) } else { -figure(measured) };
+        let best = tried.into_iter().max_by(|(_, one), (_, other)| merit(one).total_cmp(&merit(other)));
+        let (way, measured) = best.context("there is no client")?;
+        self.change(|results| _ = results.clients.insert(choice, way))?;
+        Ok(measured)
     }
 }

@@ -44,7 +44,7 @@ fn comparison(results: &Results) -> String {
         let [over_plain, over_tls] = [plain, tls].map(|theirs| advantage(theirs).map_or(String::new(), number));
         let target = advantage(plain).map_or(String::new(), |times| format!(", {}", verdict(times >= row.target)));
         let client = results.clients.get(&format!("{} on kafka", row.name));
-        let client = client.map_or(String::new(), |client| format!("{client:?}").to_lowercase());
+        let client = client.map_or(String::new(), ToString::to_string);
         let (name, target) = (format!("`{}`", row.name), format!("{}{target}", row.target));
         let cells =
             vec![name, row.unit.into(), cell(ours), cell(plain), cell(tls), over_plain, over_tls, target, client];

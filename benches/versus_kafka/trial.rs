@@ -31,6 +31,8 @@ pub struct Measured {
     pub cpu_per_gib: f64,
     /// Each node's peak, averaged over the nodes.
     pub resident_mib: f64,
+    /// Of the node with the highest.
+    pub most_resident_mib: f64,
 }
 
 pub struct Trial<'a> {
@@ -126,7 +128,8 @@ impl Trial<'_> {
         let bytes = outcome.sent * u64::from(load.record_size);
         self.sent.update(|(all_records, all_bytes)| (all_records + outcome.sent, all_bytes + bytes));
         let resident_mib = peaks.values().sum::<f64>() / peaks.len().max(1) as f64;
-        Ok(Measured { outcome, cpu_per_gib: cpu_seconds / (bytes as f64 / GIB), resident_mib })
+        let most_resident_mib = peaks.into_values().fold(0.0, f64::max);
+        Ok(Measured { outcome, cpu_per_gib: cpu_seconds / (bytes as f64 / GIB), resident_mib, most_resident_mib })
     }
 
     /// Reads the topic from its start, and fails unless it holds what was sent.

@@ -108,7 +108,7 @@ pub fn log_size(rig: &Rig) -> anyhow::Result<()> {
 
 /// Of three nodes that each hold all the partitions, the one that takes the most.
 pub fn idle(rig: &Rig) -> anyhow::Result<()> {
-    let (name, period) = (["idle", "10,000 partitions"], Duration::from_secs(rig.options.seconds.into()));
+    let (name, period) = (["idle", "10,000 partitions"], Duration::from_secs(6 * u64::from(rig.options.seconds)));
     let measure = |cluster: &Native, trial: &Trial| {
         let each = |probe: fn(u32) -> anyhow::Result<f64>| {
             cluster.pids().into_iter().map(probe).collect::<anyhow::Result<Vec<_>>>()

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, ensure};
 use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use nix::fcntl::{FallocateFlags, fallocate};
 
 use crate::cluster::{Native, Shape, Topic};
 use crate::load::{Client, Load};
@@ -25,6 +26,7 @@ const PACKET: usize = 15 * BLOCK;
 const LANES_PER_CORE: usize = 4;
 const TAG: usize = 16;
 const BATCH: usize = 8 * PACKET;
+const RESERVED_BYTES: i64 = 512 << 20;
 const COPIES: usize = 3;
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -105,6 +107,9 @@ fn speed(rig: &Rig, steps: Steps, warmup: u32, seconds: u32, to_the_end: bool) -
     };
     let files = (0..host::cores() * LANES_PER_CORE * COPIES).map(create);
     let files = files.collect::<Result<Vec<_>, _>>()?;
+    for file in files.iter().filter(|_| steps.disk) {
+        let _ = fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, RESERVED_BYTES);
+    }
     let from = Instant::now() + SECOND * warmup;
     let until = from + SECOND * seconds;
     let moved = std::thread::scope(|scope| {

@@ -6,14 +6,14 @@ use std::process::Command;
 
 use anyhow::ensure;
 
-use crate::cluster::{System, Topic};
-use crate::load::Load;
+use crate::cluster::{Cluster, System, Topic};
+use crate::compare;
+use crate::load::Way;
 use crate::options::Options;
 use crate::process::{self, Process};
 use crate::results::Results;
 use crate::rig::Rig;
 use crate::trial::{Measured, Trial};
-use crate::warm;
 
 /// Holds the name of the namespace that was left.
 const OUTSIDE: &str = "ABREAST_BENCH_OUTER_NAMESPACE";
@@ -62,20 +62,16 @@ pub fn inside(options: &Options) -> anyhow::Result<()> {
     }
     let mut rig = Rig::new(options, Results::read(&options.json)?)?;
     rig.host = HOST;
-    let mut systems = systems(options).into_iter();
-    systems.try_for_each(|system| rig.attempt(format!("{GROUP} on {}", system.name()), || measure(&rig, system)))
+    rig.attempt(GROUP.into(), || compare::on_warm_clusters(&rig, &systems(options), |cluster| measure(&rig, cluster)))
 }
 
-fn measure(rig: &Rig, system: System) -> anyhow::Result<()> {
-    let (cluster, load) = (rig.found(system)?, Load::flat_out(rig.options.seconds));
-    cluster.launch(&Topic::usual())?;
-    warm::warm_up(rig, &*cluster)?;
-    let speed = |measured: &Measured| measured.outcome.mb_per_second();
-    for _ in 0..rig.options.runs() {
-        let produce = |client| Trial::on(rig, &*cluster, &Topic::usual(), |trial| trial.counted(client, &load));
-        let measured = rig.with_best_client((GROUP, system), ("MB/s", true), speed, produce)?;
-        rig.record([GROUP, "produce", system.name()], speed(&measured), "MB/s")?;
-        rig.record([GROUP, "node_cpu", system.name()], measured.cpu_per_gib, "s/GiB")?;
-    }
-    Ok(())
+fn measure(rig: &Rig, cluster: &dyn Cluster) -> anyhow::Result<()> {
+    let (system, speed) = (cluster.system(), |measured: &Measured| measured.outcome.mb_per_second());
+    let produce = |way: Way| {
+        Trial::on(rig, cluster, &Topic::usual(), |trial| trial.counted(way.client, &way.flat_out(rig.options.seconds)))
+    };
+    let ways = Way::alone_and_several(system.clients());
+    let measured = rig.in_best_way((GROUP, system, &ways), ("MB/s", true), speed, produce)?;
+    rig.record([GROUP, "produce", system.name()], speed(&measured), "MB/s")?;
+    rig.record([GROUP, "node_cpu", system.name()], measured.cpu_per_gib, "s/GiB")
 }

@@ -40,7 +40,7 @@ pub fn run(rig: &Rig) -> anyhow::Result<()> {
             let measured = measure(&Scene { rig, cluster: Native::running(rig, &shape)?, load })?;
             let p99 = measured.outcome.latency()?.p99;
             rig.record([GROUP, "p99 at 20 MB/s", case], p99, "ms")?;
-            rig.record([GROUP, "node_memory", case], measured.resident_mib, "MiB")?;
+            rig.record([GROUP, "largest node", case], measured.most_resident_mib, "MiB")?;
             quiet.iter().try_for_each(|quiet| rig.record([GROUP, "p99 against quiet", case], p99 / quiet, "times"))?;
             quiet = quiet.or((case == "quiet").then_some(p99));
             Ok(())

@@ -43,7 +43,6 @@ process.roles=broker,controller
 controller.listener.names=CONTROLLER
 inter.broker.listener.name=DATA
 auto.create.topics.enable=false
-num.replica.fetchers=4
 replica.fetch.max.bytes=8388608
 replica.socket.receive.buffer.bytes=-1
 socket.send.buffer.bytes=-1
@@ -108,6 +107,10 @@ impl<'a> Kafka<'a> {
             format!("listener.security.protocol.map=DATA:{protocol},CONTROLLER:{protocol}"),
             format!("controller.quorum.voters={voters}"),
         ];
+        // As Abreast's shards do, these grow with the node's share of the cores.
+        let threads = [("num.network.threads", 3), ("num.io.threads", 8), ("num.replica.fetchers", 4)];
+        lines
+            .extend(threads.map(|(name, least)| format!("{name}={}", (crate::host::cores() / NODES.len()).max(least))));
         if self.system == System::KafkaTls {
             lines.push(TLS_SETTINGS.to_owned());
             lines.push(format!("ssl.keystore.location={}", self.file(node, "pem").display()));

@@ -29,6 +29,10 @@ impl System {
         }
     }
 
+    pub fn clients(self) -> &'static [Client] {
+        if self == System::Abreast { &[Client::Native] } else { &[Client::Java, Client::Librdkafka] }
+    }
+
     pub fn own_client(self) -> Client {
         if self == System::Abreast { Client::Native } else { Client::Java }
     }

@@ -34,6 +34,7 @@ struct producer {
 };
 
 struct consumer {
+    int64_t clock;
     rd_kafka_t *client;
     rd_kafka_queue_t *queue;
     int64_t *ends, received;
@@ -273,9 +274,12 @@ static void receive(rd_kafka_message_t *message, void *argument) {
     int64_t due = 0;
     check("cannot consume", message->err);
     if (end_to_end) memcpy(&due, message->payload, sizeof due);
-    count(&consumer->meter, now(), message->len, due);
+    /* Over a backlog, the clock is read only now and then, and at each partition's end. */
+    bool is_last = message->offset + 1 == consumer->ends[message->partition];
+    if (end_to_end || is_last || consumer->received % 1024 == 0) consumer->clock = now();
+    count(&consumer->meter, consumer->clock, message->len, due);
     consumer->received++;
-    consumer->unfinished -= message->offset + 1 == consumer->ends[message->partition];
+    consumer->unfinished -= is_last;
 }
 
 static void consume(void) {

@@ -88,6 +88,9 @@ settings! {
         io_uring: bool = "io.uring.enable", Switch, default "true";
         /// Memory for the newest batches of the partitions that this node leads, shared out among the shards.
         tail_cache_bytes: usize = "log.tail.cache.bytes", Number(0, ANY), default "33554432";
+        /// Followers write large appends past the page cache, which saves CPU and makes their acks wait for the disk.
+        /// Turn it off on disks that take over a few milliseconds.
+        direct_writes: bool = "log.direct.writes.enable", Switch, default "true";
         /// Memory for the keys that one pass of compaction tracks, shared out among the shards. With less, a log takes
         /// more passes.
         cleaner_memory_bytes: usize = "log.cleaner.dedupe.buffer.size", Number(65_536, ANY), default "134217728";

@@ -103,8 +103,9 @@ impl ShardSeed {
 
     fn limits(&self) -> StoreLimits {
         let open_files = (half_the_files() / self.count).saturating_sub(Store::BUSY_FILES).clamp(16, 16_384);
-        let defaults = StoreLimits::default();
-        StoreLimits { open_files, tail_cache_bytes: self.config.node.tail_cache_bytes / self.count, ..defaults }
+        let (tail_cache_bytes, direct_writes) =
+            (self.config.node.tail_cache_bytes / self.count, self.config.node.direct_writes);
+        StoreLimits { open_files, tail_cache_bytes, direct_writes, ..StoreLimits::default() }
     }
 
     async fn run(

@@ -315,7 +315,8 @@ impl ReplicaActor {
             let now = Instant::now();
             self.log.note_high_watermark(self.noted);
             self.consumers.review(&self.rules, &self.log, context.address(), now);
-            if !self.consumers.are_expected(now) {
+            let state = &self.rules.assignment().state;
+            if !self.consumers.are_expected(now) && state.isr.len() == state.replicas.len() {
                 self.log.uncache_before(self.noted);
             }
         }

@@ -9,12 +9,11 @@ use std::rc::{Rc, Weak};
 use abreast_record::{Offset, PartitionId};
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, Semaphore};
-use tokio::time::Instant;
 
 use crate::StorageError;
 use crate::disk::{Disk, DiskFile, Open};
 use crate::error::{Context, optional};
-use crate::log::Shared;
+use crate::log::{Fitness, Shared};
 
 /// A log's directory is renamed to end in this before it is removed, so that half of one is never opened.
 pub(crate) const REMOVED: &str = "removed";
@@ -26,11 +25,13 @@ pub struct StoreLimits {
     pub tail_cache_bytes: usize,
     /// Above this, [`Store::room`] waits.
     pub unwritten_bytes: usize,
+    /// Whether appends may go past the page cache.
+    pub direct_writes: bool,
 }
 
 impl Default for StoreLimits {
     fn default() -> StoreLimits {
-        StoreLimits { open_files: 256, tail_cache_bytes: 32 << 20, unwritten_bytes: 16 << 20 }
+        StoreLimits { open_files: 256, tail_cache_bytes: 32 << 20, unwritten_bytes: 16 << 20, direct_writes: true }
     }
 }
 
@@ -67,8 +68,7 @@ pub struct Store {
     unwritten_bytes: Cell<usize>,
     full_logs: Cell<usize>,
     room: Notify,
-    /// Until then, every append goes through the page cache.
-    pub(crate) no_direct_until: Cell<Instant>,
+    pub(crate) direct: Fitness,
     pub(crate) writes: Semaphore,
     pub(crate) reads: Semaphore,
     pub(crate) syncs: Semaphore,
@@ -77,7 +77,8 @@ pub struct Store {
 }
 
 impl Store {
-    pub const BUSY_FILES: usize = 64 + 16 + 48;
+    /// A write can hold its file open twice.
+    pub const BUSY_FILES: usize = 2 * 64 + 16 + 48;
 
     pub fn new(disk: Rc<dyn Disk>, root: &Path, limits: StoreLimits) -> Rc<Store> {
         Rc::new(Store {
@@ -91,7 +92,7 @@ impl Store {
             unwritten_bytes: Cell::new(0),
             full_logs: Cell::new(0),
             room: Notify::new(),
-            no_direct_until: Cell::new(Instant::now()),
+            direct: Fitness::new(limits.direct_writes),
             writes: Semaphore::new(64),
             reads: Semaphore::new(16),
             syncs: Semaphore::new(48),

@@ -3,6 +3,7 @@
 //! Only whole blocks can. The ragged ends take the usual way, so the file is the same as without this, and it is synced
 //! as any other. Such a write waits for the device, so after a slow one the page cache is used for a while.
 
+use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
 use std::time::Duration;
@@ -12,14 +13,54 @@ use tokio::time::Instant;
 
 use super::Shared;
 use super::segment::SegmentFiles;
+use crate::StorageError;
 use crate::disk::DiskFile;
+use crate::error::Context;
 
 const BLOCK: usize = 4096;
 /// Below this, three writes cost more than the page cache does.
 const LEAST_BYTES: usize = 128 << 10;
 /// A fifth of the default stall limit.
 const SLOW: Duration = Duration::from_millis(50);
-const REST: Duration = Duration::from_secs(5);
+const FIRST_REST: Duration = Duration::from_secs(5);
+const LONGEST_REST: Duration = Duration::from_secs(640);
+
+/// Whether a shard's disk is fit for direct writes.
+pub(crate) struct Fitness {
+    allowed: Cell<bool>,
+    /// The last rest: when it ends, and its length.
+    rest: Cell<Option<(Instant, Duration)>>,
+}
+
+impl Fitness {
+    pub fn new(allowed: bool) -> Fitness {
+        Fitness { allowed: allowed.into(), rest: Cell::new(None) }
+    }
+
+    fn is_resting(&self, now: Instant) -> bool {
+        self.rest.get().is_some_and(|(until, _)| now < until)
+    }
+
+    /// A disk that is slow again within the length of its last rest gets twice as long.
+    fn note_slow(&self, now: Instant) {
+        let length = match self.rest.get() {
+            Some((until, _)) if now < until => return,
+            Some((until, length)) if now < until + length => (2 * length).min(LONGEST_REST),
+            _ => FIRST_REST,
+        };
+        self.rest.set(Some((now + length, length)));
+    }
+
+    fn note_failure(&self, error: &StorageError) {
+        let is_refusal = matches!(error, StorageError::Io { cause, .. } if cause.kind() == io::ErrorKind::InvalidInput);
+        if is_refusal && self.allowed.replace(false) {
+            tracing::info!("{error}; this file system takes no direct writes, so all go through the page cache");
+        } else if !is_refusal && !error.is_disk_full() {
+            tracing::warn!("{error}; writing it again through the page cache");
+            self.note_slow(Instant::now());
+        }
+    }
+}
 
 /// Writes `parts` to `file`, which is the segment opened in the usual way.
 pub(super) async fn append(
@@ -28,8 +69,13 @@ pub(super) async fn append(
     position: u64,
     parts: Vec<Bytes>,
 ) -> io::Result<()> {
-    let (len, rest_until) = (parts.iter().map(Bytes::len).sum::<usize>(), &log.store.no_direct_until);
-    if len < LEAST_BYTES || log.state.borrow().tail.is_caching() || Instant::now() < rest_until.get() {
+    let (len, fitness) = (parts.iter().map(Bytes::len).sum::<usize>(), &log.store.direct);
+    let is_wanted = {
+        let state = log.state.borrow();
+        // A strict log waits for the device in any case.
+        !state.tail.is_caching() && (state.strict || !fitness.is_resting(Instant::now()))
+    };
+    if len < LEAST_BYTES || !fitness.allowed.get() || !is_wanted {
         return file.write(position, parts).await;
     }
     let [head, blocks, tail] = split_at_blocks(position, &parts, len);
@@ -39,17 +85,16 @@ pub(super) async fn append(
     file.clone().write(position, vec![head]).await?;
     let began = Instant::now();
     let written = match files.open_direct(log).await {
-        Ok(direct) => direct.write(blocks_at, vec![blocks.clone()]).await.is_ok(),
-        Err(_) => false,
+        Ok(direct) => direct.write(blocks_at, vec![blocks.clone()]).await.doing("write", files.path(log)),
+        Err(error) => Err(error),
     };
-    if !written || began.elapsed() > SLOW {
-        rest_until.set(Instant::now() + REST);
+    if began.elapsed() > SLOW {
+        fitness.note_slow(Instant::now());
     }
-    if written {
-        file.write(tail_at, vec![tail]).await
-    } else {
-        // Not every file system can. If the fault is the disk's, this write or the next sync reports it.
-        file.write(blocks_at, vec![blocks, tail]).await
+    match written.inspect_err(|error| fitness.note_failure(error)) {
+        Ok(()) => file.write(tail_at, vec![tail]).await,
+        // If the fault is the disk's, this write or the next sync reports it.
+        Err(_) => file.write(blocks_at, vec![blocks, tail]).await,
     }
 }
 
@@ -70,6 +115,16 @@ fn split_at_blocks(position: u64, parts: &[Bytes], len: usize) -> [Bytes; 3] {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_disk_that_stays_slow_rests_for_longer() {
+        let (fitness, start) = (Fitness::new(true), Instant::now());
+        let at = |seconds| start + Duration::from_secs(seconds);
+        for (slow, resting_until) in [(0, 5), (1, 5), (6, 16), (16, 36), (100, 105)] {
+            fitness.note_slow(at(slow));
+            assert!(fitness.is_resting(at(resting_until - 1)) && !fitness.is_resting(at(resting_until)), "{slow}");
+        }
+    }
 
     #[test]
     fn the_middle_is_whole_blocks_in_the_file_and_in_memory() {

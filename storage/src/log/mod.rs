@@ -26,6 +26,7 @@ use std::time::Duration;
 use abreast_record::{BatchHeader, Compression, HEADER_LEN, LeaderEpoch, Offset, PartitionId, ProducerStamp};
 use bytes::Bytes;
 pub use compaction::{CompactError, Compaction};
+pub(crate) use direct::Fitness;
 pub use reader::ReadError;
 pub use recovery::Recovered;
 use tokio::sync::{Mutex, Notify, RwLock};

@@ -104,11 +104,17 @@ async fn run(log: Rc<Shared>) {
             if !(urgent || changed || depth == Depth::Summary) {
                 continue;
             }
-        } else if !(urgent || burst) {
+        } else if burst && !urgent {
+            depth = Depth::Hint;
+        } else if !urgent {
             let _ = tokio::time::timeout_at(due, log.wake_syncer.notified()).await;
             continue;
         }
-        let _turn = if urgent { None } else { Some(log.store.background_syncs.acquire().await) };
+        let _turn = tokio::select! {
+            biased;
+            () = until_urgent(&log) => None,
+            turn = log.store.background_syncs.acquire() => Some(turn),
+        };
         let _upkeep = log.upkeep.lock().await;
         if !log.state.borrow().has_upkeep() {
             break;
@@ -118,6 +124,12 @@ async fn run(log: Rc<Shared>) {
         }
     }
     log.state.borrow_mut().syncer_running = false;
+}
+
+async fn until_urgent(log: &Shared) {
+    while !log.state.borrow().is_urgent() {
+        log.wake_syncer.notified().await;
+    }
 }
 
 /// Syncs all that is written now. The caller holds `upkeep`.

@@ -282,3 +282,45 @@ fn a_burst_is_synced_without_waiting_for_the_interval() {
         assert!(opened.reaches(|progress| progress.synced == Offset(2)).await);
     })
 }
+
+#[test]
+fn a_crash_or_a_full_disk_inside_a_direct_append_loses_nothing_synced() {
+    let batches: Vec<_> = (0..3).map(|n| batch(Offset(n), 1, 1, 140_001, 0)).collect();
+    let following = async |disk: &FaultyDisk| {
+        let opened = Opened::on(disk).await;
+        opened.log.configure(LogConfig { sync_records: 1, ..LogConfig::default() });
+        opened.log.cache_tail(false);
+        opened.log.append(batches[0].clone());
+        assert!(opened.reaches(|progress| progress.synced == Offset(1)).await);
+        opened
+    };
+    simulate(async {
+        let mut ends = std::collections::BTreeSet::new();
+        for steps in 0..12 {
+            let disk = FaultyDisk::default();
+            let opened = following(&disk).await;
+            disk.halt_at(disk.changes() + steps);
+            for next in &batches[1..] {
+                opened.log.append(next.clone());
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            for after in (0..8).map(|seed| disk.after_power_cut(seed)).chain([disk.after_kill()]) {
+                let reopened = Opened::on(&after).await;
+                let found = reopened.read_all(Offset(0)).await.unwrap();
+                assert!(reopened.recovered.damage.is_none());
+                assert!(found.len() as u64 >= opened.progress().synced.0 && batches.starts_with(&found));
+                ends.insert(found.len());
+            }
+        }
+        assert_eq!(ends, [1, 2, 3].into());
+
+        let disk = FaultyDisk::default();
+        let opened = following(&disk).await;
+        disk.set_full(true);
+        opened.log.append(batches[1].clone());
+        assert!(!opened.reaches(|progress| progress.written > Offset(1)).await);
+        disk.set_full(false);
+        assert!(opened.reaches(|progress| progress.synced == Offset(2)).await);
+        assert!(opened.log.read_stored(Offset(0)..Offset(2), 1 << 20).await.unwrap() == batches[..2]);
+    })
+}

@@ -51,8 +51,11 @@ impl Opened {
     }
 
     pub async fn at(disk: Rc<dyn Disk>, root: &Path) -> Opened {
-        let store =
-            Store::new(disk, root, StoreLimits { open_files: 3, tail_cache_bytes: 3000, unwritten_bytes: 5000 });
+        let store = Store::new(
+            disk,
+            root,
+            StoreLimits { open_files: 3, tail_cache_bytes: 3000, unwritten_bytes: 5000, direct_writes: true },
+        );
         let heard = Rc::new(RefCell::new(Heard::default()));
         let sink = heard.clone();
         let report = move |report| match report {

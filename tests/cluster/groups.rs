@@ -242,3 +242,13 @@ async fn the_command_line_commits_what_it_printed_and_manages_groups() {
     cluster.succeeds("groups delete --group g", b"");
     assert_eq!(cluster.succeeds("groups list", b""), b"");
 }
+
+#[tokio::test]
+async fn a_member_that_dies_at_once_leaves_its_starting_position_to_the_next() {
+    let cluster = cluster(1, 2).await;
+    spread(&cluster, 2, 0..10).await;
+    drop(member(&cluster).start(Position::End).build().await.unwrap());
+    spread(&cluster, 2, 10..14).await;
+    let mut next = member(&cluster).start(Position::End).build().await.unwrap();
+    assert_eq!(sorted(take(&mut next, 4).await), [10, 11, 12, 13]);
+}

@@ -279,8 +279,12 @@ impl Member {
         let committed: BTreeMap<_, _> = committed.map(|(_, partition, offset)| (partition, offset)).collect();
         let fresh = partitions.iter().copied().filter(|partition| !committed.contains_key(partition));
         let fresh = self.source.resolve_all(fresh.collect(), self.start).await?;
-        let resumed = committed.into_iter().map(|(partition, offset)| (partition, Some(offset), offset));
-        self.share().open(generation, resumed.chain(fresh.into_iter().map(|(index, start)| (index, None, start))));
+        if !fresh.is_empty() {
+            // If this member died first, the next would start later, and skip what arrived in between.
+            let starts = vec![(self.topic.clone(), fresh.clone().into_iter().collect())];
+            self.coordinator.commit(generation, self.name(), starts).await?;
+        }
+        self.share().open(generation, committed.into_iter().chain(fresh));
         Ok(())
     }
 

@@ -16,7 +16,7 @@ struct Place {
     taken: Offset,
     /// How far may be committed.
     done: Offset,
-    committed: Option<Offset>,
+    committed: Offset,
 }
 
 #[derive(Default)]
@@ -60,13 +60,13 @@ impl Share {
     }
 
     pub fn uncommitted(&self) -> Vec<(u32, Offset)> {
-        let behind = self.places.iter().filter(|(_, place)| place.committed != Some(place.done));
+        let behind = self.places.iter().filter(|(_, place)| place.committed != place.done);
         behind.map(|(&partition, place)| (partition, place.done)).collect()
     }
 
     pub fn note_committed(&mut self, offsets: &[(u32, Offset)]) {
         for &(partition, offset) in offsets {
-            self.places.entry(partition).and_modify(|place| place.committed = Some(offset));
+            self.places.entry(partition).and_modify(|place| place.committed = offset);
         }
     }
 
@@ -74,12 +74,12 @@ impl Share {
         self.is_open = false;
     }
 
-    /// Takes each partition with its committed offset and where to begin. In one that nobody else has committed to
-    /// meanwhile, the member carries on where it was.
-    pub fn open(&mut self, generation: i32, starts: impl Iterator<Item = (u32, Option<Offset>, Offset)>) {
-        let places = starts.map(|(partition, committed, start)| {
+    /// Takes each partition with its committed offset. In one that nobody else has committed to meanwhile, the member
+    /// carries on where it was.
+    pub fn open(&mut self, generation: i32, starts: impl Iterator<Item = (u32, Offset)>) {
+        let places = starts.map(|(partition, committed)| {
             let kept = self.places.get(&partition).filter(|old| old.committed == committed).copied();
-            (partition, kept.unwrap_or(Place { taken: start, done: start, committed }))
+            (partition, kept.unwrap_or(Place { taken: committed, done: committed, committed }))
         });
         self.places = places.collect();
         (self.generation, self.is_open, self.is_news, self.trouble) = (generation, true, true, None);

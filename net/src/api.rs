@@ -94,6 +94,8 @@ wire! {
         /// The topic's own.
         pub settings: Vec<(String, String)>,
         pub max_batch_bytes: u32,
+        /// It is compacted.
+        pub needs_keys: bool,
         pub partitions: Vec<PartitionMetadata>,
     }
 

@@ -47,6 +47,9 @@ pub(super) struct Consume {
     /// Print each record's key and this before its value
     #[arg(long, value_name = "S", allow_hyphen_values = true)]
     key_separator: Option<String>,
+    /// Print this for a null value, and not nothing
+    #[arg(long, value_name = "S", allow_hyphen_values = true)]
+    null_marker: Option<String>,
     #[command(flatten)]
     connection: Connection,
 }
@@ -72,6 +75,9 @@ impl Consume {
         }
         let mut builder = client.consumer(&self.topic).start(start);
         if let Some(rack) = &self.rack {
+            if !client.admin().describe_cluster().await?.nodes.iter().any(|node| node.rack.as_ref() == Some(rack)) {
+                super::output::note(format_args!("note: no node has broker.rack={rack}, so this reads from leaders"));
+            }
             builder = builder.rack(rack);
         }
         if let Some(partition) = self.partition {
@@ -124,7 +130,7 @@ impl Consume {
             out.write_all(key)?;
             out.write_all(separator.as_bytes())?;
         }
-        out.write_all(record.value.as_deref().unwrap_or_default())?;
+        out.write_all(record.value.as_deref().or(self.null_marker.as_ref().map(String::as_bytes)).unwrap_or_default())?;
         out.write_all(b"\n")
     }
 }

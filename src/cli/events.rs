@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use abreast_client::{Client, Event};
+use abreast_client::{Client, Event, OFFSETS_TOPIC};
 use clap::Args;
 use serde_json::json;
 
@@ -17,6 +17,9 @@ pub(super) struct Events {
     /// Keep printing new ones as they happen
     #[arg(long)]
     follow: bool,
+    /// Leave out those of __consumer_offsets
+    #[arg(long)]
+    exclude_internal: bool,
     #[command(flatten)]
     connection: Connection,
 }
@@ -34,7 +37,9 @@ impl Events {
             admin.describe_topic(topic).await?;
         }
         loop {
-            page.events.iter().try_for_each(|event| print_event(event, self.connection.json))?;
+            let is_internal = |event: &Event| event.partition.as_ref().is_some_and(|(topic, _)| topic == OFFSETS_TOPIC);
+            let mut shown = page.events.iter().filter(|event| !(self.exclude_internal && is_internal(event)));
+            shown.try_for_each(|event| print_event(event, self.connection.json))?;
             if !self.follow {
                 return Ok(());
             }

@@ -239,9 +239,10 @@ impl Describe {
     }
 }
 
-/// Over the partitions that have an offset. `None` if the end of one of them is unknown.
+/// Over the partitions that have an offset. `None` if there are none, or the end of one of them is unknown.
 fn total_lag(group: &GroupDescription) -> Option<u64> {
-    group.partitions.iter().filter(|partition| partition.committed.is_some()).map(GroupPartition::lag).sum()
+    let begun = group.partitions.iter().filter(|partition| partition.committed.is_some());
+    begun.map(GroupPartition::lag).reduce(|one, other| Some(one? + other?))?
 }
 
 fn partition_row(partition: &GroupPartition) -> [String; 6] {
@@ -289,7 +290,10 @@ fn group_json(group: &GroupDescription) -> Value {
 impl Reset {
     async fn run(self, admin: &Admin, json: bool) -> anyhow::Result<()> {
         let known = match admin.describe_group(&self.group).await {
-            Err(error) if !self.all_topics && error.code() == Some(ErrorCode::GroupIdNotFound) => Vec::new(),
+            Err(error) if !self.all_topics && error.code() == Some(ErrorCode::GroupIdNotFound) => {
+                note(format_args!("note: there is no group {:?} yet, and a reset makes it", self.group));
+                Vec::new()
+            }
             described => described?.partitions,
         };
         let old: BTreeMap<_, _> =
@@ -311,13 +315,15 @@ impl Reset {
                     let old = old.with_context(|| format!("the group has no offset in {topic}-{index} to shift"))?;
                     new = Offset(old.0.saturating_add_signed(shift));
                 }
-                moves.push((topic.clone(), index, old, new.min(ends[&index]).max(starts[&index])));
+                let nearest = new.min(ends[&index]).max(starts[&index]);
+                if nearest != new && (self.to_offset.is_some() || self.shift_by.is_some()) {
+                    note(format_args!("note: {topic}-{index} has no offset {new}; the nearest is {nearest}"));
+                }
+                moves.push((topic.clone(), index, old, nearest));
             }
         }
         if self.dry_run {
-            note(
-                "note: this is a dry run, and nothing is changed; `abreast groups reset` without --dry-run applies it",
-            );
+            note("note: this is a dry run, and nothing is changed; --execute in place of any --dry-run applies it");
         } else {
             let offsets = moves.iter().map(|(topic, index, _, new)| (topic.clone(), *index, *new));
             admin.reset_group_offsets(&self.group, offsets.collect()).await?;

@@ -100,7 +100,8 @@ pub(super) fn remedy(error: &anyhow::Error) -> String {
             }
             ErrorCode::GroupIdNotFound => "`abreast groups list` shows which groups exist.",
             ErrorCode::NonEmptyGroup | ErrorCode::GroupSubscribedToTopic => {
-                "Stop its consumers first; `abreast groups describe --group G --members` shows them."
+                "Stop its consumers first; `abreast groups describe --members` shows them. A static member, or one that \
+                 was killed, stays until its session ends, which takes 45 seconds by default."
             }
             ErrorCode::CoordinatorNotAvailable | ErrorCode::CoordinatorLoadInProgress => {
                 "`abreast topics describe --topic __consumer_offsets` shows which replicas are missing."

@@ -29,6 +29,9 @@ pub(super) struct Produce {
     /// What comes before the first of these in a line is the record's key. For a tab, write $'\t'
     #[arg(long, value_name = "S", value_parser = clap::builder::NonEmptyStringValueParser::new(), allow_hyphen_values = true)]
     key_separator: Option<String>,
+    /// A value that is exactly this is sent as null, which in a compacted topic deletes its key
+    #[arg(long, value_name = "S", allow_hyphen_values = true)]
+    null_marker: Option<String>,
     /// Read this file, and not standard input
     #[arg(long, value_name = "F")]
     file: Option<PathBuf>,
@@ -143,9 +146,13 @@ impl Produce {
             .key_separator
             .as_ref()
             .map(|separator| (memchr::memmem::find(&line, separator.as_bytes()), separator.len()));
+        let of = |value: Bytes| match &self.null_marker {
+            Some(marker) if value == marker.as_bytes() => Record::null(),
+            _ => Record::new(value),
+        };
         let record = match split {
-            Some((Some(at), len)) => Record::new(line.slice(at + len..)).key(line.slice(..at)),
-            _ => Record::new(line),
+            Some((Some(at), len)) => of(line.slice(at + len..)).key(line.slice(..at)),
+            _ => of(line),
         };
         tally.without_key += u64::from(matches!(split, Some((None, _))));
         self.partition.into_iter().fold(record, Record::partition)

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::draft::Cause;
 use super::election::{self, Reports};
-use super::events::{Kind, grouped};
+use super::events::{Kind, behind, grouped};
 use super::isr::{self, Penalties};
 use super::metadata::Change;
 use super::stopping::Stopping;
@@ -257,10 +257,9 @@ impl Controller {
                 }
             }
             ReplicaRequest::LosingGround { node, records } => {
-                let (name, records) = (draft.name_of(id), grouped(records));
-                let text = format!(
-                    "node {node} keeps losing ground on {name}, and is {records} records behind: producers are slowed for it"
-                );
+                let (name, records) = (draft.name_of(id), behind(records));
+                let text =
+                    format!("node {node} keeps losing ground on {name}, and is {records}: producers are slowed for it");
                 draft.note(Some(id), Some(node), Kind::Alert, Reason::LosingGround, text);
             }
             ReplicaRequest::Report(report) => self.reports.add(id, node, epoch, report),

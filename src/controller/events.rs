@@ -61,6 +61,10 @@ fn name(value: impl Serialize) -> String {
 }
 
 /// With commas between the thousands.
+pub(super) fn behind(records: u64) -> String {
+    format!("{} record{} behind", grouped(records), if records == 1 { "" } else { "s" })
+}
+
 pub(super) fn grouped(number: u64) -> String {
     if number < 1000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1000), number % 1000) }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use abreast_record::{NodeId, PartitionEpoch, PartitionId};
 
 use super::draft::Cause;
-use super::events::grouped;
+use super::events::{behind, grouped};
 use super::{Draft, Reason};
 use crate::replication::{Departure, Proposal};
 
@@ -50,7 +50,7 @@ pub(super) fn grant(
     let cause = |node| match departure(node) {
         Some(Departure::Lagged { millis, records }) => Cause::new(
             Reason::Lagged,
-            format!("it had not caught up for {} ms, and was {} records behind", grouped(millis), grouped(records)),
+            format!("it had not caught up for {} ms, and was {}", grouped(millis), behind(records)),
         ),
         Some(Departure::Silent { millis }) => {
             Cause::new(Reason::Silent, format!("it had not fetched for {} ms", grouped(millis)))
@@ -72,8 +72,7 @@ pub(super) fn grant(
     for &(node, why) in &proposal.leaving {
         if let Departure::Stalled { millis, records } = why {
             let name = draft.name_of(id);
-            let words =
-                format!("node {node} held back {name} for {} ms, {} records behind", grouped(millis), grouped(records));
+            let words = format!("node {node} held back {name} for {} ms, {}", grouped(millis), behind(records));
             evict_early(draft, leader, node, penalties.next(leader, node, now), &words);
         }
     }

@@ -206,7 +206,7 @@ impl Coordinator {
         self.check_queue()?;
         let group = self.groups.get(name).ok_or_else(no_such_group)?;
         if group.phase != Phase::Empty {
-            return Err(Refusal::new(ErrorCode::NonEmptyGroup, "the group has members"));
+            return Err(Refusal::new(ErrorCode::NonEmptyGroup, "it has members"));
         }
         let entries = group.offsets.tombstones().chain([Entry::Group(None)]).collect();
         Ok(self.write_awaited(context, name, entries))

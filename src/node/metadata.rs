@@ -60,11 +60,13 @@ fn describe_topic(image: &Image, topic: &Topic) -> api::TopicMetadata {
             min_isr: state.min_isr,
         }
     });
+    let settings = image.topic_settings(&topic.overrides);
     api::TopicMetadata {
         id: topic.id,
         name: topic.name.to_string(),
         settings: Overrides::clone(&topic.overrides).into_iter().collect(),
-        max_batch_bytes: image.topic_settings(&topic.overrides).max_batch_bytes as u32,
+        max_batch_bytes: settings.max_batch_bytes as u32,
+        needs_keys: settings.cleanup.compact,
         partitions: partitions.collect(),
     }
 }

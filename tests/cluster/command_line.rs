@@ -178,3 +178,14 @@ fn the_settings_page_is_what_the_program_prints() {
         include_str!("../../docs/settings.md")
     );
 }
+
+#[tokio::test]
+async fn a_compacted_topic_takes_tombstones_and_names_the_line_that_has_no_key() {
+    let cluster = nodes(1).start().await;
+    cluster.topic("t", [1], &[("cleanup.policy", "compact")]).await;
+    let produced = cluster.run("produce --topic t --key-separator : --null-marker -", b"a:\nb:-\nc\nd:1\n");
+    assert_fails(produced, &["line 3: InvalidRecord", "needs a key"]);
+    let shown =
+        cluster.succeeds("consume --topic t --from-beginning --until-end --key-separator = --null-marker ?", b"");
+    assert_eq!(shown, b"a=\nb=?\n");
+}

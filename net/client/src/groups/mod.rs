@@ -177,7 +177,7 @@ impl Admin {
         let coordinator = Coordinator::find(&self.cluster, name.into()).await?;
         match coordinator.commit(NO_GENERATION, MemberName::NOBODY, topics.into_iter().collect()).await {
             Err(error) if error.code() == Some(ErrorCode::UnknownMemberId) => {
-                Err(coordinator.about(Error::refused(ErrorCode::NonEmptyGroup, "the group has members")))
+                Err(coordinator.about(Error::refused(ErrorCode::NonEmptyGroup, "it has members")))
             }
             outcome => outcome,
         }

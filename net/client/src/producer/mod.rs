@@ -4,8 +4,8 @@ mod partitioner;
 mod queue;
 mod record;
 mod sender;
+mod turn;
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -20,16 +20,13 @@ use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 use self::partitioner::Sticky;
 use self::queue::Queue;
 use self::sender::Sender;
+use self::turn::Turn;
 use crate::cluster::{Cluster, Fanout};
 use crate::streams::{Streams, lock};
 use crate::topic::TopicWatch;
 use crate::{Error, ErrorCode, ErrorKind};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(365 * 86_400);
-/// A caller that never has to wait must still let the senders run, so it spends a unit of its task's budget for this
-/// many bytes. Were it one for each record, a turn would end before it met any partition's batch twice, and each
-/// record would find its batch out of the CPU's cache.
-const BYTES_PER_BUDGET: usize = 2 << 10;
 
 struct Settings {
     acks: Acks,
@@ -114,7 +111,7 @@ impl ProducerBuilder {
             (Streams::new(cluster.connections.clone(), None), Arc::new(Semaphore::new(settings.memory_bytes)));
         let shared =
             Arc::new(Shared { cluster, streams, settings, id: OnceCell::new(), first_error: Mutex::default() });
-        Producer(Arc::new(Front { shared, memory, topics: Mutex::default(), unpaid: AtomicUsize::new(0) }))
+        Producer(Arc::new(Front { shared, memory, topics: Mutex::default(), turn: Turn::default() }))
     }
 }
 
@@ -145,8 +142,7 @@ struct Front {
     shared: Arc<Shared>,
     memory: Arc<Semaphore>,
     topics: Mutex<FxHashMap<String, Topic>>,
-    /// Bytes towards [`BYTES_PER_BUDGET`]. An update that is lost to another thread does no harm.
-    unpaid: AtomicUsize,
+    turn: Turn,
 }
 
 impl Front {
@@ -184,10 +180,11 @@ impl Producer {
     /// learn its fate. If this call fails or is cancelled, the record has not been queued.
     pub async fn send(&self, topic: &str, record: Record) -> Result<Delivery, Error> {
         let len = BatchBuilder::room_for(record.key.as_deref(), record.value.as_deref(), &record.headers);
-        let mut memory = self.reserve(len).await?;
+        let now = abreast_record::unix_millis(SystemTime::now());
+        let mut memory = self.reserve(len, now).await?;
         let mut looked_up = false;
         loop {
-            match self.push(topic, &record, memory) {
+            match self.push(topic, &record, now, memory) {
                 Ok(delivery) => return Ok(delivery),
                 Err((error, _)) if looked_up || error.code() != Some(ErrorCode::UnknownTopicOrPartition) => {
                     return Err(error);
@@ -211,7 +208,7 @@ impl Producer {
         Ok(count)
     }
 
-    async fn reserve(&self, len: usize) -> Result<OwnedSemaphorePermit, Error> {
+    async fn reserve(&self, len: usize, now: i64) -> Result<OwnedSemaphorePermit, Error> {
         let settings = &self.0.shared.settings;
         if len > settings.memory_bytes.min(MAX_BATCH_LEN) {
             let limits = format!(
@@ -221,11 +218,7 @@ impl Producer {
             return Err(Error::refused(ErrorCode::MessageTooLarge, format!("the record takes {len} bytes; {limits}")));
         }
         if let Ok(memory) = self.0.memory.clone().try_acquire_many_owned(len as u32) {
-            let unpaid = self.0.unpaid.load(Ordering::Relaxed) + len;
-            self.0.unpaid.store(unpaid % BYTES_PER_BUDGET, Ordering::Relaxed);
-            if unpaid >= BYTES_PER_BUDGET {
-                tokio::task::coop::consume_budget().await;
-            }
+            self.0.turn.take(len, now).await;
             return Ok(memory);
         }
         if settings.linger > Duration::from_millis(10) {
@@ -241,6 +234,7 @@ impl Producer {
         &self,
         name: &str,
         record: &Record,
+        now: i64,
         memory: OwnedSemaphorePermit,
     ) -> Result<Delivery, (Error, OwnedSemaphorePermit)> {
         let (shared, mut topics) = (&self.0.shared, lock(&self.0.topics));
@@ -254,7 +248,7 @@ impl Producer {
             Sender::spawn(shared.clone(), queue.clone(), topic.view.clone(), partition);
             queue
         });
-        let timestamp = abreast_record::unix_millis(record.timestamp.unwrap_or_else(SystemTime::now));
+        let timestamp = record.timestamp.map_or(now, abreast_record::unix_millis);
         Ok(queue.push(record, timestamp, partition, memory, batch_bytes))
     }
 
@@ -283,6 +277,11 @@ impl Topic {
     fn place(&mut self, record: &Record, len: usize, settings: &Settings) -> Result<(u32, usize), Error> {
         let view = self.view.borrow();
         let topic = view.topic()?;
+        if topic.needs_keys && record.key.is_none() {
+            // The leader would refuse its whole batch.
+            let message = format!("topic {:?} is compacted, so every record needs a key", view.name);
+            return Err(Error::refused(ErrorCode::InvalidRecord, message));
+        }
         let limit = topic.max_batch_bytes as usize;
         let alone = BatchBuilder::len_alone(len);
         if alone > limit && settings.compression == Compression::None {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use abreast_config::Overrides;
 use abreast_net::api;
+use abreast_net::groups::OFFSETS_TOPIC;
 use abreast_record::{ClusterId, NodeId};
 
 use crate::controller::{Image, NodeInfo, Topic};
@@ -66,7 +67,8 @@ fn describe_topic(image: &Image, topic: &Topic) -> api::TopicMetadata {
         name: topic.name.to_string(),
         settings: Overrides::clone(&topic.overrides).into_iter().collect(),
         max_batch_bytes: settings.max_batch_bytes as u32,
-        needs_keys: settings.cleanup.compact,
+        // That one refuses every write, and says so.
+        needs_keys: settings.cleanup.compact && &*topic.name != OFFSETS_TOPIC,
         partitions: partitions.collect(),
     }
 }

@@ -72,19 +72,23 @@ async fn an_oversized_record_is_refused_and_its_neighbours_are_kept() {
 async fn bad_batches_and_frames_get_an_error_and_the_node_serves_on() {
     let cluster = nodes(1).start().await;
     cluster.topic("t", [1], &[]).await;
+    cluster.topic("compacted", [1], &[("cleanup.policy", "compact")]).await;
     cluster.write("t", 0..1).await;
+    cluster.succeeds("produce --topic compacted --key-separator :", b"k:v");
     let mut builder = BatchBuilder::with_capacity(0);
     builder.push(0, None, Some(b"value"), &[]);
     let good = builder.finish(Compression::None, None);
     let mut flipped = good.clone();
     flipped[70] ^= 1;
     let caller = Caller::spawn(cluster.raw(1).await);
-    let produce = Produce { partition: PartitionId { topic: TopicId(1), index: 0 }, acks: Acks::All, timeout: 60_000 };
-    for (batch, expected) in [
-        (&flipped[..], "CorruptMessage: the batch carries CRC"),
-        (&good[..65], "InvalidRecord"),
-        (b"", "InvalidRecord"),
+    for (topic, batch, expected) in [
+        (1, &flipped[..], "CorruptMessage: the batch carries CRC"),
+        (1, &good[..65], "InvalidRecord"),
+        (1, b"", "InvalidRecord"),
+        (2, &good[..], "InvalidRecord: the topic is compacted"),
     ] {
+        let produce =
+            Produce { partition: PartitionId { topic: TopicId(topic), index: 0 }, acks: Acks::All, timeout: 60_000 };
         let reply =
             caller.send(Outgoing::new(&produce, vec![batch.to_vec().into()])).await.unwrap().decode::<Produced>();
         assert!(reply.as_ref().unwrap_err().to_string().starts_with(expected), "{reply:?}");

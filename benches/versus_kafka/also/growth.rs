@@ -115,7 +115,8 @@ pub fn idle(rig: &Rig) -> anyhow::Result<()> {
         };
         let most = |values: Vec<f64>| values.into_iter().fold(0.0, f64::max);
         touch_all(cluster, trial)?;
-        // The partitions are not idle until the nodes have synced them all, and noted that they have.
+        // The partitions are not idle until the nodes have synced them all and, 30 seconds on, summarised them.
+        std::thread::sleep(Duration::from_secs(30));
         let mut written = each(host::bytes_written)?;
         crate::process::wait_for("the nodes to stop writing", || {
             std::thread::sleep(Duration::from_secs(2));

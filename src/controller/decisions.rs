@@ -20,7 +20,6 @@ use crate::replication::{ReplicaRequest, Unfit};
 const MAX_NODES: usize = 1000;
 /// When most nodes are silent at once the fault is likelier the controller's, and sessions last this many times longer.
 const SELF_DOUBT: u32 = 4;
-
 /// A node that has just returned may be about to fail again. Leadership goes back to it only after this long, or
 /// after one rebalancing interval if that is shorter.
 const SETTLING: Duration = Duration::from_secs(30);

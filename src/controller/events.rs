@@ -60,11 +60,11 @@ fn name(value: impl Serialize) -> String {
     serde_json::to_value(value).ok().and_then(|value| value.as_str().map(str::to_owned)).unwrap_or_default()
 }
 
-/// With commas between the thousands.
 pub(super) fn behind(records: u64) -> String {
     format!("{} record{} behind", grouped(records), if records == 1 { "" } else { "s" })
 }
 
+/// With commas between the thousands.
 pub(super) fn grouped(number: u64) -> String {
     if number < 1000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1000), number % 1000) }
 }

@@ -2,7 +2,6 @@
 
 use abreast_net::Refusal;
 use abreast_net::groups::{self as api, ByTopic, Outcome, PartitionOffset};
-
 use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
 use kafka_protocol::messages::offset_delete_response::{OffsetDeleteResponsePartition, OffsetDeleteResponseTopic};
 use kafka_protocol::messages::offset_fetch_response::{

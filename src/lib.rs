@@ -1,23 +1,44 @@
 //! Internal to Abreast: the broker and its command line. Applications use `abreast-client`.
 //!
+//! Nothing here is a stable interface. What is public is so for this package's own tests and benchmarks.
 //! `docs/architecture.md` follows a record through these modules.
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
-struct ReadmeExample;
+#[doc = include_str!("../docs/client.md")]
+struct Examples;
 
+mod access;
+#[doc(hidden)]
 pub mod chaos;
+#[doc(hidden)]
 pub mod cli;
+#[doc(hidden)]
 pub mod controller;
-pub mod groups;
+mod groups;
+mod http;
+#[doc(hidden)]
 pub mod kafka;
+#[doc(hidden)]
 pub mod local;
-pub mod node;
-pub mod replica;
+mod node;
+mod replica;
+#[doc(hidden)]
 pub mod replication;
+mod setup;
 
 /// Ends the process at once, with `cause` as its last line. For faults that a node must not outlive.
 pub(crate) fn fatal(cause: impl std::fmt::Display) -> ! {
     tracing::error!("stopping: {cause}");
     std::process::exit(1)
+}
+
+/// Runs `work` on this thread, with local tasks.
+#[doc(hidden)]
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, work);
+    // A name lookup that is still blocked must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
 }

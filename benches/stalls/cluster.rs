@@ -39,7 +39,3 @@ impl Cluster {
 pub fn others(node: NodeId) -> [NodeId; 2] {
     [NodeId(node.0 % 3 + 1), NodeId((node.0 + 1) % 3 + 1)]
 }
-
-pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
-}

@@ -3,12 +3,13 @@
 
 use std::time::Duration;
 
+use abreast::block_on;
 use abreast::chaos::{Waits, Workload};
 use abreast::local::Signal;
 use abreast_client::NewTopic;
 use anyhow::ensure;
 
-use crate::cluster::{Cluster, PATIENCE, block_on, others};
+use crate::cluster::{Cluster, PATIENCE, others};
 
 #[derive(clap::Parser)]
 pub struct Options {

@@ -7,6 +7,7 @@ mod faults;
 mod line;
 mod steady;
 
+use abreast::block_on;
 use clap::{Parser, Subcommand};
 
 #[derive(Parser)]
@@ -40,7 +41,7 @@ fn main() -> anyhow::Result<()> {
     let part = Arguments::parse_from(std::env::args().filter(|word| word != "--bench")).part;
     match part.unwrap_or_else(|| Part::Faults(faults::Options::parse_from(["faults"]))) {
         Part::Faults(options) => faults::run(&options),
-        Part::Late => cluster::block_on(steady::late_follower()),
-        Part::FlatOut { seconds, lossy, options } => cluster::block_on(steady::flat_out(seconds, lossy, &options)),
+        Part::Late => block_on(steady::late_follower()),
+        Part::FlatOut { seconds, lossy, options } => block_on(steady::flat_out(seconds, lossy, &options)),
     }
 }

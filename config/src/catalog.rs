@@ -7,7 +7,10 @@ use abreast_record::{ClusterId, NodeId};
 
 use crate::setting::Kind::{Limit, Number, Switch, Text};
 use crate::setting::Value;
-use crate::{Address, Cleanup, ConfigError, Overrides, ProducersCodec, Ratio, Roles, Setting, TimestampType, Voter};
+use crate::{
+    Address, Cleanup, ConfigError, LogFormat, Overrides, ProducersCodec, Ratio, ReplicaList, Roles, Setting,
+    TimestampType, Users, Voter,
+};
 
 const ANY: i64 = i64::MAX;
 const INT: i64 = i32::MAX as i64;
@@ -50,7 +53,7 @@ settings! {
         node_id: NodeId = "node.id", Number(0, INT);
         /// The cluster that this node belongs to.
         cluster_id: ClusterId = "cluster.id", Text("16 hexadecimal digits");
-        /// A broker holds partitions, and a controller votes in the metadata quorum.
+        /// A broker holds partitions. A controller votes in the metadata quorum, or stands by to replace one that does.
         roles: Roles = "process.roles", Text("broker, controller, or both with a comma"), default "broker,controller";
         /// The data directory. Relative paths in the file start from the file's own directory.
         data_directory: PathBuf = "log.dirs", Text("one path"), default "data";
@@ -60,7 +63,11 @@ settings! {
         listener: Address = "listeners", Text("HOST:PORT"), default "127.0.0.1:9092";
         /// The address that clients and other nodes are told to use. Unset, it is `listeners`.
         advertised: Option<Address> = "advertised.listeners", Text("HOST:PORT");
-        /// The controller voters, of which there are 1, 3 or 5. Each voter listens on the port given for it here.
+        /// Where the dashboard, `/health`, `/ready` and `/metrics` are served. Unset, it is on loopback, 10 above the
+        /// port of `listeners`.
+        http_listener: Option<Address> = "http.listener", Text("HOST:PORT");
+        /// The controllers to contact first; the node learns from them which ones vote. A node with the controller role
+        /// must be listed, and listens on the port given for it here.
         voters: Vec<Voter> = "controller.quorum.voters", Text("ID@HOST:PORT, separated by commas");
         /// Threads that hold partitions. Unset, it is the number of cores.
         shards: Option<usize> = "num.shards", Number(1, 256);
@@ -71,14 +78,25 @@ settings! {
         rack: Option<String> = "broker.rack", Text("a name of up to 255 bytes");
         /// The certificate of the cluster's own authority, in PEM.
         authority: PathBuf = "ssl.ca.location", Text("a path"), default "ca.pem";
-        /// This node's certificate, in PEM.
+        /// This node's certificate, in PEM. A running node takes up new certificate files within two seconds.
         certificate: PathBuf = "ssl.certificate.location", Text("a path"), default "node.pem";
         /// This node's private key, in PEM.
         key: PathBuf = "ssl.key.location", Text("a path"), default "node.key";
-        /// Clients are not authenticated, so a node listens beyond loopback only if this is set.
+        /// Whether clients must log in, and are held to the ACLs. It turns on `ssl.enable` too.
+        authentication: bool = "authentication.enable", Switch, default "false";
+        /// Whether Kafka's port and HTTP use TLS. The native protocol always does.
+        tls: bool = "ssl.enable", Switch, default "false";
+        /// Users who may do anything, whatever the ACLs say.
+        super_users: Option<Users> = "super.users", Text("User:NAME, separated by semicolons");
+        /// Without authentication, a node listens beyond loopback only if this is set. With it, this lets clients that
+        /// do not log in act as the user `ANONYMOUS`.
         allow_anonymous: bool = "allow.anonymous", Switch, default "false";
         /// The most connections from Kafka's clients. It is capped at half the process's limit on open files.
         max_connections: usize = "max.connections", Number(1, INT), default "2147483647";
+        /// The most connections from the clients at one address, by all protocols together.
+        max_connections_per_address: usize = "max.connections.per.ip", Number(1, INT), default "2147483647";
+        /// How the node's own log is written to standard error. `json` gives one object a line.
+        log_format: LogFormat = "logging.format", Text("text or json"), default "text";
         /// The longest request from one of Kafka's clients. A longer one ends its connection.
         max_request_bytes: usize = "socket.request.max.bytes", Number(1024, INT), default "104857600";
         /// Memory for the requests and responses of Kafka's clients, shared out among the shards. When it runs short,
@@ -121,6 +139,10 @@ settings! {
         rebalance_leaders: bool = "auto.leader.rebalance.enable", Switch, default "true";
         /// How often that is done.
         rebalance_seconds: u64 = "leader.imbalance.check.interval.seconds", Number(1, INT), default "300";
+        /// Bytes a second that a node sends to replicas that a move is adding. It can also be set for one node.
+        move_send_rate: u64 = "leader.replication.throttled.rate", Number(1, ANY), default "50000000";
+        /// Bytes a second that a node takes for such replicas. It can also be set for one node.
+        move_receive_rate: u64 = "follower.replication.throttled.rate", Number(1, ANY), default "50000000";
         /// How often each node reads all its logs back to look for damage. The first pass comes within ten minutes of
         /// starting. -1 turns it off.
         scrub_interval: Option<Duration> = "log.scrub.interval.ms", Limit(100, ANY), default "86400000";
@@ -194,10 +216,49 @@ settings! {
         segment_age: Duration = "segment.ms" or "log.roll.ms", Number(1, ANY), default "604800000";
         /// The least distance between two entries of a segment's index.
         index_interval_bytes: u64 = "index.interval.bytes" or "log.index.interval.bytes", Number(0, 16_777_216), default "4096";
+        /// Taken so that `kafka-reassign-partitions` works. Whatever it lists, the replicas that a move is adding are
+        /// throttled, and no others.
+        throttled_leaders: Option<ReplicaList> = "leader.replication.throttled.replicas", Text("PARTITION:NODE, separated by commas, or *");
+        /// The same.
+        throttled_followers: Option<ReplicaList> = "follower.replication.throttled.replicas", Text("PARTITION:NODE, separated by commas, or *");
+    }
+}
+
+impl NodeSettings {
+    /// Whether the TCP listeners use TLS.
+    pub fn uses_tls(&self) -> bool {
+        self.tls || self.authentication
+    }
+
+    /// The address that clients and other nodes are told.
+    pub fn public_address(&self) -> &Address {
+        self.advertised.as_ref().unwrap_or(&self.listener)
+    }
+
+    /// Where this node's controller listens, if it has that role.
+    pub fn controller_address(&self) -> Option<&Address> {
+        self.voters.iter().find(|voter| voter.node == self.node_id).map(|voter| &voter.address)
+    }
+
+    pub fn http_address(&self) -> Address {
+        self.http_listener.clone().unwrap_or_else(|| {
+            let host = if self.listener.is_loopback() { self.listener.host.clone() } else { "127.0.0.1".into() };
+            Address { host, port: self.listener.port.saturating_add(10) }
+        })
+    }
+
+    pub fn dashboard_url(&self) -> String {
+        let address = self.http_address();
+        let is_any = address.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
+        let address = if is_any { self.public_address().with_port(address.port) } else { address };
+        format!("{}://{address}/", if self.uses_tls() { "https" } else { "http" })
     }
 }
 
 impl ClusterSettings {
+    /// Those that one node can be given a value of while it runs.
+    pub const PER_NODE: [&str; 2] = ["leader.replication.throttled.rate", "follower.replication.throttled.rate"];
+
     /// The first layer that sets a value wins.
     pub fn resolve(layers: &[&Overrides]) -> ClusterSettings {
         ClusterSettings::read(layers).expect("every cluster setting has a default")

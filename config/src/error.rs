@@ -16,4 +16,6 @@ pub enum ConfigError {
     Conflict(String),
     #[error("in {path:?}: {problem}")]
     File { path: PathBuf, problem: String },
+    #[error("in the environment variable {variable}: {problem}")]
+    Variable { variable: String, problem: String },
 }

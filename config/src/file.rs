@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
-use crate::{ClusterSettings, ConfigError, NodeSettings, Overrides, Scope};
+use crate::{ClusterSettings, ConfigError, Environment, NodeSettings, Overrides, Scope};
 
 const MAX_FILE_LEN: u64 = 1 << 20;
 
@@ -18,7 +18,13 @@ pub struct NodeConfig {
 
 impl NodeConfig {
     pub fn load(path: &Path) -> Result<NodeConfig, ConfigError> {
-        let (node, cluster) = NodeConfig::load_overrides(path)?;
+        NodeConfig::load_with(path, &Environment::default())
+    }
+
+    pub fn load_with(path: &Path, environment: &Environment) -> Result<NodeConfig, ConfigError> {
+        let (mut node, mut cluster) = NodeConfig::load_overrides(path)?;
+        node.extend(environment.node.clone());
+        cluster.extend(environment.cluster.clone());
         NodeConfig::from_overrides(&node, cluster, path.parent().unwrap_or(Path::new("")))
             .map_err(|error| ConfigError::File { path: path.to_owned(), problem: error.to_string() })
     }
@@ -87,8 +93,8 @@ fn check_voters(node: &NodeSettings) -> Result<(), String> {
     let mut ids: Vec<_> = node.voters.iter().map(|voter| voter.node).collect();
     ids.sort();
     ids.dedup();
-    if ids.len() != node.voters.len() || ![1, 3, 5].contains(&ids.len()) {
-        return Err("controller.quorum.voters must name 1, 3 or 5 different nodes".into());
+    if ids.len() != node.voters.len() {
+        return Err("controller.quorum.voters names a node twice".into());
     }
     match (node.roles.controller, ids.contains(&node.node_id)) {
         (true, false) => {

@@ -4,6 +4,7 @@
 //! that declaration.
 
 mod catalog;
+mod environment;
 mod error;
 mod file;
 mod reference;
@@ -11,8 +12,9 @@ mod setting;
 mod values;
 
 pub use catalog::{ClusterSettings, NodeSettings, TopicSettings};
+pub use environment::{Environment, variable_for};
 pub use error::ConfigError;
 pub use file::NodeConfig;
 pub use reference::reference_page;
 pub use setting::{Overrides, Scope, Setting, ValueType};
-pub use values::{Address, Cleanup, ProducersCodec, Ratio, Roles, TimestampType, Voter};
+pub use values::{Address, Cleanup, LogFormat, ProducersCodec, Ratio, ReplicaList, Roles, TimestampType, Users, Voter};

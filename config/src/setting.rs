@@ -7,11 +7,12 @@ use std::time::Duration;
 use abreast_record::{ClusterId, NodeId};
 
 use crate::{
-    Address, Cleanup, ClusterSettings, ConfigError, NodeSettings, ProducersCodec, Ratio, Roles, TimestampType,
-    TopicSettings, Voter,
+    Address, Cleanup, ClusterSettings, ConfigError, LogFormat, NodeSettings, ProducersCodec, Ratio, ReplicaList, Roles,
+    TimestampType, TopicSettings, Users, Voter,
 };
 
-const MAX_VALUE_LEN: usize = 4096;
+/// The longest string in Kafka's protocol.
+const MAX_VALUE_LEN: usize = 32_767;
 
 /// Checked values by canonical name.
 pub type Overrides = BTreeMap<String, String>;
@@ -190,6 +191,13 @@ values! {
     Address: |text| text.parse().ok();
     Roles as List: |text| text.parse().ok();
     Cleanup as List: |text| text.parse().ok();
+    ReplicaList as List: |text| text.parse().ok();
+    Users: |text| text.parse().ok();
+    LogFormat: |text| match text {
+        "text" => Some(LogFormat::Text),
+        "json" => Some(LogFormat::Json),
+        _ => None,
+    };
     Ratio as Ratio: |text| text.parse().ok();
     ProducersCodec: |text| (text == "producer").then_some(ProducersCodec);
     TimestampType: |text| match text {

@@ -1,7 +1,7 @@
 //! The values of settings that are more than a number or a word.
 
 use std::fmt;
-use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 
 use abreast_record::NodeId;
@@ -16,6 +16,11 @@ pub struct Address {
 impl Address {
     pub fn with_port(&self, port: u16) -> Address {
         Address { host: self.host.clone(), port }
+    }
+
+    /// Going by its spelling alone.
+    pub fn is_loopback(&self) -> bool {
+        self.host == "localhost" || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
     }
 
     /// Blocks on the system's resolver. Prefers IPv4, so that `localhost` means the same on every machine.
@@ -133,3 +138,41 @@ pub enum TimestampType {
 /// The one value of `compression.type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProducersCodec;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+/// Names of users, each of which may have Kafka's `User:` in front.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Users(pub Vec<String>);
+
+impl FromStr for Users {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Users, ()> {
+        // A comma may be part of a name, but not like this.
+        if text.replace(' ', "").contains(",User:") {
+            return Err(());
+        }
+        let names = text.split(';').map(str::trim).filter(|name| !name.is_empty());
+        Ok(Users(names.map(|name| name.strip_prefix("User:").unwrap_or(name).to_owned()).collect()))
+    }
+}
+
+/// A list of replicas that has been found well formed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReplicaList;
+
+impl FromStr for ReplicaList {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<ReplicaList, ()> {
+        let is_number = |text: &str| text.trim().parse::<u32>().is_ok();
+        let is_replica =
+            |item: &str| item.split_once(':').is_some_and(|(one, other)| is_number(one) && is_number(other));
+        (["", "*"].contains(&text) || text.split(',').all(is_replica)).then_some(ReplicaList).ok_or(())
+    }
+}

@@ -85,3 +85,25 @@ fn the_sample_file_loads() {
     let sample = load(&tempfile::tempdir().unwrap(), include_str!("../node.sample.toml")).unwrap();
     assert_eq!(sample.node.voters.len(), 3);
 }
+
+#[test]
+fn the_environment_takes_the_place_of_the_file() {
+    let read =
+        |pairs: &[(&str, &str)]| Environment::read(pairs.iter().map(|(name, value)| (name.into(), value.into())));
+    let directory = tempfile::tempdir().unwrap();
+    load(&directory, CLEAN).unwrap();
+    let environment = read(&[
+        ("ABREAST_MIN_INSYNC_REPLICAS", "3"),
+        ("ABREAST_SUPER_USERS", "User:ann; bo"),
+        ("ABREAST_NODE_ID", ""),
+        ("ABREAST_NUM_SHARD", "2"),
+        ("HOME", "/"),
+    ])
+    .unwrap();
+    let config = NodeConfig::load_with(&directory.path().join("node.toml"), &environment).unwrap();
+    assert_eq!((&*config.cluster["min.insync.replicas"], config.node.node_id.0, config.node.shards), ("3", 1, None));
+    assert_eq!(config.node.super_users.unwrap().0, ["ann", "bo"]);
+    assert_eq!(environment.unknown, [("ABREAST_NUM_SHARD".into(), Some("ABREAST_NUM_SHARDS".into()))].into());
+    let error = read(&[("ABREAST_NUM_SHARDS", "many")]).unwrap_err().to_string();
+    assert!(error.contains("ABREAST_NUM_SHARDS") && error.contains("from 1 to 256"), "{error}");
+}

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use abreast_net::frame::{Decoder, Frame, Limits, PREFIX_LEN};
-use abreast_net::{api, groups, hello, peer};
+use abreast_net::{admin, api, groups, hello, peer};
 use abreast_record::{BatchBuilder, BatchHeader, Compression, LeaderEpoch, Offset, PartitionId, Records, TopicId};
 use abreast_storage::disk::FaultyDisk;
 use abreast_storage::{Batch, Log, LogConfig, Recovered, Store, StoreLimits};
@@ -70,7 +70,13 @@ fn read_message(frame: &Frame) {
     read_as!(
         api::GetLogStates,
         api::LogStates,
-        api::Administer,
+        admin::Administer,
+        admin::GetHealth,
+        admin::Health,
+        admin::Acls,
+        admin::Moves,
+        hello::LoginStep,
+        hello::LoginReply,
         api::GetEvents,
         api::Events,
         api::GetChecksum,

@@ -37,8 +37,7 @@ requests! {
     104: Fetch => Fetched,
     106: FindOffset => FoundOffset,
     108: GetLogStates => LogStates,
-    110: Administer => Administered,
-    112: GetEvents => Events,
+        112: GetEvents => Events,
     114: NewProducer => ProducerGranted,
     116: GetNodeStatus => NodeStatus,
     118: GetChecksum => Checksum,
@@ -74,9 +73,11 @@ wire! {
         /// `None` if the node that answers can reach no active one.
         pub controller: Option<NodeId>,
         pub possible_losses: u64,
-        /// Those that differ from the defaults.
-        pub settings: Vec<(String, String)>,
+        /// Those that differ from the defaults. `None` for a user who may not see them.
+        pub settings: Option<Vec<(String, String)>>,
         pub topics: Vec<TopicMetadata>,
+        /// The names asked for that the user may not describe, whether or not they exist.
+        pub denied: Vec<String>,
     }
 
     pub struct NodeMetadata {
@@ -91,8 +92,8 @@ wire! {
     pub struct TopicMetadata {
         pub id: TopicId,
         pub name: String,
-        /// The topic's own.
-        pub settings: Vec<(String, String)>,
+        /// The topic's own. `None` for a user who may not see them.
+        pub settings: Option<Vec<(String, String)>>,
         pub max_batch_bytes: u32,
         /// It is compacted.
         pub needs_keys: bool,
@@ -107,6 +108,9 @@ wire! {
         pub isr: Vec<NodeId>,
         pub eligible: Vec<NodeId>,
         pub min_isr: u32,
+        /// Those of `replicas` that a move is bringing in, and those that it will drop.
+        pub adding: Vec<NodeId>,
+        pub removing: Vec<NodeId>,
     }
 
     /// The payload is one batch.
@@ -209,44 +213,6 @@ wire! {
         pub next: Offset,
         pub bytes: u32,
         pub sum: u32,
-    }
-
-    /// Any node passes this on to the active controller.
-    pub struct Administer {
-        /// Drawn at random, and kept on a retry, so that a change whose answer was lost is not then refused.
-        pub token: u64,
-        pub timeout: u32,
-        /// Only checks the change.
-        pub dry_run: bool,
-        pub change: AdminChange,
-    }
-
-    /// In `settings`, a name with no value goes back to its default.
-    pub enum AdminChange {
-        CreateTopic {
-            name: String,
-            partitions: Option<u32>,
-            replication_factor: Option<u32>,
-            assignment: Vec<Vec<NodeId>>,
-            settings: Vec<(String, Option<String>)>,
-        },
-        AlterTopic {
-            name: String,
-            partitions: Option<u32>,
-            /// For all partitions, those that exist included.
-            assignment: Vec<Vec<NodeId>>,
-            settings: Vec<(String, Option<String>)>,
-        },
-        /// With `id`, a later topic of the same name is left alone.
-        DeleteTopic { name: String, id: Option<TopicId> },
-        AlterCluster { settings: Vec<(String, Option<String>)> },
-        /// Moves leadership to the preferred replicas, or with `unclean`, gives offline partitions the best live one.
-        Elect { topic: Option<String>, partition: Option<u32>, unclean: bool },
-    }
-
-    pub struct Administered {
-        /// Metadata of this version shows the change.
-        pub version: u64,
     }
 
     /// Waits until there is an event numbered `from` or later, or the wait is over.

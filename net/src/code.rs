@@ -14,6 +14,7 @@ macro_rules! codes {
         }
 
         impl ErrorCode {
+            #[doc(hidden)]
             pub fn number(self) -> i16 {
                 match self {
                     ErrorCode::Unknown => -1,
@@ -21,6 +22,7 @@ macro_rules! codes {
                 }
             }
 
+            #[doc(hidden)]
             pub fn from_number(number: i16) -> ErrorCode {
                 match number {
                     $($number => ErrorCode::$name,)*
@@ -76,16 +78,29 @@ codes! {
     RebalanceInProgress = 27,
     /// The offsets are more than one write can hold.
     InvalidCommitOffsetSize = 28,
-    /// Only a node of the cluster may ask this.
+    /// The user lacks the right to do this to the topic.
+    TopicAuthorizationFailed = 29,
+    /// The user lacks the right to do this to the group.
+    GroupAuthorizationFailed = 30,
+    /// The user lacks the right to do this to the cluster, or only a node may.
     ClusterAuthorizationFailed = 31,
     /// A record's timestamp is not one that the topic accepts.
     InvalidTimestamp = 32,
+    /// The way of logging in is not SCRAM-SHA-256 or SCRAM-SHA-512.
+    UnsupportedSaslMechanism = 33,
+    /// A step of logging in came out of turn.
+    IllegalSaslState = 34,
     /// The two sides have no protocol version or message kind in common.
     UnsupportedVersion = 35,
+    /// A topic of this name exists.
     TopicAlreadyExists = 36,
+    /// The number of partitions is not one that the topic may have.
     InvalidPartitions = 37,
+    /// The replication factor is out of range, or above the number of nodes.
     InvalidReplicationFactor = 38,
+    /// The nodes given for a partition cannot hold it.
     InvalidReplicaAssignment = 39,
+    /// A setting is unknown, or cannot have this value.
     InvalidConfig = 40,
     /// The node is not the active controller, or none could be reached.
     NotController = 41,
@@ -101,6 +116,10 @@ codes! {
     TransactionalIdAuthorizationFailed = 53,
     /// The disk is full, or the records on it are damaged.
     StorageError = 56,
+    /// The client has not logged in, or its name or password is wrong.
+    SaslAuthenticationFailed = 58,
+    /// The change has to wait until replicas have been moved.
+    ReassignmentInProgress = 60,
     /// The group has members.
     NonEmptyGroup = 68,
     /// No such group exists.
@@ -129,14 +148,24 @@ codes! {
     EligibleLeadersNotAvailable = 83,
     /// The partition already has the leader that the election would give it.
     ElectionNotNeeded = 84,
+    /// The partition is not being moved.
+    NoReassignmentInProgress = 85,
     /// A member of the group reads the topic.
     GroupSubscribedToTopic = 86,
     /// The batch matches its CRC but is not well formed.
     InvalidRecord = 87,
+    /// There is no such user, password or node.
+    ResourceNotFound = 91,
+    /// The request names a user twice.
+    DuplicateResource = 92,
+    /// The name or the password's parameters are not ones that a user may have.
+    UnacceptableCredential = 93,
     /// No topic has this id.
     UnknownTopicId = 100,
     /// A live node already has this id.
     DuplicateBrokerRegistration = 101,
+    /// The node has been removed from the cluster.
+    BrokerIdNotRegistered = 102,
     /// The node belongs to another cluster.
     InconsistentClusterId = 104,
     /// The batch was written, and the node stopped leading before it was committed. It may or may not survive.

@@ -157,7 +157,7 @@ wire! {
     }
 
     pub struct OffsetsCommitted {
-        /// In the order asked.
+        /// In the order asked, but that those which the user may not read come last.
         pub topics: ByTopic<(i32, Outcome)>,
     }
 
@@ -169,6 +169,8 @@ wire! {
 
     pub struct FetchedOffsets {
         pub topics: ByTopic<PartitionOffset>,
+        /// Those asked for that the user may not describe.
+        pub denied: ByTopic<i32>,
     }
 
     /// `Debug` gives Kafka's names.
@@ -234,7 +236,7 @@ wire! {
     }
 
     pub struct OffsetsDeleted {
-        /// In the order asked.
+        /// In the order asked, but that those which the user may not read come last.
         pub topics: ByTopic<(i32, Outcome)>,
     }
 }

@@ -4,6 +4,7 @@ use abreast_record::{ClusterId, NodeEpoch, NodeId};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::frame::{self, FrameReader, Limits, Message, Outgoing};
+use crate::scram::{Mechanism, Password};
 use crate::{ErrorCode, NetError, Refusal, tls};
 
 /// The protocol versions that this build speaks.
@@ -17,6 +18,10 @@ pub enum Purpose {
     Replication = 2,
     /// Replication of the others, at a lower priority.
     CatchUp = 3,
+    /// Replication of those that a move is adding, which is throttled.
+    Move = 4,
+    /// Two [`LoginStep`]s from the client, each answered with a [`LoginReply`]. Later streams are that user's.
+    Login = 5,
 }
 
 /// Who a node says it is. Its certificate has to agree.
@@ -51,6 +56,22 @@ impl Message for Welcome {
     const KIND: u16 = 2;
 }
 
+/// One of SCRAM's messages.
+#[derive(Archive, Serialize, Deserialize)]
+pub struct LoginStep(pub Vec<u8>);
+
+/// The node chooses the mechanism, from those that the user has a password for.
+#[derive(Archive, Serialize, Deserialize)]
+pub struct LoginReply(pub Mechanism, pub Vec<u8>);
+
+impl Message for LoginStep {
+    const KIND: u16 = 3;
+}
+
+impl Message for LoginReply {
+    const KIND: u16 = 4;
+}
+
 pub struct Stream {
     pub send: quinn::SendStream,
     pub frames: FrameReader,
@@ -82,23 +103,44 @@ pub async fn open(
     Ok((Stream { send, frames }, welcome))
 }
 
+pub async fn log_in(connection: &quinn::Connection, password: &Password) -> Result<(), NetError> {
+    let (mut stream, _) = open(connection, Purpose::Login, None).await?;
+    let mut say = async |message: &str| {
+        frame::write(&mut stream.send, [Outgoing::of(&LoginStep(message.into()))]).await?;
+        stream.frames.next().await?.decode::<LoginReply>()
+    };
+    let greeting = password.greet();
+    let LoginReply(mechanism, challenge) = say(&greeting).await?;
+    let unreadable = || NetError::Malformed("the node's challenge is not SCRAM's".into());
+    let (proof, expected) = password.prove(mechanism, &greeting, &challenge).ok_or_else(unreadable)?;
+    match say(&proof).await?.1 == expected.as_bytes() {
+        true => Ok(()),
+        false => Err(NetError::Untrusted("the node did not show that it knows the password".into())),
+    }
+}
+
 /// Answers the hello of a new stream. A claim that is returned has been checked against the certificate.
 pub async fn accept(
     connection: &quinn::Connection,
     (send, receive): (quinn::SendStream, quinn::RecvStream),
     cluster: ClusterId,
     node: NodeId,
+    admit: impl FnOnce(Purpose, Option<Claim>) -> Result<(), Refusal>,
 ) -> Result<(Stream, Purpose, Option<Claim>), NetError> {
     let mut stream = Stream { send, frames: FrameReader::new(receive, Limits::HELLO) };
     let judged = async {
         let hello: Hello = stream.frames.next().await?.decode()?;
-        Ok::<_, NetError>((judge(&hello, connection, cluster)?, hello))
+        let purpose = judge(&hello, connection, cluster)?;
+        admit(purpose, hello.claim)?;
+        Ok::<_, NetError>((purpose, hello))
     };
     match judged.await {
         Ok((purpose, hello)) => {
             let welcome = Welcome { version: hello.newest_version.min(*VERSIONS.end()), cluster, node };
             frame::write(&mut stream.send, [Outgoing::of(&welcome)]).await?;
-            stream.frames.set_limits(if hello.claim.is_some() { Limits::FROM_NODE } else { Limits::REQUEST });
+            if purpose != Purpose::Login {
+                stream.frames.set_limits(if hello.claim.is_some() { Limits::FROM_NODE } else { Limits::REQUEST });
+            }
             Ok((stream, purpose, hello.claim))
         }
         Err(error) => {
@@ -114,12 +156,13 @@ fn judge(hello: &Hello, connection: &quinn::Connection, cluster: ClusterId) -> R
         let message = format!("this node speaks protocol versions {VERSIONS:?}, and was offered {offered:?}");
         return Err(Refusal::new(ErrorCode::UnsupportedVersion, message));
     }
-    let mut known = [Purpose::Requests, Purpose::Replication, Purpose::CatchUp].into_iter();
+    let mut known =
+        [Purpose::Requests, Purpose::Replication, Purpose::CatchUp, Purpose::Move, Purpose::Login].into_iter();
     let purpose = known.find(|&purpose| purpose as u16 == hello.purpose);
     let purpose =
         purpose.ok_or_else(|| Refusal::new(ErrorCode::UnsupportedVersion, "the stream's purpose is not known here"))?;
     match hello.claim {
-        None if purpose == Purpose::Requests => Ok(purpose),
+        None if matches!(purpose, Purpose::Requests | Purpose::Login) => Ok(purpose),
         Some(claim) if tls::is_node(connection, claim.node) => match claim.cluster == cluster {
             true => Ok(purpose),
             false => Err(Refusal::new(

@@ -5,17 +5,22 @@
 
 #[macro_use]
 pub mod api;
+pub mod access;
+pub mod admin;
 pub mod assignment;
+#[cfg(feature = "node")]
+pub mod certificate;
 mod code;
 mod error;
 pub mod frame;
 pub mod groups;
 pub mod hello;
-#[cfg(feature = "issue")]
+#[cfg(feature = "node")]
 pub mod issue;
 pub mod peer;
 pub mod quic;
 pub mod rpc;
+pub mod scram;
 mod socket;
 pub mod tls;
 

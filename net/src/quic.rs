@@ -18,10 +18,10 @@ const LOOPBACK_PACKET: u16 = 65_000;
 /// The most that the kernel hands over at once, whether as one packet or as several joined.
 const LARGEST_DATAGRAM: u16 = 65_527;
 /// With segmentation offload, ten packets go to the kernel at once, and together they must fit in 64 KiB.
-const NETWORK_PACKET: u16 = 6_500;
+pub const NETWORK_PACKET: u16 = 6_500;
 /// After a burst of loss that looked like a smaller path, large packets are tried again this soon.
 const RETRY_LARGE: Duration = Duration::from_secs(1);
-const SOCKET_BUFFER: usize = 4 << 20;
+pub const SOCKET_BUFFER: usize = 4 << 20;
 /// How much of a stream may be unread before its sender has to wait.
 const STREAM_WINDOW: u32 = 4 << 20;
 const CONNECTION_WINDOW: u32 = 32 << 20;
@@ -81,16 +81,15 @@ fn endpoint(
 
 pub struct Listener {
     pub endpoint: Endpoint,
-    for_loopback: Arc<quinn::ServerConfig>,
+    config: quinn::ServerConfig,
+    credentials: Credentials,
     max_connections: usize,
 }
 
 impl Listener {
     pub fn new(socket: std::net::UdpSocket, credentials: &Credentials, max_connections: usize) -> io::Result<Listener> {
-        let mut config = quinn::ServerConfig::with_crypto(credentials.server.clone());
+        let mut config = quinn::ServerConfig::with_crypto(credentials.for_quic());
         config.max_incoming(1024).incoming_buffer_size(64 << 10);
-        let for_loopback = Arc::new(config.transport_config(transport(true)).clone());
-        config.transport_config(transport(false));
         // With a key that outlives the process, a restarted node can reset its predecessor's connections, whose other
         // ends would otherwise wait out the idle timeout.
         let key = hmac::sign(&credentials.secret, format!("stateless reset {}", socket.local_addr()?).as_bytes());
@@ -98,7 +97,8 @@ impl Listener {
         resetting
             .cid_generator(|| Box::new(quinn_proto::RandomConnectionIdGenerator::new(8)))
             .min_reset_interval(Duration::ZERO);
-        Ok(Listener { endpoint: endpoint(socket, resetting, Some(config))?, for_loopback, max_connections })
+        let endpoint = endpoint(socket, resetting, Some(config.clone()))?;
+        Ok(Listener { endpoint, config, credentials: credentials.clone(), max_connections })
     }
 
     /// The next connection, with its handshake still to finish. `None` once the endpoint is closed.
@@ -109,11 +109,15 @@ impl Listener {
                 incoming.refuse();
                 continue;
             }
-            let accepted = match is_loopback(incoming.remote_address()) {
-                true => incoming.accept_with(self.for_loopback.clone()),
-                false => incoming.accept(),
-            };
-            if let Ok(connecting) = accepted {
+            // Once places run short, one goes only to a client that has shown that its address is its own.
+            if self.endpoint.open_connections() >= self.max_connections / 2 && !incoming.remote_address_validated() {
+                let _ = incoming.retry();
+                continue;
+            }
+            let mut config = self.config.clone();
+            config.crypto = self.credentials.for_quic();
+            config.transport_config(transport(is_loopback(incoming.remote_address())));
+            if let Ok(connecting) = incoming.accept_with(Arc::new(config)) {
                 return Some(connecting);
             }
         }
@@ -159,7 +163,7 @@ impl Dialer {
         let made = self.endpoints[usize::from(remote.is_ipv6())]
             .get_or_try_init(async || endpoint(bind(any_port_towards(remote))?, EndpointConfig::default(), None));
         let endpoint = made.await.map_err(NetError::lost)?;
-        let mut config = quinn::ClientConfig::new(self.trust.config.clone());
+        let mut config = quinn::ClientConfig::new(self.trust.for_quic());
         config.transport_config(transport(is_loopback(remote)));
         let name = node.map_or(tls::ANY_NODE.to_owned(), tls::node_name);
         let connecting = endpoint.connect_with(config, remote, &name).map_err(NetError::lost)?;

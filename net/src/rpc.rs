@@ -175,11 +175,7 @@ impl Responder {
     /// Answers nothing, for a request whose sender expects nothing.
     pub fn skip(self) {}
 
-    /// Whether the stream has ended, so that no reply can be delivered.
-    pub fn is_abandoned(&self) -> bool {
-        self.replies.is_closed()
-    }
-
+    /// Resolves when the stream has ended, so that no reply can be delivered.
     pub async fn abandoned(&self) {
         self.replies.closed().await;
     }

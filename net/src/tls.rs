@@ -1,7 +1,7 @@
 //! Who is trusted. A node's certificate comes from the cluster's own authority and bears two names: one that all
 //! nodes share, which clients check, and one with its id, which other nodes check.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use ::aws_lc_rs::hmac;
 use abreast_record::NodeId;
@@ -14,10 +14,11 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
 
 const ALPN: &[u8] = b"abreast";
+pub(crate) const DOMAIN: &str = "abreast.internal";
 pub const ANY_NODE: &str = "node.abreast.internal";
 
 pub fn node_name(node: NodeId) -> String {
-    format!("node-{node}.abreast.internal")
+    format!("node-{node}.{DOMAIN}")
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -39,7 +40,9 @@ fn provider() -> Arc<CryptoProvider> {
     } else {
         TLS13_AES_128_GCM_SHA256
     };
-    let cipher_suites = vec![fastest, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
+    let mut cipher_suites = vec![fastest, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
+    // Some of Kafka's clients still default to TLS 1.2.
+    cipher_suites.extend(aws_lc_rs::DEFAULT_CIPHER_SUITES.iter().filter(|suite| suite.tls13().is_none()));
     Arc::new(CryptoProvider { cipher_suites, ..aws_lc_rs::default_provider() })
 }
 
@@ -51,9 +54,19 @@ fn has_only_narrow_vaes() -> bool {
     false
 }
 
-fn certificates(pem: &[u8], what: &'static str) -> Result<Vec<CertificateDer<'static>>, TlsError> {
-    let pem = pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem);
-    let found: Vec<_> = CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>().map_err(unusable(what))?;
+fn without_mark(pem: &[u8]) -> &[u8] {
+    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
+}
+
+/// The parser's own error may quote the key.
+fn private_key(pem: &[u8], what: &'static str) -> Result<PrivateKeyDer<'static>, TlsError> {
+    PrivateKeyDer::from_pem_slice(without_mark(pem))
+        .map_err(|_| unusable(what)("it holds no unencrypted PEM private key"))
+}
+
+pub(crate) fn certificates(pem: &[u8], what: &'static str) -> Result<Vec<CertificateDer<'static>>, TlsError> {
+    let found: Vec<_> =
+        CertificateDer::pem_slice_iter(without_mark(pem)).collect::<Result<_, _>>().map_err(unusable(what))?;
     if found.is_empty() { Err(unusable(what)("it holds no PEM certificate")) } else { Ok(found) }
 }
 
@@ -73,75 +86,121 @@ fn bears_name(certificate: &CertificateDer<'_>, node: NodeId) -> bool {
     parsed.verify_is_valid_for_subject_name(&name).is_ok()
 }
 
-/// Whether the other side proved in the handshake that it is this node.
+/// The one that the other side proved in the handshake to be its own.
+pub fn peer_certificate(connection: &quinn::Connection) -> Option<CertificateDer<'static>> {
+    connection.peer_identity()?.downcast::<Vec<CertificateDer<'static>>>().ok()?.into_iter().next()
+}
+
 pub fn is_node(connection: &quinn::Connection, node: NodeId) -> bool {
-    let chain =
-        connection.peer_identity().and_then(|identity| identity.downcast::<Vec<CertificateDer<'static>>>().ok());
-    chain.is_some_and(|chain| chain.first().is_some_and(|certificate| bears_name(certificate, node)))
+    peer_certificate(connection).is_some_and(|certificate| bears_name(&certificate, node))
+}
+
+/// A value that all clones see replaced at once. It is read only when a connection is made.
+struct Renewable<T>(Arc<RwLock<Arc<T>>>);
+
+impl<T> Clone for Renewable<T> {
+    fn clone(&self) -> Renewable<T> {
+        Renewable(self.0.clone())
+    }
+}
+
+impl<T> Renewable<T> {
+    fn new(value: T) -> Renewable<T> {
+        Renewable(Arc::new(RwLock::new(Arc::new(value))))
+    }
+
+    fn get(&self) -> Arc<T> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn take_from(&self, newer: &Renewable<T>) {
+        let value = newer.get();
+        *self.0.write().unwrap_or_else(PoisonError::into_inner) = value;
+    }
 }
 
 /// What the connecting side checks and presents.
 #[derive(Clone)]
 pub struct Trust {
-    pub(crate) config: Arc<QuicClientConfig>,
+    config: Renewable<QuicClientConfig>,
     pub(crate) verifies: bool,
 }
 
 impl Trust {
-    /// For a client, which accepts any node of this authority.
-    pub fn authority(authority_pem: &[u8]) -> Result<Trust, TlsError> {
-        Trust::new(client_builder()?.with_root_certificates(roots(authority_pem)?).with_no_client_auth(), true)
-    }
-
-    /// For a client with no authority to check against. It can connect only to loopback addresses.
-    pub fn loopback_only() -> Result<Trust, TlsError> {
+    /// Accepts any node of the authority, or with none, reaches only loopback addresses. `identity` is a certificate
+    /// and its key. All are in PEM.
+    pub fn new(authority: Option<&[u8]>, identity: Option<(&[u8], &[u8])>) -> Result<Trust, TlsError> {
         let builder =
-            client_builder()?.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate(provider())));
-        Trust::new(builder.with_no_client_auth(), false)
-    }
-
-    fn new(mut config: ClientConfig, verifies: bool) -> Result<Trust, TlsError> {
+            ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&rustls::version::TLS13]);
+        let builder = builder.map_err(unusable("TLS library"))?;
+        let builder = match authority {
+            Some(authority) => builder.with_root_certificates(roots(authority)?),
+            None => builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate(provider()))),
+        };
+        let mut config = match identity {
+            Some((certificate, key)) => builder
+                .with_client_auth_cert(certificates(certificate, "certificate")?, private_key(key, "key")?)
+                .map_err(unusable("key"))?,
+            None => builder.with_no_client_auth(),
+        };
         config.alpn_protocols = vec![ALPN.to_vec()];
-        Ok(Trust { config: Arc::new(config.try_into().map_err(unusable("TLS library"))?), verifies })
+        let config = Renewable::new(config.try_into().map_err(unusable("TLS library"))?);
+        Ok(Trust { config, verifies: authority.is_some() })
     }
-}
 
-fn client_builder() -> Result<rustls::ConfigBuilder<ClientConfig, rustls::WantsVerifier>, TlsError> {
-    ClientConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()
-        .map_err(unusable("TLS library"))
+    pub(crate) fn for_quic(&self) -> Arc<QuicClientConfig> {
+        self.config.get()
+    }
 }
 
 /// A node's certificate and key, for both accepting and connecting.
 #[derive(Clone)]
 pub struct Credentials {
-    pub(crate) server: Arc<QuicServerConfig>,
-    /// The same for every process of this node, and known to no other.
+    quic: Renewable<QuicServerConfig>,
+    tcp: Renewable<ServerConfig>,
+    /// The same for every process of this node that starts with the same key, and known to no other.
     pub(crate) secret: hmac::Key,
     pub trust: Trust,
 }
 
 impl Credentials {
     pub fn from_pem(node: NodeId, authority: &[u8], certificate: &[u8], key: &[u8]) -> Result<Credentials, TlsError> {
-        let (roots, chain) = (roots(authority)?, certificates(certificate, "node certificate")?);
-        let key = PrivateKeyDer::from_pem_slice(key).map_err(unusable("node key"))?;
-        let secret = hmac::Key::new(hmac::HMAC_SHA256, key.secret_der());
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider()).allow_unauthenticated();
+        let (chain, private) = (certificates(certificate, "node certificate")?, private_key(key, "node key")?);
+        let verifier =
+            WebPkiClientVerifier::builder_with_provider(roots(authority)?, provider()).allow_unauthenticated();
         let verifier = verifier.build().map_err(unusable("CA certificate"))?;
         verifier.verify_client_cert(&chain[0], &chain[1..], UnixTime::now()).map_err(unusable("node certificate"))?;
         if !bears_name(&chain[0], node) {
             return Err(unusable("node certificate")(format!("it was not issued to node {node}")));
         }
-        let server = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
-        let server = server.map_err(unusable("TLS library"))?.with_client_cert_verifier(verifier);
-        let mut server = server.with_single_cert(chain.clone(), key.clone_key()).map_err(unusable("node key"))?;
-        server.alpn_protocols = vec![ALPN.to_vec()];
-        let client = client_builder()?.with_root_certificates(roots).with_client_auth_cert(chain, key);
+        let server = || {
+            let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+            let builder = builder.map_err(unusable("TLS library"))?.with_client_cert_verifier(verifier.clone());
+            builder.with_single_cert(chain.clone(), private.clone_key()).map_err(unusable("node key"))
+        };
+        let mut quic = server()?;
+        quic.alpn_protocols = vec![ALPN.to_vec()];
         Ok(Credentials {
-            secret,
-            server: Arc::new(server.try_into().map_err(unusable("TLS library"))?),
-            trust: Trust::new(client.map_err(unusable("node key"))?, true)?,
+            quic: Renewable::new(quic.try_into().map_err(unusable("TLS library"))?),
+            tcp: Renewable::new(server()?),
+            secret: hmac::Key::new(hmac::HMAC_SHA256, private.secret_der()),
+            trust: Trust::new(Some(authority), Some((certificate, key)))?,
         })
+    }
+
+    /// New connections use the newer ones, through every clone. Those that are open carry on.
+    pub fn renew(&self, newer: &Credentials) {
+        self.quic.take_from(&newer.quic);
+        self.tcp.take_from(&newer.tcp);
+        self.trust.config.take_from(&newer.trust.config);
+    }
+
+    pub(crate) fn for_quic(&self) -> Arc<QuicServerConfig> {
+        self.quic.get()
+    }
+
+    pub fn for_tcp(&self) -> Arc<ServerConfig> {
+        self.tcp.get()
     }
 }
 

@@ -1,5 +1,7 @@
+use std::time::SystemTime;
+
 use abreast_net::hello::{self, Claim, Purpose};
-use abreast_net::issue::Authority;
+use abreast_net::issue::{Authority, DAY};
 use abreast_net::quic::{self, Dialer, Listener};
 use abreast_net::tls::{Credentials, Trust};
 use abreast_net::{ErrorCode, NetError};
@@ -8,7 +10,7 @@ use abreast_record::{ClusterId, NodeEpoch, NodeId};
 const CLUSTER: ClusterId = ClusterId(5);
 
 fn credentials(authority: &Authority, node: u32) -> Credentials {
-    let issued = authority.issue_node(NodeId(node)).unwrap();
+    let issued = authority.issue_node(NodeId(node), &[], SystemTime::now() + DAY).unwrap();
     Credentials::from_pem(
         NodeId(node),
         authority.certificate.as_bytes(),
@@ -27,7 +29,7 @@ fn start_node_1(authority: &Authority) -> String {
             tokio::spawn(async move {
                 let Ok(connection) = connecting.await else { return };
                 while let Ok(stream) = connection.accept_bi().await {
-                    let _ = hello::accept(&connection, stream, CLUSTER, NodeId(1)).await;
+                    let _ = hello::accept(&connection, stream, CLUSTER, NodeId(1), |_, _| Ok(())).await;
                 }
             });
         }
@@ -56,7 +58,7 @@ async fn only_a_nodes_own_certificate_gives_its_rights() {
     let authority = Authority::generate(CLUSTER).unwrap();
     let address = start_node_1(&authority);
     let (node_2, client) =
-        (credentials(&authority, 2).trust, Trust::authority(authority.certificate.as_bytes()).unwrap());
+        (credentials(&authority, 2).trust, Trust::new(Some(authority.certificate.as_bytes()), None).unwrap());
     assert_eq!(greet(&address, &node_2, Purpose::Replication, Some((CLUSTER, 2))).await, Ok(NodeId(1)));
     assert_eq!(greet(&address, &client, Purpose::Requests, None).await, Ok(NodeId(1)));
     for (trust, claim) in [(&node_2, Some((CLUSTER, 3))), (&client, Some((CLUSTER, 2))), (&client, None)] {
@@ -84,7 +86,7 @@ async fn a_node_of_another_authority_or_id_is_not_trusted() {
 #[tokio::test]
 async fn without_an_authority_a_client_reaches_only_loopback() {
     let address = start_node_1(&Authority::generate(CLUSTER).unwrap());
-    let unchecked = Trust::loopback_only().unwrap();
+    let unchecked = Trust::new(None, None).unwrap();
     assert_eq!(greet(&address, &unchecked, Purpose::Requests, None).await, Ok(NodeId(1)));
     // The unspecified address is not loopback by the rule, and would lead to this very listener without it.
     let elsewhere = address.replace("127.0.0.1", "0.0.0.0");

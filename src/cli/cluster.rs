@@ -1,11 +1,16 @@
 //! `abreast cluster`
 
-use abreast_client::{Admin, Election, NodeDescription};
+use std::path::PathBuf;
+
+use abreast_client::{Admin, Client, Election, NodeDescription, NodeId, Reassignment};
+use anyhow::{Context, ensure};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
+use super::moves::{self, Moves, Moving};
 use super::options::Connection;
-use super::output::{self, json_or_line, or_unknown};
+use super::output::{self, json_or_line, listed, or_unknown};
+use super::status::{self, USUAL_WAIT};
 
 #[derive(Args)]
 pub(super) struct Cluster {
@@ -17,8 +22,77 @@ pub(super) struct Cluster {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Show the nodes that hold partitions, and the active controller
+    /// Show at a glance how the cluster is. Exits 0 if it is healthy, and 3 if not
+    Status {
+        /// Wait this long for it to be healthy
+        #[arg(long, value_name = "SECONDS", num_args = 0..=1, require_equals = true, default_missing_value = USUAL_WAIT)]
+        wait: Option<u32>,
+        /// It is healthy only with at least this many nodes that hold partitions
+        #[arg(long, value_name = "N", default_value_t = 1)]
+        nodes: usize,
+    },
+    /// Say whether the cluster can spare a node now. Exits 0 if it can, and 3 if not
+    SafeToStop {
+        /// The node's id
+        node: u32,
+        /// Wait this long for it to be safe
+        #[arg(long, value_name = "SECONDS", num_args = 0..=1, require_equals = true, default_missing_value = USUAL_WAIT)]
+        wait: Option<u32>,
+    },
+    /// Show the racks, shards, disk engines and versions of the nodes that hold partitions
     Describe,
+    /// Spread each topic's replicas and leaders evenly over the nodes
+    Rebalance(Moving),
+    /// Move a partition to other nodes
+    Move {
+        /// The partition's topic
+        #[arg(long, required_unless_present = "file", requires_all = ["partition", "to"])]
+        topic: Option<String>,
+        /// Its number
+        #[arg(long)]
+        partition: Option<u32>,
+        /// The nodes that are to hold it, the preferred leader first
+        #[arg(long, value_name = "1,2,3", value_delimiter = ',')]
+        to: Vec<u32>,
+        /// Instead, many partitions, in the JSON that kafka-reassign-partitions takes
+        #[arg(long, conflicts_with_all = ["topic", "partition", "to"])]
+        file: Option<PathBuf>,
+        #[command(flatten)]
+        moving: Moving,
+    },
+    /// Show, follow, throttle or cancel the moves that are under way
+    Moves(Moves),
+    /// Move every replica off a node, and give it no new ones
+    Drain {
+        /// The node's id
+        node: u32,
+        /// Let it take replicas again, and cancel the moves that are taking them off it
+        #[arg(long, conflicts_with_all = ["throttle", "dry_run", "no_wait"])]
+        cancel: bool,
+        #[command(flatten)]
+        moving: Moving,
+    },
+    /// Drain a node, and then take it out of the cluster for good. It stops by itself
+    #[command(mut_arg("no_wait", |it| it.hide(true)))]
+    Remove {
+        /// The node's id
+        node: u32,
+        #[command(flatten)]
+        moving: Moving,
+    },
+    /// Give one node's vote in the controller quorum to another
+    ReplaceVoter {
+        /// The voter's id. It may be down
+        old: u32,
+        /// A running node with controller in its process.roles
+        new: u32,
+    },
+    /// Make these 1, 3 or 5 nodes the controller voters
+    SetVoters {
+        /// Their ids
+        #[arg(required = true, value_delimiter = ',')]
+        nodes: Vec<u32>,
+    },
     /// Give leadership back to each partition's preferred replica now
     Elect {
         /// Only in this topic
@@ -35,17 +109,98 @@ enum Action {
 
 impl Cluster {
     pub async fn run(self) -> anyhow::Result<()> {
-        let json = self.connection.json;
-        let work = async |client: &abreast_client::Client| match self.action {
-            Action::Describe => describe(&client.admin(), json).await,
+        let Cluster { action, connection } = self;
+        match action {
+            Action::Status { wait, nodes } => status::status(&connection, wait, nodes).await,
+            Action::SafeToStop { node, wait } => status::safe_to_stop(&connection, NodeId(node), wait).await,
+            action => {
+                connection.with_client(async |client: &Client| action.run(&client.admin(), connection.json).await).await
+            }
+        }
+    }
+}
+
+impl Action {
+    async fn run(self, admin: &Admin, json: bool) -> anyhow::Result<()> {
+        match self {
+            Action::Status { .. } | Action::SafeToStop { .. } => unreachable!("these make their own connections"),
+            Action::Describe => describe(admin, json).await,
             Action::Elect { topic, partition, unclean } => {
                 let election = if unclean { Election::Unclean } else { Election::Preferred };
-                client.admin().elect(election, topic.as_deref(), partition).await?;
-                report_election(&client.admin(), election, topic, partition, json).await
+                admin.elect(election, topic.as_deref(), partition).await?;
+                report_election(admin, election, topic, partition, json).await
             }
-        };
-        self.connection.with_client(work).await
+            Action::Rebalance(moving) => moving.run(admin, Reassignment::rebalance(), json).await,
+            Action::Move { file: Some(file), moving, .. } => moving.run(admin, moves::read_file(&file)?, json).await,
+            Action::Move { topic, partition, to, moving, .. } => {
+                let target =
+                    topic.zip(partition).map(|(topic, index)| (topic, index, to.into_iter().map(NodeId).collect()));
+                moving.run(admin, Reassignment::partitions(target), json).await
+            }
+            Action::Moves(moves) => moves.run(admin, json).await,
+            Action::Drain { node, cancel: false, moving } => {
+                moving.run(admin, Reassignment::drain(NodeId(node)), json).await
+            }
+            Action::Drain { node, .. } => {
+                admin.undrain(NodeId(node)).await?;
+                Ok(json_or_line(
+                    json,
+                    json!({"node": node, "draining": false}),
+                    format_args!("Node {node} takes replicas again."),
+                )?)
+            }
+            Action::Remove { node, moving } => remove(admin, NodeId(node), moving, json).await,
+            Action::ReplaceVoter { old, new } => replace_voter(admin, NodeId(old), NodeId(new), json).await,
+            Action::SetVoters { nodes } => set_voters(admin, nodes.into_iter().map(NodeId).collect(), json).await,
+        }
     }
+}
+
+async fn remove(admin: &Admin, id: NodeId, moving: Moving, json: bool) -> anyhow::Result<()> {
+    ensure!(
+        !moving.no_wait,
+        "a node is removed only once it is drained; `abreast cluster drain {id} --no-wait` begins that"
+    );
+    let node = admin.health().await?.nodes.into_iter().find(|node| node.id == id);
+    ensure!(
+        node.as_ref().is_none_or(|node| node.voter.is_none()),
+        "node {id} is a controller voter; first give its vote to another node, with `abreast cluster replace-voter {id} NEW`"
+    );
+    if node.is_some() || moving.dry_run {
+        moving.run(admin, Reassignment::drain(id), json).await?;
+    }
+    if !moving.dry_run {
+        admin.remove_node(id).await?;
+        if !json {
+            output::line(format_args!("Node {id} is removed, and stops if it was running."))?;
+        } else if node.is_none() {
+            output::line(json!({"moves": []}))?;
+        }
+    }
+    Ok(())
+}
+
+async fn replace_voter(admin: &Admin, old: NodeId, new: NodeId, json: bool) -> anyhow::Result<()> {
+    let health = admin.health().await?;
+    health.controller.context("no controller is active; a majority of the voters must be running")?;
+    let mut voters: Vec<_> = health.nodes.iter().filter(|node| node.voter.is_some()).map(|node| node.id).collect();
+    match (voters.contains(&old), voters.contains(&new)) {
+        (true, false) => voters.iter_mut().filter(|voter| **voter == old).for_each(|voter| *voter = new),
+        // It has been done before.
+        (false, true) => {}
+        _ => anyhow::bail!("the voters are {}; name one of them, and then a node that is not", listed(&voters)),
+    }
+    set_voters(admin, voters, json).await
+}
+
+async fn set_voters(admin: &Admin, mut voters: Vec<NodeId>, json: bool) -> anyhow::Result<()> {
+    voters.sort();
+    let spinner = indicatif::ProgressBar::new_spinner().with_message("waiting for the new voters to catch up");
+    spinner.enable_steady_tick(std::time::Duration::from_millis(100));
+    let outcome = admin.set_voters(voters.clone()).await;
+    spinner.finish_and_clear();
+    outcome?;
+    Ok(json_or_line(json, json!({"voters": voters}), format_args!("The voters are {}.", listed(&voters)))?)
 }
 
 /// Fails if a partition is not led as the election meant it to be.
@@ -86,7 +241,7 @@ async fn describe(admin: &Admin, json: bool) -> anyhow::Result<()> {
     if json {
         let node_json = |node: &NodeDescription| {
             json!({
-                "id": node.id, "address": node.address, "rack": node.rack, "shards": node.shards,
+                "id": node.id, "address": node.address, "rack": node.rack, "shards": node.shards.len(),
                 "active": node.active, "voting": node.voting, "version": node.version, "disk_engine": node.disk_engine,
             })
         };
@@ -116,7 +271,7 @@ async fn describe(admin: &Admin, json: bool) -> anyhow::Result<()> {
                 )
                 .into(),
             rack,
-            node.shards.to_string(),
+            node.shards.len().to_string(),
             or_unknown(node.disk_engine),
             or_unknown(node.version),
         ]

@@ -2,6 +2,7 @@
 
 use abreast_client::{Admin, TopicChange};
 use abreast_config::{Overrides, Scope};
+use anyhow::Context;
 use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;
 
@@ -65,9 +66,10 @@ impl Configs {
 }
 
 async fn describe(admin: &Admin, topic: Option<String>, json: bool) -> anyhow::Result<()> {
-    let cluster = admin.describe_cluster().await?.settings;
+    let hidden = |what| format!("this user is not allowed DescribeConfigs on the {what}");
+    let cluster = admin.describe_cluster().await?.settings.with_context(|| hidden("cluster"))?;
     let (scope, own) = match &topic {
-        Some(name) => (Scope::Topic, admin.describe_topic(name).await?.settings),
+        Some(name) => (Scope::Topic, admin.describe_topic(name).await?.settings.with_context(|| hidden("topic"))?),
         None => (Scope::Cluster, Overrides::new()),
     };
     let rows = scope.settings().map(|setting| {

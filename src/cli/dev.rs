@@ -3,12 +3,14 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use abreast_client::Client;
+use abreast_client::{Client, NodeId};
+use anyhow::Context;
 use clap::Args;
 
 use super::options::{interruption, key_value};
-use super::output::{self, counted, note, shell_word};
+use super::output::{self, counted, note};
 use crate::local::{Layout, LocalCluster, Plan};
+use crate::setup::{SECURE, shell_word};
 
 #[derive(Args)]
 pub(super) struct Dev {
@@ -24,6 +26,9 @@ pub(super) struct Dev {
     /// Node 1's port. The cluster takes the 100 from there [default: 9092]
     #[arg(long)]
     port: Option<u16>,
+    /// Turn on TLS and authentication, as `abreast init` does
+    #[arg(long)]
+    secure: bool,
     /// A setting for every node's file, which is written anew
     #[arg(long = "set", value_name = "KEY=VALUE", value_parser = key_value)]
     settings: Vec<(String, String)>,
@@ -32,11 +37,14 @@ pub(super) struct Dev {
 impl Dev {
     pub async fn run(self) -> anyhow::Result<()> {
         let interrupted = interruption()?;
+        let secure =
+            SECURE.iter().filter(|(name, _)| self.secure && self.settings.iter().all(|(given, _)| given != name));
+        let secure: Vec<_> = secure.map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
         let plan = Plan {
             nodes: self.nodes,
             dedicated_controllers: self.dedicated_controllers,
             port: self.port,
-            settings: self.settings,
+            settings: [secure, self.settings].concat(),
         };
         let mut cluster = LocalCluster::new(Layout::open(&self.dir, &plan)?, &std::env::current_exe()?);
         let outcome = tokio::select! {
@@ -70,16 +78,20 @@ async fn supervise(cluster: &mut LocalCluster) -> anyhow::Result<()> {
     output::line(format_args!("ready: {} at {}", counted(layout.brokers().len() as u64, "node"), layout.bootstrap()))?;
     note(format_args!(
         "Each node's settings, log, pid and data are in {}/node-N. Ctrl-C stops them.",
-        shell_word(&layout.directory)
+        shell_word(layout.directory())
     ));
-    note(format_args!(
-        "So that commands work whichever node is down:\n  export ABREAST_BOOTSTRAP_SERVER={}",
-        layout.bootstrap()
-    ));
+    let first = layout.settings(NodeId(1)).context("the cluster has no node 1")?;
+    note(format_args!("The dashboard is at {}", first.dashboard_url()));
+    if first.authentication {
+        note(format_args!("To use it as its administrator:\n  . {}", shell_word(layout.directory().join("admin.env"))));
+    } else {
+        let nodes = layout.bootstrap();
+        note(format_args!("So that commands work whichever node is down:\n  export ABREAST_BOOTSTRAP_SERVER={nodes}"));
+    }
     loop {
         for (node, status) in cluster.reap() {
             let why = if status.code() == Some(1) { cluster.last_words(node) } else { status.to_string() };
-            let config = shell_word(&cluster.layout.config_file(node));
+            let config = shell_word(cluster.layout.config_file(node));
             note(format_args!("node {node} has ended ({why}). To bring it back:\n  abreast serve --config {config}"));
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
@@ -88,10 +100,7 @@ async fn supervise(cluster: &mut LocalCluster) -> anyhow::Result<()> {
 
 async fn partitions_settled(client: &Client) {
     while let Ok(topics) = client.admin().describe_topics().await
-        && topics
-            .iter()
-            .flat_map(|topic| &topic.partitions)
-            .any(|partition| partition.isr.len() < partition.replicas.len())
+        && topics.iter().flat_map(|topic| &topic.partitions).any(|partition| partition.is_under_replicated())
     {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }

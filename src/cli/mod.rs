@@ -1,36 +1,45 @@
 //! The command line.
 
+mod acls;
 mod bench;
+mod certs;
 mod chaos;
 mod cluster;
 mod configs;
 mod consume;
 mod demo;
 mod dev;
+mod doctor;
 mod events;
 mod groups;
+mod init;
 mod lines;
+mod moves;
+mod offsets;
 mod options;
 mod output;
 mod produce;
+mod serve;
+mod status;
 mod topics;
+mod users;
 mod verify;
 
 use std::ffi::OsString;
-use std::io::{IsTerminal, Write};
-use std::path::PathBuf;
+use std::io::Write;
 use std::process::ExitCode;
 
-use abreast_config::NodeConfig;
-use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::block_on;
 
 /// A replicated log broker for Linux.
 #[derive(Parser)]
 #[command(
     name = "abreast",
     version,
-    after_help = "To begin, run `abreast dev`, and in another terminal `abreast topics create --help`."
+    after_help = "To try it, run `abreast dev`, and in another terminal `abreast topics create --help`.\n\
+                  To set up hosts of your own, begin with `abreast init --help`."
 )]
 struct Arguments {
     #[command(subcommand)]
@@ -43,14 +52,14 @@ enum Command {
     Dev(dev::Dev),
     /// Freeze a follower and kill the leader under load, and watch how briefly clients wait
     Demo(demo::Demo),
+    /// Write the settings and certificates of a cluster, or of a further node
+    Init(init::Init),
     /// Run one node
-    Serve {
-        /// The node's TOML file
-        #[arg(long, value_name = "FILE")]
-        config: PathBuf,
-        #[arg(long, hide = true)]
-        stop_with_parent: bool,
-    },
+    Serve(serve::Serve),
+    /// Check this host, a node's files and the cluster's addresses, and say what to change
+    Doctor(doctor::Doctor),
+    /// Renew the nodes' certificates, and issue them to clients
+    Certs(certs::Certs),
     /// Create, describe, list, alter and delete topics
     Topics(topics::Topics),
     /// Send each line of a file or standard input as a record
@@ -61,8 +70,12 @@ enum Command {
     Groups(groups::Groups),
     /// Show and change settings
     Configs(configs::Configs),
-    /// Show the nodes, and hold elections
+    /// Show how the cluster is, move replicas, and change its nodes
     Cluster(cluster::Cluster),
+    /// Set, list and delete users' passwords
+    Users(users::Users),
+    /// Add, list and remove the rules of who may do what
+    Acls(acls::Acls),
     /// Show each change of leader and ISR, and its reason
     Events(events::Events),
     /// Compare a topic's replicas by checksum
@@ -73,7 +86,14 @@ enum Command {
     Bench(bench::Bench),
     /// Print the reference of all settings
     Settings,
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
+
+/// The answer to a question is no, and that has been printed. It is not a failure of the command.
+#[derive(Debug, thiserror::Error)]
+#[error("no")]
+struct No;
 
 pub fn main() -> ExitCode {
     let mut words: Vec<OsString> = std::env::args_os().collect();
@@ -81,6 +101,7 @@ pub fn main() -> ExitCode {
     options::put_action_first(&mut words, "groups", groups::ACTIONS);
     match run(Arguments::parse_from(words).command) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<No>() => ExitCode::from(3),
         // Whoever was reading has seen enough, as `head` does.
         Err(error)
             if error
@@ -98,12 +119,17 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Serve { config, stop_with_parent } => {
-            if stop_with_parent {
-                nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGTERM)?;
-            }
-            start_logging();
-            crate::node::serve(NodeConfig::load(&config)?)
+        Command::Init(command) => command.run(),
+        Command::Serve(command) => command.run(),
+        Command::Certs(command) => command.run(),
+        Command::Doctor(command) => command.run(),
+        Command::Users(command) => block_on(command.run()),
+        Command::Acls(command) => block_on(command.run()),
+        Command::Completions { shell } => {
+            // The library panics on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "abreast", &mut script);
+            Ok(std::io::stdout().write_all(&script)?)
         }
         Command::Settings => Ok(std::io::stdout().write_all(abreast_config::reference_page().as_bytes())?),
         Command::Dev(command) => block_on(command.run()),
@@ -121,18 +147,12 @@ fn run(command: Command) -> anyhow::Result<()> {
     }
 }
 
-fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = tokio::task::LocalSet::new().block_on(&runtime, work);
-    // A name lookup that is still blocked must not hold up the exit.
-    runtime.shutdown_background();
-    outcome
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn start_logging() {
-    let filter =
-        EnvFilter::try_from_env("ABREAST_LOG").unwrap_or_else(|_| EnvFilter::new("error,abreast=info,openraft=off"));
-    let format = tracing_subscriber::fmt().with_target(false).with_ansi(std::io::stderr().is_terminal());
-    // A log on a full disk must not take the node down with it.
-    format.with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false).init();
+    #[test]
+    fn no_two_options_of_a_command_clash() {
+        Arguments::command().debug_assert();
+    }
 }

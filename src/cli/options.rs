@@ -1,13 +1,18 @@
 //! Options that several commands share.
 
 use std::ffi::OsString;
+use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use abreast_client::{Acks, Client, Compression};
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
+
+use crate::node::read_pem;
+
+const MAX_PASSWORD_LEN: usize = 1024;
 
 #[derive(Args)]
 #[command(next_help_heading = "Connection and output")]
@@ -20,10 +25,22 @@ pub(super) struct Connection {
         env = "ABREAST_BOOTSTRAP_SERVER",
         default_value = "localhost:9092"
     )]
-    bootstrap_server: String,
+    pub bootstrap_server: String,
     /// The cluster's CA certificate, needed for any address but loopback
     #[arg(long, global = true, value_name = "FILE", env = "ABREAST_CA_FILE")]
-    ca_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+    /// Log in with this client certificate
+    #[arg(long, global = true, value_name = "FILE", env = "ABREAST_CERT_FILE")]
+    pub cert_file: Option<PathBuf>,
+    /// Its key, if that is not in the same file
+    #[arg(long, global = true, value_name = "FILE", env = "ABREAST_KEY_FILE")]
+    key_file: Option<PathBuf>,
+    /// Log in as this user, with the password in --password-file or in ABREAST_PASSWORD
+    #[arg(long, global = true, value_name = "NAME", env = "ABREAST_USERNAME")]
+    username: Option<String>,
+    /// A file whose first line is the password
+    #[arg(long, global = true, value_name = "FILE", env = "ABREAST_PASSWORD_FILE")]
+    password_file: Option<PathBuf>,
     /// How long to keep trying a request or a record
     #[arg(long, global = true, value_name = "N", default_value_t = 30_000, value_parser = clap::value_parser!(u32).range(1..))]
     timeout_ms: u32,
@@ -37,21 +54,61 @@ impl Connection {
         Duration::from_millis(self.timeout_ms.into())
     }
 
+    /// The client's certificate and its key.
+    pub fn identity(&self) -> anyhow::Result<Option<(Vec<u8>, Vec<u8>)>> {
+        ensure!(self.cert_file.is_some() || self.key_file.is_none(), "--key-file needs --cert-file");
+        let read = |path: &PathBuf| Ok((read_pem(path)?, read_pem(self.key_file.as_ref().unwrap_or(path))?));
+        self.cert_file.as_ref().map(read).transpose()
+    }
+
+    /// No option takes the password itself, since other users of the machine can see options.
+    fn password(&self) -> anyhow::Result<String> {
+        let Some(path) = &self.password_file else {
+            return std::env::var("ABREAST_PASSWORD")
+                .ok()
+                .context("--username needs --password-file, or ABREAST_PASSWORD");
+        };
+        read_password(std::fs::File::open(path).with_context(|| format!("cannot read {path:?}"))?, &format!("{path:?}"))
+    }
+
     pub async fn connect(&self) -> anyhow::Result<Client> {
         let mut builder = Client::builder(&self.bootstrap_server).request_timeout(self.timeout());
         if let Some(path) = &self.ca_file {
-            builder = builder.ca_certificate(std::fs::read(path).with_context(|| format!("cannot read {path:?}"))?);
+            builder = builder.ca_certificate(read_pem(path)?);
+        }
+        if let Some((certificate, key)) = self.identity()? {
+            builder = builder.client_certificate(certificate, key);
+        }
+        match &self.username {
+            Some(user) => builder = builder.password(user, self.password()?),
+            None => ensure!(self.password_file.is_none(), "--password-file needs --username"),
         }
         Ok(builder.connect_timeout(self.timeout().min(Duration::from_secs(5))).connect().await?)
     }
 
     /// Connects, does the work, and says goodbye to the nodes.
-    pub async fn with_client(&self, work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    pub async fn with_client<T>(&self, work: impl AsyncFnOnce(&Client) -> anyhow::Result<T>) -> anyhow::Result<T> {
         let client = self.connect().await?;
         let outcome = work(&client).await;
         client.close().await;
         outcome
     }
+}
+
+/// The first line, without its line end or a byte order mark.
+pub(super) fn read_password(source: impl Read, from: &str) -> anyhow::Result<String> {
+    let mut line = Vec::new();
+    BufReader::new(source.take(MAX_PASSWORD_LEN as u64 + 6))
+        .read_until(b'\n', &mut line)
+        .with_context(|| format!("cannot read {from}"))?;
+    let line = String::from_utf8(line).ok().filter(|line| !line.contains('\0'));
+    let line = line.with_context(|| format!("the password in {from} is not UTF-8 text; save it as UTF-8"))?;
+    let password = line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+    ensure!(
+        (1..=MAX_PASSWORD_LEN).contains(&password.len()),
+        "the first line of {from} must be a password of 1 to {MAX_PASSWORD_LEN} bytes"
+    );
+    Ok(password.to_owned())
 }
 
 /// Kafka's tools take `--create` and its kin anywhere among the options, and clap only before them.

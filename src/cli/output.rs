@@ -61,29 +61,22 @@ pub(super) fn warn_of_no_controller() {
     );
 }
 
-/// A path as one word of a shell command.
-pub(super) fn shell_word(path: &std::path::Path) -> String {
-    let text = path.to_string_lossy();
-    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
-    if is_plain { text.into_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}
-
 /// A further line for an error whose remedy is a command or an option.
 pub(super) fn remedy(error: &anyhow::Error) -> String {
     let Some(error) = error.downcast_ref::<abreast_client::Error>() else { return String::new() };
     let remedy = match error.kind() {
-        ErrorKind::Unreachable => {
-            "`abreast cluster describe --bootstrap-server HOST:PORT,HOST:PORT` shows which nodes are up."
+        ErrorKind::Unreachable => "`abreast doctor --bootstrap-server HOST:PORT,HOST:PORT` tries each address.",
+        ErrorKind::Untrusted => {
+            "Give the cluster's CA certificate with --ca-file. A --cert-file must be from that CA, and not have expired."
         }
-        ErrorKind::Untrusted => "Give the cluster's CA certificate with --ca-file.",
-        ErrorKind::TimedOut => "`abreast cluster describe` shows which nodes are up, and --timeout-ms waits longer.",
+        ErrorKind::TimedOut => "`abreast cluster status` shows which nodes are up, and --timeout-ms waits longer.",
         ErrorKind::Refused(code) => match code {
             ErrorCode::UnknownTopicOrPartition => {
                 "`abreast topics describe` shows what exists, and `abreast topics create` makes a topic."
             }
             ErrorCode::TopicAlreadyExists => "Choose another name, or pass --if-not-exists.",
             ErrorCode::InvalidReplicationFactor => {
-                "Choose a factor from 1 to the number of nodes in `abreast cluster describe`."
+                "Choose a factor from 1 to the number of nodes in `abreast cluster status`."
             }
             ErrorCode::InvalidConfig => "`abreast settings` lists every setting and its range.",
             ErrorCode::MessageTooLarge => {
@@ -106,6 +99,10 @@ pub(super) fn remedy(error: &anyhow::Error) -> String {
             ErrorCode::CoordinatorNotAvailable | ErrorCode::CoordinatorLoadInProgress => {
                 "`abreast topics describe --topic __consumer_offsets` shows which replicas are missing."
             }
+            ErrorCode::SaslAuthenticationFailed => "Log in with --cert-file, or with --username and --password-file.",
+            ErrorCode::TopicAuthorizationFailed
+            | ErrorCode::GroupAuthorizationFailed
+            | ErrorCode::ClusterAuthorizationFailed => "An administrator can allow it with `abreast acls add`.",
             ErrorCode::FencedInstanceId => "Give each running consumer an --instance-id of its own.",
             _ => return String::new(),
         },

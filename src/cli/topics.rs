@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use abreast_client::{
-    Admin, Error, ErrorCode, NewTopic, NodeId, OFFSETS_TOPIC, PartitionDescription, TopicChange, TopicDescription,
+    Admin, Error, ErrorCode, NewTopic, NodeId, OFFSETS_TOPIC, PartitionDescription, Reassignment, TopicChange,
+    TopicDescription,
 };
 use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;
 
+use super::moves::Moving;
 use super::options::{Connection, key_value};
 use super::output::{self, counted, json_or_line, listed, note, or_unknown};
 
@@ -48,8 +50,8 @@ enum Action {
         #[arg(long)]
         topic: Option<String>,
     },
-    /// Add partitions, or change a topic's settings
-    #[command(long_flag = "alter", group(ArgGroup::new("change").required(true).multiple(true).args(["partitions", "replica_assignment", "config", "delete_config"])))]
+    /// Add partitions, or change a topic's settings or replication factor
+    #[command(long_flag = "alter", group(ArgGroup::new("change").required(true).multiple(true).args(["partitions", "replica_assignment", "config", "delete_config", "replication_factor"])))]
     Alter {
         #[command(flatten)]
         shape: Shape,
@@ -59,6 +61,11 @@ enum Action {
         /// Succeed if there is no such topic
         #[arg(long)]
         if_exists: bool,
+        /// Add or drop replicas, until this many nodes hold each partition. It is a change by itself
+        #[arg(long, value_name = "N", conflicts_with_all = ["partitions", "replica_assignment", "config", "delete_config", "if_exists"])]
+        replication_factor: Option<u32>,
+        #[command(flatten)]
+        moving: Moving,
     },
     /// Delete a topic and its records
     #[command(long_flag = "delete")]
@@ -161,7 +168,11 @@ impl Action {
                 }
                 Ok(())
             }
-            Action::Alter { shape, delete_config, if_exists } => {
+            Action::Alter { shape, replication_factor: Some(factor), moving, .. } => {
+                moving.run(admin, Reassignment::replication_factor(shape.topic, factor), json).await
+            }
+            Action::Alter { shape, delete_config, if_exists, moving, .. } => {
+                anyhow::ensure!(!moving.is_given(), "--throttle, --dry-run and --no-wait go with --replication-factor");
                 let mut change =
                     TopicChange::new().assignment(shape.replica_assignment.map(|given| given.0).unwrap_or_default());
                 change = delete_config.into_iter().fold(change, TopicChange::unset);
@@ -227,7 +238,8 @@ impl Describe {
             topics.iter().map(|topic| (topic.name.clone(), topic.partitions.len())).collect();
         topics.iter_mut().for_each(|topic| topic.partitions.retain(|partition| self.wants(partition)));
         topics.retain(|topic| {
-            !(topic.partitions.is_empty() || (self.topics_with_overrides && topic.settings.is_empty()))
+            !(topic.partitions.is_empty()
+                || (self.topics_with_overrides && topic.settings.iter().all(BTreeMap::is_empty)))
         });
         if json {
             return Ok(output::line(json!({"topics": topics.iter().map(topic_json).collect::<Vec<_>>()}))?);
@@ -235,11 +247,12 @@ impl Describe {
         for (position, topic) in topics.iter().enumerate() {
             let (gap, partitions) =
                 (if position > 0 { "\n" } else { "" }, counted(totals[&topic.name] as u64, "partition"));
-            let settings: String = topic.settings.iter().map(|(name, value)| format!(", {name}={value}")).collect();
+            let settings: String =
+                topic.settings.iter().flatten().map(|(name, value)| format!(", {name}={value}")).collect();
             output::line(format_args!(
                 "{gap}Topic {}: {partitions}, replication factor {}{settings}",
                 topic.name,
-                topic.partitions[0].replicas.len()
+                topic.partitions[0].replicas.len() - topic.partitions[0].removing.len()
             ))?;
             output::table(
                 ["Partition", "Leader", "Replicas", "Isr", "HW", "LEO", "Lag"],
@@ -252,7 +265,7 @@ impl Describe {
     fn wants(&self, partition: &PartitionDescription) -> bool {
         let (in_sync, minimum) = (partition.isr.len(), partition.min_in_sync as usize);
         let filters = [
-            (self.under_replicated_partitions, in_sync < partition.replicas.len()),
+            (self.under_replicated_partitions, partition.is_under_replicated()),
             (self.unavailable_partitions, partition.leader.is_none()),
             (self.under_min_isr_partitions, in_sync < minimum),
             (self.at_min_isr_partitions, in_sync == minimum),
@@ -294,7 +307,9 @@ fn topic_json(topic: &TopicDescription) -> serde_json::Value {
             "leader": partition.leader,
             "leader_epoch": partition.leader_epoch,
             "replicas": partition.replicas,
-            "isr": partition.isr,
+            "adding_replicas": partition.adding,
+ "removing_replicas": partition.removing,
+ "isr": partition.isr,
             "eligible_leaders": partition.eligible_leaders,
             "min_insync_replicas": partition.min_in_sync,
             "log_start_offset": partition.log_start,

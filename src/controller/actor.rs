@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime};
 
 use abreast_config::Overrides;
-use abreast_net::api::{Administer, Administered};
+use abreast_net::admin::{Administer, Administered, GetHealth, Health};
 use abreast_net::rpc::Responder;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeEpoch, NodeId, PartitionId};
@@ -14,21 +14,25 @@ use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use openraft::ServerState;
 use openraft::async_runtime::WatchReceiver;
 
+use super::events::Kind;
 use super::metadata::Change;
 use super::protocol::{self, Heartbeat, Pulse};
 use super::quorum::Quorum;
-use super::{ChangeSet, Controller, Draft, Registration, administer};
+use super::roster::Roster;
+use super::{ChangeSet, Controller, Draft, Reason, Registration, administer, health};
 use crate::replication::ReplicaRequest;
 
 /// How long the answer to an operator waits for every node to have the change.
 const SPREAD_WAIT: Duration = Duration::from_secs(1);
 const PROBE_WAIT: Duration = Duration::from_millis(200);
+const ROLL_CALL: Duration = Duration::from_millis(250);
 
 pub(super) enum Request {
     Heartbeat(Heartbeat),
     Register(Registration),
     Replicas(NodeEpoch, Vec<(PartitionId, ReplicaRequest)>),
     Administer(Administer),
+    Health(GetHealth),
 }
 
 pub(super) struct FromNode {
@@ -60,11 +64,12 @@ struct Active {
     held: VecDeque<Held>,
     /// The version of each node's metadata.
     seen: BTreeMap<NodeId, u64>,
-    spreading: VecDeque<(u64, Instant, Responder)>,
+    spreading: VecDeque<(Administered, Instant, Responder)>,
 }
 
 pub(super) struct ControllerActor {
     quorum: Rc<Quorum>,
+    roster: Rc<Roster>,
     file_settings: Overrides,
     /// A leader that has not heard from a majority for this long stands down.
     lease: Duration,
@@ -74,6 +79,7 @@ pub(super) struct ControllerActor {
     /// Nodes whose ports are being tried.
     probing: BTreeSet<NodeId>,
     active: Option<Active>,
+    last_roll_call: Instant,
     /// Tells apart the times that this actor has been active.
     reign: u64,
 }
@@ -98,14 +104,44 @@ impl Active {
             (held.answer)(held.responder, self);
         }
         let seen = self.seen_by_all();
-        while let Some((version, _, responder)) =
-            self.spreading.pop_front_if(|(version, by, _)| *version <= seen || now >= *by)
+        while let Some((done, _, responder)) =
+            self.spreading.pop_front_if(|(done, by, _)| done.version <= seen || now >= *by)
         {
-            responder.reply(Ok(Administered { version }));
+            responder.reply(Ok(done));
         }
     }
 
-    fn handle(&mut self, now: Instant, FromNode { node, request, responder }: FromNode) {
+    /// Copies the Raft membership into the metadata, with who is heard.
+    fn note_voters(&mut self, roster: &Roster) {
+        let (old, new) = (self.draft.image().voters.clone(), roster.voters(None));
+        if *old == new {
+            return;
+        }
+        for node in old.keys().chain(new.keys()).copied().collect::<BTreeSet<_>>() {
+            let (reason, words) = match [&*old, &new].map(|voters| voters.get(&node).map(|voter| voter.is_live)) {
+                [None, Some(_)] => (Reason::Requested, "is a voter"),
+                [Some(_), None] => (Reason::Removed, "is no longer a voter"),
+                [Some(true), Some(false)] => (Reason::Silent, "has stopped voting"),
+                [Some(false), Some(true)] => (Reason::Returned, "votes again"),
+                _ => continue,
+            };
+            self.draft.note(None, Some(node), Kind::Voter, reason, format!("node {node} {words}"));
+        }
+        self.draft.push(Change::Voters(new));
+    }
+
+    fn health(&self, roster: &Roster, now: Instant, me: NodeId, stopping: Option<NodeId>) -> Result<Health, Refusal> {
+        let image = self.draft.image();
+        let lately = 3 * image.cluster_settings().heartbeat_interval;
+        let is_heard = |node| self.controller.silence(node, now) <= lately;
+        let objections = stopping.map(|node| health::objections(image, &roster.voters(Some(lately)), node, is_heard));
+        Ok(Health { objections: objections.transpose()?.unwrap_or_default(), ..health::health(image, Some(me)) })
+    }
+
+    fn handle(&mut self, now: Instant, me: NodeId, roster: &Roster, FromNode { node, request, responder }: FromNode) {
+        if let Request::Administer(_) = request {
+            self.note_voters(roster);
+        }
         let (controller, draft) = (&mut self.controller, &mut self.draft);
         match request {
             Request::Heartbeat(beat) => {
@@ -114,7 +150,10 @@ impl Active {
                 self.seen.insert(node, beat.version);
                 let active_term = (self.committed >= self.first_version).then_some(self.term);
                 match outcome {
-                    Ok(()) => protocol::answer(responder, Ok(Pulse { active_term, seen_by_all: self.seen_by_all() })),
+                    Ok(()) => {
+                        let pulse = Pulse { active_term, seen_by_all: self.seen_by_all(), ..Pulse::default() };
+                        protocol::answer(responder, Ok(pulse));
+                    }
                     Err(refusal) => self.hold(responder, |responder, _| responder.refuse(refusal)),
                 }
             }
@@ -133,24 +172,37 @@ impl Active {
                 let outcome = administer(controller, scratch.as_mut().unwrap_or(draft), request.token, request.change);
                 let version = draft.version();
                 self.hold(responder, move |responder, active| match outcome {
-                    Ok(()) => active.spreading.push_back((version, now + SPREAD_WAIT, responder)),
+                    Ok(moves) => {
+                        active.spreading.push_back((Administered { version, moves }, now + SPREAD_WAIT, responder))
+                    }
                     Err(refusal) => responder.refuse(refusal),
                 });
+            }
+            Request::Health(GetHealth { stopping }) => {
+                let outcome = self.health(roster, now, me, stopping);
+                self.hold(responder, |responder, _| responder.reply(outcome));
             }
         }
     }
 }
 
 impl ControllerActor {
-    pub fn new(quorum: Rc<Quorum>, file_settings: Overrides, election_timeout: Duration) -> ControllerActor {
+    pub fn new(
+        quorum: Rc<Quorum>,
+        roster: Rc<Roster>,
+        file_settings: Overrides,
+        election_timeout: Duration,
+    ) -> ControllerActor {
         ControllerActor {
             quorum,
+            roster,
             file_settings,
             lease: 3 * election_timeout,
             taking_over: false,
             heard: BTreeMap::new(),
             probing: BTreeSet::new(),
             active: None,
+            last_roll_call: Instant::now(),
             reign: 0,
         }
     }
@@ -182,6 +234,10 @@ impl ControllerActor {
             (Some(active), _) => {
                 active.draft.time = abreast_record::unix_millis(SystemTime::now());
                 active.controller.tick(&mut active.draft, Instant::now());
+                if self.last_roll_call.elapsed() >= ROLL_CALL {
+                    self.last_roll_call = Instant::now();
+                    active.note_voters(&self.roster);
+                }
                 self.probe_suspects(context);
                 self.commit(context);
             }
@@ -216,7 +272,7 @@ impl ControllerActor {
         let Some(active) = self.active.take() else { return };
         tracing::info!("no longer the active controller");
         active.held.into_iter().for_each(|held| held.responder.refuse(not_controller(self.quorum.me.node)));
-        active.spreading.into_iter().for_each(|(version, _, responder)| responder.reply(Ok(Administered { version })));
+        active.spreading.into_iter().for_each(|(done, _, responder)| responder.reply(Ok(done)));
     }
 
     /// Commits an entry that changes nothing, after which the image holds all that any controller committed.
@@ -252,6 +308,8 @@ impl ControllerActor {
                 seen,
                 spreading,
             });
+            this.roster.listen_afresh();
+            this.active.iter_mut().for_each(|active| active.note_voters(&this.roster));
             this.reign += 1;
             this.commit(context);
         }));
@@ -318,10 +376,13 @@ impl Handler<FromNode> for ControllerActor {
         match (&mut self.active, &message.request) {
             (Some(active), _) => {
                 active.draft.time = abreast_record::unix_millis(SystemTime::now());
-                active.handle(Instant::now(), message);
+                active.handle(Instant::now(), self.quorum.me.node, &self.roster, message);
                 self.commit(context);
             }
-            (None, Request::Heartbeat(_)) => protocol::answer(message.responder, Ok(Pulse::default())),
+            (None, Request::Heartbeat(beat)) => {
+                let voters = if beat.is_lost { self.roster.voters(None) } else { Default::default() };
+                protocol::answer(message.responder, Ok(Pulse { voters, ..Pulse::default() }));
+            }
             (None, _) => message.responder.refuse(not_controller(self.quorum.me.node)),
         }
     }

@@ -1,27 +1,34 @@
-//! What operators ask for: topics, settings and elections. A request is checked in full before it changes anything.
+//! What operators ask for, and of that, topics, settings and elections. A request is checked in full before it changes anything.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use abreast_config::{ClusterSettings, Overrides, Scope};
-use abreast_net::api::AdminChange;
+use abreast_net::admin::{AdminChange, Move};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeId, PartitionId, TopicId};
 
 use super::draft::Cause;
 use super::metadata::Change;
-use super::{Controller, Draft, Image, PartitionState, Reason, Topic, election, placement};
+use super::{Controller, Draft, Image, PartitionState, Reason, Topic, accounts, election, moves, placement};
 
 pub const MAX_TOPIC_PARTITIONS: u32 = 10_000;
 pub const MAX_CLUSTER_PARTITIONS: usize = 100_000;
-const MAX_REPLICAS: usize = 32;
+pub(super) const MAX_REPLICAS: usize = 32;
 pub const MAX_NAME_LEN: usize = 249;
 
 type Edits = [(String, Option<String>)];
 
-pub fn administer(controller: &Controller, draft: &mut Draft, token: u64, change: AdminChange) -> Result<(), Refusal> {
+/// Returns the moves that it began.
+pub fn administer(
+    controller: &Controller,
+    draft: &mut Draft,
+    token: u64,
+    change: AdminChange,
+) -> Result<Vec<Move>, Refusal> {
+    let mut begun = Vec::new();
     if draft.image().tokens.contains(&token) {
-        return Ok(());
+        return Ok(begun);
     }
     match change {
         AdminChange::CreateTopic { name, partitions, replication_factor, assignment, settings } => {
@@ -44,12 +51,19 @@ pub fn administer(controller: &Controller, draft: &mut Draft, token: u64, change
         AdminChange::Elect { topic, partition, unclean } => {
             elect(controller, draft, topic.as_deref(), partition, unclean)?
         }
+        AdminChange::AlterNode { node, settings } => alter_node(draft, node, &settings)?,
+        AdminChange::Reassign { plan, throttle } => begun = moves::reassign(draft, plan, throttle)?,
+        AdminChange::RemoveNode { node } => moves::remove_node(draft, node)?,
+        // Raft itself has made the change by now.
+        AdminChange::SetVoters { .. } => {}
+        AdminChange::AlterAcls { add, remove } => accounts::alter_acls(draft, add, remove)?,
+        AdminChange::AlterUser { name, set, delete } => accounts::alter_user(draft, &name, set, &delete)?,
     }
     draft.push(Change::Token(token));
-    Ok(())
+    Ok(begun)
 }
 
-fn shown(name: &str) -> String {
+pub fn shown(name: &str) -> String {
     let mut quoted = format!("{:?}", name.chars().take(60).collect::<String>());
     if name.chars().nth(60).is_some() {
         quoted += "...";
@@ -61,6 +75,12 @@ impl Image {
     pub fn find(&self, name: &str) -> Result<&Topic, Refusal> {
         let missing = || Refusal::new(ErrorCode::UnknownTopicOrPartition, format!("there is no topic {}", shown(name)));
         self.topic_named(name).ok_or_else(missing)
+    }
+
+    pub fn find_node(&self, id: NodeId) -> Result<&super::NodeInfo, Refusal> {
+        let missing =
+            || format!("there is no node {id} that holds partitions; those that do are {:?}", self.nodes.keys());
+        self.nodes.get(&id).ok_or_else(|| Refusal::new(ErrorCode::ResourceNotFound, missing()))
     }
 }
 
@@ -91,7 +111,12 @@ fn edited(scope: Scope, old: &Overrides, edits: &Edits) -> Result<Overrides, Ref
     Ok(new)
 }
 
-fn topic_overrides(image: &Image, old: &Overrides, edits: &Edits, factor: usize) -> Result<Overrides, Refusal> {
+pub(super) fn topic_overrides(
+    image: &Image,
+    old: &Overrides,
+    edits: &Edits,
+    factor: usize,
+) -> Result<Overrides, Refusal> {
     let overrides = edited(Scope::Topic, old, edits)?;
     let min_in_sync = image.topic_settings(&overrides).min_in_sync;
     if overrides.contains_key("min.insync.replicas") && min_in_sync as usize > factor {
@@ -99,6 +124,18 @@ fn topic_overrides(image: &Image, old: &Overrides, edits: &Edits, factor: usize)
         return Err(Refusal::new(ErrorCode::InvalidConfig, message));
     }
     Ok(overrides)
+}
+
+fn alter_node(draft: &mut Draft, node: NodeId, edits: &Edits) -> Result<(), Refusal> {
+    draft.image().find_node(node)?;
+    let old = draft.image().node_settings.get(&node).cloned().unwrap_or_default();
+    let settings = edited(Scope::Cluster, &old, edits)?;
+    if let Some(name) = settings.keys().find(|name| !ClusterSettings::PER_NODE.contains(&name.as_str())) {
+        let message = format!("{name} is the same on every node; change it for the whole cluster");
+        return Err(Refusal::new(ErrorCode::InvalidConfig, message));
+    }
+    draft.push(Change::NodeSettings(node, settings));
+    Ok(())
 }
 
 fn check_count(image: &Image, existing: usize, wanted: usize) -> Result<(), Refusal> {
@@ -116,8 +153,8 @@ fn check_count(image: &Image, existing: usize, wanted: usize) -> Result<(), Refu
     Err(Refusal::new(ErrorCode::InvalidPartitions, message))
 }
 
-fn check_factor(image: &Image, factor: usize) -> Result<(), Refusal> {
-    let message = match image.nodes.len() {
+pub(super) fn check_factor(image: &Image, factor: usize) -> Result<(), Refusal> {
+    let message = match image.open_nodes().count() {
         nodes if factor > nodes => {
             format!("the replication factor is {factor}, and the number of nodes that hold partitions is {nodes}")
         }
@@ -129,12 +166,19 @@ fn check_factor(image: &Image, factor: usize) -> Result<(), Refusal> {
     Err(Refusal::new(ErrorCode::InvalidReplicationFactor, message))
 }
 
-fn check_assignment(image: &Image, assignment: &[Vec<NodeId>], count: usize, factor: usize) -> Result<(), Refusal> {
+/// The first `existing` partitions are not new.
+fn check_assignment(
+    image: &Image,
+    assignment: &[Vec<NodeId>],
+    existing: usize,
+    count: usize,
+    factor: usize,
+) -> Result<(), Refusal> {
     let invalid = |message: String| Err(Refusal::new(ErrorCode::InvalidReplicaAssignment, message));
     if assignment.len() != count {
         return invalid(format!("the number of partitions is {count}, and the assignment lists {}", assignment.len()));
     }
-    for (index, replicas) in assignment.iter().enumerate() {
+    for (index, replicas) in assignment.iter().enumerate().skip(existing) {
         if replicas.len() != factor || factor == 0 {
             return invalid(format!(
                 "each partition needs {1} replicas, and partition {index} has {0}",
@@ -142,14 +186,26 @@ fn check_assignment(image: &Image, assignment: &[Vec<NodeId>], count: usize, fac
                 factor.max(1)
             ));
         }
-        if let Some(node) = replicas.iter().find(|node| !image.nodes.contains_key(node)) {
-            return invalid(format!("partition {index} names node {node}, and the nodes are {:?}", image.nodes.keys()));
-        }
-        if replicas.iter().collect::<BTreeSet<_>>().len() != factor {
-            return invalid(format!("partition {index} names a node twice"));
-        }
+        check_replicas(image, index as u32, replicas, &[])?;
     }
     Ok(())
+}
+
+/// A node in `held` keeps its replica even while it is draining.
+pub(super) fn check_replicas(image: &Image, index: u32, replicas: &[NodeId], held: &[NodeId]) -> Result<(), Refusal> {
+    let is_closed = |node: &&NodeId| image.draining.contains(node) && !held.contains(node);
+    let problem = if let Some(node) = replicas.iter().find(|node| !image.nodes.contains_key(node)) {
+        format!("names node {node}, and the nodes are {:?}", image.nodes.keys())
+    } else if let Some(node) = replicas.iter().find(is_closed) {
+        format!("names node {node}, which is being drained")
+    } else if replicas.iter().collect::<BTreeSet<_>>().len() != replicas.len() {
+        "names a node twice".into()
+    } else if !(1..=MAX_REPLICAS).contains(&replicas.len()) {
+        format!("has {} replicas, and may have from 1 to {MAX_REPLICAS}", replicas.len())
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new(ErrorCode::InvalidReplicaAssignment, format!("partition {index} {problem}")))
 }
 
 fn create_topic(
@@ -174,7 +230,7 @@ fn create_topic(
     let factor = factor.map_or(implied_factor, |factor| factor as usize);
     check_count(image, 0, count)?;
     if !assignment.is_empty() {
-        check_assignment(image, &assignment, count, factor)?;
+        check_assignment(image, &assignment, 0, count, factor)?;
     }
     check_factor(image, factor)?;
     let overrides = topic_overrides(image, &Overrides::new(), settings, factor)?;
@@ -196,16 +252,17 @@ fn alter_topic(
 ) -> Result<(), Refusal> {
     let image = draft.image();
     let topic = image.find(name)?.clone();
-    let (existing, first) = (topic.partitions.len(), &topic.partitions[0].replicas);
-    let fewest_replicas = topic.partitions.iter().map(|state| state.replicas.len()).min().unwrap_or(0);
+    let (existing, first) = (topic.partitions.len(), topic.partitions[0].wanted());
+    let fewest_replicas = topic.partitions.iter().map(|state| state.wanted().len()).min().unwrap_or(0);
     let overrides = topic_overrides(image, &topic.overrides, settings, fewest_replicas)?;
     if let Some(count) = partitions.map(|count| count as usize).or((!assignment.is_empty()).then_some(assignment.len()))
     {
         check_count(image, existing, count)?;
         if assignment.is_empty() {
+            check_factor(image, first.len())?;
             assignment = placement::place(image, existing as u32..count as u32, first.len(), Some(first[0]));
         } else {
-            check_assignment(image, &assignment, count, first.len())?;
+            check_assignment(image, &assignment, existing, count, first.len())?;
             if !assignment.drain(..existing).eq(topic.partitions.iter().map(|state| state.replicas.clone())) {
                 let message = "the assignment must begin with the topic's partitions as they are";
                 return Err(Refusal::new(ErrorCode::InvalidReplicaAssignment, message));

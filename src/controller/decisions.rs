@@ -94,6 +94,9 @@ impl Controller {
         id: NodeId,
         new: Registration,
     ) -> Result<NodeEpoch, Refusal> {
+        if draft.image().removed.contains(&id) {
+            return Err(removed(id));
+        }
         let old = draft.image().nodes.get(&id).cloned();
         if let Some(old) = &old {
             if old.incarnation == new.incarnation {
@@ -177,7 +180,7 @@ impl Controller {
         Ok(())
     }
 
-    fn silence(&self, id: NodeId, now: Instant) -> Duration {
+    pub(super) fn silence(&self, id: NodeId, now: Instant) -> Duration {
         self.last_heard.get(&id).map_or(Duration::MAX, |&heard| now.saturating_duration_since(heard))
     }
 
@@ -215,6 +218,9 @@ impl Controller {
             set_status(draft, id, NodeStatus::Fenced, Reason::Fenced, words);
         }
         self.reports.conclude(draft);
+        if draft.image().throttle.is_some() && draft.image().moving.is_empty() {
+            draft.push(Change::Throttle(None));
+        }
         if now >= self.last_rebalance + Duration::from_secs(settings.rebalance_seconds) {
             self.last_rebalance = now;
             if settings.rebalance_leaders {
@@ -289,6 +295,11 @@ impl Controller {
     }
 }
 
+pub fn removed(id: NodeId) -> Refusal {
+    let message = format!("node {id} has been removed from the cluster, and its id is never used again");
+    Refusal::new(ErrorCode::BrokerIdNotRegistered, message)
+}
+
 fn current(draft: &Draft, id: NodeId, epoch: NodeEpoch) -> Result<&NodeInfo, Refusal> {
     match draft.image().nodes.get(&id) {
         Some(node) if node.epoch == epoch => Ok(node),
@@ -296,6 +307,7 @@ fn current(draft: &Draft, id: NodeId, epoch: NodeEpoch) -> Result<&NodeInfo, Ref
             let message = format!("another process has registered as node {id}, at {}", node.shards[0]);
             Err(Refusal::new(ErrorCode::StaleBrokerEpoch, message))
         }
+        None if draft.image().removed.contains(&id) => Err(removed(id)),
         _ => Err(Refusal::new(ErrorCode::NotController, "a later controller made this registration")),
     }
 }

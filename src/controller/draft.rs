@@ -76,8 +76,9 @@ impl Draft {
         self.push(Change::Event(Arc::new(Event { time: self.time, partition, node, kind, reason, text })));
     }
 
-    /// Edits a partition and then elects a leader if it needs one. The partition epoch rises if anything changed,
-    /// and the leader epoch if the leader did. `cause` is asked about each node whose part changed.
+    /// Edits a partition, and then elects a leader if it needs one and ends its move if that is done. The partition
+    /// epoch rises if anything changed. The leader epoch rises if the leader did, or a replica was dropped: should that
+    /// one be added again, nothing that it had acked may count. `cause` is asked about each node whose part changed.
     pub(super) fn edit(
         &mut self,
         id: PartitionId,
@@ -88,16 +89,23 @@ impl Draft {
         let mut new = PartitionState::clone(&old);
         edit(&mut new);
         new.elect_cleanly(|node| self.image.is_active(node));
+        let has_moved = new.finish_move();
+        if has_moved {
+            new.elect_cleanly(|node| self.image.is_active(node));
+        }
         if new == *old {
             return;
         }
         new.partition_epoch = PartitionEpoch(old.partition_epoch.0 + 1);
-        if new.leader != old.leader {
+        if new.leader != old.leader || old.replicas.iter().any(|node| !new.replicas.contains(node)) {
             new.leader_epoch = LeaderEpoch(old.leader_epoch.0 + 1);
         }
         let name = self.name_of(id);
         let mut note = |node: NodeId, kind: Kind, what: String| {
-            let Cause { reason, words } = cause(node);
+            let Cause { reason, words } = match has_moved && (kind == Kind::Leader || !new.replicas.contains(&node)) {
+                true => Cause::new(Reason::Moved, "its replicas were moved"),
+                false => cause(node),
+            };
             self.note(Some(id), Some(node), kind, reason, format!("{what}: {words}"));
         };
         for &node in old.isr.iter().filter(|node| !new.isr.contains(node)) {
@@ -110,6 +118,9 @@ impl Draft {
             (Some(node), None) => note(node, Kind::Offline, format!("{name} has no leader")),
             (old, Some(node)) if old != Some(node) => note(node, Kind::Leader, format!("node {node} leads {name}")),
             _ => {}
+        }
+        if has_moved {
+            self.note(Some(id), None, Kind::Move, Reason::Moved, format!("{name} is now on {:?}", new.replicas));
         }
         self.push(Change::Partition(id, Arc::new(new)));
     }

@@ -17,7 +17,7 @@ pub struct Event {
 }
 
 /// What changed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Controller,
@@ -29,10 +29,13 @@ pub enum Kind {
     PossibleLoss,
     Damage,
     Alert,
+    Move,
+    Voter,
+    Access,
 }
 
 /// Why it changed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     Elected,
@@ -53,10 +56,14 @@ pub enum Reason {
     Damaged,
     Repaired,
     Settings,
+    Requested,
+    Moved,
+    Cancelled,
+    Removed,
 }
 
 /// The name that JSON output uses.
-fn name(value: impl Serialize) -> String {
+pub fn json_name(value: impl Serialize) -> String {
     serde_json::to_value(value).ok().and_then(|value| value.as_str().map(str::to_owned)).unwrap_or_default()
 }
 
@@ -76,8 +83,8 @@ impl Event {
             time: self.time,
             partition: self.partition.as_ref().map(|(topic, index)| (topic.to_string(), *index)),
             node: self.node,
-            kind: name(self.kind),
-            reason: name(self.reason),
+            kind: json_name(self.kind),
+            reason: json_name(self.reason),
             text: self.text.clone(),
         }
     }

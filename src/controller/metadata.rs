@@ -5,12 +5,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use abreast_config::{ClusterSettings, Overrides, TopicSettings};
+use abreast_net::access::Acl;
+use abreast_net::scram::Verifier;
 use abreast_record::{DirectoryId, NodeEpoch, NodeId, PartitionId, ProducerId, TopicId};
-use imbl::{OrdMap, Vector};
+use imbl::{OrdMap, OrdSet, Vector};
 use serde::{Deserialize, Serialize};
 
 use super::events::Kind;
-use super::{Event, PartitionState};
+use super::{Event, PartitionState, Reason};
+use crate::access::{Acls, Users};
 
 const KEPT_EVENTS: usize = 10_000;
 const KEPT_TOKENS: usize = 1024;
@@ -44,6 +47,16 @@ pub struct NodeInfo {
 }
 
 pub type Nodes = BTreeMap<NodeId, NodeInfo>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VoterInfo {
+    /// `HOST:PORT` of its controller listener.
+    pub address: String,
+    /// The active controller hears it, under the identity that has the vote.
+    pub is_live: bool,
+}
+
+pub type Voters = BTreeMap<NodeId, VoterInfo>;
 
 impl NodeInfo {
     /// Only an active node is in an ISR, or leads.
@@ -97,8 +110,24 @@ pub struct Image {
     pub events: Vector<Arc<Event>>,
     /// How many events there have ever been.
     pub event_count: u64,
-    /// How many elections may have lost committed records.
-    pub possible_losses: u64,
+    /// The same, by kind and reason.
+    pub tallies: Arc<BTreeMap<Kind, BTreeMap<Reason, u64>>>,
+    /// A copy of the Raft membership, for all nodes to see.
+    pub voters: Arc<Voters>,
+    /// Every node that has voted, until it is removed.
+    pub controllers: OrdSet<NodeId>,
+    /// Nodes that take no new replicas.
+    pub draining: OrdSet<NodeId>,
+    /// Their ids are never used again, and their certificates give no rights.
+    pub removed: OrdSet<NodeId>,
+    /// What one node has in place of the cluster's settings.
+    pub node_settings: OrdMap<NodeId, Overrides>,
+    /// The partitions with a move under way.
+    pub moving: OrdSet<PartitionId>,
+    /// Bytes a second for those, in place of the cluster's rates.
+    pub throttle: Option<u64>,
+    pub acls: Acls,
+    pub users: Users,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,6 +146,15 @@ pub enum Change {
     Partition(PartitionId, Arc<PartitionState>),
     Token(u64),
     Event(Arc<Event>),
+    Voters(Voters),
+    Draining(NodeId, bool),
+    RemoveNode(NodeId),
+    NodeSettings(NodeId, Overrides),
+    Throttle(Option<u64>),
+    AddAcl(Acl),
+    RemoveAcl(Acl),
+    /// With no password, the user is deleted.
+    User(Arc<str>, Vec<Verifier>),
 }
 
 /// One entry of the Raft log.
@@ -163,10 +201,16 @@ impl Image {
             Change::DeleteTopic(id) => {
                 if let Some(topic) = self.topics.remove(&id) {
                     self.names.remove(&topic.name);
+                    topic.each_partition().for_each(|(id, _)| _ = self.moving.remove(&id));
                 }
             }
             Change::Partition(id, state) => {
                 let Some(topic) = self.topics.get_mut(&id.topic) else { return };
+                if state.moving.is_some() {
+                    self.moving.insert(id)
+                } else {
+                    self.moving.remove(&id)
+                };
                 match topic.partitions.get_mut(id.index as usize) {
                     Some(old) => *old = state,
                     None => topic.partitions.push_back(state),
@@ -174,10 +218,28 @@ impl Image {
             }
             Change::Token(token) => push_bounded(&mut self.tokens, token, KEPT_TOKENS),
             Change::Event(event) => {
-                self.possible_losses += u64::from(event.kind == Kind::PossibleLoss);
+                *Arc::make_mut(&mut self.tallies).entry(event.kind).or_default().entry(event.reason).or_default() += 1;
                 push_bounded(&mut self.events, event, KEPT_EVENTS);
                 self.event_count += 1;
             }
+            Change::Voters(voters) => {
+                self.controllers.extend(voters.keys().copied());
+                self.voters = Arc::new(voters);
+            }
+            Change::Draining(node, true) => _ = self.draining.insert(node),
+            Change::Draining(node, false) => _ = self.draining.remove(&node),
+            Change::RemoveNode(node) => {
+                Arc::make_mut(&mut self.nodes).remove(&node);
+                self.controllers.remove(&node);
+                self.draining.remove(&node);
+                self.node_settings.remove(&node);
+                self.removed.insert(node);
+            }
+            Change::NodeSettings(node, settings) => drop(self.node_settings.insert(node, settings)),
+            Change::Throttle(rate) => self.throttle = rate,
+            Change::AddAcl(acl) => self.acls.insert(acl),
+            Change::RemoveAcl(acl) => self.acls.remove(&acl),
+            Change::User(name, verifiers) => self.users.set(name, verifiers),
         }
     }
 
@@ -199,6 +261,31 @@ impl Image {
 
     pub fn is_active(&self, node: NodeId) -> bool {
         self.nodes.get(&node).is_some_and(NodeInfo::is_active)
+    }
+
+    /// The nodes that may be given new replicas.
+    pub fn open_nodes(&self) -> impl Iterator<Item = &NodeInfo> + Clone {
+        self.nodes.values().filter(|node| !self.draining.contains(&node.id))
+    }
+
+    /// Which of the node's shards holds the partition.
+    pub fn shard_on(&self, node: NodeId, id: PartitionId) -> u16 {
+        self.nodes.get(&node).map_or(0, |node| NodeInfo::shard_of(id, node.shards.len()) as u16)
+    }
+
+    /// How many elections may have lost committed records.
+    pub fn possible_losses(&self) -> u64 {
+        self.tallies.get(&Kind::PossibleLoss).map_or(0, |by_reason| by_reason.values().sum())
+    }
+
+    /// Bytes a second that a node may send for moves, and that it may take.
+    pub fn move_rates(&self, node: Option<NodeId>) -> [u64; 2] {
+        let asked =
+            self.throttle.iter().flat_map(|rate| ClusterSettings::PER_NODE.map(|name| (name.into(), rate.to_string())));
+        let (asked, none) = (asked.collect(), Overrides::new());
+        let own = node.and_then(|node| self.node_settings.get(&node)).unwrap_or(&none);
+        let settings = ClusterSettings::resolve(&[own, &asked, &self.settings, &self.file_settings]);
+        [settings.move_send_rate, settings.move_receive_rate]
     }
 
     pub fn cluster_settings(&self) -> ClusterSettings {

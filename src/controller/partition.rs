@@ -26,6 +26,19 @@ pub struct PartitionState {
     pub min_isr: u32,
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: PartitionEpoch,
+    /// While it is set, `replicas` has the old and the new.
+    pub moving: Option<Box<Moving>>,
+}
+
+/// A change of replicas that is under way.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Moving {
+    pub from: Vec<NodeId>,
+    pub to: Vec<NodeId>,
+    /// What `min_isr` will be. Until then it is that of the old replicas, so that adding some refuses no write.
+    pub min_isr: u32,
+    /// Tells one move of the partition from another.
+    pub since: PartitionEpoch,
 }
 
 impl PartitionState {
@@ -41,10 +54,39 @@ impl PartitionState {
             min_isr: min_in_sync.min(replicas.len() as u32),
             leader_epoch: LeaderEpoch(0),
             partition_epoch: PartitionEpoch(0),
+            moving: None,
             replicas,
         };
         state.set_isr(is_active);
         state
+    }
+
+    /// The replicas that it had before any move that is under way.
+    pub fn settled(&self) -> &[NodeId] {
+        self.moving.as_ref().map_or(&self.replicas, |moving| &moving.from)
+    }
+
+    /// The replicas that it will have after it.
+    pub fn wanted(&self) -> &[NodeId] {
+        self.moving.as_ref().map_or(&self.replicas, |moving| &moving.to)
+    }
+
+    pub fn adding(&self) -> Vec<NodeId> {
+        self.replicas.iter().copied().filter(|node| !self.settled().contains(node)).collect()
+    }
+
+    pub fn removing(&self) -> Vec<NodeId> {
+        self.replicas.iter().copied().filter(|node| !self.wanted().contains(node)).collect()
+    }
+
+    /// Whether a move is adding this replica, and it is not in sync.
+    pub fn is_newcomer(&self, node: NodeId) -> bool {
+        self.moving.as_ref().is_some_and(|moving| !moving.from.contains(&node)) && !self.isr.contains(&node)
+    }
+
+    /// Whether an election may rest on what it holds.
+    pub fn is_counted_on(&self, node: NodeId) -> bool {
+        self.is_electable(node) || self.last_complete.contains(&node)
     }
 
     pub fn has_min_isr(&self) -> bool {
@@ -100,17 +142,69 @@ impl PartitionState {
     }
 
     pub(super) fn set_min_isr(&mut self, min_in_sync: u32) {
-        self.min_isr = min_in_sync.min(self.replicas.len() as u32);
+        self.min_isr = min_in_sync.min(self.settled().len() as u32);
+        if let Some(moving) = &mut self.moving {
+            moving.min_isr = min_in_sync.min(moving.to.len() as u32);
+        }
         let isr = self.isr.clone();
         self.set_isr(|member| isr.contains(&member));
+    }
+
+    fn set_replicas(&mut self, replicas: Vec<NodeId>) {
+        self.last_complete.retain(|node| replicas.contains(node));
+        self.damaged.retain(|node| replicas.contains(node));
+        self.benched.retain(|(node, _)| replicas.contains(node));
+        self.replicas = replicas;
+        let isr = self.isr.clone();
+        self.set_isr(|member| isr.contains(&member));
+    }
+
+    /// Adds the new replicas, and leaves the ISR alone. It takes the place of any move that is under way.
+    pub(super) fn begin_move(&mut self, to: Vec<NodeId>, min_in_sync: u32) {
+        let (from, since) =
+            (self.settled().to_vec(), self.moving.as_ref().map_or(self.partition_epoch, |old| old.since));
+        let stays = |node: &NodeId| from.contains(node) || to.contains(node) || self.is_counted_on(*node);
+        let added = to.iter().copied().filter(|node| !self.replicas.contains(node));
+        self.set_replicas(self.replicas.iter().copied().filter(stays).chain(added).collect());
+        self.moving = Some(Box::new(Moving { min_isr: min_in_sync.min(to.len() as u32), from, to, since }));
+    }
+
+    /// Drops the old replicas, once those that stay are enough. Returns whether it did.
+    pub(super) fn finish_move(&mut self) -> bool {
+        let is_done = |moving: &Moving| {
+            let is_reordering = moving.from.len() == self.replicas.len() && moving.to.len() == self.replicas.len();
+            let may_lag = |node| moving.from.contains(node) && moving.to.len() >= moving.from.len();
+            is_reordering
+                || (moving.to.iter().all(|node| self.isr.contains(node) || may_lag(node))
+                    && moving.to.iter().filter(|node| self.isr.contains(node)).count() >= moving.min_isr as usize)
+        };
+        let Some(Moving { to, min_isr, .. }) = self.moving.as_deref().filter(|moving| is_done(moving)).cloned() else {
+            return false;
+        };
+        (self.moving, self.min_isr) = (None, min_isr);
+        self.leader = to.first().copied().filter(|first| self.isr.contains(first)).or(self.leader);
+        self.set_replicas(to);
+        true
+    }
+
+    /// Whether going back to the old replicas keeps the promise: it drops no complete copy, or leaves enough in sync.
+    pub(super) fn can_cancel_move(&self) -> bool {
+        let staying = self.isr.iter().filter(|node| self.settled().contains(node)).count();
+        staying >= self.min_isr as usize || !self.adding().into_iter().any(|node| self.is_counted_on(node))
+    }
+
+    pub(super) fn cancel_move(&mut self) {
+        if let Some(moving) = self.moving.take() {
+            self.set_replicas(moving.from);
+        }
     }
 
     /// Sees that the leader is a complete replica on an active node, or that there is none.
     pub(super) fn elect_cleanly(&mut self, is_active: impl Fn(NodeId) -> bool) {
         // A damaged replica is a candidate only while no sound one can take its place.
         for node in self.damaged.clone() {
-            let was_complete = |other| self.is_electable(other) || self.last_complete.contains(&other);
-            let is_sound = |&other: &NodeId| was_complete(other) && is_active(other) && !self.damaged.contains(&other);
+            let is_sound =
+                |&other: &NodeId| self.is_counted_on(other) && is_active(other) && !self.damaged.contains(&other);
             if self.is_electable(node) && self.replicas.iter().any(is_sound) {
                 self.distrust(node);
             }

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::quorum::{RaftCall, VoterId};
-use super::{ChangeSet, Image, Registration};
+use super::{ChangeSet, Image, Registration, Voters};
 use crate::replication::ReplicaRequest;
 
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -49,16 +49,21 @@ pub struct Heartbeat {
     /// Of the node's metadata.
     pub version: u64,
     pub leaving: bool,
-    /// From a voter: its Raft identity, and the address of its controller listener.
+    /// From a node with the controller role: its Raft identity, and the address of its controller listener.
     pub voter: Option<(VoterId, String)>,
+    /// It knows of no active controller.
+    pub is_lost: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Pulse {
     /// The Raft term, if this voter is the active controller.
     pub active_term: Option<u64>,
     /// Every active node has metadata of at least this version.
     pub seen_by_all: u64,
+    /// For a node that is lost: the voters as this one knows them, which may have changed while that was away.
+    #[serde(default, skip_serializing_if = "Voters::is_empty")]
+    pub voters: Voters,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,7 +81,7 @@ pub fn read<T: DeserializeOwned>(frame: &Frame) -> Result<T, NetError> {
     serde_json::from_slice(&frame.payload).map_err(|error| NetError::Malformed(error.to_string()))
 }
 
-pub async fn ask<T: DeserializeOwned>(caller: &Caller, request: &Control) -> Result<T, NetError> {
+pub async fn ask<T: DeserializeOwned>(caller: &Caller, request: &impl Serialize) -> Result<T, NetError> {
     read(&caller.send(Outgoing::new(&Json, payload(request))).await?)
 }
 

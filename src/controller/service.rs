@@ -1,41 +1,37 @@
-//! A controller voter: its listener, its place in the quorum, and its actor.
+//! A node's controller role: its listener, its place in the quorum, and its actor. One that is not among the voters
+//! stands by, with nothing to do.
 
-use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use abreast_config::NodeConfig;
-use abreast_net::api::Administer;
+use abreast_net::admin::{AdminChange, Administer, GetHealth};
 use abreast_net::frame::Frame;
 use abreast_net::hello::{self, Claim};
 use abreast_net::quic::Listener;
 use abreast_net::rpc::{Requests, Responder};
-use abreast_net::{ErrorCode, NetError, Refusal};
+use abreast_net::{ErrorCode, NetError, Refusal, tls};
 use abreast_record::NodeId;
 use abreast_storage::directory::DataDirectory;
 use actix::{Actor, Addr};
 use openraft::async_runtime::WatchReceiver;
-use openraft::{BasicNode, ChangeMembers};
 use tokio::task::spawn_local;
 
 use super::actor::{ControllerActor, FromNode, Request};
 use super::protocol::{self, Control, Update};
 use super::quorum::{Network, Quorum, VoterId};
+use super::roster::Roster;
 
 const CHANGES_WAIT: Duration = Duration::from_secs(1);
-/// A voter's place goes to a new identity of the same node only once the old one has been silent this long.
-const REPLACE_AFTER: Duration = Duration::from_secs(2);
 const HAND_OVER_WAIT: Duration = Duration::from_millis(500);
+/// How long one that is no node may stay, to be told so.
+const STRANGER_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Voter {
     quorum: Rc<Quorum>,
+    roster: Rc<Roster>,
     actor: Addr<ControllerActor>,
     claim: Claim,
-    started: Instant,
-    /// When each member of the quorum last sent a heartbeat.
-    heard: RefCell<BTreeMap<VoterId, Instant>>,
-    replacing: Cell<bool>,
     listener: Listener,
 }
 
@@ -47,13 +43,10 @@ impl Voter {
         network: Network,
     ) -> anyhow::Result<Rc<Voter>> {
         let (claim, timeout) = (network.claim, config.node.election_timeout);
-        for other in config.node.voters.iter().filter(|voter| voter.node != claim.node) {
-            network.befriend(other.node, &other.address.to_string());
-        }
         let quorum = Rc::new(Quorum::start(directory, timeout, network).await?);
-        let actor = ControllerActor::new(quorum.clone(), config.cluster.clone(), timeout).start();
-        let (heard, replacing) = Default::default();
-        let voter = Rc::new(Voter { quorum, actor, claim, started: Instant::now(), heard, replacing, listener });
+        let roster = Roster::new(quorum.clone());
+        let actor = ControllerActor::new(quorum.clone(), roster.clone(), config.cluster.clone(), timeout).start();
+        let voter = Rc::new(Voter { quorum, roster, actor, claim, listener });
         spawn_local(voter.clone().accept());
         Ok(voter)
     }
@@ -62,20 +55,18 @@ impl Voter {
         self.quorum.me
     }
 
-    /// Whether its vote counts, which it does not while it refills after losing its disk.
+    /// Whether its vote counts, which it does not while it stands by, or refills after losing its disk.
     pub fn is_voting(&self) -> bool {
-        let stored = self.quorum.raft.metrics().borrow_watched().membership_config.clone();
-        matches!(&stored.membership().get_joint_config()[..], [voters] if voters.contains(&self.quorum.me))
+        self.roster.is_voting()
     }
 
     /// Hands Raft leadership to the most current of the others, if this voter has it, and leaves.
     pub async fn stop(&self) {
         let (raft, me) = (&self.quorum.raft, self.quorum.me);
         let progress = raft.metrics().borrow_watched().replication.clone().unwrap_or_default();
-        let is_alive = |id: &VoterId| self.heard.borrow().get(id).is_some_and(|heard| heard.elapsed() < REPLACE_AFTER);
-        let others = progress.into_iter().filter(|(id, _)| *id != me && is_alive(id));
-        if let Some((successor, _)) =
-            others.max_by_key(|&(id, matched)| (matched, self.heard.borrow().get(&id).copied()))
+        let others = progress.into_iter().filter_map(|(id, matched)| Some((matched, self.roster.last_heard(id)?, id)));
+        if let Some((.., successor)) =
+            others.filter(|&(_, heard, id)| id != me && heard.elapsed() < self.roster.patience()).max()
         {
             let _ = raft.trigger().transfer_leader(successor).await;
             let moved = |metrics: &openraft::RaftMetrics<_>| metrics.current_leader.is_some_and(|leader| leader != me);
@@ -90,95 +81,97 @@ impl Voter {
             let voter = self.clone();
             spawn_local(async move {
                 let Ok(connection) = connecting.await else { return };
-                while let Ok(stream) = connection.accept_bi().await {
-                    spawn_local(voter.clone().serve(connection.clone(), stream));
+                let holder =
+                    tls::peer_certificate(&connection).and_then(|der| abreast_net::certificate::Holder::of(&der));
+                let serving = async {
+                    while let Ok(stream) = connection.accept_bi().await {
+                        spawn_local(voter.clone().serve(connection.clone(), stream));
+                    }
+                };
+                if holder.is_some_and(|holder| holder.node.is_some()) {
+                    return serving.await;
                 }
+                let _ = tokio::time::timeout(STRANGER_WAIT, serving).await;
+                connection.close(0u32.into(), b"this is a controller listener, for nodes alone");
             });
         }
     }
 
     async fn serve(self: Rc<Self>, connection: quinn::Connection, stream: (quinn::SendStream, quinn::RecvStream)) {
-        let Ok((stream, _, claim)) = hello::accept(&connection, stream, self.claim.cluster, self.claim.node).await
-        else {
-            return;
-        };
-        let Some(Claim { node, .. }) = claim else {
+        let admit = |_, claim: Option<Claim>| {
             let message = "this is a controller listener, for nodes alone; clients use the port in `listeners`";
-            return stream.refuse(&Refusal::new(ErrorCode::ClusterAuthorizationFailed, message).into()).await;
+            claim.map(drop).ok_or_else(|| Refusal::new(ErrorCode::ClusterAuthorizationFailed, message))
         };
+        let greeting = hello::accept(&connection, stream, self.claim.cluster, self.claim.node, admit);
+        let Ok((stream, _, Some(Claim { node, .. }))) = greeting.await else { return };
         let mut requests = Requests::new(stream);
         while let Some((frame, responder)) = requests.next().await {
-            self.dispatch(node, &frame, responder);
+            if self.quorum.applied.image().removed.contains(&node) {
+                responder.refuse(super::removed(node));
+            } else {
+                self.dispatch(node, &frame, responder);
+            }
         }
     }
 
     fn dispatch(self: &Rc<Self>, node: NodeId, frame: &Frame, responder: Responder) {
-        let control = match frame.is::<Administer>() {
-            true => frame.decode().map(Err),
-            false => protocol::read::<Control>(frame).map(Ok),
+        let unreadable = |error| match error {
+            NetError::Refused(refusal) => refusal,
+            error => Refusal::new(ErrorCode::InvalidRequest, error),
         };
+        let request = if frame.is::<Administer>() {
+            frame.decode().map(Request::Administer)
+        } else if frame.is::<GetHealth>() {
+            frame.decode().map(Request::Health)
+        } else {
+            return match protocol::read(frame) {
+                Ok(control) => self.control(node, control, responder),
+                Err(error) => responder.refuse(unreadable(error)),
+            };
+        };
+        let voter = self.clone();
+        spawn_local(async move {
+            let prepare = async {
+                let request = request.map_err(unreadable)?;
+                if let Request::Administer(Administer { change: AdminChange::SetVoters { voters }, dry_run, .. }) =
+                    &request
+                {
+                    voter.roster.clone().appoint(voters, *dry_run).await?;
+                }
+                Ok(request)
+            };
+            match prepare.await {
+                Ok(request) => voter.actor.do_send(FromNode { node, request, responder }),
+                Err(refusal) => responder.refuse(refusal),
+            }
+        });
+    }
+
+    fn control(&self, node: NodeId, control: Control, responder: Responder) {
         let quorum = self.quorum.clone();
         let request = match control {
-            Err(NetError::Refused(refusal)) => return responder.refuse(refusal),
-            Err(error) => return responder.refuse(Refusal::new(ErrorCode::InvalidRequest, error)),
-            Ok(Err(administer)) => Request::Administer(administer),
-            Ok(Ok(Control::Raft { to, .. })) if to != quorum.me => {
+            Control::Raft { to, .. } if to != quorum.me => {
                 return responder
                     .refuse(Refusal::new(ErrorCode::NotController, format!("this voter is {}, not {to}", quorum.me)));
             }
-            Ok(Ok(Control::Raft { call, .. })) => {
+            Control::Raft { call, .. } => {
                 return drop(spawn_local(async move { call.serve(&quorum.raft, responder).await }));
             }
-            Ok(Ok(Control::Changes { after })) => {
+            Control::Changes { after } => {
                 return drop(spawn_local(async move {
                     let update = tokio::time::timeout(CHANGES_WAIT, quorum.applied.after(after)).await;
                     protocol::answer(responder, Ok(update.unwrap_or(Update::Changes(Vec::new()))));
                 }));
             }
-            Ok(Ok(Control::Heartbeat(beat))) => {
+            Control::Heartbeat(beat) => {
                 if let Some((id, address)) = beat.voter.as_ref().filter(|(id, _)| id.node == node) {
-                    self.hear_voter(*id, address);
+                    self.roster.hear(*id, address);
                 }
                 Request::Heartbeat(beat)
             }
-            Ok(Ok(Control::Register(registration))) => Request::Register(registration),
-            Ok(Ok(Control::Replicas { epoch, requests })) => Request::Replicas(epoch, requests),
+            Control::Register(registration) => Request::Register(registration),
+            Control::Replicas { epoch, requests } => Request::Replicas(epoch, requests),
         };
         self.actor.do_send(FromNode { node, request, responder });
-    }
-
-    /// A voter that comes back with a new identity learns the log, and then takes its old self's place.
-    fn hear_voter(self: &Rc<Self>, id: VoterId, address: &str) {
-        let raft = self.quorum.raft.clone();
-        let stored = raft.metrics().borrow_watched().membership_config.clone();
-        let (voters, is_joint): (BTreeSet<VoterId>, _) =
-            (stored.voter_ids().collect(), stored.membership().get_joint_config().len() > 1);
-        if voters.contains(&id) {
-            self.heard.borrow_mut().insert(id, Instant::now());
-        }
-        let silent = |old: &VoterId| self.heard.borrow().get(old).unwrap_or(&self.started).elapsed() > REPLACE_AFTER;
-        let Some(old) = voters.iter().copied().find(|old| old.node == id.node && *old != id && silent(old)) else {
-            return;
-        };
-        // A change that a leader left half done shows both identities, and is finished the same way.
-        if (voters.contains(&id) && !is_joint) || !raft.is_leader() || self.replacing.replace(true) {
-            return;
-        }
-        let (voter, node) = (self.clone(), BasicNode::new(address));
-        let wanted = voters.into_iter().filter(|other| other.node != id.node).chain([id]).collect();
-        spawn_local(async move {
-            let replace = async {
-                if !is_joint {
-                    raft.add_learner(id, node, true).await?;
-                }
-                raft.change_membership(ChangeMembers::ReplaceAllVoters(wanted), false).await
-            };
-            match tokio::time::timeout(Duration::from_secs(60), replace).await {
-                Ok(Ok(_)) => tracing::info!("voter {id} has refilled, and replaces {old}"),
-                Ok(Err(error)) => tracing::warn!("voter {id} could not yet replace {old}: {error}"),
-                Err(_) => tracing::warn!("voter {id} has not yet caught up enough to replace {old}"),
-            }
-            voter.replacing.set(false);
-        });
     }
 }

@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{AbortHandle, spawn_local};
 
-use super::{Context, Coordinator, MAX_SHARD_BYTES, partition_of};
+use super::{Context, Coordinator, MAX_SHARD_BYTES, Progress, partition_of};
 use crate::controller::Image;
 use crate::replica::{Asked, Fetch, Input, Neighbours, Place, Reply, Room};
 use crate::replication::Write;
@@ -29,6 +29,8 @@ const READ_WAIT: Duration = Duration::from_secs(10);
 const READ_BYTES: usize = 1 << 20;
 const RETRY: Duration = Duration::from_millis(50);
 const RETRY_UNREADABLE: Duration = Duration::from_secs(60);
+/// In a report of progress, a group counts as at least this many offsets.
+const GROUP_WEIGHT: usize = 40;
 
 enum News {
     Written(u64, Result<(), Refusal>),
@@ -133,6 +135,18 @@ impl Coordinators {
         Ok(listed)
     }
 
+    /// Of the groups that are loaded, as many as have `most` offsets between them. Also returns how many are left out.
+    pub fn progress(&self, mut most: usize) -> (Vec<Progress>, usize) {
+        let seats = self.seats.borrow();
+        let loaded = || seats.values().flat_map(|seat| &seat.state).map(|loaded| &loaded.coordinator);
+        let fits = |group: &Progress| {
+            most.checked_sub(group.offsets.len().max(GROUP_WEIGHT)).map(|left| most = left).is_some()
+        };
+        let shown: Vec<_> = loaded().flat_map(Coordinator::progress).take_while(fits).collect();
+        let left_out = loaded().map(|coordinator| coordinator.groups.len()).sum::<usize>() - shown.len();
+        (shown, left_out)
+    }
+
     /// Gives a coordinator one input, and carries out what follows.
     fn step<T>(&self, id: PartitionId, input: impl FnOnce(&mut Coordinator, &Context) -> T) -> Result<T, Refusal> {
         let ((image, settings), mut seats) = (&*self.metadata.borrow(), self.seats.borrow_mut());
@@ -154,7 +168,7 @@ impl Coordinators {
                 Ok(header) => {
                     let write =
                         Write { header, keyless: false, bytes, acks: Acks::All, deadline: now + WRITE_WAIT, waiter };
-                    self.neighbours.tell(id, Input::Write(write));
+                    self.neighbours.tell(id, Input::Write(write, now));
                 }
                 Err(error) => waiter(Err(Refusal::new(ErrorCode::MessageTooLarge, error))),
             }
@@ -194,7 +208,7 @@ impl Coordinators {
             self.call(id, |reply| Input::FindOffset { believed, query: OffsetQuery::Earliest, reply }).await?.offset;
         let (reply, described) = oneshot::channel();
         self.neighbours.tell(id, Input::Describe(reply));
-        let end = described.await.map_err(|_| self.not_coordinator())?.end;
+        let end = described.await.map_err(|_| self.not_coordinator())?.log.end;
         let mut coordinator = Coordinator::new(Instant::now(), fastrand::u64(..));
         while offset < end {
             let fetch = |reply| {

@@ -20,7 +20,7 @@ use abreast_net::{ErrorCode, Refusal};
 use abreast_record::PartitionId;
 pub use coordinator::Coordinator;
 pub use driver::Coordinators;
-pub use offsets::{each, locate};
+pub use offsets::{Progress, each, locate};
 use tokio::sync::oneshot;
 
 use crate::controller::Image;

@@ -17,9 +17,21 @@ use crate::controller::Image;
 /// What an offset takes in memory or in a batch, beyond the group's name and its own note.
 const OVERHEAD: usize = 96;
 const MAX_REQUEST_PARTITIONS: usize = 200_000;
+const CLIENTS_SHOWN: usize = 5;
 
 /// What becomes of each partition of a request if its write succeeds, and whether that did.
 pub type Verdicts = (ByTopic<(i32, Outcome)>, Later<()>);
+
+/// A group, as the dashboard and the metrics show it.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Progress {
+    pub name: String,
+    pub state: String,
+    pub members: usize,
+    /// The first few of its members' client ids.
+    pub clients: Vec<String>,
+    pub offsets: Vec<(PartitionId, i64)>,
+}
 
 #[derive(Default)]
 struct Slot {
@@ -132,6 +144,21 @@ impl Group {
 }
 
 impl Coordinator {
+    pub fn progress(&self) -> impl Iterator<Item = Progress> {
+        self.groups.values().map(|group| {
+            let clients: BTreeSet<_> = group.members.values().map(|member| &member.profile.client_id).collect();
+            let offsets =
+                group.offsets.slots.iter().filter_map(|(&id, slot)| Some((id, slot.committed.as_ref()?.offset)));
+            Progress {
+                name: group.name.to_string(),
+                state: format!("{:?}", group.state()),
+                members: group.members.len(),
+                clients: clients.into_iter().take(CLIENTS_SHOWN).cloned().collect(),
+                offsets: offsets.collect(),
+            }
+        })
+    }
+
     pub fn commit(&mut self, context: &Context, request: CommitOffsets) -> Result<Verdicts, Refusal> {
         let CommitOffsets { group: name, generation, member, retention, topics } = request;
         check_count(&topics)?;
@@ -185,7 +212,7 @@ impl Coordinator {
                 }
             }
             let topics = topics.into_iter().map(|(topic, offsets)| (topic.to_owned(), offsets));
-            return Ok(FetchedOffsets { topics: topics.collect() });
+            return Ok(FetchedOffsets { topics: topics.collect(), denied: Vec::new() });
         };
         check_count(&topics)?;
         let found = each(topics, |topic, index| {
@@ -196,7 +223,7 @@ impl Coordinator {
         if notes.sum::<usize>() > 2 * MAX_GROUP_BYTES {
             return Err(Refusal::new(ErrorCode::InvalidRequest, "the request names the same partitions many times"));
         }
-        Ok(FetchedOffsets { topics: each(found, |_, (index, committed)| shown(index, committed)) })
+        Ok(FetchedOffsets { topics: each(found, |_, (index, committed)| shown(index, committed)), denied: Vec::new() })
     }
 
     pub fn delete_offsets(&mut self, context: &Context, request: DeleteOffsets) -> Result<Verdicts, Refusal> {

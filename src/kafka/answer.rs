@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::connection::{Connection, Hangup, Response};
 use super::memory::Held;
-use super::requests::{Header, ListPartitionReassignments, Request};
+use super::requests::{Header, Request};
 
 /// Room that must be free before a response is built whose length the request does not bound.
 const LONG_RESPONSE: usize = 256 << 10;
@@ -42,13 +42,18 @@ impl Connection {
         if let JoinGroup(_) | SyncGroup(_) = request {
             held.set(0);
         }
-        let (memory, nothing_moved) = (&self.clients.kafka_memory, Cell::new(0));
+        let (memory, nothing_moved) = (&self.visit.kafka_memory, Cell::new(0));
         let answering = async {
             // These gather from other tasks, so any number could pass the check below before one is counted.
             let gathers = matches!(request, OffsetFetch(_) | DescribeGroups(_) | ListGroups(_) | DescribeLogDirs(_));
             let _turn = if gathers { memory.gathering.acquire().await.ok() } else { None };
             // A long request has waited for room already, and must not wait again while it holds some.
-            if !held.is_something() && !matches!(request, Fetch(_) | Heartbeat(_) | OffsetCommit(_) | ApiVersions(_)) {
+            if !held.is_something()
+                && !matches!(
+                    request,
+                    Fetch(_) | Heartbeat(_) | OffsetCommit(_) | ApiVersions(_) | SaslHandshake(_) | SaslAuthenticate(_)
+                )
+            {
                 memory.nothing().grow(LONG_RESPONSE).await;
             }
             self.route(&header, request, held.is_something()).await
@@ -75,9 +80,18 @@ impl Connection {
             Request::DescribeCluster(request) => header.respond(&self.describe_cluster(request)),
             Request::DescribeLogDirs(request) => header.respond(&self.describe_log_dirs(request).await),
             Request::ElectLeaders(request) => header.respond(&self.elect_leaders(request).await),
-            Request::ListPartitionReassignments(ListPartitionReassignments { .. }) => {
-                header.respond(&super::cluster::no_reassignments())
-            }
+            Request::ListPartitionReassignments(request) => header.respond(&self.list_moves(request)),
+            Request::AlterPartitionReassignments(request) => header.respond(&self.reassign(request).await),
+
+            Request::SaslHandshake(request) => header.respond(&self.begin_login(version, request)),
+            Request::SaslAuthenticate(request) => header.respond(&self.log_in(request).await),
+            Request::DescribeAcls(request) => header.respond(&self.describe_acls(request)),
+            Request::CreateAcls(request) => header.respond(&self.create_acls(request).await),
+            Request::DeleteAcls(request) => header.respond(&self.delete_acls(request).await),
+            Request::DescribeClientQuotas(request) => header.respond(&self.describe_quotas(request)),
+            Request::DescribeUserScramCredentials(request) => header.respond(&self.describe_users(request)),
+            Request::AlterUserScramCredentials(request) => header.respond(&self.alter_users(request).await),
+
             Request::CreateTopics(request) => header.respond(&self.create_topics(request).await),
             Request::CreatePartitions(request) => header.respond(&self.create_partitions(request).await),
             Request::DeleteTopics(request) => header.respond(&self.delete_topics(request).await),

@@ -1,6 +1,8 @@
 //! ApiVersions, DescribeCluster, DescribeLogDirs and ElectLeaders.
 
-use abreast_net::api::{AdminChange, GetLogStates};
+use abreast_net::access::Operation;
+use abreast_net::admin::AdminChange;
+use abreast_net::api::GetLogStates;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::PartitionId;
 use futures_util::future::join_all;
@@ -12,14 +14,14 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
 use kafka_protocol::messages::{
     ApiVersionsResponse, DescribeClusterResponse, DescribeLogDirsResponse, ElectLeadersResponse,
-    ListPartitionReassignmentsResponse,
 };
 
 use super::connection::{Connection, Response};
 use super::requests::{
     API_VERSIONS, ApiVersions, DescribeCluster, DescribeLogDirs, ElectLeaders, Header, PRODUCE, SERVED, Topic,
 };
-use super::terms::{self, CLUSTER_OPERATIONS, Endpoint};
+use super::terms::{self, Endpoint};
+use crate::access::On;
 use crate::controller::{Image, PartitionState};
 
 const MISMATCHED_ENDPOINT_TYPE: i16 = 114;
@@ -39,11 +41,6 @@ pub(super) fn unknown_api_versions(correlation: i32) -> Response {
         .with_error_code(ErrorCode::UnsupportedVersion.number())
         .with_api_keys(offered().filter(|api| api.api_key == API_VERSIONS).collect());
     Header { correlation, ..Header::default() }.respond(&response)
-}
-
-/// A partition keeps the replicas that it was made with.
-pub(super) fn no_reassignments() -> ListPartitionReassignmentsResponse {
-    ListPartitionReassignmentsResponse::default().with_error_message(None)
 }
 
 fn every_partition(image: &Image) -> Vec<Topic<i32>> {
@@ -67,7 +64,7 @@ impl Connection {
     }
 
     pub(super) fn describe_cluster(&self, request: DescribeCluster) -> DescribeClusterResponse {
-        let (image, response) = (self.clients.image(), DescribeClusterResponse::default());
+        let (image, response) = (self.visit.image(), DescribeClusterResponse::default());
         if request.endpoint_type != 1 {
             let code = if request.endpoint_type == 2 { MISMATCHED_ENDPOINT_TYPE } else { UNSUPPORTED_ENDPOINT_TYPE };
             return response
@@ -80,23 +77,26 @@ impl Connection {
             broker.with_host(host).with_port(port).with_rack(rack)
         });
         response
-            .with_cluster_id(terms::text(self.clients.claim.cluster))
+            .with_cluster_id(terms::text(self.visit.claim.cluster))
             .with_controller_id(self.controller(&image))
             .with_brokers(brokers.collect())
-            .with_cluster_authorized_operations(terms::operations(request.operations, CLUSTER_OPERATIONS))
+            .with_cluster_authorized_operations(self.operations(request.operations, On::Cluster))
     }
 
     pub(super) async fn describe_log_dirs(&self, request: DescribeLogDirs) -> DescribeLogDirsResponse {
-        let image = self.clients.image();
+        if let Err(refusal) = self.visit.check(Operation::Describe, On::Cluster) {
+            return DescribeLogDirsResponse::default().with_error_code(terms::number(&refusal));
+        }
+        let image = self.visit.image();
         let asked = request.topics.unwrap_or_else(|| every_partition(&image));
         let ids =
             asked.iter().flat_map(|topic| topic.partitions.iter().map(|&it| terms::partition(&image, &topic.name, it)));
         let mut partitions: Vec<PartitionId> = ids.flatten().collect();
         partitions.sort();
         partitions.dedup();
-        let on_each_shard = (0..self.clients.shard_count()).map(|shard| {
-            let partitions = partitions.iter().copied().filter(|&id| self.clients.shard_of(id) == shard).collect();
-            self.clients.ask_shard(shard, async |clients| clients.log_states(GetLogStates { partitions }).await)
+        let on_each_shard = (0..self.visit.shard_count()).map(|shard| {
+            let partitions = partitions.iter().copied().filter(|&id| self.visit.shard_of(id) == shard).collect();
+            self.visit.ask_shard(shard, async |visit| visit.log_states(GetLogStates { partitions }).await)
         });
         let mut logs: Vec<_> = join_all(on_each_shard).await.into_iter().flatten().flat_map(|it| it.logs).collect();
         logs.sort_by_key(|log| log.partition);
@@ -109,7 +109,7 @@ impl Connection {
             Some(DescribeLogDirsTopic::default().with_name(name).with_partitions(partitions.collect()))
         });
 
-        let path = self.clients.config.node.data_directory.clone();
+        let path = self.visit.commons.config.node.data_directory.clone();
         let look_at_disk =
             move || (std::path::absolute(&path).unwrap_or(path.clone()), nix::sys::statvfs::statvfs(&path));
         let mut directory = DescribeLogDirsResult::default().with_topics(topics.collect());
@@ -124,17 +124,21 @@ impl Connection {
     }
 
     pub(super) async fn elect_leaders(&self, request: ElectLeaders) -> ElectLeadersResponse {
-        let (image, unclean, is_for_all) = (self.clients.image(), request.kind == 1, request.topics.is_none());
-        let kind =
-            if (0..=1).contains(&request.kind) { Ok(()) } else { Err(terms::invalid("no such kind of election")) };
+        let (image, unclean, is_for_all) = (self.visit.image(), request.kind == 1, request.topics.is_none());
+        let allowed = self.visit.check(Operation::Alter, On::Cluster);
+        let asked = request.topics.or_else(|| allowed.is_ok().then(|| every_partition(&image))).unwrap_or_default();
+        let kind = allowed.and(if (0..=1).contains(&request.kind) {
+            Ok(())
+        } else {
+            Err(terms::invalid("no such kind of election"))
+        });
         let is_settled =
             move |state: &PartitionState| state.leader.is_some_and(|it| unclean || it == state.replicas[0]);
-        let asked = request.topics.unwrap_or_else(|| every_partition(&image));
         let topics = terms::for_each_partition(asked, |topic, index| {
             let (id, topic) = (kind.clone().and_then(|()| terms::partition(&image, topic, index)), topic.clone());
             async move {
                 let elect = async {
-                    let has_settled = |id| self.clients.image().partition(id).is_some_and(|state| is_settled(state));
+                    let has_settled = |id| self.visit.image().partition(id).is_some_and(|state| is_settled(state));
                     let id = id?;
                     if has_settled(id) {
                         return Err(Refusal::new(

@@ -3,8 +3,10 @@
 use std::collections::HashSet;
 
 use abreast_config::{Overrides, Scope, Setting, ValueType};
-use abreast_net::api::AdminChange;
+use abreast_net::access::Operation;
+use abreast_net::admin::AdminChange;
 use abreast_net::{ErrorCode, Refusal};
+use abreast_record::NodeId;
 use futures_util::future::join_all;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
@@ -16,18 +18,19 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::connection::Connection;
-use super::metadata::find_named;
 use super::requests::{
     AlterConfigs, AlteredResource, DescribeConfigs, DescribedResource, Edit, IncrementalAlterConfigs,
 };
-use super::terms;
-use crate::controller::Image;
+use super::terms::{self, WAIT_MILLIS};
+use crate::access::On;
+use crate::controller::{Image, check_name};
 
 // Kinds of resource.
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
 // Where a value comes from.
 const TOPICS_OWN: i8 = 1;
+const NODES_OWN: i8 = 2;
 const CLUSTERS: i8 = 3;
 const FILE: i8 = 4;
 const DEFAULT: i8 = 5;
@@ -39,7 +42,6 @@ const SUBTRACT: i8 = 3;
 
 /// The response is hundreds of times as long as the request.
 const MOST_DESCRIBED: usize = 20_000;
-const WAIT_MILLIS: i32 = 30_000;
 
 pub(super) struct Described {
     pub name: &'static str,
@@ -75,8 +77,9 @@ pub(super) fn topic_values(image: &Image, own: &Overrides) -> Vec<Described> {
     values(Scope::Topic, &[(own, TOPICS_OWN), (&image.settings, CLUSTERS), (&image.file_settings, FILE)])
 }
 
-fn cluster_values(image: &Image) -> Vec<Described> {
-    values(Scope::Cluster, &[(&image.settings, CLUSTERS), (&image.file_settings, FILE)])
+fn cluster_values(image: &Image, node: Option<NodeId>) -> Vec<Described> {
+    let own = node.and_then(|node| image.node_settings.get(&node)).cloned().unwrap_or_default();
+    values(Scope::Cluster, &[(&own, NODES_OWN), (&image.settings, CLUSTERS), (&image.file_settings, FILE)])
 }
 
 fn unknown_kind() -> Refusal {
@@ -111,14 +114,21 @@ fn edited(current: &[Described], Edit { name, operation, value }: &Edit) -> Resu
 }
 
 impl Connection {
+    fn check_settings(&self, operation: Operation, kind: i8, name: &str) -> Result<(), Refusal> {
+        self.visit.check(operation, if kind == TOPIC { On::Topic(name) } else { On::Cluster })
+    }
+
     fn values_of(&self, image: &Image, kind: i8, name: &str) -> Result<Vec<Described>, Refusal> {
-        let (mut cluster, me) = (cluster_values(image), self.clients.claim.node);
+        self.check_settings(Operation::DescribeConfigs, kind, name)?;
+        let me = self.visit.claim.node;
         match kind {
-            TOPIC => Ok(topic_values(image, &find_named(image, name)?.overrides)),
-            BROKER if name.is_empty() => Ok(cluster.extract_if(.., |it| it.source() == CLUSTERS).collect()),
+            TOPIC => Ok(topic_values(image, &check_name(name).and_then(|()| image.find(name))?.overrides)),
+            BROKER if name.is_empty() => {
+                Ok(cluster_values(image, None).extract_if(.., |it| it.source() == CLUSTERS).collect())
+            }
             BROKER if name == me.to_string() => {
-                cluster.extend(values(Scope::Node, &[(&self.clients.config.own, FILE)]));
-                Ok(cluster)
+                let own = values(Scope::Node, &[(&self.visit.commons.config.own, FILE)]);
+                Ok(cluster_values(image, Some(me)).into_iter().chain(own).collect())
             }
             BROKER => Err(terms::invalid(format!("this is node {me}, and each node describes only itself"))),
             _ => Err(unknown_kind()),
@@ -126,7 +136,7 @@ impl Connection {
     }
 
     pub(super) fn describe_configs(&self, request: DescribeConfigs) -> DescribeConfigsResponse {
-        let image = self.clients.image();
+        let image = self.visit.image();
         let entry = |described: Described| {
             let synonyms = described.layers.iter().filter(|_| request.synonyms).map(|(name, value, source)| {
                 DescribeConfigsSynonym::default()
@@ -163,14 +173,12 @@ impl Connection {
 
     /// With `replace`, whatever the edits leave out goes back to its default.
     async fn alter(&self, resource: &AlteredResource<Edit>, replace: bool, dry_run: bool) -> Result<(), Refusal> {
-        let (image, mut named) = (self.clients.image(), HashSet::new());
+        self.check_settings(Operation::AlterConfigs, resource.kind, &resource.name)?;
+        let (image, mut named, node) = (self.visit.image(), HashSet::new(), resource.name.parse().ok().map(NodeId));
         let (scope, current) = match resource.kind {
             TOPIC => (Scope::Topic, topic_values(&image, &image.find(&resource.name)?.overrides)),
-            BROKER if resource.name.is_empty() => (Scope::Cluster, cluster_values(&image)),
-            BROKER => {
-                let remedy = "edit its file, or change the setting for the whole cluster with --entity-default";
-                return Err(terms::invalid(format!("one node's settings cannot be changed while it runs; {remedy}")));
-            }
+            BROKER if resource.name.is_empty() || node.is_some() => (Scope::Cluster, cluster_values(&image, node)),
+            BROKER => return Err(terms::invalid("a broker is named by its id")),
             _ => return Err(unknown_kind()),
         };
         let mut settings: Vec<_> = current.iter().filter(|_| replace).map(|it| (it.name.to_owned(), None)).collect();
@@ -183,17 +191,18 @@ impl Connection {
                 settings.push((edit.name.to_string(), edited(&current, edit)?));
             }
         }
-        let change = match scope {
-            Scope::Topic => AdminChange::AlterTopic {
+        let change = match (scope, node) {
+            (Scope::Topic, _) => AdminChange::AlterTopic {
                 name: resource.name.to_string(),
                 partitions: None,
                 assignment: Vec::new(),
                 settings,
             },
-            _ => AdminChange::AlterCluster { settings },
+            (_, Some(node)) => AdminChange::AlterNode { node, settings },
+            (_, None) => AdminChange::AlterCluster { settings },
         };
         self.change(change, WAIT_MILLIS, dry_run).await.map_err(|refusal| match (scope, refusal.code()) {
-            (Scope::Cluster, ErrorCode::InvalidConfig) => terms::invalid(refusal.message),
+            (Scope::Cluster, ErrorCode::InvalidConfig | ErrorCode::ResourceNotFound) => terms::invalid(refusal.message),
             _ => refusal,
         })
     }

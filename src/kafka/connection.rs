@@ -12,17 +12,18 @@ use std::time::Duration;
 use bytes::{BufMut, Bytes, BytesMut};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::decode::DecodeError;
+use super::login::Login;
 use super::memory::{Held, UNCOUNTED};
 use super::requests::{self, API_VERSIONS, PRODUCE, Request};
 use super::{cluster, fetch, produce};
-use crate::node::Clients;
+use crate::access::{LOGIN_TIMEOUT, Place, Visitor};
+use crate::node::{Clients, Visit};
 
 /// Writes that may be unanswered at once.
 const IN_FLIGHT: u32 = 128;
@@ -61,8 +62,9 @@ pub(super) enum Hangup {
 pub(super) type Response = Result<Vec<Bytes>, Hangup>;
 
 pub(super) struct Connection {
-    pub clients: Rc<Clients>,
-    pub peer: SocketAddr,
+    pub visit: Rc<Visit>,
+    pub place: Place,
+    pub login: RefCell<Login>,
     /// The client has said that it is Kafka's own.
     pub is_java: Cell<bool>,
     pub refused_firsts: RefCell<produce::RefusedFirsts>,
@@ -76,21 +78,42 @@ pub(super) struct Connection {
 type Pending<'a> = (LocalBoxFuture<'a, Response>, SemaphorePermit<'a>);
 
 pub(super) async fn serve(clients: Rc<Clients>, stream: std::net::TcpStream, peer: SocketAddr) -> Result<(), Hangup> {
+    let place = clients.commons.guard.admit(peer.ip()).map_err(Hangup::Refused)?;
     stream.set_nodelay(true)?;
     let mut stream = TcpStream::from_std(stream)?;
-    let image = clients.first_image().await.map_err(|refusal| Hangup::Refused(refusal.message))?;
+    if !clients.commons.config.node.uses_tls() {
+        return converse(Visit::new(clients, Visitor::new(peer.ip(), None)), place, stream.split()).await;
+    }
+    let (stream, visitor) = clients.commons.secure(stream, peer.ip()).await?;
+    converse(Visit::new(clients, visitor), place, tokio::io::split(stream)).await
+}
+
+async fn converse(
+    visit: Rc<Visit>,
+    place: Place,
+    (incoming, mut outgoing): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
+) -> Result<(), Hangup> {
+    if visit.check_known().is_ok() {
+        place.prove();
+    }
+    let image = visit.first_image().await.map_err(|refusal| Hangup::Refused(refusal.message))?;
     let connection = Connection {
-        peer,
+        place,
+        login: RefCell::default(),
         is_java: Cell::new(false),
         refused_firsts: RefCell::default(),
         watches: RefCell::default(),
-        response_memory: RefCell::new(clients.kafka_memory.nothing()),
+        response_memory: RefCell::new(visit.kafka_memory.nothing()),
         idle_limit: image.cluster_settings().connection_idle_limit,
         slots: Semaphore::new(IN_FLIGHT as usize),
-        clients,
+        visit,
     };
     drop(image);
-    let ((incoming, mut outgoing), (queue, mut pending)) = (stream.split(), mpsc::unbounded_channel::<Pending>());
+    let (queue, mut pending) = mpsc::unbounded_channel::<Pending>();
+    let overstays = async {
+        sleep(LOGIN_TIMEOUT).await;
+        connection.visit.check_known()
+    };
     let answering = async {
         while let Some((response, _slot)) = pending.recv().await {
             connection.send(&mut outgoing, response.await?).await?;
@@ -104,13 +127,14 @@ pub(super) async fn serve(clients: Rc<Clients>, stream: std::net::TcpStream, pee
             ended
         }
         ended = &mut answering => ended,
+        Err(refusal) = overstays => Err(Hangup::Refused(refusal.message)),
     }
 }
 
 impl Connection {
     async fn listen<'a>(
         &'a self,
-        mut incoming: BufReader<ReadHalf<'_>>,
+        mut incoming: BufReader<impl AsyncRead + Unpin>,
         queue: mpsc::UnboundedSender<Pending<'a>>,
     ) -> Result<(), Hangup> {
         let mut must_drain = false;
@@ -124,7 +148,14 @@ impl Connection {
             }
             let (frame, mut held) =
                 timeout(self.idle_limit, self.receive(&mut incoming)).await.or(Err(Hangup::Idle))??;
+            if self.login.borrow().is_unframed() {
+                let _ = queue.send((self.log_in_unframed(frame).boxed_local(), slot));
+                continue;
+            }
             let (frame_len, decoded) = (frame.len(), requests::decode(frame));
+            if let Ok((_, request)) = &decoded {
+                self.check_turn(request)?;
+            }
             let cost = frame_len + decoded.as_ref().map_or(0, |(header, _)| header.items * ITEM_BYTES);
             held.set(if cost > UNCOUNTED || self.has_earlier_requests() { cost } else { 0 });
             let response = match decoded {
@@ -151,7 +182,7 @@ impl Connection {
     }
 
     /// Returns false if the client has closed the connection.
-    async fn await_request(&self, incoming: &mut BufReader<ReadHalf<'_>>) -> Result<bool, Hangup> {
+    async fn await_request(&self, incoming: &mut BufReader<impl AsyncRead + Unpin>) -> Result<bool, Hangup> {
         let idle = async {
             self.drained().await;
             sleep(self.idle_limit).await;
@@ -172,9 +203,11 @@ impl Connection {
         self.slots.available_permits() + 1 < IN_FLIGHT as usize
     }
 
-    async fn receive(&self, incoming: &mut BufReader<ReadHalf<'_>>) -> Result<(BytesMut, Held), Hangup> {
-        let (memory, len) = (&self.clients.kafka_memory, incoming.read_u32().await? as usize);
-        if len > self.clients.config.node.max_request_bytes {
+    async fn receive(&self, incoming: &mut BufReader<impl AsyncRead + Unpin>) -> Result<(BytesMut, Held), Hangup> {
+        let (memory, len) = (&self.visit.kafka_memory, incoming.read_u32().await? as usize);
+        if len > self.visit.commons.config.node.max_request_bytes
+            || (len > UNCOUNTED && self.visit.check_known().is_err())
+        {
             return Err(Hangup::Oversized(len));
         }
         let (mut held, mut frame, moved) = (memory.nothing(), BytesMut::new(), Cell::new(0));
@@ -205,7 +238,7 @@ impl Connection {
         Ok((frame, held))
     }
 
-    async fn send(&self, outgoing: &mut WriteHalf<'_>, parts: Vec<Bytes>) -> Result<(), Hangup> {
+    async fn send(&self, outgoing: &mut (impl AsyncWrite + Unpin), parts: Vec<Bytes>) -> Result<(), Hangup> {
         let (len, moved) = (parts.iter().map(Bytes::len).sum::<usize>(), Cell::new(0));
         self.response_memory.borrow_mut().set(if len > UNCOUNTED { len } else { 0 });
         let mut slices: Vec<IoSlice> = parts.iter().map(|part| IoSlice::new(part)).collect();
@@ -216,13 +249,13 @@ impl Connection {
                 IoSlice::advance_slices(&mut left, count);
                 moved.update(|moved| moved + count);
             }
-            Ok::<_, Hangup>(())
+            Ok::<_, Hangup>(outgoing.flush().await?)
         };
         tokio::select! {
             biased;
             written = timeout(self.idle_limit, writing) => written.or(Err(Hangup::Idle))??,
             // Even a short response may have requests behind it that hold memory.
-            () = self.clients.kafka_memory.overdue(Instant::now(), &moved) => return Err(Hangup::TooSlow),
+            () = self.visit.kafka_memory.overdue(Instant::now(), &moved) => return Err(Hangup::TooSlow),
         }
         self.response_memory.borrow_mut().set(0);
         Ok(())
@@ -230,7 +263,7 @@ impl Connection {
 }
 
 async fn fill(
-    incoming: &mut BufReader<ReadHalf<'_>>,
+    incoming: &mut BufReader<impl AsyncRead + Unpin>,
     frame: &mut BytesMut,
     until: usize,
     moved: &Cell<usize>,

@@ -80,7 +80,7 @@ impl Connection {
             tokio::select! {
                 biased;
                 () = sleep_until(deadline) => break,
-                () = self.clients.kafka_memory.shortage(), if holds_memory => break,
+                () = self.visit.kafka_memory.shortage(), if holds_memory => break,
                 () = gathering.change() => {}
             }
         }
@@ -99,14 +99,14 @@ fn nearer_replica(image: &Image, id: PartitionId, rack: &str) -> Option<NodeId> 
 
 impl<'a> Gathering<'a> {
     fn begin(connection: &'a Connection, request: &'a Fetch, version: i16) -> Gathering<'a> {
-        let (image, mut watches) = (connection.clients.image(), connection.watches.borrow_mut());
+        let (image, mut watches) = (connection.visit.image(), connection.watches.borrow_mut());
         // A follower that has lost the controller stops serving, and its replicas do not announce that.
-        let has_controller = connection.clients.active_controller().is_some();
+        let has_controller = connection.visit.active_controller().is_some();
         let (mut readings, mut answers, mut named) = (Vec::new(), Vec::new(), FxHashSet::default());
         for FetchTopic { name, id, partitions } in &request.topics {
             let topic = match version {
-                FIRST_WITH_TOPIC_IDS.. => terms::topic_with_uuid(&image, connection.clients.claim.cluster, *id),
-                _ => image.find(name),
+                FIRST_WITH_TOPIC_IDS.. => connection.topic_with_id(&image, *id),
+                _ => connection.topic(&image, name),
             };
             let mut admit = |at, asked: &FetchPartition| {
                 let id = terms::partition_in(topic.clone()?, asked.index)?;
@@ -137,13 +137,13 @@ impl<'a> Gathering<'a> {
 
     /// Asks the replicas that may have news whether they have records.
     async fn look(&mut self) {
-        let clients = &self.connection.clients;
+        let visit = &self.connection.visit;
         let mut asked = Vec::new();
         for (at, reading) in self.readings.iter_mut().enumerate().filter(|(_, reading)| !reading.is_done) {
             reading.looked.take_if(|looked| looked.changed.try_recv() != Err(TryRecvError::Empty));
-            asked.push((at, reading.looked.is_none().then(|| clients.look(reading.id, reading.place))));
+            asked.push((at, reading.looked.is_none().then(|| visit.look(reading.id, reading.place))));
         }
-        let image = clients.image();
+        let image = visit.image();
         for (at, asking) in asked {
             if let Some(asking) = asking {
                 match asking.await {
@@ -157,7 +157,7 @@ impl<'a> Gathering<'a> {
             answer.bounds = Some((looked.log_start, looked.high_watermark));
             if looked.is_leader && answer.batches.is_empty() {
                 answer.nearer =
-                    clients.active_controller().and_then(|_| nearer_replica(&image, reading.id, &self.request.rack));
+                    visit.active_controller().and_then(|_| nearer_replica(&image, reading.id, &self.request.rack));
                 reading.is_done = answer.nearer.is_some();
                 self.is_urgent |= reading.is_done;
             } else if !looked.is_leader && self.version < FIRST_WITH_FOLLOWERS {
@@ -167,7 +167,7 @@ impl<'a> Gathering<'a> {
     }
 
     async fn fail(&mut self, at: usize, refusal: Refusal) {
-        let (clients, reading) = (&self.connection.clients, &mut self.readings[at]);
+        let (visit, reading) = (&self.connection.visit, &mut self.readings[at]);
         (reading.looked, reading.is_done, self.is_urgent) = (None, true, true);
         let answer = &mut self.answers[reading.at.0][reading.at.1];
         if !answer.batches.is_empty() || refusal.code() == ErrorCode::OffsetNotAvailable {
@@ -175,7 +175,7 @@ impl<'a> Gathering<'a> {
             return;
         }
         if let (ErrorCode::LogTruncated, Some(last_epoch)) = (refusal.code(), reading.place.last_epoch) {
-            let find = |query| clients.find_offset(reading.id, reading.place.believed, query);
+            let find = |query| visit.find_offset(reading.id, reading.place.believed, query);
             let queries = [OffsetQuery::EndOfEpoch(last_epoch), OffsetQuery::Earliest, OffsetQuery::Latest];
             if let [Ok(cut), Ok(start), Ok(end)] = &join_all(queries.map(find)).await[..] {
                 answer.diverged = Some((cut.epoch.unwrap_or(LeaderEpoch(0)), cut.offset));
@@ -183,14 +183,14 @@ impl<'a> Gathering<'a> {
                 return;
             }
         }
-        let image = clients.image();
+        let image = visit.image();
         let leader = terms::leader_hint(&image, reading.id, &refusal).map(|(node, epoch)| (node.clone(), epoch));
         *answer = Answer { error: terms::number(&refusal), leader, ..Answer::default() };
     }
 
     /// Reads what there is, as many partitions at a time as are sure to fit.
     async fn read(&mut self, holds_memory: bool) {
-        let Connection { clients, response_memory, watches, .. } = self.connection;
+        let Connection { visit, response_memory, watches, .. } = self.connection;
         let has_records =
             |reading: &Reading| !reading.is_done && reading.looked.as_ref().is_some_and(|it| it.has_records);
         let mut ready: Vec<usize> = (0..self.readings.len()).filter(|&at| has_records(&self.readings[at])).collect();
@@ -199,7 +199,7 @@ impl<'a> Gathering<'a> {
         }
         let allowed = terms::millis(self.request.max_bytes) as usize;
         let limit =
-            allowed.min(MAX_RESPONSE_BYTES).min((self.bytes + clients.kafka_memory.free() / SHARE).max(UNCOUNTED));
+            allowed.min(MAX_RESPONSE_BYTES).min((self.bytes + visit.kafka_memory.free() / SHARE).max(UNCOUNTED));
         if limit < allowed {
             let mut watches = watches.borrow_mut();
             watches.turn = (watches.turn + 1) % ready.len();
@@ -208,7 +208,7 @@ impl<'a> Gathering<'a> {
         // The first batch is sent whatever its size, so there has to be room. Whoever holds some must not wait for more.
         let needed = limit.max(self.largest_batch(ready[0]));
         if self.bytes == 0 && !holds_memory {
-            clients.kafka_memory.nothing().grow(needed).await;
+            visit.kafka_memory.nothing().grow(needed).await;
         }
         response_memory.borrow_mut().set(needed);
         let mut ready = ready.into_iter().peekable();
@@ -218,7 +218,7 @@ impl<'a> Gathering<'a> {
                 let Reading { id, place, bytes_left, .. } = self.readings[at];
                 let max_bytes = bytes_left.min(limit.saturating_sub(promised));
                 promised += max_bytes.max(1);
-                reads.push((at, clients.read(id, place, max_bytes)));
+                reads.push((at, visit.read(id, place, max_bytes)));
             }
             for (at, read) in reads {
                 match read.await {

@@ -1,7 +1,7 @@
 //! OffsetCommit, OffsetFetch and OffsetDelete.
 
-use abreast_net::Refusal;
 use abreast_net::groups::{self as api, ByTopic, Outcome, PartitionOffset};
+use abreast_net::{ErrorCode, Refusal};
 use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
 use kafka_protocol::messages::offset_delete_response::{OffsetDeleteResponsePartition, OffsetDeleteResponseTopic};
 use kafka_protocol::messages::offset_fetch_response::{
@@ -29,6 +29,10 @@ fn each<P, A, T>(topics: ByTopic<P>, partition: impl Fn(P) -> A, topic: impl Fn(
     topics.into_iter().map(convert).collect()
 }
 
+fn withheld(partition: i32, code: i16) -> (PartitionOffset, i16) {
+    (PartitionOffset { partition, offset: -1, leader_epoch: -1, metadata: String::new() }, code)
+}
+
 impl Connection {
     pub(super) async fn commit_offsets(&self, request: OffsetCommit) -> OffsetCommitResponse {
         let commit = api::CommitOffsets {
@@ -41,11 +45,11 @@ impl Connection {
                 PartitionOffset { partition: index, offset, leader_epoch, metadata }
             }),
         };
-        let outcomes =
-            match self.at_coordinator(&request.group, async |clients| clients.commit_offsets(commit).await).await {
-                Ok(committed) => committed.topics,
-                Err(refusal) => by_topic(&request.topics, |commit| (commit.index, Outcome(terms::number(&refusal)))),
-            };
+        let outcomes = match self.at_coordinator(&request.group, async |visit| visit.commit_offsets(commit).await).await
+        {
+            Ok(committed) => committed.topics,
+            Err(refusal) => by_topic(&request.topics, |commit| (commit.index, Outcome(terms::number(&refusal)))),
+        };
         OffsetCommitResponse::default().with_topics(each(
             outcomes,
             |(index, outcome)| {
@@ -59,10 +63,14 @@ impl Connection {
         &self,
         group: &StrBytes,
         topics: Option<&[Topic<i32>]>,
-    ) -> Result<ByTopic<PartitionOffset>, Refusal> {
+    ) -> Result<ByTopic<(PartitionOffset, i16)>, Refusal> {
         let fetch =
             api::FetchOffsets { group: group.to_string(), topics: topics.map(|it| by_topic(it, |&index| index)) };
-        Ok(self.at_coordinator(group, async |clients| clients.fetch_offsets(fetch).await).await?.topics)
+        let fetched = self.at_coordinator(group, async |visit| visit.fetch_offsets(fetch).await).await?;
+        let denied = crate::groups::each(fetched.denied, |_, index| {
+            withheld(index, ErrorCode::TopicAuthorizationFailed.number())
+        });
+        Ok(crate::groups::each(fetched.topics, |_, offset| (offset, 0)).into_iter().chain(denied).collect())
     }
 
     async fn fetch_one_of_several(&self, asked: OffsetFetchGroup, has_room: bool) -> OffsetFetchResponseGroup {
@@ -74,8 +82,9 @@ impl Connection {
         let answer = OffsetFetchResponseGroup::default().with_group_id(GroupId(asked.group));
         answer.with_error_code(terms::code(&found)).with_topics(each(
             found.unwrap_or_default(),
-            |PartitionOffset { partition, offset, leader_epoch, metadata }| {
-                let answer = OffsetFetchResponsePartitions::default().with_partition_index(partition);
+            |(PartitionOffset { partition, offset, leader_epoch, metadata }, code)| {
+                let answer =
+                    OffsetFetchResponsePartitions::default().with_partition_index(partition).with_error_code(code);
                 answer
                     .with_committed_offset(offset)
                     .with_committed_leader_epoch(leader_epoch)
@@ -99,11 +108,9 @@ impl Connection {
         let code = terms::code(&found);
         // The oldest version can give an error only partition by partition.
         let in_error = request.topics.filter(|_| version < 2).unwrap_or_default();
-        let nothing =
-            |&partition: &i32| PartitionOffset { partition, offset: -1, leader_epoch: -1, metadata: String::new() };
         OffsetFetchResponse::default().with_error_code(code).with_topics(each(
-            found.unwrap_or_else(|_| by_topic(&in_error, nothing)),
-            |PartitionOffset { partition, offset, leader_epoch, metadata }| {
+            found.unwrap_or_else(|_| by_topic(&in_error, |&index| withheld(index, code))),
+            |(PartitionOffset { partition, offset, leader_epoch, metadata }, code)| {
                 let answer =
                     OffsetFetchResponsePartition::default().with_partition_index(partition).with_error_code(code);
                 answer
@@ -118,7 +125,7 @@ impl Connection {
     pub(super) async fn delete_offsets(&self, request: OffsetDelete) -> OffsetDeleteResponse {
         let delete =
             api::DeleteOffsets { group: request.group.to_string(), topics: by_topic(&request.topics, |&it| it) };
-        let outcome = self.at_coordinator(&request.group, async |clients| clients.delete_offsets(delete).await).await;
+        let outcome = self.at_coordinator(&request.group, async |visit| visit.delete_offsets(delete).await).await;
         OffsetDeleteResponse::default().with_error_code(terms::code(&outcome)).with_topics(each(
             outcome.map(|deleted| deleted.topics).unwrap_or_default(),
             |(index, outcome)| {

@@ -22,8 +22,9 @@ use super::produce::NO_TRANSACTIONS;
 use super::requests::{
     DeleteGroups, DescribeGroups, FindCoordinator, Header, Heartbeat, JoinGroup, LeaveGroup, ListGroups, SyncGroup,
 };
-use super::terms::{self, Endpoint, GROUP_OPERATIONS};
-use crate::node::Clients;
+use super::terms::{self, Endpoint};
+use crate::access::On;
+use crate::node::Visit;
 
 // Kinds of coordinator.
 const GROUP: i8 = 0;
@@ -39,15 +40,15 @@ impl Connection {
     pub(super) async fn at_coordinator<T: Send + 'static>(
         &self,
         group: &str,
-        ask: impl AsyncFnOnce(Rc<Clients>) -> Result<T, Refusal> + Send + 'static,
+        ask: impl AsyncFnOnce(Rc<Visit>) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
-        let partition = crate::groups::partition_of(&self.clients.image(), group);
-        self.clients.ask_shard(partition.map_or(0, |id| self.clients.shard_of(id)), ask).await
+        let partition = crate::groups::partition_of(&self.visit.image(), group);
+        self.visit.ask_shard(partition.map_or(0, |id| self.visit.shard_of(id)), ask).await
     }
 
     async fn find_coordinator(&self, kind: i8, key: StrBytes) -> Coordinator {
         let found = match kind {
-            GROUP => self.clients.find_coordinator(api::FindCoordinator { group: key.to_string() }).await,
+            GROUP => self.visit.find_coordinator(api::FindCoordinator { group: key.to_string() }).await,
             // Kafka's own client shows the message with any error but the second, and the others give up only at that.
             TRANSACTION if self.is_java.get() => Err(Refusal::new(ErrorCode::UnsupportedVersion, NO_TRANSACTIONS)),
             TRANSACTION => Err(Refusal::new(ErrorCode::TransactionalIdAuthorizationFailed, NO_TRANSACTIONS)),
@@ -55,7 +56,7 @@ impl Connection {
         };
         let answer = Coordinator::default().with_key(key).with_error_code(terms::code(&found));
         let answer = answer.with_error_message(terms::message(&found));
-        match found.ok().and_then(|found| self.clients.image().nodes.get(&found.node).map(Endpoint::of)) {
+        match found.ok().and_then(|found| self.visit.image().nodes.get(&found.node).map(Endpoint::of)) {
             Some(Endpoint { id, host, port, .. }) => answer.with_node_id(id).with_host(host).with_port(port),
             None => answer.with_node_id(terms::broker(None)).with_port(-1),
         }
@@ -80,7 +81,7 @@ impl Connection {
             group: request.group.to_string(),
             member: member(&request.member, &request.instance),
             client_id: header.client_id.to_string(),
-            client_host: crate::groups::host_name(self.peer.ip()),
+            client_host: String::new(),
             session_timeout: request.session_timeout,
             rebalance_timeout: if header.version > 0 { request.rebalance_timeout } else { request.session_timeout },
             protocol_type: request.protocol_type.to_string(),
@@ -91,7 +92,7 @@ impl Connection {
             can_skip_assignment: header.version >= 9,
         };
         let response = JoinGroupResponse::default().with_protocol_name((header.version < 7).then(StrBytes::default));
-        match self.at_coordinator(&request.group, async |clients| clients.join_group(join).await).await {
+        match self.at_coordinator(&request.group, async |visit| visit.join_group(join).await).await {
             Err(refusal) => response.with_error_code(terms::number(&refusal)).with_member_id(request.member),
             Ok(Joined::IdRequired(id)) => {
                 response.with_error_code(ErrorCode::MemberIdRequired.number()).with_member_id(id.into())
@@ -125,7 +126,7 @@ impl Connection {
             protocol: request.protocol.map(|name| name.to_string()),
             assignments: request.assignments.into_iter().map(|it| (it.name.to_string(), it.bytes.to_vec())).collect(),
         };
-        match self.at_coordinator(&request.group, async |clients| clients.sync_group(sync).await).await {
+        match self.at_coordinator(&request.group, async |visit| visit.sync_group(sync).await).await {
             Err(refusal) => SyncGroupResponse::default().with_error_code(terms::number(&refusal)),
             Ok(synced) => SyncGroupResponse::default()
                 .with_protocol_type(Some(synced.protocol_type.into()))
@@ -137,7 +138,7 @@ impl Connection {
     pub(super) async fn heartbeat(&self, request: Heartbeat) -> HeartbeatResponse {
         let (group, member) = (request.group.to_string(), member(&request.member, &request.instance));
         let beat = api::Heartbeat { group, generation: request.generation, member };
-        let outcome = self.at_coordinator(&request.group, async |clients| clients.heartbeat(beat).await).await;
+        let outcome = self.at_coordinator(&request.group, async |visit| visit.heartbeat(beat).await).await;
         HeartbeatResponse::default().with_error_code(terms::code(&outcome))
     }
 
@@ -148,7 +149,7 @@ impl Connection {
         };
         let leave = api::LeaveGroup { group: request.group.to_string(), members };
         let response = LeaveGroupResponse::default();
-        match self.at_coordinator(&request.group, async |clients| clients.leave_group(leave).await).await {
+        match self.at_coordinator(&request.group, async |visit| visit.leave_group(leave).await).await {
             Err(refusal) => response.with_error_code(terms::number(&refusal)),
             Ok(left) if version < 3 => {
                 response.with_error_code(left.members.first().map_or(0, |(_, outcome)| outcome.0))
@@ -166,7 +167,8 @@ impl Connection {
     pub(super) async fn describe_groups(&self, request: DescribeGroups) -> DescribeGroupsResponse {
         let describe = async |(name, _): (StrBytes, _)| {
             let ask = api::DescribeGroup { group: name.to_string() };
-            let found = self.at_coordinator(&name, async |clients| clients.describe_group(ask).await).await;
+            let found = self.at_coordinator(&name, async |visit| visit.describe_group(ask).await).await;
+            let operations = self.operations(request.operations, On::Group(&name));
             let answer = DescribedGroup::default().with_group_id(GroupId(name)).with_error_code(terms::code(&found));
             let Ok(group) = found else { return answer };
             let members = group.members.into_iter().map(|member| {
@@ -183,7 +185,7 @@ impl Connection {
                 .with_protocol_type(group.protocol_type.into())
                 .with_protocol_data(group.protocol.into())
                 .with_members(members.collect())
-                .with_authorized_operations(terms::operations(request.operations, GROUP_OPERATIONS))
+                .with_authorized_operations(operations)
         };
         let groups = terms::once_each(request.groups, Clone::clone);
         DescribeGroupsResponse::default().with_groups(join_all(groups.into_iter().map(describe)).await)
@@ -193,9 +195,9 @@ impl Connection {
         if !request.types.is_empty() && !request.types.iter().any(|kind| kind.eq_ignore_ascii_case(CLASSIC)) {
             return ListGroupsResponse::default();
         }
-        let on_each_shard = (0..self.clients.shard_count()).map(|shard| {
+        let on_each_shard = (0..self.visit.shard_count()).map(|shard| {
             let list = api::ListGroups { states: request.states.iter().map(ToString::to_string).collect() };
-            self.clients.ask_shard(shard, async |clients| clients.list_groups(list).await)
+            self.visit.ask_shard(shard, async |visit| visit.list_groups(list).await)
         });
         let lists: Result<Vec<_>, _> = join_all(on_each_shard).await.into_iter().collect();
         let response = ListGroupsResponse::default().with_error_code(terms::code(&lists));
@@ -212,7 +214,7 @@ impl Connection {
     pub(super) async fn delete_groups(&self, request: DeleteGroups) -> DeleteGroupsResponse {
         let delete = async |(name, _): (StrBytes, _)| {
             let delete = api::DeleteGroup { group: name.to_string() };
-            let outcome = self.at_coordinator(&name, async |clients| clients.delete_group(delete).await).await;
+            let outcome = self.at_coordinator(&name, async |visit| visit.delete_group(delete).await).await;
             DeletableGroupResult::default().with_group_id(GroupId(name)).with_error_code(terms::code(&outcome))
         };
         let groups = terms::once_each(request.groups, Clone::clone);

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use abreast_net::access::Operation;
 use abreast_net::groups::OFFSETS_TOPIC;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::NodeId;
@@ -17,7 +18,8 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::connection::Connection;
 use super::requests::{DescribeTopicPartitions, Metadata, MetadataTopic};
-use super::terms::{self, CLUSTER_OPERATIONS, Endpoint, TOPIC_OPERATIONS};
+use super::terms::{self, Endpoint};
+use crate::access::On;
 use crate::controller::{Image, PartitionState, Topic, check_name};
 
 /// How many topics one request makes. The client asks again about the rest.
@@ -33,26 +35,26 @@ fn leaderless(state: &PartitionState) -> i16 {
     state.leader.map_or(ErrorCode::LeaderNotAvailable.number(), |_| 0)
 }
 
-pub(super) fn find_named<'a>(image: &'a Image, name: &str) -> Result<&'a Topic, Refusal> {
-    image.find(name).map_err(|missing| check_name(name).err().unwrap_or(missing))
-}
-
 impl Connection {
     /// Any node passes changes on, so a client may be given any that it can reach.
     pub(super) fn controller(&self, image: &Image) -> BrokerId {
         let others = image.nodes.keys().copied();
-        let mut choices = self.clients.active_controller().into_iter().chain([self.clients.claim.node]).chain(others);
+        let mut choices = self.visit.active_controller().into_iter().chain([self.visit.claim.node]).chain(others);
         terms::broker(choices.find(|&node: &NodeId| image.is_active(node)))
+    }
+
+    fn visible_topics<'a>(&self, image: &'a Image) -> impl Iterator<Item = &'a Topic> {
+        image.topics_by_name().filter(|topic| self.visit.may(Operation::Describe, On::Topic(&topic.name)))
     }
 
     /// Makes those that do not exist, and returns why any could not be made.
     async fn create_missing(&self, wanted: &[MetadataTopic]) -> HashMap<StrBytes, Refusal> {
-        let image = self.clients.image();
+        let image = self.visit.image();
         let is_missing = |name: &&StrBytes| image.topic_named(name).is_none() && check_name(name).is_ok();
         let missing = wanted.iter().filter_map(|topic| topic.name.as_ref()).filter(is_missing);
         let making = missing
             .take(MOST_CREATED)
-            .map(async |name| Some((name.clone(), self.clients.create_automatically(name).await.err()?)));
+            .map(async |name| Some((name.clone(), self.visit.create_automatically(name).await.err()?)));
         join_all(making).await.into_iter().flatten().collect()
     }
 
@@ -67,7 +69,7 @@ impl Connection {
             Some(wanted) if request.auto_create => self.create_missing(wanted).await,
             _ => HashMap::new(),
         };
-        let (image, cluster) = (self.clients.image(), self.clients.claim.cluster);
+        let (image, cluster) = (self.visit.image(), self.visit.claim.cluster);
         let describe = |topic: &Topic| {
             let partitions = topic.each_partition().map(|(id, state)| {
                 MetadataResponsePartition::default()
@@ -84,15 +86,15 @@ impl Connection {
                 .with_topic_id(terms::topic_uuid(cluster, topic.id))
                 .with_is_internal(&*topic.name == OFFSETS_TOPIC)
                 .with_partitions(partitions.collect())
-                .with_topic_authorized_operations(terms::operations(request.topic_operations, TOPIC_OPERATIONS))
+                .with_topic_authorized_operations(self.operations(request.topic_operations, On::Topic(&topic.name)))
         };
         let look_up = |MetadataTopic { id, name }: MetadataTopic| {
             let by_id = version >= FIRST_WITH_LOOKUP_BY_ID;
             let found = match &name {
                 Some(name) if id.is_nil() || (!name.is_empty() && by_id) => {
-                    find_named(&image, name).map_err(|missing| failures.get(name).cloned().unwrap_or(missing))
+                    self.topic_named(&image, name).map_err(|missing| failures.get(name).cloned().unwrap_or(missing))
                 }
-                _ if by_id => terms::topic_with_uuid(&image, cluster, id),
+                _ if by_id => self.topic_with_id(&image, id),
                 _ => Err(terms::invalid("")),
             };
             found.map(describe).unwrap_or_else(|refusal| {
@@ -111,17 +113,17 @@ impl Connection {
             .with_brokers(brokers.collect())
             .with_cluster_id(Some(terms::text(cluster)))
             .with_controller_id(self.controller(&image))
-            .with_cluster_authorized_operations(terms::operations(request.cluster_operations, CLUSTER_OPERATIONS))
+            .with_cluster_authorized_operations(self.operations(request.cluster_operations, On::Cluster))
             .with_topics(match wanted {
                 Some(wanted) => wanted.into_iter().map(look_up).collect(),
-                None => image.topics_by_name().map(describe).collect(),
+                None => self.visible_topics(&image).map(describe).collect(),
             })
     }
 
     pub(super) fn describe_partitions(&self, request: DescribeTopicPartitions) -> DescribeTopicPartitionsResponse {
-        let (image, mut response) = (self.clients.image(), DescribeTopicPartitionsResponse::default());
+        let (image, mut response) = (self.visit.image(), DescribeTopicPartitionsResponse::default());
         let names: BTreeSet<&str> = match request.topics.is_empty() {
-            true => image.topics_by_name().map(|topic| &*topic.name).collect(),
+            true => self.visible_topics(&image).map(|topic| &*topic.name).collect(),
             false => request.topics.iter().map(|topic| &*topic.name).collect(),
         };
         let cursor = request.cursor.0.as_ref().map(|cursor| (&*cursor.topic, terms::millis(cursor.partition) as usize));
@@ -134,11 +136,11 @@ impl Connection {
             if room == 0 {
                 return response.with_next_cursor(Some(resume_at(0)));
             }
-            let found = find_named(&image, name);
+            let found = self.topic_named(&image, name);
             let described = DescribeTopicPartitionsResponseTopic::default()
                 .with_name(Some(terms::topic_name(name)))
                 .with_error_code(terms::code(&found))
-                .with_topic_authorized_operations(TOPIC_OPERATIONS);
+                .with_topic_authorized_operations(self.operations(true, On::Topic(name)));
             let Ok(topic) = found else {
                 response.topics.push(described);
                 continue;
@@ -156,7 +158,7 @@ impl Connection {
                     .with_offline_replicas(offline(&image, state))
             });
             let described = described
-                .with_topic_id(terms::topic_uuid(self.clients.claim.cluster, topic.id))
+                .with_topic_id(terms::topic_uuid(self.visit.claim.cluster, topic.id))
                 .with_is_internal(name == OFFSETS_TOPIC)
                 .with_partitions(partitions.collect());
             let until = from + described.partitions.len();

@@ -3,6 +3,7 @@
 //! Requests are decoded here, because no length from a socket may be trusted. Responses are encoded by
 //! `kafka-protocol`, but for a fetch's, whose batches are not to be copied.
 
+mod acls;
 mod answer;
 mod cluster;
 mod configs;
@@ -12,13 +13,17 @@ mod fetch;
 mod fetch_response;
 mod group_offsets;
 mod groups;
+mod login;
 mod memory;
 mod metadata;
+mod moves;
 mod offsets;
 mod produce;
 mod requests;
+mod rights;
 mod terms;
 mod topics;
+mod users;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,6 +60,7 @@ pub(crate) async fn accept(listener: TcpListener, clients: std::rc::Rc<Clients>,
                 continue;
             }
             (Ok(_), Err(_)) => {
+                clients.commons.guard.refused_connections.add(1);
                 format!("there are {max_connections}; raise max.connections, or the limit on open files")
             }
             (Err(error), _) => {

@@ -26,18 +26,18 @@ fn query(version: i16, timestamp: i64) -> Result<OffsetQuery, Refusal> {
 
 impl Connection {
     pub(super) async fn list_offsets(&self, version: i16, request: ListOffsets) -> ListOffsetsResponse {
-        let (image, mut seen) = (self.clients.image(), HashSet::new());
+        let (image, mut seen) = (self.visit.image(), HashSet::new());
         let named = request.topics.iter().flat_map(|topic| {
-            topic.partitions.iter().flat_map(|asked| terms::partition(&image, &topic.name, asked.index))
+            topic.partitions.iter().flat_map(|asked| self.partition(&image, &topic.name, asked.index))
         });
         let repeated: HashSet<_> = named.filter(|&id| !seen.insert(id)).collect();
         let topics = for_each_partition(request.topics, |topic, asked| {
             let find = || {
-                let (query, id) = (query(version, asked.timestamp)?, terms::partition(&image, topic, asked.index)?);
+                let (query, id) = (query(version, asked.timestamp)?, self.partition(&image, topic, asked.index)?);
                 if repeated.contains(&id) {
                     return Err(terms::invalid(""));
                 }
-                Ok((query, self.clients.find_offset(id, terms::epoch(asked.leader_epoch), query)))
+                Ok((query, self.visit.find_offset(id, terms::epoch(asked.leader_epoch), query)))
             };
             let finding = find();
             async move {
@@ -61,12 +61,12 @@ impl Connection {
     }
 
     pub(super) async fn epoch_ends(&self, request: OffsetForLeaderEpoch) -> OffsetForLeaderEpochResponse {
-        let image = self.clients.image();
+        let image = self.visit.image();
         let topics = for_each_partition(request.topics, |topic, asked| {
             // No epoch at all is as unknown as one that has yet to come.
             let query = OffsetQuery::EndOfEpoch(terms::epoch(asked.epoch).unwrap_or(LeaderEpoch(u32::MAX)));
-            let find = |id| self.clients.find_offset(id, terms::epoch(asked.leader_epoch), query);
-            let finding = terms::partition(&image, topic, asked.index).map(find);
+            let find = |id| self.visit.find_offset(id, terms::epoch(asked.leader_epoch), query);
+            let finding = self.partition(&image, topic, asked.index).map(find);
             async move {
                 let found = async { finding?.await }.await;
                 let answer = EpochEndOffset::default().with_partition(asked.index).with_error_code(terms::code(&found));
@@ -83,12 +83,12 @@ impl Connection {
     }
 
     pub(super) async fn delete_records(&self, request: DeleteRecords) -> DeleteRecordsResponse {
-        let (image, timeout) = (self.clients.image(), terms::millis(request.timeout));
+        let (image, timeout) = (self.visit.image(), terms::millis(request.timeout));
         let topics = for_each_partition(request.topics, |topic, asked| {
             // Any negative offset but -1 is as far outside the log as this makes it.
             let before = (asked.offset != -1).then_some(Offset(asked.offset as u64));
-            let delete = |partition| self.clients.delete_records(api::DeleteRecords { partition, before, timeout });
-            let deleting = terms::partition(&image, topic, asked.index).map(delete);
+            let delete = |partition| self.visit.delete_records(api::DeleteRecords { partition, before, timeout });
+            let deleting = self.partition(&image, topic, asked.index).map(delete);
             async move {
                 let outcome = async { deleting?.await }.await;
                 DeleteRecordsPartitionResult::default()

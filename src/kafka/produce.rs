@@ -82,7 +82,7 @@ fn acks(number: i16) -> Result<Acks, Refusal> {
 
 impl Connection {
     pub(super) async fn begin_produce(&self, header: Header, request: Produce, frame_len: usize) -> Writes {
-        let (image, timeout) = (self.clients.image(), terms::millis(request.timeout));
+        let (image, timeout) = (self.visit.image(), terms::millis(request.timeout));
         let admit = |topic: &StrBytes, index: i32, batch: Option<BatchHeader>| {
             if request.transactional_id.is_some() || batch.is_some_and(|batch| batch.transactional) {
                 return Err(Refusal::new(ErrorCode::TransactionalIdAuthorizationFailed, NO_TRANSACTIONS));
@@ -97,7 +97,7 @@ impl Connection {
             {
                 return Err(Refusal::new(ErrorCode::NotLeaderOrFollower, "the batch before this one was refused"));
             }
-            Ok((terms::partition(&image, topic, index)?, acks(request.acks)?))
+            Ok((self.partition(&image, topic, index)?, acks(request.acks)?))
         };
         let (mut topics, mut has_first_batch) = (Vec::new(), false);
         for Topic { name, partitions } in request.topics {
@@ -110,7 +110,7 @@ impl Connection {
                         // A batch in the cache keeps alive all the memory that it shares.
                         let batch = if batch.len() < frame_len / 4 { BytesMut::from(&batch[..]) } else { batch };
                         let (asked, reply) = Asked::with_reply();
-                        self.clients.write(id, batch, acks, timeout, reply).await;
+                        self.visit.write(id, batch, acks, timeout, reply).await;
                         Ok((id, asked))
                     }
                     Err(refusal) => Err(refusal),
@@ -135,14 +135,14 @@ impl Connection {
                 let outcome = async { write?.1.await }.await;
                 if let Some(id) = id.filter(|_| acks == 0 || outcome.is_err()) {
                     // The batch may still be in memory, and the request's count for it has to last as long.
-                    self.clients.disk_room(id).await;
+                    self.visit.disk_room(id).await;
                 }
                 if first.is_some() {
                     self.refused_firsts.borrow_mut().note(&name, index, first.filter(|_| outcome.is_err()));
                 }
                 let mut answer = describe(header.version, index, &outcome);
                 if let Err(refusal) = outcome {
-                    let image = self.clients.image();
+                    let image = self.visit.image();
                     if let Some((leader, epoch)) = id.and_then(|id| terms::leader_hint(&image, id, &refusal)) {
                         let hint = LeaderIdAndEpoch::default().with_leader_id(terms::broker(leader.id));
                         answer.current_leader = hint.with_leader_epoch(terms::signed_epoch(Some(epoch)));
@@ -171,7 +171,10 @@ impl Connection {
             Some(name) if name.is_empty() => Err(ErrorCode::InvalidRequest),
             Some(_) => Err(ErrorCode::TransactionalIdAuthorizationFailed),
             None if (request.id == -1) != (request.epoch == -1) => Err(ErrorCode::InvalidRequest),
-            None => self.clients.new_producer().or(Err(ErrorCode::CoordinatorLoadInProgress)),
+            None => self.visit.new_producer().map_err(|refusal| match refusal.code() {
+                ErrorCode::NotController => ErrorCode::CoordinatorLoadInProgress,
+                code => code,
+            }),
         };
         match granted {
             Ok(granted) => InitProducerIdResponse::default().with_producer_id((granted.id.0 as i64).into()),

@@ -61,23 +61,41 @@ served! {
     14: SyncGroup, 0..=5, flexible from 4;
     15: DescribeGroups, 0..=5, flexible from 5;
     16: ListGroups, 0..=5, flexible from 3;
+    17: SaslHandshake, 0..=1, flexible from NEVER;
     18: ApiVersions, 0..=4, flexible from 3;
     19: CreateTopics, 2..=7, flexible from 5;
     20: DeleteTopics, 1..=6, flexible from 4;
     21: DeleteRecords, 0..=2, flexible from 2;
     22: InitProducerId, 0..=4, flexible from 2;
     23: OffsetForLeaderEpoch, 2..=4, flexible from 4;
+    29: DescribeAcls, 1..=3, flexible from 2;
+    30: CreateAcls, 1..=3, flexible from 2;
+    31: DeleteAcls, 1..=3, flexible from 2;
     32: DescribeConfigs, 1..=4, flexible from 4;
     33: AlterConfigs, 0..=2, flexible from 2;
     35: DescribeLogDirs, 1..=4, flexible from 2;
+    36: SaslAuthenticate, 0..=2, flexible from 2;
     37: CreatePartitions, 0..=3, flexible from 2;
     42: DeleteGroups, 0..=2, flexible from 2;
     43: ElectLeaders, 0..=2, flexible from 2;
     44: IncrementalAlterConfigs, 0..=1, flexible from 1;
+    45: AlterPartitionReassignments, 0..=1, flexible from 0;
     46: ListPartitionReassignments, 0..=0, flexible from 0;
     47: OffsetDelete, 0..=0, flexible from NEVER;
+    48: DescribeClientQuotas, 0..=1, flexible from 1;
+    50: DescribeUserScramCredentials, 0..=0, flexible from 0;
+    51: AlterUserScramCredentials, 0..=0, flexible from 0;
     60: DescribeCluster, 0..=2, flexible from 0;
     75: DescribeTopicPartitions, 0..=0, flexible from 0;
+}
+
+/// The whole request is one filter.
+pub(super) struct DescribeAcls(pub AclFields);
+
+impl Decode for DescribeAcls {
+    fn decode(reader: &mut Reader) -> Result<DescribeAcls, DecodeError> {
+        reader.read().map(DescribeAcls)
+    }
 }
 
 structures! {
@@ -99,7 +117,29 @@ structures! {
     DescribeCluster { operations: bool, endpoint_type: i8 [1..] = 1, include_fenced: bool [2..], }
     DescribeLogDirs { topics: Option<Vec<Topic<i32>>>, }
     ElectLeaders { kind: i8 [1..], topics: Option<Vec<Topic<i32>>>, timeout: i32, }
-    ListPartitionReassignments { _timeout: i32, _topics: Option<Vec<Topic<i32>>>, }
+    ListPartitionReassignments { _timeout: i32, topics: Option<Vec<Topic<i32>>>, }
+    AlterPartitionReassignments { timeout: i32, may_resize: bool [1..] = true, topics: Vec<Topic<Reassigned>>, }
+    Reassigned { index: i32, nodes: Option<Vec<i32>>, }
+
+    SaslHandshake { mechanism: Text, }
+    SaslAuthenticate { message: BytesMut, }
+    CreateAcls { acls: Vec<AclFields>, }
+    DeleteAcls { filters: Vec<AclFields>, }
+    AclFields {
+        kind: i8,
+        name: Option<Text>,
+        pattern: i8,
+        principal: Option<Text>,
+        host: Option<Text>,
+        operation: i8,
+        permission: i8,
+    }
+    DescribeClientQuotas { _components: Vec<QuotaFilter>, _strict: bool, }
+    QuotaFilter { _kind: Text, _match_kind: i8, _name: Option<Text>, }
+    DescribeUserScramCredentials { users: Option<Vec<Named>>, }
+    AlterUserScramCredentials { delete: Vec<OldPassword>, set: Vec<NewPassword>, }
+    OldPassword { name: Text, mechanism: i8, }
+    NewPassword { name: Text, mechanism: i8, iterations: i32, salt: BytesMut, salted: BytesMut, }
 
     Produce { transactional_id: Option<Text>, acks: i16, timeout: i32, topics: Vec<Topic<ProducePartition>>, }
     ProducePartition { index: i32, batch: Option<BytesMut>, }

@@ -1,5 +1,6 @@
 //! Kafka's terms for the node's own: signed numbers with -1 for none, UUIDs, error codes and addresses.
 
+use abreast_net::access::Operation;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{ClusterId, LeaderEpoch, NodeId, PartitionId, TopicId};
 use kafka_protocol::messages::{BrokerId, TopicName};
@@ -9,15 +10,17 @@ use uuid::Uuid;
 use super::requests::Topic;
 use crate::controller::{self, Image, NodeInfo};
 
-/// What a client that asks is told it may do, as a bit for each of Kafka's operations: all that there are.
-pub(super) const TOPIC_OPERATIONS: i32 = 0x0df8;
-pub(super) const GROUP_OPERATIONS: i32 = 0x0d48;
-pub(super) const CLUSTER_OPERATIONS: i32 = 0x1fa0;
-
+/// For a change whose request gives no timeout.
+pub(super) const WAIT_MILLIS: i32 = 30_000;
 const MAX_MESSAGE_CHARS: usize = 1000;
 
-pub(super) fn operations(asked: bool, allowed: i32) -> i32 {
-    if asked { allowed } else { i32::MIN }
+pub(super) fn operation_number(operation: Operation) -> i8 {
+    Operation::EACH.iter().position(|&known| known == operation).map_or(0, |at| at as i8 + 2)
+}
+
+/// A negative id becomes one that no node has.
+pub(super) fn nodes(ids: &[i32]) -> Vec<NodeId> {
+    ids.iter().map(|&id| NodeId(id as u32)).collect()
 }
 
 pub(super) fn text(words: impl ToString) -> StrBytes {

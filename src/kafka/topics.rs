@@ -1,9 +1,9 @@
 //! CreateTopics, CreatePartitions and DeleteTopics.
 
 use abreast_config::{Overrides, Scope};
-use abreast_net::api::{AdminChange, Administer};
+use abreast_net::access::Operation;
+use abreast_net::admin::{AdminChange, Administer};
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::NodeId;
 use futures_util::future::join_all;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
@@ -14,15 +14,11 @@ use uuid::Uuid;
 use super::configs::topic_values;
 use super::connection::Connection;
 use super::requests::{CreatePartitions, CreateTopics, DeleteTopics, DoomedTopic, GrownTopic, NewTopic};
-use super::terms::{self, once_each};
+use super::terms::{self, nodes, once_each};
+use crate::access::On;
 
 /// Some clients give no time at all, and mean that they do not want to wait for leaders to be elected.
 const SHORTEST_WAIT_MILLIS: u32 = 5000;
-
-/// A negative id becomes one that no node has.
-fn nodes(ids: &[i32]) -> Vec<NodeId> {
-    ids.iter().map(|&id| NodeId(id as u32)).collect()
-}
 
 fn creation(topic: &mut NewTopic) -> Result<AdminChange, Refusal> {
     // -1 asks for the default. Any other negative number is as wrong as 0.
@@ -52,7 +48,7 @@ impl Connection {
     /// Returns once this node's metadata shows the change.
     pub(super) async fn change(&self, change: AdminChange, timeout: i32, dry_run: bool) -> Result<(), Refusal> {
         let timeout = terms::millis(timeout).max(SHORTEST_WAIT_MILLIS);
-        self.clients.administer(Administer { token: fastrand::u64(..), timeout, dry_run, change }).await.map(drop)
+        self.visit.administer(Administer { token: fastrand::u64(..), timeout, dry_run, change }).await.map(drop)
     }
 
     pub(super) async fn create_topics(&self, request: CreateTopics) -> CreateTopicsResponse {
@@ -69,7 +65,10 @@ impl Connection {
 
     /// From the request, since a topic that was only validated is not in the metadata.
     fn describe_created(&self, topic: &NewTopic, result: CreatableTopicResult) -> CreatableTopicResult {
-        let (image, cluster) = (self.clients.image(), self.clients.claim.cluster);
+        if !self.visit.may(Operation::DescribeConfigs, On::Topic(&topic.name)) {
+            return result.with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.number());
+        }
+        let (image, cluster) = (self.visit.image(), self.visit.claim.cluster);
         let defaults = image.cluster_settings();
         let (count, factor) = match topic.assignment.first() {
             Some(first) => (topic.assignment.len() as i32, first.nodes.len() as i16),
@@ -94,8 +93,9 @@ impl Connection {
                 unique?;
                 let mut assignment = Vec::new();
                 if let Some(added) = &topic.assignment {
-                    let image = self.clients.image();
-                    assignment.extend(image.find(&topic.name)?.partitions.iter().map(|state| state.replicas.clone()));
+                    let image = self.visit.image();
+                    assignment
+                        .extend(self.topic(&image, &topic.name)?.partitions.iter().map(|state| state.replicas.clone()));
                     assignment.extend(added.iter().map(|replicas| nodes(&replicas.nodes)));
                 }
                 let (name, partitions) = (topic.name.to_string(), Some(terms::millis(topic.count)));
@@ -111,16 +111,16 @@ impl Connection {
     }
 
     pub(super) async fn delete_topics(&self, request: DeleteTopics) -> DeleteTopicsResponse {
-        let (image, cluster) = (self.clients.image(), self.clients.claim.cluster);
+        let (image, cluster) = (self.visit.image(), self.visit.claim.cluster);
         let delete = async |(DoomedTopic { name, id }, unique): (DoomedTopic, Result<(), Refusal>)| {
             let target = unique.and_then(|()| match &name {
                 Some(name) if id.is_nil() => Ok((name.to_string(), None)),
                 None if !id.is_nil() => {
-                    terms::topic_with_uuid(&image, cluster, id).map(|topic| (topic.name.to_string(), Some(topic.id)))
+                    self.topic_with_id(&image, id).map(|topic| (topic.name.to_string(), Some(topic.id)))
                 }
                 _ => Err(terms::invalid("give a topic's name or its id, and not both")),
             });
-            let known = target.as_ref().ok().and_then(|(name, _)| image.topic_named(name));
+            let known = target.as_ref().ok().and_then(|(name, _)| self.topic(&image, name).ok());
             let change = target.map(|(name, id)| AdminChange::DeleteTopic { name, id });
             let outcome = async { self.change(change?, request.timeout, false).await }.await;
             DeletableTopicResult::default()

@@ -4,30 +4,22 @@
 //! seven from 30+7(N-1) for further shards.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::net::Ipv4Addr;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use abreast_client::{Client, ClientBuilder};
 use abreast_config::{ClusterSettings, NodeConfig, NodeSettings, Overrides};
-use abreast_net::issue::Authority;
+use abreast_net::issue::DAY;
 use abreast_record::{ClusterId, NodeId};
-use anyhow::{Context, bail, ensure};
+use anyhow::ensure;
+
+use crate::node::read_pem;
+use crate::setup::{Folder, common_settings};
 
 const MAX_NODES: u32 = 10;
 const MAX_SHARDS: usize = 8;
-/// The layout decides these.
-const RESERVED: [&str; 8] = [
-    "node.id",
-    "cluster.id",
-    "process.roles",
-    "log.dirs",
-    "pid.file",
-    "listeners",
-    "controller.quorum.voters",
-    "shard.port.base",
-];
+const CERTIFICATE_DAYS: u32 = 3650;
 
 /// What is `None` takes its default in a new cluster, and is left as it is in an existing one.
 #[derive(Clone, Debug, Default)]
@@ -40,7 +32,7 @@ pub struct Plan {
 }
 
 pub struct Layout {
-    pub directory: PathBuf,
+    folder: Folder,
     nodes: BTreeMap<NodeId, NodeSettings>,
 }
 
@@ -52,11 +44,8 @@ impl Layout {
 
     /// Like [`open`](Self::open), but a new cluster listens on `host`. Beyond loopback that takes `allow.anonymous`.
     pub fn open_at(directory: &Path, plan: &Plan, host: Ipv4Addr) -> anyhow::Result<Layout> {
-        let (node, _) = NodeConfig::sort(&plan.settings)?;
-        if let Some(name) = RESERVED.iter().find(|&&name| node.contains_key(name)) {
-            bail!("{name} cannot be set here, because it differs from node to node");
-        }
-        let mut layout = Layout { directory: directory.to_owned(), nodes: BTreeMap::new() };
+        common_settings(&plan.settings)?;
+        let mut layout = Layout { folder: Folder(directory.to_owned()), nodes: BTreeMap::new() };
         if !layout.config_file(NodeId(1)).exists() {
             layout.create(plan, host)?;
         }
@@ -76,6 +65,7 @@ impl Layout {
             );
         }
         layout.node_ids().into_iter().try_for_each(|id| layout.set(id, &plan.settings))?;
+        layout.folder.write_client_files()?;
         Ok(layout)
     }
 
@@ -86,20 +76,20 @@ impl Layout {
         let (mut node, mut cluster) = old.clone();
         node.extend(new_node);
         cluster.extend(new_cluster);
-        self.nodes.insert(id, self.check(id, &node, &cluster)?);
+        self.nodes.insert(id, self.check(id, &node, &cluster)?.node);
         if (&node, &cluster) != (&old.0, &old.1) {
             abreast_storage::sealed::replace(&path, NodeConfig::render(&node, &cluster).as_bytes())?;
         }
         Ok(())
     }
 
-    fn check(&self, id: NodeId, node: &Overrides, cluster: &Overrides) -> anyhow::Result<NodeSettings> {
-        let settings = NodeConfig::from_overrides(node, cluster.clone(), &self.node_directory(id))?.node;
+    fn check(&self, id: NodeId, node: &Overrides, cluster: &Overrides) -> anyhow::Result<NodeConfig> {
+        let config = self.folder.check(id, node, cluster)?;
         ensure!(
-            settings.shards.is_some_and(|count| count <= MAX_SHARDS),
+            config.node.shards.is_some_and(|count| count <= MAX_SHARDS),
             "a local node has ports for at most {MAX_SHARDS} shards"
         );
-        Ok(settings)
+        Ok(config)
     }
 
     fn create(&self, plan: &Plan, host: Ipv4Addr) -> anyhow::Result<()> {
@@ -119,7 +109,7 @@ impl Layout {
         ensure!(
             !self.node_directory(NodeId(1)).exists(),
             "{:?} holds a cluster that was never completed; remove it",
-            self.directory
+            self.directory()
         );
 
         let voters = if dedicated > 0 { brokers + 1..=total } else { 1..=if brokers >= 3 { 3 } else { 1 } };
@@ -149,33 +139,21 @@ impl Layout {
             ];
             let node: Overrides =
                 own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(common.clone()).collect();
-            let settings = self.check(NodeId(id), &node, &cluster)?;
+            let config = self.check(NodeId(id), &node, &cluster)?;
             // The ports are part of the cluster for good, so one that is taken must be found now.
             ensure!(
-                crate::node::check_ports(&settings).is_ok(),
+                crate::node::check_ports(&config.node).is_ok(),
                 "a port from {port} to {} is in use; choose another --port",
                 port + 99
             );
-            files.push((settings, NodeConfig::render(&node, &cluster)));
+            files.push(config);
         }
 
-        let authority = Authority::generate(cluster_id)?;
-        for (settings, _) in &files {
-            let (directory, issued) = (self.node_directory(settings.node_id), authority.issue_node(settings.node_id)?);
-            std::fs::create_dir_all(&directory).with_context(|| format!("cannot create {directory:?}"))?;
-            write_new(&directory.join("ca.pem"), &authority.certificate, 0o644)?;
-            write_new(&directory.join("node.pem"), &issued.certificate, 0o644)?;
-            write_new(&directory.join("node.key"), &issued.key, 0o600)?;
-        }
-        crate::node::found(
-            &files
-                .iter()
-                .map(|(settings, _)| settings.clone())
-                .filter(|node| node.roles.controller)
-                .collect::<Vec<_>>(),
-        )?;
-        // Node 1's file is what says that the cluster is complete.
-        files.iter().rev().try_for_each(|(settings, text)| write_new(&self.config_file(settings.node_id), text, 0o644))
+        self.folder.found(&files, &voters.map(NodeId).collect::<Vec<_>>(), SystemTime::now() + DAY * CERTIFICATE_DAYS)
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.folder.0
     }
 
     pub fn node_ids(&self) -> Vec<NodeId> {
@@ -206,22 +184,27 @@ impl Layout {
 
     /// The certificate that clients need. On loopback they need none.
     pub fn ca_file(&self) -> Option<PathBuf> {
-        let remote = self.settings(NodeId(1))?.listener.resolve().is_ok_and(|address| !address.ip().is_loopback());
-        remote.then(|| self.node_directory(NodeId(1)).join("ca.pem"))
+        (!self.settings(NodeId(1))?.listener.is_loopback()).then(|| self.folder.ca_file())
     }
 
+    /// If the cluster takes logins, the client has a node's certificate, and so every right.
     pub fn client(&self) -> anyhow::Result<ClientBuilder> {
-        let builder = Client::builder(self.bootstrap());
-        let Some(path) = self.ca_file() else { return Ok(builder) };
-        Ok(builder.ca_certificate(std::fs::read(&path).with_context(|| format!("cannot read {path:?}"))?))
+        let mut builder = Client::builder(self.bootstrap());
+        if let Some(path) = self.ca_file() {
+            builder = builder.ca_certificate(read_pem(&path)?);
+        }
+        if let Some(node) = self.nodes.values().find(|node| node.authentication) {
+            builder = builder.client_certificate(read_pem(&node.certificate)?, read_pem(&node.key)?);
+        }
+        Ok(builder)
     }
 
     pub fn node_directory(&self, id: NodeId) -> PathBuf {
-        self.directory.join(format!("node-{id}"))
+        self.folder.node_directory(id)
     }
 
     pub fn config_file(&self, id: NodeId) -> PathBuf {
-        self.node_directory(id).join("node.toml")
+        self.folder.config_file(id)
     }
 
     pub fn log_file(&self, id: NodeId) -> PathBuf {
@@ -231,10 +214,4 @@ impl Layout {
     pub fn pid_file(&self, id: NodeId) -> PathBuf {
         self.node_directory(id).join("pid")
     }
-}
-
-fn write_new(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
-    let file = std::fs::File::options().write(true).create_new(true).mode(mode).open(path);
-    file.and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_all()))
-        .with_context(|| format!("cannot write {path:?}"))
 }

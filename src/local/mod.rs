@@ -47,6 +47,10 @@ impl LocalCluster {
         let mut command = Command::new(&self.program);
         command.args(["serve", "--stop-with-parent", "--config"]).arg(self.layout.config_file(node));
         command.envs(self.witness_syncs.then_some((crate::node::WITNESS_SYNCS, "1")));
+        // No variable may give every node the same id or port.
+        for name in crate::setup::RESERVED {
+            command.env_remove(abreast_config::variable_for(name));
+        }
         // In a group of its own, a node does not get the terminal's Ctrl-C as well as ours.
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).process_group(0);
         self.running.insert(node, command.spawn().with_context(|| format!("cannot run {:?}", self.program))?);
@@ -141,7 +145,7 @@ impl LocalCluster {
                 bail!(
                     "the nodes were not all serving after {} s; their logs are in {:?}",
                     patience.as_secs(),
-                    self.layout.directory
+                    self.layout.directory()
                 );
             }
             tokio::time::sleep(POLL).await;

@@ -5,13 +5,14 @@ use std::rc::Rc;
 use abreast_record::PartitionId;
 use tokio::time::{Instant, timeout_at};
 
-use super::session::ControlHandle;
+use super::control::ControlHandle;
 use crate::controller::Image;
 use crate::replica::{self, Neighbours};
 
-fn compacted(image: &Image) -> Vec<PartitionId> {
+fn compacted(image: &Image, neighbours: &Neighbours) -> Vec<PartitionId> {
     let topics = image.topics.values().filter(|topic| image.topic_settings(&topic.overrides).cleanup.compact);
-    topics.flat_map(|topic| topic.each_partition()).map(|(id, _)| id).collect()
+    let held = neighbours.replicas.borrow();
+    topics.flat_map(|topic| topic.each_partition()).map(|(id, _)| id).filter(|id| held.contains_key(id)).collect()
 }
 
 pub(super) async fn clean(neighbours: Rc<Neighbours>, mut control: ControlHandle, memory_bytes: usize) {
@@ -22,7 +23,7 @@ pub(super) async fn clean(neighbours: Rc<Neighbours>, mut control: ControlHandle
             Ok(Ok(())) => {}
             Ok(Err(_)) => return,
             Err(_) => {
-                let partitions = compacted(&control.view.borrow().image);
+                let partitions = compacted(&control.view.borrow().image, &neighbours);
                 replica::clean(&neighbours, partitions, memory_bytes).await;
                 last_sweep = Instant::now();
             }

@@ -1,38 +1,50 @@
 //! One node's process: start-up, its threads, and shutdown.
 //!
 //! The main thread talks to the controller, and is a voter if the node has that role. Each shard has a thread of its
-//! own. They share nothing but immutable metadata and channels.
+//! own. Two more serve HTTP and watch the certificate files. They share immutable metadata, channels and [`Commons`].
 
+mod admin;
+mod certificates;
 mod cleaner;
-mod founding;
+mod clients;
+mod commons;
+mod contacts;
+mod control;
+mod door;
 mod groups;
 mod metadata;
 mod native;
+mod replicas;
 mod requests;
 mod scrub;
 mod session;
 mod shard;
 mod siblings;
 mod sockets;
+mod survey;
+mod visit;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use abreast_config::NodeConfig;
-use abreast_net::hello::Claim;
 use abreast_net::quic::{Dialer, Listener};
-use abreast_net::tls::Credentials;
-use abreast_record::{NodeEpoch, Offset, PartitionId};
+use abreast_record::{Offset, PartitionId};
 use abreast_storage::StorageError;
 use abreast_storage::directory::{CleanStop, DataDirectory};
-use anyhow::Context;
-pub use founding::found;
+pub(crate) use certificates::{CertificateFiles, NOTICE, read_pem};
+pub(crate) use clients::{Clients, wait};
+pub(crate) use commons::Commons;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-pub(crate) use requests::{Clients, wait};
+pub(crate) use survey::{Findings, LogFinding, Observer};
 use tokio::signal::unix::{SignalKind, signal};
+pub(crate) use visit::Visit;
 
+use self::contacts::AddressBook;
+use self::replicas::Found;
 use self::session::Session;
-use self::shard::{Found, ShardSeed};
+use self::shard::ShardSeed;
 use self::sockets::Sockets;
 use crate::controller::quorum::Network;
 use crate::controller::{Registration, Voter};
@@ -51,7 +63,8 @@ pub fn serve(config: NodeConfig) -> anyhow::Result<()> {
     // The usual soft limit of 1,024 open files is only there for old programs.
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     let settings = &config.node;
-    let credentials = load_credentials(&config)?;
+    let files = CertificateFiles::read(settings)?;
+    let (credentials, expires) = files.credentials(settings)?;
     let directory = DataDirectory::open(&settings.data_directory, settings.cluster_id, settings.node_id)?;
     let sockets = Sockets::bind(settings)?;
     if let Some(path) = &settings.pid_file {
@@ -60,8 +73,12 @@ pub fn serve(config: NodeConfig) -> anyhow::Result<()> {
             .reserve()
             .spend(|| write().map_err(|cause| StorageError::Io { action: "write", path: path.clone(), cause }))?;
     }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    tokio::task::LocalSet::new().block_on(&runtime, run(Arc::new(config), credentials, directory, sockets))
+    let commons = Commons::new(config, credentials, sockets.shards.len());
+    let watched = commons.clone();
+    std::thread::Builder::new()
+        .name("certificates".into())
+        .spawn(move || certificates::watch(watched, files, expires))?;
+    crate::block_on(run(commons, directory, sockets))
 }
 
 /// Fails if a node with these settings could not listen now.
@@ -69,48 +86,39 @@ pub fn check_ports(settings: &abreast_config::NodeSettings) -> anyhow::Result<()
     Sockets::bind(settings).map(drop)
 }
 
-fn load_credentials(NodeConfig { node, .. }: &NodeConfig) -> anyhow::Result<Credentials> {
-    let read = |path| std::fs::read(path).with_context(|| format!("cannot read {path:?}"));
-    Ok(Credentials::from_pem(node.node_id, &read(&node.authority)?, &read(&node.certificate)?, &read(&node.key)?)?)
-}
-
-async fn run(
-    config: Arc<NodeConfig>,
-    credentials: Credentials,
-    directory: DataDirectory,
-    sockets: Sockets,
-) -> anyhow::Result<()> {
+async fn run(commons: Arc<Commons>, directory: DataDirectory, sockets: Sockets) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let settings = &config.node;
-    let claim = Claim { cluster: settings.cluster_id, node: settings.node_id, epoch: NodeEpoch(0) };
+    let Commons { config, credentials, .. } = &*commons;
+    let (settings, claim) = (&config.node, commons.claim());
     let network = Network::new(Dialer::new(credentials.trust.clone()), claim);
     let voter = match sockets.controller {
         Some(socket) => {
-            let listener = Listener::new(socket, &credentials, MAX_CONTROL_CONNECTIONS)?;
-            Some(Voter::start(&config, &directory, listener, network.clone()).await?)
+            let listener = Listener::new(socket, credentials, MAX_CONTROL_CONNECTIONS)?;
+            Some(Voter::start(config, &directory, listener, network.clone()).await?)
         }
         None => None,
     };
-    let (session, control) = Session::start(config.clone(), network.clone(), voter.clone());
+    let book = AddressBook::open(settings, directory.voters());
+    let (session, control) = Session::start(config.clone(), network.clone(), voter.clone(), book);
 
     let clean_stop = directory.take_clean_stop()?;
     let count = sockets.shards.len();
     let (siblings, inboxes): (Vec<_>, Vec<_>) = (0..count).map(|_| tokio::sync::mpsc::unbounded_channel()).unzip();
+    crate::http::spawn(sockets.http, Observer::new(commons.clone(), control.clone(), siblings.clone()))?;
     let (mut shards, mut kafka) = (Vec::new(), Some(sockets.kafka));
     for (index, (socket, jobs)) in sockets.shards.into_iter().zip(inboxes).enumerate() {
-        let (config, credentials, control) = (config.clone(), credentials.clone(), control.clone());
+        let (commons, control) = (commons.clone(), control.clone());
         let (siblings, kafka, root) = (siblings.clone(), kafka.take(), directory.partitions());
-        shards.push(
-            ShardSeed { index, count, config, credentials, control, socket, kafka, siblings, jobs, root }.spawn()?,
-        );
+        shards.push(ShardSeed { index, count, commons, control, socket, kafka, siblings, jobs, root }.spawn()?);
     }
     let mut found = BTreeMap::new();
     for shard in &mut shards {
         found.extend(shard.recovered().await?);
     }
-    tracing::info!("node {0} listens on {2} (logs: {1}, shards: {count})", claim.node, found.len(), settings.listener);
+    let (node, logs, dashboard) = (claim.node, found.len(), settings.dashboard_url());
+    tracing::info!("node {node} listens on {} and {dashboard} (logs: {logs}, shards: {count})", settings.listener);
 
-    let registration = registration(&directory, &config, sockets.advertised, clean_stop.as_ref(), &found);
+    let registration = registration(&directory, config, sockets.advertised, clean_stop.as_ref(), &found);
     let unspoilt = clean_stop.filter(|_| registration.suspect.is_empty());
     let joining = async {
         if settings.roles.broker {
@@ -120,11 +128,18 @@ async fn run(
     };
     tokio::select! {
         failed = joining => failed?,
+        () = session.removal() => {
+            // One that was serving has done what was asked of it. One that is started again is a mistake.
+            let removal = crate::controller::removed(node).message;
+            anyhow::ensure!(control.view.borrow().image.version > 0, removal);
+            tracing::info!("{removal}");
+        }
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
 
     tracing::info!("stopping");
+    commons.life.is_stopping.store(true, Relaxed);
     session.leave().await;
     let mut log_ends = Vec::new();
     for closed in futures_util::future::join_all(shards.into_iter().map(|shard| shard.close())).await {

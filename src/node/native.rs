@@ -1,6 +1,5 @@
 //! The native protocol: each frame is decoded, and handed to the node's request of its kind.
 
-use std::net::IpAddr;
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Instant;
@@ -9,31 +8,32 @@ use abreast_net::api::{self, Acks};
 use abreast_net::frame::{Frame, Message};
 use abreast_net::hello::Stream;
 use abreast_net::rpc::{Requests, Responder};
-use abreast_net::{Refusal, groups};
+use abreast_net::{Refusal, admin, groups};
 use futures_util::FutureExt;
 use tokio::task::spawn_local;
 
-use super::metadata;
-use super::requests::{Clients, refusal, wait};
-use crate::replica::{Fetch, Fetched, Input, Place, Reply, Room};
+use super::clients::refusal;
+use super::{Visit, wait};
+use crate::controller::protocol::Json;
+use crate::replica::{Fetch, Fetched, Place, Reply, Room};
 
 const LONG_REPLY_BYTES: usize = 1 << 20;
 const MAX_FETCH_BYTES: usize = 4 << 20;
 
-impl Clients {
-    pub(super) async fn serve(self: Rc<Self>, stream: Stream, peer: IpAddr) {
+impl Visit {
+    pub(super) async fn serve(self: Rc<Self>, stream: Stream) {
         let (mut requests, room) = (Requests::new(stream), Room::default());
         while let Some((frame, responder)) = requests.next().await {
             if frame.is::<api::Produce>() {
                 self.produce(frame, responder).await;
             } else {
-                self.dispatch(frame, responder, &room, peer);
+                self.dispatch(frame, responder, &room);
             }
         }
         room.close();
     }
 
-    fn dispatch(self: &Rc<Self>, frame: Frame, responder: Responder, room: &Room, peer: IpAddr) {
+    fn dispatch(self: &Rc<Self>, frame: Frame, responder: Responder, room: &Room) {
         macro_rules! route {
             ($($request:ty => $handler:expr,)*) => {
                 match frame.kind {
@@ -45,44 +45,56 @@ impl Clients {
                 }
             };
         }
-        macro_rules! group {
+        let (this, long) = (self.clone(), room.clone());
+        macro_rules! soon {
+            ($method:ident) => {
+                |request, responder| soon_at_length(responder, long, async move { this.$method(request).await })
+            };
+        }
+        macro_rules! listing {
+            ($method:ident) => {
+                |_, responder| soon_at_length(responder, long, async move { this.$method() })
+            };
+        }
+        macro_rules! parked {
             ($method:ident) => {
                 |request, responder| {
-                    let this = self.clone();
-                    soon_at_length(responder, room, async move { this.$method(request).await })
+                    later_at_length(responder, async move {
+                        let (build, room) = (this.$method(request).await?, long.take(LONG_REPLY_BYTES).await);
+                        Ok((build(), room))
+                    })
                 }
             };
         }
-        let this = self.clone();
         route! {
-            api::Fetch => |request, responder| self.fetch(request, room, responder),
+            api::Fetch => |request, responder| self.fetch_into(request, room, responder),
             api::FindOffset => |api::FindOffset { partition, leader_epoch, query }, responder| {
                 later(responder, self.find_offset(partition, Some(leader_epoch), query))
             },
             api::DeleteRecords => |request, responder| later(responder, self.delete_records(request)),
-            api::GetChecksum => |request: api::GetChecksum, responder: Responder| {
-                self.tell(request.partition, Input::Checksum(request, Box::new(|outcome| responder.reply(outcome))));
-            },
+            api::GetChecksum => |request, responder| later(responder, self.checksum(request)),
             api::GetLogStates => |request, responder| later(responder, async move { this.log_states(request).await }),
-            api::GetMetadata => |request, responder| later_at_length(responder, room, this.metadata(request)),
-            api::GetEvents => |request, responder| later_at_length(responder, room, this.events(request)),
-            api::Administer => |request, responder| later(responder, async move { this.administer(request).await }),
+            api::GetMetadata => parked!(metadata),
+            api::GetEvents => parked!(events),
             api::NewProducer => |_, responder: Responder| responder.reply(self.new_producer()),
-            api::GetNodeStatus => |_, responder: Responder| responder.reply(Ok(self.status())),
-            groups::FindCoordinator => group!(find_coordinator),
-            groups::JoinGroup => |request: groups::JoinGroup, responder| {
-                let client_host = crate::groups::host_name(peer);
-                group!(join_group)(groups::JoinGroup { client_host, ..request }, responder)
-            },
-            groups::SyncGroup => group!(sync_group),
-            groups::Heartbeat => group!(heartbeat),
-            groups::LeaveGroup => group!(leave_group),
-            groups::CommitOffsets => group!(commit_offsets),
-            groups::FetchOffsets => group!(fetch_offsets),
-            groups::DescribeGroup => group!(describe_group),
-            groups::ListGroups => group!(list_groups),
-            groups::DeleteGroup => group!(delete_group),
-            groups::DeleteOffsets => group!(delete_offsets),
+            api::GetNodeStatus => |_, responder: Responder| responder.reply(self.status()),
+            admin::Administer => soon!(administer),
+            admin::GetHealth => soon!(health),
+            admin::GetMoves => listing!(moves),
+            admin::ListAcls => listing!(acls),
+            admin::ListUsers => listing!(users),
+            groups::FindCoordinator => soon!(find_coordinator),
+            groups::JoinGroup => soon!(join_group),
+            groups::SyncGroup => soon!(sync_group),
+            groups::Heartbeat => soon!(heartbeat),
+            groups::LeaveGroup => soon!(leave_group),
+            groups::CommitOffsets => soon!(commit_offsets),
+            groups::FetchOffsets => soon!(fetch_offsets),
+            groups::DescribeGroup => soon!(describe_group),
+            groups::ListGroups => soon!(list_groups),
+            groups::DeleteGroup => soon!(delete_group),
+            groups::DeleteOffsets => soon!(delete_offsets),
+            Json => |_, responder| this.answer_survey(&frame, responder),
         }
     }
 
@@ -99,7 +111,7 @@ impl Clients {
         self.disk_room(partition).await;
     }
 
-    fn fetch(&self, request: api::Fetch, room: &Room, responder: Responder) {
+    fn fetch_into(&self, request: api::Fetch, room: &Room, responder: Responder) {
         let reply = Box::new(|outcome| match outcome {
             Ok(Fetched { high_watermark, log_start, batches, room }) => {
                 let payload = batches.into_iter().map(|batch| batch.bytes).collect();
@@ -119,67 +131,50 @@ impl Clients {
             taken: None,
             reply,
         };
-        self.tell(request.partition, Input::Fetch(fetch));
-    }
-
-    async fn metadata(self: Rc<Self>, request: api::GetMetadata) -> Result<impl FnOnce() -> api::Metadata, Refusal> {
-        let view = self.view_when(request.max_wait, |view| view.image.version >= request.min_version.max(1)).await?;
-        Ok(move || metadata::describe(&view.image, self.claim.cluster, self.active_controller(), request))
-    }
-
-    async fn events(self: Rc<Self>, request: api::GetEvents) -> Result<impl FnOnce() -> api::Events, Refusal> {
-        let view = self.view_when(request.max_wait, |view| view.image.event_count > request.from).await?;
-        Ok(move || metadata::events(&view.image, &request))
+        self.fetch(request.partition, fetch);
     }
 }
 
-/// Answers from a task of its own, which ends early if the client goes away.
-fn later<M: Message>(responder: Responder, work: impl Future<Output = Result<M, Refusal>> + 'static) {
-    spawn_local(async move {
-        tokio::select! {
-            outcome = work => responder.reply(outcome),
-            () = responder.abandoned() => {}
-        }
-    });
+/// A reply, and the room that it takes on its stream.
+type Roomed<M> = Result<(M, Option<tokio::sync::OwnedSemaphorePermit>), Refusal>;
+
+/// Gives up if the client goes away.
+async fn reply<M: Message>(responder: Responder, work: impl Future<Output = Roomed<M>>) {
+    tokio::select! {
+        biased;
+        outcome = work => match outcome {
+            Ok((reply, room)) => responder.reply_with(&reply, Vec::new(), room),
+            Err(refusal) => responder.refuse(refusal),
+        },
+        () = responder.abandoned() => {}
+    }
+}
+
+fn later<M: Message + 'static>(responder: Responder, work: impl Future<Output = Result<M, Refusal>> + 'static) {
+    later_at_length(responder, async { Ok((work.await?, None)) });
+}
+
+/// For a reply that can be far longer than its request, and so is built only once the work has found it room.
+fn later_at_length<M: Message + 'static>(responder: Responder, work: impl Future<Output = Roomed<M>> + 'static) {
+    spawn_local(reply(responder, work));
 }
 
 /// For work that may end at once, with a long reply. It begins only when the stream has room, and holds none if it
 /// has to wait.
-fn soon_at_length<M: Message>(
+fn soon_at_length<M: Message + 'static>(
     responder: Responder,
-    room: &Room,
+    room: Room,
     work: impl Future<Output = Result<M, Refusal>> + 'static,
 ) {
-    let room = room.clone();
     spawn_local(async move {
         let Some(room) = room.take(LONG_REPLY_BYTES).await else { return };
         let mut work = pin!(work);
         match work.as_mut().now_or_never() {
-            Some(Ok(reply)) => return responder.reply_with(&reply, Vec::new(), Some(room)),
-            Some(Err(refusal)) => return responder.refuse(refusal),
-            None => drop(room),
-        }
-        tokio::select! {
-            outcome = work => responder.reply(outcome),
-            () = responder.abandoned() => {}
-        }
-    });
-}
-
-/// For a reply that can be far longer than its request. It is built only when the stream has room.
-fn later_at_length<M: Message, B: FnOnce() -> M>(
-    responder: Responder,
-    room: &Room,
-    work: impl Future<Output = Result<B, Refusal>> + 'static,
-) {
-    let room = room.clone();
-    spawn_local(async move {
-        tokio::select! {
-            (outcome, room) = async { (work.await, room.take(LONG_REPLY_BYTES).await) } => match outcome {
-                Ok(build) => responder.reply_with(&build(), Vec::new(), room),
-                Err(refusal) => responder.refuse(refusal),
-            },
-            () = responder.abandoned() => {}
+            Some(outcome) => reply(responder, async { Ok((outcome?, Some(room))) }).await,
+            None => {
+                drop(room);
+                reply(responder, async { Ok((work.await?, None)) }).await;
+            }
         }
     });
 }

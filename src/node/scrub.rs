@@ -9,8 +9,8 @@ use abreast_record::Offset;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::session::ControlHandle;
-use crate::replica::{Asked, Input, Neighbours};
+use super::control::ControlHandle;
+use crate::replica::{Asked, Input, Neighbours, Standing};
 
 /// The first pass comes this soon, so that a node that is often restarted is scrubbed too.
 const FIRST_PASS: Duration = Duration::from_secs(600);
@@ -33,7 +33,7 @@ pub(super) async fn scrub(neighbours: Rc<Neighbours>, mut control: ControlHandle
         for partition in partitions {
             let (reply, state) = oneshot::channel();
             neighbours.tell(partition, Input::Describe(reply));
-            let Ok(state) = state.await else { continue };
+            let Ok(Standing { log: state, .. }) = state.await else { continue };
             let mut request = GetChecksum { partition, from: state.start, until: state.end, sum: 0 };
             while request.from < request.until {
                 let read = Asked::by(|reply| drop(neighbours.tell(partition, Input::Checksum(request.clone(), reply))));

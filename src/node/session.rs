@@ -3,111 +3,39 @@
 //! Heartbeats go to every voter, and the answers say which is active. So a new controller is found within one
 //! interval, however the old one went.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use abreast_config::{NodeConfig, Scope, Voter};
+use abreast_config::{NodeConfig, Scope};
 use abreast_net::hello::{self, Purpose};
 use abreast_net::rpc::Caller;
 use abreast_net::{ErrorCode, NetError};
-use abreast_record::{NodeEpoch, NodeId, PartitionId};
+use abreast_record::{NodeEpoch, PartitionId};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::{mpsc, watch};
-use tokio::task::spawn_local;
+use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::contacts::{AddressBook, Contact, Contacts};
+use super::control::{ActiveController, ControlHandle, RETRY, View};
 use crate::controller::protocol::{self, Control, Heartbeat, Pulse, Update};
 use crate::controller::quorum::Network;
 use crate::controller::{Image, NodeStatus, Registration};
-use crate::replication::{ReplicaRequest, Surroundings};
+use crate::replication::ReplicaRequest;
 
 /// A voter that answers no heartbeat for this long is dialled again.
 const PATIENCE: Duration = Duration::from_secs(1);
-const RETRY: Duration = Duration::from_millis(50);
 const QUEUED_REQUESTS: usize = 65_536;
 const REQUESTS_PER_CALL: usize = 8192;
 /// How long a stopping node waits for its partitions to be handed over.
 const LEAVE_WAIT: Duration = Duration::from_secs(5);
-const SHARD_PULSE: Duration = Duration::from_millis(250);
-/// A node with a shard that has not run for this long lets its session lapse, so that its partitions move.
-const SHARD_HUNG: Duration = Duration::from_secs(3);
-
-/// The node's copy of the metadata.
-#[derive(Clone, Default)]
-pub(super) struct View {
-    pub image: Arc<Image>,
-    /// Set once the image shows this process's registration. Until then it may speak of the process before.
-    pub epoch: Option<NodeEpoch>,
-}
-
-#[derive(Clone)]
-pub(super) struct ActiveController {
-    node: NodeId,
-    term: u64,
-    pub caller: Caller,
-}
-
-/// The shards' way to the controller.
-#[derive(Clone)]
-pub(super) struct ControlHandle {
-    pub view: watch::Receiver<View>,
-    active: watch::Receiver<Option<ActiveController>>,
-    /// `None` on a node that is no voter.
-    pub voting: watch::Receiver<Option<bool>>,
-    pub requests: mpsc::Sender<(PartitionId, ReplicaRequest)>,
-    /// When each shard last ran.
-    shard_pulses: watch::Sender<BTreeMap<usize, Instant>>,
-}
-
-impl ControlHandle {
-    pub fn active_node(&self) -> Option<NodeId> {
-        self.active.borrow().as_ref().map(|active| active.node)
-    }
-
-    /// Runs on a shard, to show that the shard does, and to tell its replicas whether the controller is in reach.
-    pub async fn attend_shard(mut self, index: usize, surroundings: Rc<Surroundings>) {
-        loop {
-            self.shard_pulses.send_modify(|pulses| _ = pulses.insert(index, Instant::now()));
-            surroundings.set_controller_lost(self.active.borrow_and_update().is_none());
-            if let Ok(Err(_)) = timeout(SHARD_PULSE, self.active.changed()).await {
-                return;
-            }
-        }
-    }
-
-    fn has_hung_shard(&self) -> bool {
-        self.shard_pulses.borrow().values().any(|pulse| pulse.elapsed() > SHARD_HUNG)
-    }
-
-    /// Repeats a call, which must bear repeating, until an active controller answers it.
-    pub async fn call<T>(&self, call: impl AsyncFn(&Caller) -> Result<T, NetError>) -> Result<T, NetError> {
-        let mut active = self.active.clone();
-        loop {
-            let current = active.borrow_and_update().clone();
-            let attempt = async {
-                let Some(controller) = current else { return std::future::pending().await };
-                match call(&controller.caller).await {
-                    Err(NetError::Lost(_)) => {}
-                    Err(NetError::Refused(refusal)) if refusal.code() == ErrorCode::NotController => {}
-                    outcome => return Some(outcome),
-                }
-                sleep(RETRY).await;
-                None
-            };
-            tokio::select! {
-                outcome = attempt => if let Some(outcome) = outcome { return outcome },
-                changed = active.changed() => changed.map_err(|_| NetError::lost("the node is stopping"))?,
-            }
-        }
-    }
-}
 
 pub(super) struct Session {
-    config: Arc<NodeConfig>,
+    config: NodeConfig,
     network: Network,
     voter: Option<Rc<crate::controller::Voter>>,
     handle: ControlHandle,
@@ -117,13 +45,17 @@ pub(super) struct Session {
     voting: watch::Sender<Option<bool>>,
     registered: Cell<Option<NodeEpoch>>,
     leaving: Cell<bool>,
+    is_removed: watch::Sender<bool>,
+    book: AddressBook,
+    attending: RefCell<BTreeMap<Contact, AbortHandle>>,
 }
 
 impl Session {
     pub fn start(
-        config: Arc<NodeConfig>,
+        config: NodeConfig,
         network: Network,
         voter: Option<Rc<crate::controller::Voter>>,
+        book: AddressBook,
     ) -> (Rc<Session>, ControlHandle) {
         let (view, active) = (watch::Sender::default(), watch::Sender::default());
         let voting = watch::Sender::new(voter.as_ref().map(|_| false));
@@ -135,7 +67,7 @@ impl Session {
             requests,
             shard_pulses: watch::Sender::default(),
         };
-        let (seen_by_all, registered, leaving) = Default::default();
+        let (seen_by_all, registered, leaving, is_removed, attending) = Default::default();
         let session = Rc::new(Session {
             config,
             network,
@@ -147,10 +79,11 @@ impl Session {
             seen_by_all,
             registered,
             leaving,
+            is_removed,
+            book,
+            attending,
         });
-        for voter in &session.config.node.voters {
-            spawn_local(session.clone().attend(voter.clone()));
-        }
+        session.attend_only(session.book.all());
         spawn_local(session.clone().follow_metadata());
         spawn_local(session.clone().forward(queue));
         spawn_local(session.clone().warn_of_absence());
@@ -161,7 +94,12 @@ impl Session {
         self.registered.get()
     }
 
-    pub async fn register(&self, registration: Registration) -> anyhow::Result<()> {
+    /// Ends if the controller says that this node is no longer in the cluster.
+    pub async fn removal(&self) {
+        let _ = self.is_removed.subscribe().wait_for(|&is_removed| is_removed).await;
+    }
+
+    pub async fn register(self: &Rc<Self>, registration: Registration) -> anyhow::Result<()> {
         let (request, began) = (Control::Register(registration), Instant::now());
         let epoch = loop {
             match self.handle.call(async |caller| protocol::ask(caller, &request).await).await {
@@ -185,7 +123,7 @@ impl Session {
     pub async fn leave(&self) {
         self.leaving.set(true);
         self.view.send_modify(|_| ());
-        if self.view.borrow().epoch.is_none() {
+        if self.view.borrow().epoch.is_none() || *self.is_removed.borrow() {
             return;
         }
         let (me, mut view) = (self.network.claim.node, self.view.subscribe());
@@ -215,22 +153,55 @@ impl Session {
     async fn warn_of_absence(self: Rc<Self>) {
         loop {
             self.absent_for(Duration::from_secs(5)).await;
-            tracing::warn!("no controller is active; a majority of controller.quorum.voters must be running");
+            tracing::warn!(
+                "no controller is active; a majority of the voters must be running. `abreast doctor` tries them"
+            );
+            self.attend_also(self.book.all());
             let _ = self.active.subscribe().wait_for(Option::is_some).await;
         }
     }
 
+    fn attend_also(self: &Rc<Self>, mut contacts: Contacts) {
+        contacts.extend(self.attending.borrow().keys().cloned());
+        self.attend_only(contacts);
+    }
+
+    fn attend_only(self: &Rc<Self>, contacts: Contacts) {
+        let mut attending = self.attending.borrow_mut();
+        if attending.keys().eq(&contacts) {
+            return;
+        }
+        for (contact, task) in attending.extract_if(.., |contact, _| !contacts.contains(contact)) {
+            task.abort();
+            self.lose(&contact);
+        }
+        let may_vote = contacts.iter().any(|(node, _)| *node == self.network.claim.node);
+        self.network.befriend(if may_vote { &contacts } else { const { &Contacts::new() } });
+        for contact in contacts {
+            attending
+                .entry(contact.clone())
+                .or_insert_with(|| spawn_local(self.clone().attend(contact)).abort_handle());
+        }
+    }
+
+    fn lose(&self, contact: &Contact) {
+        self.active.send_if_modified(|active| active.take_if(|active| active.contact == *contact).is_some());
+    }
+
     /// Keeps sending heartbeats to one voter.
-    async fn attend(self: Rc<Self>, voter: Voter) {
+    async fn attend(self: Rc<Self>, contact: Contact) {
         let mut last_error = None;
         loop {
-            let Err(error) = self.beat(&voter).await;
-            self.active.send_if_modified(|active| active.take_if(|active| active.node == voter.node).is_some());
+            let Err(error) = self.beat(&contact).await;
+            self.lose(&contact);
             match &error {
                 NetError::Refused(refusal) if refusal.code() == ErrorCode::StaleBrokerEpoch => crate::fatal(refusal),
+                NetError::Refused(refusal) if refusal.code() == ErrorCode::BrokerIdNotRegistered => {
+                    return self.is_removed.send_modify(|is_removed| *is_removed = true);
+                }
                 NetError::Lost(_) => {}
                 _ if last_error.as_ref() != Some(&error) => {
-                    tracing::warn!("voter {} at {}: {error}", voter.node, voter.address)
+                    tracing::warn!("voter {} at {}: {error}", contact.0, contact.1)
                 }
                 _ => {}
             }
@@ -239,9 +210,9 @@ impl Session {
         }
     }
 
-    async fn beat(&self, voter: &Voter) -> Result<std::convert::Infallible, NetError> {
+    async fn beat(self: &Rc<Self>, contact: &Contact) -> Result<std::convert::Infallible, NetError> {
         let connect = async {
-            let connection = self.network.dialer.connect(&voter.address.to_string(), Some(voter.node)).await?;
+            let connection = self.network.dialer.connect(&contact.1, Some(contact.0)).await?;
             let open = async || {
                 Ok::<_, NetError>(Caller::spawn(
                     hello::open(&connection, Purpose::Requests, Some(self.network.claim)).await?.0,
@@ -258,7 +229,7 @@ impl Session {
                 biased;
                 Some(pulse) = unanswered.next() => {
                     let pulse: Result<Result<Pulse, NetError>, _> = pulse;
-                    self.on_pulse(voter.node, &caller, pulse.map_err(|_| NetError::lost("no answer"))??);
+                    self.on_pulse(contact, &caller, pulse.map_err(|_| NetError::lost("no answer"))??);
                     continue;
                 }
                 _ = view.changed() => {}
@@ -266,26 +237,27 @@ impl Session {
             }
             let View { image, epoch } = view.borrow_and_update().clone();
             let epoch = epoch.filter(|_| !self.handle.has_hung_shard());
-            let hurried = self.leaving.get() || self.active.borrow().is_none();
+            let (leaving, is_lost) = (self.leaving.get(), self.active.borrow().is_none());
             let interval = image.cluster_settings().heartbeat_interval;
-            next_beat = Instant::now() + if hurried { interval.min(RETRY / 2) } else { interval };
-            let own_entry = self.config.node.voters.iter().find(|entry| entry.node == self.network.claim.node);
-            let voter =
-                self.voter.as_ref().map(|voter| voter.id()).zip(own_entry.map(|entry| entry.address.to_string()));
-            let beat =
-                Control::Heartbeat(Heartbeat { epoch, version: image.version, leaving: self.leaving.get(), voter });
+            next_beat = Instant::now() + if leaving || is_lost { interval.min(RETRY / 2) } else { interval };
+            let own_address = self.config.node.controller_address().map(ToString::to_string);
+            let voter = self.voter.as_ref().map(|voter| voter.id()).zip(own_address);
+            let beat = Control::Heartbeat(Heartbeat { epoch, version: image.version, leaving, voter, is_lost });
             let beats = &beats;
             unanswered.push(timeout(PATIENCE, async move { protocol::ask(beats, &beat).await }));
         }
     }
 
-    fn on_pulse(&self, node: NodeId, caller: &Caller, pulse: Pulse) {
+    fn on_pulse(self: &Rc<Self>, contact: &Contact, caller: &Caller, pulse: Pulse) {
+        if !pulse.voters.is_empty() {
+            self.attend_also(self.book.of(&pulse.voters));
+        }
         self.voting.send_replace(self.voter.as_ref().map(|voter| voter.is_voting()));
         self.active.send_if_modified(|active| match pulse.active_term {
-            None => active.take_if(|active| active.node == node).is_some(),
+            None => active.take_if(|active| active.contact.0 == contact.0).is_some(),
             Some(term) if active.as_ref().is_some_and(|active| active.term >= term) => false,
             Some(term) => {
-                *active = Some(ActiveController { node, term, caller: caller.clone() });
+                *active = Some(ActiveController { contact: contact.clone(), term, caller: caller.clone() });
                 true
             }
         });
@@ -325,7 +297,12 @@ impl Session {
         }
     }
 
-    fn publish(&self, image: Arc<Image>) {
+    fn publish(self: &Rc<Self>, image: Arc<Image>) {
+        if !image.voters.is_empty() {
+            let contacts = self.book.of(&image.voters);
+            self.book.remember(&contacts);
+            self.attend_only(contacts);
+        }
         let shown = image.nodes.get(&self.network.claim.node).map(|node| node.epoch);
         if self.registered.get().is_some_and(|epoch| shown > Some(epoch)) {
             crate::fatal(format_args!("another process has registered as node {}", self.network.claim.node));

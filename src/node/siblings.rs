@@ -3,14 +3,12 @@
 
 use std::rc::Rc;
 
-use abreast_net::Refusal;
 use abreast_record::PartitionId;
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
-use super::requests::Clients;
+use super::Clients;
 use crate::controller::NodeInfo;
-use crate::replica::Asked;
 
 /// What waits here is bounded by the connections that it is for: each has only so many requests in flight.
 pub(super) type Job = Box<dyn FnOnce(&Rc<Clients>) + Send>;
@@ -41,13 +39,5 @@ impl Clients {
             let clients = clients.clone();
             spawn_local(async move { work(clients).await });
         });
-    }
-
-    pub fn ask_shard<T: Send + 'static>(
-        &self,
-        shard: usize,
-        ask: impl AsyncFnOnce(Rc<Clients>) -> Result<T, Refusal> + Send + 'static,
-    ) -> Asked<T> {
-        Asked::by(|reply| self.spawn_on(shard, async |clients| reply(ask(clients).await)))
     }
 }

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 
-use abreast_config::NodeSettings;
+use abreast_config::{Address, NodeSettings};
 use abreast_net::quic;
 use anyhow::{Context, anyhow, ensure};
 
@@ -13,17 +13,13 @@ pub(super) struct Sockets {
     pub advertised: Vec<String>,
     pub controller: Option<UdpSocket>,
     pub kafka: TcpListener,
+    pub http: TcpListener,
 }
 
 impl Sockets {
     pub fn bind(settings: &NodeSettings) -> anyhow::Result<Sockets> {
-        let listener = settings.listener.resolve().with_context(|| format!("listeners is {}", settings.listener))?;
-        ensure!(
-            quic::is_loopback(listener) || settings.allow_anonymous,
-            "listeners is {}, which is not a loopback address, and clients are not authenticated; \
-             set allow.anonymous = true to let in anyone who can reach it",
-            settings.listener,
-        );
+        let listener = resolve(settings, &settings.listener, "listeners")?;
+        let http = resolve(settings, &settings.http_address(), "http.listener")?;
         ensure!(
             !listener.ip().is_unspecified() || settings.advertised.is_some(),
             "listeners is {}, which nobody can connect to; set advertised.listeners",
@@ -35,7 +31,7 @@ impl Sockets {
         };
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let count = if settings.roles.broker { settings.shards.unwrap_or(cores.min(256)) } else { 1 };
-        let public = settings.advertised.as_ref().unwrap_or(&settings.listener);
+        let public = settings.public_address();
         let (mut shards, mut advertised) = (vec![bind(listener.port(), "listeners")?], vec![public.to_string()]);
         let base = settings.shard_port.map_or(usize::from(listener.port()) + 100, usize::from);
         for port in base..base + count - 1 {
@@ -43,11 +39,22 @@ impl Sockets {
             shards.push(bind(port, "shard.port.base")?);
             advertised.push(public.with_port(port).to_string());
         }
-        let own_entry = settings.voters.iter().find(|voter| voter.node == settings.node_id);
-        let controller = own_entry.map(|voter| bind(voter.address.port, "controller.quorum.voters")).transpose()?;
+        let controller =
+            settings.controller_address().map(|own| bind(own.port, "controller.quorum.voters")).transpose()?;
         let kafka = listen(listener).map_err(|error| explain(error, "TCP", listener, "listeners"))?;
-        Ok(Sockets { shards, advertised, controller, kafka })
+        let http = listen(http).map_err(|error| explain(error, "TCP", http, "http.listener"))?;
+        Ok(Sockets { shards, advertised, controller, kafka, http })
     }
+}
+
+fn resolve(settings: &NodeSettings, address: &Address, setting: &str) -> anyhow::Result<SocketAddr> {
+    let resolved = address.resolve().with_context(|| format!("{setting} is {address}"))?;
+    ensure!(
+        quic::is_loopback(resolved) || settings.authentication || settings.allow_anonymous,
+        "{setting} is {address}, which is not a loopback address, and clients are not authenticated; \
+         set authentication.enable = true, or allow.anonymous = true to let in anyone who can reach it",
+    );
+    Ok(resolved)
 }
 
 fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {

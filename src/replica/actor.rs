@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use abreast_config::TopicSettings;
-use abreast_net::api::{Checksum, FoundOffset, GetChecksum, LogState, OffsetQuery, Produced, RecordsDeleted};
+use abreast_net::api::{Acks, Checksum, FoundOffset, GetChecksum, LogState, OffsetQuery, Produced, RecordsDeleted};
 use abreast_net::peer::{Cursor, FollowerEntry, FollowerSays, LeaderSays};
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{LeaderEpoch, Offset, PartitionId};
+use abreast_record::{LeaderEpoch, NodeId, Offset, PartitionId};
 use abreast_storage::{Batch, Log, LogConfig, ReadError, Recovered, Report, Retention, StorageError, Store};
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, SpawnHandle};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
@@ -19,6 +19,7 @@ use tokio::task::spawn_local;
 use super::cleaning::Turn;
 use super::consumers::{self, Consumers, Fetch, Looked, Place};
 use super::intake;
+use super::meters::Stopwatch;
 use super::upstream::Upstream;
 use super::{Neighbours, Reply};
 use crate::replication::{Assignment, Effect, LinkId, Peer, ReadOrder, Replica, Route, Write};
@@ -31,9 +32,16 @@ pub struct Setup {
     pub settings: Arc<TopicSettings>,
 }
 
+/// How far a replica has got, and if it leads, how many records each follower is behind.
+pub struct Standing {
+    pub log: LogState,
+    pub lags: Vec<(NodeId, u64)>,
+}
+
 pub enum Input {
     Setup(Setup),
-    Write(Write<Reply<Produced>>),
+    /// With when it arrived.
+    Write(Write<Reply<Produced>>, Instant),
     Fetch(Fetch),
     FindOffset {
         believed: Option<LeaderEpoch>,
@@ -47,7 +55,7 @@ pub enum Input {
         reply: Reply<RecordsDeleted>,
     },
     Checksum(GetChecksum, Reply<Checksum>),
-    Describe(oneshot::Sender<LogState>),
+    Describe(oneshot::Sender<Standing>),
     FromFollower {
         peer: Peer,
         cursor: Cursor,
@@ -84,7 +92,7 @@ impl Input {
     /// Answers whoever waits for it, when there is no replica to give it to.
     pub fn refuse(self, refusal: Refusal) {
         match self {
-            Input::Write(write) => (write.waiter)(Err(refusal)),
+            Input::Write(write, _) => (write.waiter)(Err(refusal)),
             Input::Fetch(fetch) => (fetch.reply)(Err(refusal)),
             Input::FindOffset { reply, .. } => reply(Err(refusal)),
             Input::Look(_, reply) => reply(Err(refusal)),
@@ -142,6 +150,7 @@ impl Dormant {
             upstream: None,
             rooms: VecDeque::new(),
             timer: None,
+            stopwatch: Stopwatch::default(),
         });
     }
 }
@@ -160,6 +169,7 @@ pub struct ReplicaActor {
     /// For reads that have been handed to the rules, in order. Each goes with its batches to the follower.
     rooms: VecDeque<OwnedSemaphorePermit>,
     timer: Option<(Instant, SpawnHandle)>,
+    stopwatch: Stopwatch,
 }
 
 fn log_config(settings: &TopicSettings) -> LogConfig {
@@ -198,15 +208,11 @@ impl Handler<Input> for ReplicaActor {
                 self.rules.on_assignment(now, setup.assignment);
                 self.consumers.review(&self.rules, &self.log, context.address(), now);
             }
-            Input::Write(write) if is_full && was_leader => {
+            Input::Write(write, _) if is_full && was_leader => {
                 let message = format!("node {}'s disk is full; writes resume when it has room", self.neighbours.me);
                 (write.waiter)(Err(Refusal::new(ErrorCode::StorageError, message)));
             }
-            Input::Write(write) => {
-                if let Some(write) = intake::apply_time_rules(&self.settings, write) {
-                    self.rules.on_write(now, write);
-                }
-            }
+            Input::Write(write, arrived) => self.write(now, write, arrived),
             Input::DeleteRecords { reply, .. } if !self.settings.cleanup.delete => {
                 return reply(Err(Refusal::new(ErrorCode::PolicyViolation, "the topic's cleanup.policy lacks delete")));
             }
@@ -265,21 +271,36 @@ impl Handler<Input> for ReplicaActor {
         }
         if self.rules.is_leader() != was_leader {
             self.log.cache_tail(!was_leader);
+            self.stopwatch = Stopwatch::default();
         }
+        self.stopwatch.advance(&self.neighbours.meters, now, self.rules.held(), self.rules.high_watermark());
         self.carry_out(context);
     }
 }
 
 impl ReplicaActor {
-    fn describe(&self) -> LogState {
+    fn write(&mut self, now: Instant, write: Write<Reply<Produced>>, arrived: Instant) {
+        let Some(write) = intake::apply_time_rules(&self.settings, write) else { return };
+        let (before, len, awaits_commit) = (self.rules.ledger().end, write.bytes.len(), write.acks == Acks::All);
+        self.rules.on_write(now, write);
+        let (end, meters) = (self.rules.ledger().end, &self.neighbours.meters);
+        if end > before {
+            meters.records_produced.add(end.past(before) as usize);
+            meters.bytes_produced.add(len);
+            self.stopwatch.start(meters, end, arrived, now, awaits_commit);
+        }
+    }
+
+    fn describe(&self) -> Standing {
         let (ledger, high_watermark) = (self.rules.ledger(), self.rules.high_watermark());
-        LogState {
+        let log = LogState {
             partition: self.id,
             start: ledger.start,
             high_watermark,
             end: ledger.end,
             size_bytes: self.log.size_bytes(),
-        }
+        };
+        Standing { log, lags: self.rules.lags() }
     }
 
     /// Answers everyone who is waiting, stops, and hands the log to `finish`.

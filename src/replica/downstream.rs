@@ -55,12 +55,12 @@ impl Downstreams {
             Rc::<Downstream>::default(),
         );
         self.links.borrow_mut().insert(peer.link, link.clone());
-        let _ = stream.send.set_priority(if purpose == Purpose::CatchUp { -1 } else { 0 });
+        let _ = stream.send.set_priority(if purpose == Purpose::Replication { 0 } else { -1 });
         let mut listening =
             Listening { neighbours, link: &link, peer, partitions: FxHashSet::default(), last_heard: Instant::now() };
         let Err(error) = tokio::select! {
             failed = listening.run(&mut stream.frames) => failed,
-            failed = link.write(&mut stream.send) => failed,
+            failed = link.write(neighbours, purpose, &mut stream.send) => failed,
         };
         tracing::debug!("the link from node {} ended: {error}", peer.node);
         self.links.borrow_mut().remove(&peer.link);
@@ -89,7 +89,12 @@ impl Downstream {
         self.wake.notify_one();
     }
 
-    async fn write(&self, send: &mut quinn::SendStream) -> Result<std::convert::Infallible, NetError> {
+    async fn write(
+        &self,
+        neighbours: &Neighbours,
+        purpose: Purpose,
+        send: &mut quinn::SendStream,
+    ) -> Result<std::convert::Infallible, NetError> {
         loop {
             let (mut taken, mut bytes) = (Vec::new(), 0);
             while bytes < FRAME_BYTES
@@ -102,6 +107,11 @@ impl Downstream {
                 self.wake.notified().await;
                 continue;
             }
+            let batch_bytes = bytes - taken.len() * size_of::<LeaderEntry>();
+            if purpose == Purpose::Move {
+                neighbours.throttles.sending.pass(batch_bytes).await;
+            }
+            neighbours.meters.replication_sent.add(batch_bytes);
             let header = FromLeader(taken.iter().map(|queued| queued.entry).collect());
             let payload = taken.iter_mut().flat_map(|queued| queued.batches.drain(..)).map(|batch| batch.bytes);
             frame::write(send, [Outgoing::new(&header, payload.collect())]).await?;

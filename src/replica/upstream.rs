@@ -26,7 +26,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LONGEST_RETRY: Duration = Duration::from_millis(500);
 
-/// The connection to one shard of one process, which both lanes share.
+/// The connection to one shard of one process, which all lanes share.
 type SharedConnection = Mutex<Option<quinn::Connection>>;
 
 struct Link {
@@ -146,7 +146,11 @@ impl Link {
                 None => shared.insert(upstreams.dialer.connect(&self.address, Some(self.route.leader)).await?).clone(),
             }
         };
-        let purpose = if self.route.lane == Lane::InSync { Purpose::Replication } else { Purpose::CatchUp };
+        let purpose = match self.route.lane {
+            Lane::InSync => Purpose::Replication,
+            Lane::CatchUp => Purpose::CatchUp,
+            Lane::Move => Purpose::Move,
+        };
         Ok(hello::open(&connection, purpose, Some(upstreams.claim.get())).await?.0)
     }
 
@@ -157,7 +161,7 @@ impl Link {
             .iter()
             .for_each(|&partition| drop(neighbours.tell(partition, Input::LinkOpened(self.route))));
         let failed = tokio::select! {
-            failed = read(neighbours, &mut stream.frames) => failed,
+            failed = read(neighbours, self.route.lane, &mut stream.frames) => failed,
             failed = self.write(&mut stream.send) => failed,
         };
         self.connected.set(false);
@@ -179,11 +183,15 @@ impl Link {
     }
 }
 
-async fn read(neighbours: &Neighbours, frames: &mut FrameReader) -> Result<Infallible, NetError> {
+async fn read(neighbours: &Neighbours, lane: Lane, frames: &mut FrameReader) -> Result<Infallible, NetError> {
     loop {
         neighbours.store.room().await;
         let mut frame = frames.next().await?;
         let mut payload = std::mem::take(&mut frame.payload).freeze();
+        if lane == Lane::Move {
+            neighbours.throttles.receiving.pass(payload.len()).await;
+        }
+        neighbours.meters.replication_received.add(payload.len());
         for entry in frame.access::<FromLeader>()?.0.iter() {
             let Ok(LeaderEntry { partition, cursor, says, len }) =
                 rkyv::api::low::deserialize::<_, rkyv::rancor::Infallible>(entry);

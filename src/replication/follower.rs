@@ -47,7 +47,12 @@ struct Fetching {
 
 fn route_to<W>(local: &Local<W>, leader: NodeId) -> Route {
     let epoch = local.assignment.nodes.get(&leader).map(|node| node.epoch).unwrap_or_default();
-    Route { leader, epoch, lane: if local.state().isr.contains(&local.me) { Lane::InSync } else { Lane::CatchUp } }
+    let lane = match local.state().isr.contains(&local.me) {
+        true => Lane::InSync,
+        false if local.is_newcomer() => Lane::Move,
+        false => Lane::CatchUp,
+    };
+    Route { leader, epoch, lane }
 }
 
 impl Fetching {
@@ -151,6 +156,10 @@ impl Following {
         }
         local.high_watermark = local.high_watermark.max(fetching.leader_high_watermark.min(local.disk.written));
         local.advance_start(fetching.leader_start);
+        let (written, synced) = (local.disk.written, local.disk.synced);
+        if local.is_newcomer() && synced < written && written >= fetching.leader_high_watermark {
+            local.effects.push(Effect::Sync);
+        }
         let (ack, acked) = (fetching.ack(local), fetching.acked);
         let sync_counts = even_a_sync || local.assignment.policy.strict;
         if ack.written > acked.written

@@ -52,6 +52,8 @@ pub struct Peer {
 pub enum Lane {
     InSync,
     CatchUp,
+    /// For a replica that a move is adding. It is throttled.
+    Move,
 }
 
 /// The way to a leader.

@@ -97,7 +97,26 @@ impl<W> Local<W> {
 
     /// How far this replica may be counted as holding the log.
     fn held(&self) -> Offset {
-        if self.assignment.policy.strict || self.disk.strict { self.disk.synced } else { self.disk.written }
+        if self.assignment.policy.strict || self.disk.strict || self.is_newcomer() {
+            self.disk.synced
+        } else {
+            self.disk.written
+        }
+    }
+
+    /// Once it has joined, the old replicas are deleted. Records that were long on their disks must by then be on its
+    /// own, so until then it counts only what is synced.
+    fn is_newcomer(&self) -> bool {
+        self.state().is_newcomer(self.me)
+    }
+
+    /// For a replica that has acked nothing in its part as a newcomer. What it holds may be from before it was last
+    /// dropped, and tombstones have since expired without waiting for it.
+    fn forget_former_life(&mut self) {
+        let is_stale = self.is_newcomer() && !self.state().is_counted_on(self.me) && self.ledger.end > Offset(0);
+        if is_stale && self.assignment.policy.needs_keys {
+            self.reset(Offset(0), Producers::default());
+        }
     }
 
     fn truncate(&mut self, end: Offset) {
@@ -138,7 +157,7 @@ impl<W> Replica<W> {
         assignment: Assignment,
     ) -> Replica<W> {
         let end = recovered.ledger.end;
-        let local = Local {
+        let mut local = Local {
             me,
             surroundings,
             assignment,
@@ -149,6 +168,7 @@ impl<W> Replica<W> {
             generation: 0,
             effects: Vec::new(),
         };
+        local.forget_former_life();
         let mut replica =
             Replica { local, role: Role::Idle, standing: Standing::new(recovered.damage, recovered.known_damage) };
         replica.settle(now);
@@ -183,10 +203,15 @@ impl<W> Replica<W> {
         if assignment.state.partition_epoch < old.partition_epoch {
             return;
         }
+        let since = |state: &PartitionState| state.moving.as_ref().map(|moving| moving.since);
+        let is_another_move = since(old) != since(&assignment.state);
         if old.isr.iter().any(|member| !assignment.state.isr.contains(member)) {
             self.local.effects.push(Effect::Sync);
         }
         self.local.assignment = assignment;
+        if is_another_move {
+            self.local.forget_former_life();
+        }
         self.settle(now);
     }
 
@@ -274,6 +299,20 @@ impl<W> Replica<W> {
 
     pub fn ledger(&self) -> &Ledger {
         &self.local.ledger
+    }
+
+    /// How far this replica counts as holding the log.
+    pub fn held(&self) -> Offset {
+        self.local.held()
+    }
+
+    /// If it leads, how many records each follower that it has heard is behind.
+    pub fn lags(&self) -> Vec<(NodeId, u64)> {
+        let Role::Leader(leading) = &self.role else { return Vec::new() };
+        let lag = |follower: &leader::Follower| {
+            Some((follower.node, self.local.ledger.end.past(follower.held(&self.local)?)))
+        };
+        leading.followers.iter().filter_map(lag).collect()
     }
 
     pub fn high_watermark(&self) -> Offset {

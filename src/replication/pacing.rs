@@ -32,7 +32,9 @@ impl<W> Leading<W> {
     pub fn pace(&mut self, local: &mut Local<W>, now: Instant) -> Duration {
         let mut longest = Duration::ZERO;
         for follower in &mut self.followers {
-            let is_catching_up = !local.state().isr.contains(&follower.node) && follower.silent_since.is_none();
+            // No copy is missing while a newcomer is behind, and its throttle is not the producers'.
+            let is_missed = !local.state().isr.contains(&follower.node) && !local.state().is_newcomer(follower.node);
+            let is_catching_up = is_missed && follower.silent_since.is_none();
             let Some(held) =
                 follower.held(local).filter(|_| is_catching_up && local.assignment.policy.stall_limit.is_some())
             else {

@@ -1,7 +1,7 @@
 //! A node's data directory: its lock, its identity, and the mark that a clean stop leaves.
 
-use std::fs::{File, TryLockError};
-use std::os::unix::fs::FileExt;
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 
 use abreast_record::{ClusterId, DirectoryId, NodeEpoch, NodeId, Offset, PartitionId};
@@ -71,7 +71,8 @@ impl DataDirectory {
             _lock: lock,
         };
         for inner in [directory.partitions(), directory.quorum()] {
-            std::fs::create_dir_all(&inner).doing("create", &inner)?;
+            // Records and the verifiers of passwords are for the node's user alone.
+            DirBuilder::new().recursive(true).mode(0o700).create(&inner).doing("create", &inner)?;
         }
         sealed::sync_parent(&lock_path)?;
         Ok(directory)
@@ -94,6 +95,11 @@ impl DataDirectory {
     /// Holds a controller voter's Raft log, vote and snapshot.
     pub fn quorum(&self) -> PathBuf {
         self.path.join("quorum")
+    }
+
+    /// A file with the controller voters that the node last knew of.
+    pub fn voters(&self) -> PathBuf {
+        self.path.join("voters")
     }
 
     pub fn reserve(&self) -> Reserve {

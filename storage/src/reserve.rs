@@ -24,11 +24,16 @@ impl Reserve {
     pub fn spend<T>(&self, mut write: impl FnMut() -> Result<T, StorageError>) -> Result<T, StorageError> {
         let mut outcome = write();
         if outcome.as_ref().is_err_and(StorageError::is_disk_full) {
-            let _ = File::create(&self.0);
+            self.release();
             outcome = write();
         }
         self.refill();
         outcome
+    }
+
+    /// Gives the room back, until it is next needed or opened.
+    pub fn release(&self) {
+        let _ = File::create(&self.0);
     }
 
     fn refill(&self) {

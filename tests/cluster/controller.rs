@@ -54,7 +54,7 @@ async fn one_node_alone_keeps_its_topics_through_a_stop_and_a_crash() {
     cluster.kill([1]);
     cluster.start([1]).await;
     assert_eq!(cluster.read("t").await, numbers(0..20));
-    assert_eq!(cluster.admin.describe_topic("t").await.unwrap().settings["retention.ms"], "-1");
+    assert_eq!(cluster.admin.describe_topic("t").await.unwrap().settings.unwrap()["retention.ms"], "-1");
 }
 
 #[tokio::test]
@@ -71,7 +71,7 @@ async fn a_voter_that_was_long_away_catches_up_from_a_snapshot() {
 
     cluster.kill([1, 2, 3, 4]);
     cluster.start([1, 3, 4]).await;
-    assert_eq!(cluster.admin.describe_topic("t").await.unwrap().settings["retention.ms"], "650");
+    assert_eq!(cluster.admin.describe_topic("t").await.unwrap().settings.unwrap()["retention.ms"], "650");
 }
 
 #[tokio::test]
@@ -80,7 +80,7 @@ async fn nodes_of_one_two_and_three_shards_replicate_and_can_change_their_counts
     cluster.admin.create_topic(NewTopic::new("t").partitions(12).replication_factor(3)).await.unwrap();
     for (round, expected) in [[1, 2, 3], [3, 1, 2]].into_iter().enumerate() {
         let described = cluster.admin.describe_cluster().await.unwrap().nodes;
-        assert_eq!(described.iter().map(|node| node.shards).collect::<Vec<_>>(), expected);
+        assert_eq!(described.iter().map(|node| node.shards.len()).collect::<Vec<_>>(), expected);
         let producer = cluster.client.producer().build();
         for number in 0..1200 {
             producer.send("t", Record::new(number.to_string()).partition(number % 12)).await.unwrap();

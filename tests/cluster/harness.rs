@@ -83,6 +83,10 @@ impl Setup {
         self
     }
 
+    pub fn secure(self) -> Setup {
+        self.set(("authentication.enable", "true")).set(("super.users", "User:admin"))
+    }
+
     pub fn set_on(mut self, node: u32, name: &str, value: &str) -> Setup {
         self.own_settings.push((node, name.into(), value.into()));
         self
@@ -100,7 +104,9 @@ impl Setup {
         nodes.ready(PATIENCE).await.unwrap();
         let everyone: Vec<_> =
             nodes.layout.node_ids().iter().map(|&id| nodes.layout.settings(id).unwrap().listener.to_string()).collect();
+        let admin = std::fs::read(directory.path().join("admin.pem")).unwrap();
         let client = Client::builder(everyone.join(","))
+            .client_certificate(admin.clone(), admin)
             .connect_timeout(PATIENCE)
             .request_timeout(PATIENCE)
             .connect()
@@ -264,16 +270,30 @@ impl Cluster {
         eventually(async || identical().then_some(()).ok_or("the replicas' batches differ")).await;
     }
 
+    pub fn settings(&self, node: u32) -> &abreast_config::NodeSettings {
+        self.nodes.layout.settings(NodeId(node)).unwrap()
+    }
+
+    pub fn address(&self, node: u32) -> String {
+        self.settings(node).listener.to_string()
+    }
+
+    /// In the cluster's folder.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.nodes.layout.directory().join(name)
+    }
+
     /// A stream to a node's first shard, for requests that the client would never make.
     pub async fn raw(&self, node: u32) -> Stream {
-        let address = self.nodes.layout.settings(NodeId(node)).unwrap().listener.to_string();
-        let connection = Dialer::new(Trust::loopback_only().unwrap()).connect(&address, None).await.unwrap();
+        let connection = Dialer::new(Trust::new(None, None).unwrap()).connect(&self.address(node), None).await.unwrap();
         hello::open(&connection, Purpose::Requests, None).await.unwrap().0
     }
 
     pub fn command(&self, line: &str) -> Command {
         let mut command = program(line);
-        command.args(["--bootstrap-server", &self.nodes.layout.bootstrap()]);
+        command
+            .args(["--bootstrap-server", &self.nodes.layout.bootstrap()])
+            .env("ABREAST_CERT_FILE", self.file("admin.pem"));
         command
     }
 
@@ -298,7 +318,10 @@ pub fn text(record: ConsumedRecord) -> String {
 
 pub fn program(line: &str) -> Command {
     let mut command = Command::new(PROGRAM);
-    command.args(line.split_whitespace()).env_remove("ABREAST_BOOTSTRAP_SERVER").env_remove("ABREAST_CA_FILE");
+    command.args(line.split_whitespace());
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("ABREAST_")) {
+        command.env_remove(name);
+    }
     command
 }
 

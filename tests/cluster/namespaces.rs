@@ -3,6 +3,7 @@
 #[path = "../support/line.rs"]
 mod line;
 
+use std::io::Read;
 use std::process::Command;
 use std::time::Duration;
 
@@ -126,4 +127,34 @@ async fn a_follower_that_is_a_second_late_is_evicted_early_unless_the_topic_opts
     cluster.write("patient", 1..3).await;
     assert_eq!(cluster.partition("patient").await.log_ends[&NodeId(3)], Some(Offset(3)));
     assert_eq!(cluster.reasons("patient", "isr_leave").await, []);
+}
+
+/// While this is held, whoever else opens the file waits.
+fn lease(path: &std::path::Path) -> std::process::Child {
+    let script = r#"open(my $f, "+<", $ARGV[0]) or die; $SIG{IO} = "IGNORE"; fcntl($f, 1024, 1) or die; $| = 1; print "x"; <STDIN>"#;
+    let (mut perl, piped) = (std::process::Command::new("perl"), std::process::Stdio::piped);
+    let mut holder = perl.args(["-e", script]).arg(path).stdin(piped()).stdout(piped()).spawn().unwrap();
+    holder.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    holder
+}
+
+#[tokio::test]
+#[ignore = "needs Perl, and is run by tests/in-namespaces"]
+async fn health_is_up_with_progress_while_a_log_is_slow_to_recover() {
+    let mut cluster = nodes(1).start().await;
+    for topic in ["a", "b", "c"] {
+        cluster.topic(topic, [1], &[]).await;
+        cluster.write(topic, 0..1).await;
+    }
+    cluster.stop([1]).await;
+    let mut holder = lease(&cluster.data(1).join("partitions/2-0/checkpoint"));
+    cluster.nodes.start(NodeId(1)).unwrap();
+    eventually(async || std::net::TcpStream::connect(cluster.http(1))).await;
+    let expected = r#"{"controller":1,"node":1,"recovery":{"logs":3,"recovered":2},"state":"recovering"}"#;
+    eventually(async || holds(cluster.get(1, "/health"), |(status, body)| (*status, body.trim()) == (200, expected)))
+        .await;
+    assert_eq!(cluster.get(1, "/ready").0, 503);
+    holder.wait().unwrap();
+    eventually(async || holds(cluster.get(1, "/ready"), |(status, body)| *status == 200 && body.contains("serving")))
+        .await;
 }

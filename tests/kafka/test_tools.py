@@ -142,6 +142,35 @@ def test_leader_election(tools, admin, cluster, topic):
     wait_for("the preferred leader", lambda: admin.topics()[topic][0].leader == 3, patience=30)
 
 
+def test_reassign_partitions(tools, admin, topic, tmp_path):
+    def reassign(words):
+        return tools.run(f"reassign-partitions {words}")
+
+    def replicas():
+        return admin.topics()[topic][0].replicas
+
+    admin.create(topic, [[1]])
+    admin.write(topic, 0, ["x" * 500_000] * 40)
+    written = admin.read(topic)
+    topics, plan = tmp_path / "topics.json", tmp_path / "plan.json"
+    topics.write_text(json.dumps({"version": 1, "topics": [{"topic": topic}]}))
+    plan.write_text(reassign(f"--generate --topics-to-move-json-file {topics} --broker-list 2").splitlines()[-1])
+    planned = f"--reassignment-json-file {plan}"
+
+    assert "Successfully started" in reassign(f"--execute {planned} --throttle 1024")
+    assert f"{topic}-0: replicas: 2,1. adding: 2. removing: 1." in reassign("--list")
+    assert f"{topic}-0 is still in progress" in reassign(f"--verify {planned}")
+    assert "Successfully cancelled" in reassign(f"--cancel {planned}")
+    wait_for("the old replicas", lambda: replicas() == [1])
+
+    assert "Successfully started" in reassign(f"--execute {planned} --throttle 1024")
+    reassign(f"--execute --additional {planned} --throttle 100000000")
+    wait_for("the new replicas", lambda: replicas() == [2])
+    assert f"{topic}-0 is completed" in reassign(f"--verify {planned}")
+    assert "throttled" not in tools.run("configs --entity-type brokers --describe")
+    assert admin.read(topic) == written
+
+
 def test_log_dirs(tools, admin, topic):
     admin.create(topic, [[1, 2]])
     admin.write(topic, 0, ["x" * 1000])

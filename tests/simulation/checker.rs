@@ -155,7 +155,7 @@ impl World {
 
     /// Once the replicas are level: each holds exactly the committed log, from its start.
     pub fn check_logs(&self) {
-        for (id, node) in &self.nodes {
+        for (id, node) in self.nodes.iter().filter(|(id, _)| self.state().replicas.contains(id)) {
             let is_kept = |batch: &BatchHeader| batch.end_offset() > node.disk.start;
             let held = node.disk.written.iter().map(|batch| batch.header).filter(is_kept);
             assert!(held.eq(self.checker.committed.iter().copied().filter(is_kept)), "node {id} ends with another log");

@@ -4,6 +4,7 @@
 
 mod checker;
 mod disk;
+mod moves;
 mod network;
 mod node;
 mod producers;

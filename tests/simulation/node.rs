@@ -352,8 +352,8 @@ impl World {
     }
 
     fn apply_metadata(&mut self, id: NodeId) {
-        let process = self.nodes.get_mut(&id).unwrap().process.as_mut().unwrap();
-        let image = &self.quorum.history[process.version as usize];
+        let Node { process: Some(process), disk, .. } = self.nodes.get_mut(&id).unwrap() else { return };
+        let (image, mut unanswered) = (&self.quorum.history[process.version as usize], Vec::new());
         if process.epoch.is_some_and(|own| image.nodes.get(&id).is_some_and(|node| node.epoch > own)) {
             // A late registration of a dead process was taken while this one was silent. A node then stops, and here
             // its supervisor restarts it.
@@ -365,6 +365,14 @@ impl World {
             let policy = Policy::new(&image.cluster_settings(), &image.topic_settings(&Default::default()));
             let assignment = Assignment { state: state.clone(), nodes: image.nodes.clone(), policy };
             match (process.recovered.take(), &mut process.replica) {
+                _ if !state.replicas.contains(&id) => {
+                    if let Some(mut replica) = process.replica.take() {
+                        replica.stop();
+                        replica.take_effects(&mut unanswered);
+                    }
+                    (*disk, process.upstream, process.timer) = (Disk::default(), None, None);
+                    process.recovered = Some(disk.recover(self.quorum.is_strict(), false));
+                }
                 (Some(recovered), replica) => {
                     *replica = Some(Replica::new(self.now, id, process.surroundings.clone(), recovered, assignment))
                 }
@@ -375,6 +383,11 @@ impl World {
             NodeStatus::Leaving => process.leaving_by = Some(self.now),
             NodeStatus::Starting => self.send_heartbeat(id),
             NodeStatus::Active | NodeStatus::Fenced => {}
+        }
+        for effect in unanswered {
+            if let Effect::Answer(ticket, outcome) = effect {
+                self.send(id, CLIENT, Message::Answer(ticket, outcome));
+            }
         }
     }
 

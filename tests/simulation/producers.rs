@@ -57,7 +57,7 @@ impl Writes {
         (0..sent.records).for_each(|_| builder.push(ticket.0 as i64, None, None, &[]));
         let bytes = builder.finish(Compression::None, sent.stamp);
         Write {
-            keyless: true,
+            keyless: false,
             header: BatchHeader::parse(&bytes).unwrap(),
             bytes,
             acks: sent.acks,

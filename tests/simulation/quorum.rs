@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use abreast::controller::{ChangeSet, Controller, Draft, Image, administer};
 use abreast_config::{Overrides, Scope};
-use abreast_net::api::AdminChange;
+use abreast_net::Refusal;
+use abreast_net::admin::{AdminChange, Plan};
 use abreast_record::NodeId;
 
 use crate::network::Message;
@@ -74,9 +75,25 @@ impl World {
     }
 
     pub fn administer(&mut self, change: AdminChange) {
+        self.try_to_administer(change).unwrap();
+    }
+
+    fn try_to_administer(&mut self, change: AdminChange) -> Result<(), Refusal> {
         let (token, reign) = (self.unique(), self.quorum.reigns.last_mut().unwrap());
-        administer(&reign.controller, &mut reign.draft, token, change).unwrap();
+        administer(&reign.controller, &mut reign.draft, token, change)?;
         self.commit(self.quorum.reigns.len() - 1);
+        Ok(())
+    }
+
+    pub fn move_to(&mut self, nodes: &[NodeId]) {
+        self.administer(AdminChange::Reassign {
+            plan: Plan::Partitions(vec![("t".into(), 0, nodes.into())]),
+            throttle: None,
+        });
+    }
+
+    pub fn cancel_move(&mut self) -> Result<(), Refusal> {
+        self.try_to_administer(AdminChange::Reassign { plan: Plan::Cancel(Some(("t".into(), 0))), throttle: None })
     }
 
     pub fn prefer_leader(&mut self) {

@@ -3,7 +3,8 @@
 use std::panic::catch_unwind;
 use std::time::Duration;
 
-use abreast_net::api::{Acks, AdminChange};
+use abreast_net::admin::AdminChange;
+use abreast_net::api::Acks;
 use abreast_record::{NodeId, Offset};
 
 use crate::node::NodeEvent;
@@ -21,7 +22,8 @@ fn one_of<T: Copy>(random: &mut fastrand::Rng, choices: &[T]) -> T {
     choices[random.usize(..choices.len())]
 }
 
-fn run(seed: u64) -> World {
+/// With `moves`, the partition is also moved among the nodes, onto never fewer than the minimum.
+fn run(seed: u64, moves: bool) -> World {
     let mut random = fastrand::Rng::with_seed(!seed);
     let nodes = one_of(&mut random, &[2, 3, 3, 3, 3, 4, 5]);
     let minimum = one_of(&mut random, &[1, 2, 2, 2, 3]).min(nodes);
@@ -46,6 +48,15 @@ fn run(seed: u64) -> World {
     for _ in 0..40 {
         let kind = one_of(&mut random, &kinds);
         inject(&mut world, kind, losses);
+        match moves.then(|| random.u8(..8)) {
+            Some(0) => drop(world.cancel_move()),
+            Some(1 | 2) => {
+                let mut targets = world.ids();
+                random.shuffle(&mut targets);
+                world.move_to(&targets[..random.usize(minimum as usize..=targets.len())]);
+            }
+            _ => {}
+        }
         world.check();
         world.run(random.u64(..longest_calm));
     }
@@ -131,17 +142,24 @@ fn inject(world: &mut World, kind: u8, losses: Option<usize>) {
 fn no_committed_record_is_lost_under_random_faults() {
     // In these, a replica comes to lead after retention, and could do so without knowing of deleted batches' producers.
     let regressions = [10_192, 54_540].into_iter().filter(|_| std::env::var_os("SEEDS").is_none());
-    for seed in seeds().chain(regressions) {
-        assert!(
-            catch_unwind(|| drop(run(seed))).is_ok(),
-            "replay with: SEEDS={seed} cargo test --test simulation random -- --nocapture"
-        );
-    }
+    seeds().chain(regressions).for_each(|seed| check(seed, false));
+}
+
+#[test]
+fn no_committed_record_is_lost_while_replicas_move() {
+    seeds().for_each(|seed| check(seed, true));
+}
+
+fn check(seed: u64, moves: bool) {
+    assert!(
+        catch_unwind(|| drop(run(seed, moves))).is_ok(),
+        "replay with: SEEDS={seed} cargo test --test simulation random -- --nocapture"
+    );
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    let (first, second) = (run(5), run(5));
+    let (first, second) = (run(5, true), run(5, true));
     assert!(!first.checker.committed.is_empty());
     assert_eq!((&first.checker.committed, first.quorum.image()), (&second.checker.committed, second.quorum.image()));
 }

@@ -6,7 +6,8 @@
 use abreast::controller::Reason;
 use abreast::replication::ReplicaRequest;
 use abreast_net::ErrorCode;
-use abreast_net::api::{Acks, AdminChange};
+use abreast_net::admin::AdminChange;
+use abreast_net::api::Acks;
 use abreast_net::peer::LeaderSays;
 use abreast_record::{LeaderEpoch, NodeId, Offset, ProducerId, ProducerStamp};
 
@@ -27,23 +28,23 @@ fn with(settings: &[(&str, &str)]) -> World {
 
 impl World {
     /// Sends one batch, and lets 20 ms pass.
-    fn write_with(&mut self, node: NodeId, acks: Acks, records: u32) -> Ticket {
+    pub fn write_with(&mut self, node: NodeId, acks: Acks, records: u32) -> Ticket {
         let ticket = self.prepare(acks, records, None);
         self.submit(node, ticket);
         self.run(20);
         ticket
     }
 
-    fn write(&mut self, node: NodeId) -> Ticket {
+    pub fn write(&mut self, node: NodeId) -> Ticket {
         self.write_with(node, Acks::All, 1)
     }
 
-    fn log(&self, node: NodeId) -> Vec<Ticket> {
+    pub fn log(&self, node: NodeId) -> Vec<Ticket> {
         self.nodes[&node].disk.written.iter().map(|batch| Ticket::of(&batch.header)).collect()
     }
 
     #[track_caller]
-    fn until_leader(&mut self, node: NodeId) {
+    pub fn until_leader(&mut self, node: NodeId) {
         self.run_until(|world| {
             world.state().leader == Some(node)
                 && world.nodes[&node].replica().is_some_and(|replica| replica.is_leader())
@@ -51,12 +52,12 @@ impl World {
     }
 
     #[track_caller]
-    fn until_isr(&mut self, isr: &[NodeId]) {
+    pub fn until_isr(&mut self, isr: &[NodeId]) {
         self.run_until(|world| world.state().isr == isr);
         self.run(10);
     }
 
-    fn stop_and_wait(&mut self, node: NodeId) {
+    pub fn stop_and_wait(&mut self, node: NodeId) {
         self.stop(node);
         self.run_until(|world| world.nodes[&node].process.is_none());
     }

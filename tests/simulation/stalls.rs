@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use abreast::controller::Reason;
-use abreast_net::api::{Acks, AdminChange};
+use abreast_net::admin::AdminChange;
+use abreast_net::api::Acks;
 use abreast_record::NodeId;
 
 use crate::scripts::{A, B, C};

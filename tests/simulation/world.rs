@@ -142,7 +142,8 @@ impl World {
         };
         state.isr == state.replicas
             && state.damaged.is_empty()
-            && self.nodes.values().all(|node| node.replica().is_some_and(is_level))
+            && state.moving.is_none()
+            && state.replicas.iter().all(|id| self.nodes[id].replica().is_some_and(is_level))
     }
 
     /// Ends every fault, and runs until the replicas agree.

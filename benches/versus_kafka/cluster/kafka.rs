@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use abreast_net::issue::Authority;
+use abreast_net::issue::{Authority, DAY};
 use abreast_record::{ClusterId, NodeId};
 use anyhow::{Context, bail};
 use bytes::Bytes;
@@ -75,7 +75,7 @@ impl<'a> Kafka<'a> {
         let authority = Authority::generate(ClusterId(fastrand::u64(..)))?;
         fs::write(kafka.ca_file(), &authority.certificate)?;
         for node in NODES {
-            let issued = authority.issue_node(NodeId(node))?;
+            let issued = authority.issue_node(NodeId(node), &[], std::time::SystemTime::now() + DAY)?;
             fs::write(kafka.file(node, "pem"), issued.key + &issued.certificate)?;
             fs::write(kafka.file(node, "properties"), kafka.settings(node))?;
             kafka.admin(&["format", "--config", &kafka.file(node, "properties").display().to_string()])?;

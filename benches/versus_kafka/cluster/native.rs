@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use abreast::block_on;
 use abreast::local::{Layout, LocalCluster, Plan};
 use abreast_client::{Client, ErrorCode, NewTopic, NodeId, PartitionDescription, Record};
 use anyhow::Context;
@@ -32,10 +33,6 @@ pub struct Native {
     nodes: RefCell<LocalCluster>,
     next_event: Cell<u64>,
     directory: TempDir,
-}
-
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
 /// A script that runs `program` with at most `limit` open files.

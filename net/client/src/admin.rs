@@ -1,20 +1,23 @@
 //! Managing topics and settings, and looking at the cluster.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use abreast_net::api::{self, AdminChange, Metadata};
+use abreast_net::admin::{AdminChange, Administer, Administered};
+use abreast_net::api::{self, LogState, Metadata, NodeMetadata};
 use abreast_net::rpc::Request;
 use abreast_record::{NodeId, Offset, PartitionId};
 use futures_util::future::join_all;
 use rustc_hash::FxHashMap;
 
-use crate::cluster::{Cluster, Fanout, deadline_in, millis};
+use crate::cluster::{Cluster, Fanout, millis};
 use crate::description::event_page;
-use crate::error::from_net;
 use crate::streams::Target;
-use crate::topic::{no_such_topic, shard_target};
-use crate::{ClusterDescription, Error, ErrorKind, EventPage, NodeDescription, PartitionDescription, TopicDescription};
+use crate::topic::{shard_target, take_topic};
+use crate::{
+    ClusterDescription, Error, ErrorCode, ErrorKind, EventPage, NodeDescription, PartitionDescription, TopicDescription,
+};
 
 /// How long a description waits for each node's own part of it.
 const NODE_WAIT: Duration = Duration::from_secs(1);
@@ -125,18 +128,18 @@ impl Admin {
         Admin { cluster }
     }
 
-    async fn change(&self, change: AdminChange) -> Result<(), Error> {
+    pub(crate) async fn administer(&self, change: AdminChange, dry_run: bool) -> Result<Administered, Error> {
         // A little short of the client's own deadline, so that the node's account of the wait arrives.
-        let request = api::Administer {
-            token: fastrand::u64(..),
-            timeout: millis(self.cluster.request_timeout.mul_f32(0.9)),
-            dry_run: false,
-            change,
-        };
-        let fanout = Fanout { at_once: 1, then_every: Duration::from_millis(500) };
-        let reply = self.cluster.ask(&request, fanout, |_| Ok(())).await;
-        self.cluster.require_version(reply.map_err(|error| error.clone().landed_if(!error.is_definite()))?.version);
-        Ok(())
+        let timeout = millis(self.cluster.request_timeout.mul_f32(0.9));
+        let request = Administer { token: fastrand::u64(..), timeout, dry_run, change };
+        let reply = self.cluster.ask(&request, Fanout::PATIENT, |_| Ok(())).await;
+        let done = reply.map_err(|error| error.clone().landed_if(!dry_run && !error.is_definite()))?;
+        self.cluster.require_version(done.version);
+        Ok(done)
+    }
+
+    pub(crate) async fn change(&self, change: AdminChange) -> Result<(), Error> {
+        self.administer(change, false).await.map(drop)
     }
 
     /// Creates a topic.
@@ -163,9 +166,7 @@ impl Admin {
         let leader = view.borrow().leader(partition)?;
         let request =
             api::DeleteRecords { partition: leader.partition, before, timeout: millis(patience.mul_f32(0.9)) };
-        let asking = async { self.cluster.streams.get(&leader.target).await?.call(&request).await.map_err(from_net) };
-        let silent = |_| Err(Error::new(ErrorKind::TimedOut, "the leader did not answer"));
-        let outcome = tokio::time::timeout_at(deadline_in(patience), asking).await.unwrap_or_else(silent);
+        let outcome = self.cluster.streams.call(&leader.target, &request, patience).await;
         outcome.map(|deleted| deleted.log_start).map_err(|error| error.clone().landed_if(!error.is_definite()))
     }
 
@@ -194,8 +195,9 @@ impl Admin {
 
     /// Describes one topic. A dead or frozen node delays this by a second at most.
     pub async fn describe_topic(&self, name: &str) -> Result<TopicDescription, Error> {
-        let metadata = self.cluster.metadata(Some(vec![name.into()])).await?;
-        self.describe(metadata).await.pop().ok_or_else(|| no_such_topic(name))
+        let mut metadata = self.cluster.metadata(Some(vec![name.into()])).await?;
+        metadata.topics = vec![take_topic(&mut metadata, name)?];
+        Ok(self.describe(metadata).await.remove(0))
     }
 
     /// Describes all topics, in order of name.
@@ -217,24 +219,27 @@ impl Admin {
     pub async fn describe_cluster(&self) -> Result<ClusterDescription, Error> {
         let metadata = self.cluster.metadata(Some(Vec::new())).await?;
         let nodes = metadata.nodes.iter().map(async |node| {
-            let status = self.ask_shard(shard_target(&metadata.nodes, (node.id, 0)), api::GetNodeStatus).await;
+            let status = match self.ask_shard(shard_target(&metadata.nodes, (node.id, 0)), api::GetNodeStatus).await {
+                Err(error) if error.code() == Some(ErrorCode::ClusterAuthorizationFailed) => return Err(error),
+                other => other.ok(),
+            };
             let active = !node.fenced && status.as_ref().is_some_and(|status| status.serving);
             let voting = status.as_ref().and_then(|status| status.voting);
             let (version, disk_engine) = status.map(|status| (status.version, status.disk_engine)).unzip();
             let (address, rack) = (node.shards.first().cloned().unwrap_or_default(), node.rack.clone());
-            NodeDescription {
+            Ok(NodeDescription {
                 id: node.id,
                 address,
                 rack,
-                shards: node.shards.len(),
+                shards: node.shards.clone(),
                 active,
                 voting,
                 version,
                 disk_engine,
-            }
+            })
         });
-        let nodes = join_all(nodes.collect::<Vec<_>>()).await;
-        let (id, settings) = (metadata.cluster.to_string(), metadata.settings.into_iter().collect());
+        let nodes = join_all(nodes.collect::<Vec<_>>()).await.into_iter().collect::<Result<_, _>>()?;
+        let (id, settings) = (metadata.cluster.to_string(), metadata.settings.map(BTreeMap::from_iter));
         Ok(ClusterDescription {
             id,
             controller: metadata.controller,
@@ -252,30 +257,40 @@ impl Admin {
         self.cluster.ask(&request, fanout, |_| Ok(())).await.map(event_page)
     }
 
-    pub(crate) async fn ask_shard<R: Request>(&self, target: Option<Target>, request: R) -> Option<R::Reply> {
-        let asking = async { self.cluster.streams.get(&target?).await.ok()?.call(&request).await.ok() };
-        tokio::time::timeout(NODE_WAIT, asking).await.ok()?
+    pub(crate) async fn ask_shard<R: Request>(&self, target: Option<Target>, request: R) -> Result<R::Reply, Error> {
+        let target = target.ok_or_else(|| Error::new(ErrorKind::Unreachable, "the node is not known"))?;
+        self.cluster.streams.call(&target, &request, NODE_WAIT).await
     }
 
-    pub(crate) async fn describe(&self, metadata: Metadata) -> Vec<TopicDescription> {
+    /// Of those replicas, each given with its node and shard, whose nodes tell in time.
+    pub(crate) async fn log_states(
+        &self,
+        nodes: &[NodeMetadata],
+        replicas: Vec<((NodeId, u16), PartitionId)>,
+    ) -> FxHashMap<(NodeId, PartitionId), LogState> {
         let mut by_shard = FxHashMap::<(NodeId, u16), Vec<PartitionId>>::default();
-        for topic in &metadata.topics {
-            for (partition, index) in topic.partitions.iter().zip(0..) {
-                partition
-                    .replicas
-                    .iter()
-                    .for_each(|&shard| by_shard.entry(shard).or_default().push(PartitionId { topic: topic.id, index }));
-            }
-        }
-        let (nodes, asked): (Vec<_>, Vec<_>) = (by_shard.into_iter())
+        replicas.into_iter().for_each(|(shard, id)| by_shard.entry(shard).or_default().push(id));
+        let (holders, asked): (Vec<_>, Vec<_>) = (by_shard.into_iter())
             .map(|(shard, partitions)| {
-                (shard.0, self.ask_shard(shard_target(&metadata.nodes, shard), api::GetLogStates { partitions }))
+                (shard.0, self.ask_shard(shard_target(nodes, shard), api::GetLogStates { partitions }))
             })
             .unzip();
         let mut logs = FxHashMap::default();
-        for (node, reply) in nodes.into_iter().zip(join_all(asked).await) {
+        for (node, reply) in holders.into_iter().zip(join_all(asked).await) {
             logs.extend(reply.into_iter().flat_map(|reply| reply.logs).map(|log| ((node, log.partition), log)));
         }
+        logs
+    }
+
+    pub(crate) async fn describe(&self, metadata: Metadata) -> Vec<TopicDescription> {
+        let mut replicas = Vec::new();
+        for topic in &metadata.topics {
+            for (partition, index) in topic.partitions.iter().zip(0..) {
+                replicas
+                    .extend(partition.replicas.iter().map(|&shard| (shard, PartitionId { topic: topic.id, index })));
+            }
+        }
+        let logs = self.log_states(&metadata.nodes, replicas).await;
         let describe_topic = |topic: api::TopicMetadata| {
             let partitions = topic.partitions.into_iter().zip(0..).map(|(state, index)| {
                 let log_on = |node| logs.get(&(node, PartitionId { topic: topic.id, index }));
@@ -285,6 +300,8 @@ impl Admin {
                     leader: state.leader,
                     leader_epoch: state.leader_epoch.0,
                     replicas: state.replicas.iter().map(|&(node, _)| node).collect(),
+                    adding: state.adding,
+                    removing: state.removing,
                     isr: state.isr,
                     eligible_leaders: state.eligible,
                     min_in_sync: state.min_isr,
@@ -297,7 +314,7 @@ impl Admin {
             TopicDescription {
                 partitions: partitions.collect(),
                 name: topic.name,
-                settings: topic.settings.into_iter().collect(),
+                settings: topic.settings.map(BTreeMap::from_iter),
             }
         };
         metadata.topics.into_iter().map(describe_topic).collect()

@@ -3,9 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use abreast_net::quic::Dialer;
+use abreast_net::scram::Password;
 use abreast_net::tls::Trust;
 
 use crate::cluster::Cluster;
+use crate::streams::Connections;
 use crate::{Admin, ConsumerBuilder, Error, ErrorKind, ProducerBuilder};
 
 /// A handle to one cluster. Clones, and everything made from them, share its connections.
@@ -15,11 +18,14 @@ pub struct Client {
 }
 
 /// Settings for a [`Client`].
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct ClientBuilder {
     bootstrap: String,
     authority: Option<Vec<u8>>,
+    /// A certificate and its key.
+    identity: Option<(Vec<u8>, Vec<u8>)>,
+    password: Option<Arc<Password>>,
     connect_timeout: Duration,
     request_timeout: Duration,
 }
@@ -33,7 +39,14 @@ impl Client {
     /// `bootstrap` is one or more `HOST:PORT`, separated by commas. One live node among them is enough.
     pub fn builder(bootstrap: impl Into<String>) -> ClientBuilder {
         let (connect_timeout, request_timeout) = (Duration::from_secs(5), Duration::from_secs(30));
-        ClientBuilder { bootstrap: bootstrap.into(), authority: None, connect_timeout, request_timeout }
+        ClientBuilder {
+            bootstrap: bootstrap.into(),
+            authority: None,
+            identity: None,
+            password: None,
+            connect_timeout,
+            request_timeout,
+        }
     }
 
     /// Begins a [`Producer`](crate::Producer).
@@ -65,6 +78,19 @@ impl ClientBuilder {
         self
     }
 
+    /// Logs in with a certificate from the cluster's CA, whose common name is the user. Both are in PEM, and a file that
+    /// holds the two can be given for each.
+    pub fn client_certificate(mut self, certificate: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
+        self.identity = Some((certificate.into(), key.into()));
+        self
+    }
+
+    /// Logs in by SCRAM, so the password itself is never sent. It takes the place of a client certificate.
+    pub fn password(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
+        self.password = Some(Arc::new(Password::new(user.into(), password.into())));
+        self
+    }
+
     /// How long [`connect`](Self::connect) waits for a node. The default is 5 seconds.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
         self.connect_timeout = timeout;
@@ -79,14 +105,18 @@ impl ClientBuilder {
 
     /// Returns once a node has answered.
     pub async fn connect(self) -> Result<Client, Error> {
-        let trust = self.authority.as_deref().map_or_else(Trust::loopback_only, Trust::authority);
+        let trust = Trust::new(
+            self.authority.as_deref(),
+            self.identity.as_ref().map(|(certificate, key)| (&**certificate, &**key)),
+        );
         let trust = trust.map_err(|error| Error::new(ErrorKind::Untrusted, error))?;
         let seeds = self.bootstrap.split(',').map(str::trim).filter(|seed| !seed.is_empty()).map(check_address);
         let seeds: Vec<String> = seeds.collect::<Result<_, _>>()?;
         if seeds.is_empty() {
             return Err(Error::new(ErrorKind::InvalidInput, "there is no bootstrap address; give HOST:PORT"));
         }
-        Ok(Client { cluster: Cluster::connect(trust, seeds, self.connect_timeout, self.request_timeout).await? })
+        let connections = Connections::new(Dialer::new(trust), self.password);
+        Ok(Client { cluster: Cluster::connect(connections, seeds, self.connect_timeout, self.request_timeout).await? })
     }
 }
 
@@ -104,5 +134,12 @@ fn check_address(address: &str) -> Result<String, Error> {
 impl std::fmt::Debug for Client {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Client").finish_non_exhaustive()
+    }
+}
+
+/// It shows no key and no password.
+impl std::fmt::Debug for ClientBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ClientBuilder").field("bootstrap", &self.bootstrap).finish_non_exhaustive()
     }
 }

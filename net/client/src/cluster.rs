@@ -4,9 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use abreast_net::api::{GetMetadata, Metadata};
-use abreast_net::quic::Dialer;
 use abreast_net::rpc::Request;
-use abreast_net::tls::Trust;
 use abreast_record::ClusterId;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -25,6 +23,8 @@ pub(crate) struct Fanout {
 }
 
 impl Fanout {
+    /// For what a node passes on to the controller.
+    pub const PATIENT: Fanout = Fanout { at_once: 1, then_every: Duration::from_millis(500) };
     pub const QUICK: Fanout = Fanout { at_once: 1, then_every: Duration::from_millis(100) };
 }
 
@@ -48,6 +48,11 @@ pub(crate) fn millis(duration: Duration) -> u32 {
     duration.as_millis().try_into().unwrap_or(u32::MAX)
 }
 
+fn check_version(version: u64, least: u64) -> Result<(), Error> {
+    let behind = || Error::refused(ErrorCode::NotController, "the nodes that answer have fallen behind the controller");
+    if version < least { Err(behind()) } else { Ok(()) }
+}
+
 #[derive(Default)]
 struct Known {
     cluster: Option<ClusterId>,
@@ -69,12 +74,11 @@ pub(crate) struct Cluster {
 
 impl Cluster {
     pub async fn connect(
-        trust: Trust,
+        connections: Arc<Connections>,
         seeds: Vec<String>,
         timeout: Duration,
         request_timeout: Duration,
     ) -> Result<Arc<Cluster>, Error> {
-        let connections = Connections::new(Dialer::new(trust));
         let (streams, listed) = (Streams::new(connections.clone(), None), seeds.join(","));
         let seeds: Vec<Target> =
             seeds.into_iter().map(|address| Target { address: address.into(), epoch: None }).collect();
@@ -139,13 +143,20 @@ impl Cluster {
     /// The latest metadata that any node has at hand, and none older than this client has already seen.
     pub async fn metadata(&self, topics: Option<Vec<String>>) -> Result<Metadata, Error> {
         let request = GetMetadata { topics, min_version: self.version(), max_wait: 1000 };
-        let check = |metadata: &Metadata| match metadata.version < request.min_version {
-            true => {
-                Err(Error::refused(ErrorCode::NotController, "the nodes that answer have fallen behind the controller"))
-            }
-            false => self.learn(metadata),
+        let check = |metadata: &Metadata| {
+            check_version(metadata.version, request.min_version).and_then(|()| self.learn(metadata))
         };
         self.ask(&request, Fanout::QUICK, check).await
+    }
+
+    /// Asks for a part of the metadata, and takes no reply that is older than what this client has seen.
+    pub async fn ask_current<R: Request>(
+        &self,
+        request: &R,
+        version_of: fn(&R::Reply) -> u64,
+    ) -> Result<R::Reply, Error> {
+        let least = self.version();
+        self.ask(request, Fanout::QUICK, |reply| check_version(version_of(reply), least)).await
     }
 
     /// Keeps asking until the request timeout. The request must bear being carried out more than once.

@@ -12,8 +12,8 @@ use abreast_record::{NodeId, Offset};
 pub struct TopicDescription {
     /// Its name.
     pub name: String,
-    /// The settings that it does not take from the cluster.
-    pub settings: BTreeMap<String, String>,
+    /// The settings that it does not take from the cluster. `None` for a user who may not see them.
+    pub settings: Option<BTreeMap<String, String>>,
     /// In order, from 0.
     pub partitions: Vec<PartitionDescription>,
 }
@@ -30,6 +30,10 @@ pub struct PartitionDescription {
     pub leader_epoch: u32,
     /// In assignment order. The first is the preferred leader.
     pub replicas: Vec<NodeId>,
+    /// Those of `replicas` that a move is bringing in.
+    pub adding: Vec<NodeId>,
+    /// Those that it will then drop.
+    pub removing: Vec<NodeId>,
     /// The in-sync replicas.
     pub isr: Vec<NodeId>,
     /// Replicas outside the ISR that still hold every committed record, and so may lead.
@@ -46,6 +50,13 @@ pub struct PartitionDescription {
     pub size_bytes: Option<u64>,
 }
 
+impl PartitionDescription {
+    /// Whether fewer are in sync than it has replicas, leaving aside those that a move is adding.
+    pub fn is_under_replicated(&self) -> bool {
+        self.isr.len() + self.adding.len() < self.replicas.len()
+    }
+}
+
 /// The cluster as a whole.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -58,8 +69,8 @@ pub struct ClusterDescription {
     pub possible_losses: u64,
     /// The nodes that hold partitions.
     pub nodes: Vec<NodeDescription>,
-    /// The cluster settings that have been set.
-    pub settings: BTreeMap<String, String>,
+    /// The cluster settings that have been set. `None` for a user who may not see them.
+    pub settings: Option<BTreeMap<String, String>>,
 }
 
 /// A node that holds partitions. What it did not tell in time is `None`.
@@ -72,8 +83,8 @@ pub struct NodeDescription {
     pub address: String,
     /// Its `broker.rack`.
     pub rack: Option<String>,
-    /// How many threads it spreads its partitions over.
-    pub shards: usize,
+    /// The UDP address of each thread that it spreads its partitions over.
+    pub shards: Vec<String>,
     /// False while it is starting, stopping or silent.
     pub active: bool,
     /// For a controller voter, whether its vote counts. It does not while it refills after losing its disk.

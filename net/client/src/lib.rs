@@ -25,6 +25,7 @@
 
 #![warn(missing_docs)]
 
+mod access;
 mod admin;
 mod client;
 mod cluster;
@@ -32,20 +33,26 @@ mod consumer;
 mod description;
 mod error;
 mod groups;
+mod health;
+mod moves;
 mod producer;
 mod streams;
 mod topic;
 mod verify;
 
 pub use abreast_net::ErrorCode;
+pub use abreast_net::access::{Acl, Operation, Resource, ResourceKind};
 pub use abreast_net::api::Acks;
 pub use abreast_net::groups::OFFSETS_TOPIC;
 pub use abreast_record::{Compression, Header, NodeId, Offset};
+pub use access::User;
 pub use admin::{Admin, Election, NewTopic, TopicChange};
 pub use client::{Client, ClientBuilder};
 pub use consumer::{ConsumedRecord, Consumer, ConsumerBuilder, Position};
 pub use description::{ClusterDescription, Event, EventPage, NodeDescription, PartitionDescription, TopicDescription};
 pub use error::{Error, ErrorKind};
 pub use groups::{GroupDescription, GroupMember, GroupPartition, GroupSummary};
+pub use health::{Health, NodeHealth};
+pub use moves::{Move, Reassignment};
 pub use producer::{Delivered, Delivery, Producer, ProducerBuilder, Record, partition_for_key};
 pub use verify::Verification;

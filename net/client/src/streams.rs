@@ -6,13 +6,15 @@ use std::time::Duration;
 use abreast_net::NetError;
 use abreast_net::hello::{self, Purpose};
 use abreast_net::quic::Dialer;
-use abreast_net::rpc::Caller;
+use abreast_net::rpc::{Caller, Request};
+use abreast_net::scram::Password;
 use abreast_record::NodeEpoch;
 use rustc_hash::FxHashMap;
 use tokio::sync::Semaphore;
 
-use crate::Error;
+use crate::cluster::deadline_in;
 use crate::error::from_net;
+use crate::{Error, ErrorKind};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -45,12 +47,13 @@ impl<T> Slots<T> {
 
 pub(crate) struct Connections {
     pub dialer: Dialer,
+    password: Option<Arc<Password>>,
     slots: Slots<quinn::Connection>,
 }
 
 impl Connections {
-    pub fn new(dialer: Dialer) -> Arc<Connections> {
-        Arc::new(Connections { dialer, slots: Slots(Mutex::default()) })
+    pub fn new(dialer: Dialer, password: Option<Arc<Password>>) -> Arc<Connections> {
+        Arc::new(Connections { dialer, password, slots: Slots(Mutex::default()) })
     }
 
     async fn open_stream(&self, target: &Target) -> Result<hello::Stream, NetError> {
@@ -59,7 +62,13 @@ impl Connections {
         // It is put back only if it answers.
         let connection = match slot.take().filter(|connection| connection.close_reason().is_none()) {
             Some(connection) => connection,
-            None => self.dialer.connect(&target.address, None).await?,
+            None => {
+                let connection = self.dialer.connect(&target.address, None).await?;
+                if let Some(password) = &self.password {
+                    hello::log_in(&connection, password).await?;
+                }
+                connection
+            }
         };
         let (stream, _) = hello::open(&connection, Purpose::Requests, None).await?;
         *slot = Some(connection);
@@ -92,6 +101,13 @@ impl Streams {
         };
         let silent = |_| Err(NetError::lost(format!("no answer from UDP {}", target.address)));
         tokio::time::timeout(OPEN_TIMEOUT, open).await.unwrap_or_else(silent).map_err(from_net)
+    }
+
+    /// One try, at one shard.
+    pub async fn call<R: Request>(&self, target: &Target, request: &R, patience: Duration) -> Result<R::Reply, Error> {
+        let asking = async { self.get(target).await?.call(request).await.map_err(from_net) };
+        let silent = |_| Err(Error::new(ErrorKind::TimedOut, format!("{} did not answer", target.address)));
+        tokio::time::timeout_at(deadline_in(patience), asking).await.unwrap_or_else(silent)
     }
 
     pub fn open_ones(&self) -> Vec<Caller> {

@@ -19,8 +19,7 @@ const WATCHING: Fanout = Fanout { at_once: 3, then_every: Duration::from_secs(15
 pub(crate) struct TopicView {
     pub name: Arc<str>,
     version: u64,
-    /// `None` if there is no such topic.
-    topic: Option<TopicMetadata>,
+    topic: Result<TopicMetadata, Error>,
     nodes: Vec<NodeMetadata>,
 }
 
@@ -43,14 +42,23 @@ pub(crate) fn no_such_topic(name: &str) -> Error {
     Error::refused(ErrorCode::UnknownTopicOrPartition, format!("there is no topic {name:?}"))
 }
 
+/// From metadata that was asked for about this one topic.
+pub(crate) fn take_topic(metadata: &mut Metadata, name: &str) -> Result<TopicMetadata, Error> {
+    if !metadata.denied.is_empty() {
+        let message = format!("this user is not allowed Describe on topic {name:?}");
+        return Err(Error::refused(ErrorCode::TopicAuthorizationFailed, message));
+    }
+    metadata.topics.pop().filter(|topic| !topic.partitions.is_empty()).ok_or_else(|| no_such_topic(name))
+}
+
 impl TopicView {
     fn new(name: Arc<str>, mut metadata: Metadata) -> Arc<TopicView> {
-        let topic = metadata.topics.pop().filter(|topic| !topic.partitions.is_empty());
+        let topic = take_topic(&mut metadata, &name);
         Arc::new(TopicView { name, version: metadata.version, topic, nodes: metadata.nodes })
     }
 
     pub fn topic(&self) -> Result<&TopicMetadata, Error> {
-        self.topic.as_ref().ok_or_else(|| no_such_topic(&self.name))
+        self.topic.as_ref().map_err(Clone::clone)
     }
 
     pub fn check_partition(&self, index: u32) -> Result<(), Error> {

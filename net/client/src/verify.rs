@@ -15,7 +15,7 @@ use futures_util::future::join_all;
 use crate::cluster::{Cluster, deadline_in};
 use crate::error::from_net;
 use crate::streams::Target;
-use crate::topic::{no_such_topic, shard_target};
+use crate::topic::{shard_target, take_topic};
 use crate::{Error, ErrorCode, ErrorKind};
 
 const PARTITIONS_AT_ONCE: usize = 8;
@@ -90,7 +90,7 @@ impl Table {
 impl Cluster {
     pub(crate) async fn verify(&self, name: &str) -> Result<Vec<Verification>, Error> {
         let mut metadata = self.metadata(Some(vec![name.into()])).await?;
-        let topic = metadata.topics.pop().ok_or_else(|| no_such_topic(name))?;
+        let topic = take_topic(&mut metadata, name)?;
         let each = topic.partitions.iter().zip(0..).map(|(state, index)| {
             let replicas = state.replicas.iter().map(|&replica| (replica.0, shard_target(&metadata.nodes, replica)));
             self.verify_partition(PartitionId { topic: topic.id, index }, state.leader_epoch, replicas.collect())

@@ -3,7 +3,7 @@
 //! Raft gives a heartbeat less time than a handshake takes on a long link, so connections outlive calls.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -84,9 +84,12 @@ impl Network {
         Network { dialer, claim, lines: Rc::default() }
     }
 
-    /// Connects to another voter ahead of need, so that an election waits for no handshake.
-    pub fn befriend(&self, node: NodeId, address: &str) {
-        [Lane::Quick, Lane::Entries].into_iter().for_each(|lane| drop(self.line(node, address, lane)));
+    /// Connects to the other voters ahead of need, so that an election waits for no handshake, and lets go of the rest.
+    pub fn befriend(&self, voters: &BTreeSet<(NodeId, String)>) {
+        self.lines.borrow_mut().retain(|(node, address, _), _| voters.contains(&(*node, address.clone())));
+        for (node, address) in voters.iter().filter(|(node, _)| *node != self.claim.node) {
+            [Lane::Quick, Lane::Entries].into_iter().for_each(|lane| drop(self.line(*node, address, lane)));
+        }
     }
 
     fn line(&self, node: NodeId, address: &str, lane: Lane) -> Line {
@@ -105,7 +108,7 @@ impl Network {
         address: String,
         connected: watch::Sender<Option<(quinn::Connection, Caller)>>,
     ) {
-        loop {
+        while !connected.is_closed() {
             let open = async {
                 let connection = self.dialer.connect(&address, Some(node)).await?;
                 let (stream, _) = hello::open(&connection, Purpose::Requests, Some(self.claim)).await?;
@@ -113,7 +116,10 @@ impl Network {
             };
             if let Ok(Ok((connection, caller))) = timeout(2 * STALE, open).await {
                 connected.send_replace(Some((connection.clone(), caller)));
-                connection.closed().await;
+                tokio::select! {
+                    _ = connection.closed() => {}
+                    () = connected.closed() => {}
+                }
                 connected.send_replace(None);
             }
             tokio::time::sleep(RETRY).await;

@@ -1,5 +1,6 @@
 //! Kafka's protocol, spoken by hand, for what no real client would do on demand. `tests/kafka/` has the real ones.
 
+mod access;
 mod hostile;
 mod replicas;
 
@@ -16,16 +17,15 @@ use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
 
 use crate::harness::*;
 
-struct Wire(TcpStream);
+struct Wire<S = TcpStream>(S);
 
 impl Wire {
     fn to(cluster: &Cluster, node: u32) -> Wire {
-        let stream = TcpStream::connect(cluster.nodes.layout.settings(NodeId(node)).unwrap().listener.to_string());
-        let stream = stream.unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).and(stream.set_write_timeout(Some(PATIENCE))).unwrap();
-        Wire(stream)
+        Wire(crate::credentials::connect(&cluster.address(node)))
     }
+}
 
+impl<S: Read + Write> Wire<S> {
     fn send<R: Request>(&mut self, version: i16, request: &R) {
         self.0.write_all(&frame(version, request)).unwrap();
     }

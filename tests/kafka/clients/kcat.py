@@ -44,7 +44,7 @@ def consume(command: list[str], topic: str, group: str) -> int:
 
 
 def main(mode: str, bootstrap: str, topic: str, *options: str) -> int:
-    settings = {OPTIONS[name]: value for name, _, value in (option.partition("=") for option in options)}
+    settings = {OPTIONS.get(name, name): value for name, _, value in (option.partition("=") for option in options)}
     # Without -E it ends once every broker has been down, even if never together.
     command = ["kcat", "-E", "-b", bootstrap, *(f"-X{name}={value}" for name, value in settings.items())]
     return produce(command, topic) if mode == "produce" else consume(command, topic, settings["group.id"])

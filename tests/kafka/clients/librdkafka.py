@@ -101,7 +101,7 @@ def main(mode: str, bootstrap: str, topic: str, *options: str) -> None:
         if name == "cooperative":
             settings["partition.assignment.strategy"] = "cooperative-sticky"
         else:
-            settings[OPTIONS[name]] = value
+            settings[OPTIONS.get(name, name)] = value
     {"produce": produce, "consume": consume, "transact": transact}[mode](settings, topic)
 
 

@@ -45,6 +45,15 @@ SERVED = {
     "DescribeTopicPartitions": (0, 0),
     "DeleteRecords": (0, 2),
     "ListPartitionReassignments": (0, 0),
+    "AlterPartitionReassignments": (0, 1),
+    "SaslHandshake": (0, 1),
+    "SaslAuthenticate": (0, 2),
+    "DescribeAcls": (1, 3),
+    "CreateAcls": (1, 3),
+    "DeleteAcls": (1, 3),
+    "DescribeClientQuotas": (0, 1),
+    "DescribeUserScramCredentials": (0, 0),
+    "AlterUserScramCredentials": (0, 0),
 }
 
 

@@ -88,12 +88,14 @@ class Cluster(ABC):
 
 
 class Abreast(Cluster):
+    _flags: tuple[str, ...] = ()
+
     def _found(self) -> None:
         # Tests share their cores with several JVMs, which must not get a node fenced.
         settings = {"broker.session.timeout.ms": 2500, **_QUICK_GROUPS}
         options = [f"--nodes={len(self.ids)}", *(f"--set={name}={value}" for name, value in settings.items())]
         dev = self._processes.start(
-            "abreast dev", [ABREAST, "dev", "--dir", self.directory, "--port", self._first_port, *options]
+            "abreast dev", [ABREAST, "dev", "--dir", self.directory, "--port", self._first_port, *self._flags, *options]
         )
         try:
             dev.wait_for("the cluster to be ready", lambda: any(line.startswith("ready") for line in dev.lines))
@@ -107,6 +109,12 @@ class Abreast(Cluster):
 
     def _config(self, node: int) -> Path:
         return self.directory / f"node-{node}/node.toml"
+
+
+class Secured(Abreast):
+    """With TLS and authentication. `ca.pem` and the administrator's files are in `directory`."""
+
+    _flags = ("--secure",)
 
 
 class Kafka(Cluster):
@@ -135,6 +143,8 @@ class Kafka(Cluster):
             "listeners": f"PLAINTEXT://{HOST}:{self.port(node)},CONTROLLER://{controller(node)}",
             "controller.listener.names": "CONTROLLER",
             "controller.quorum.voters": ",".join(f"{voter}@{controller(voter)}" for voter in self.ids),
+            "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+            "super.users": "User:ANONYMOUS",
             "broker.rack": f"rack-{node}",
             "replica.selector.class": "org.apache.kafka.common.replica.RackAwareReplicaSelector",
             "broker.heartbeat.interval.ms": 500,

@@ -7,6 +7,7 @@ from harness.jvm import CLASS_ARCHIVE, java
 from harness.process import Process, Processes
 
 _MAIN_CLASSES = {
+    "acls": "AclCommand",
     "cluster": "ClusterTool",
     "configs": "ConfigCommand",
     "console-consumer": "consumer.ConsoleConsumer",
@@ -18,6 +19,7 @@ _MAIN_CLASSES = {
     "leader-election": "LeaderElectionCommand",
     "log-dirs": "LogDirsCommand",
     "producer-perf-test": "ProducerPerformance",
+    "reassign-partitions": "reassign.ReassignPartitionsCommand",
     "topics": "TopicCommand",
 }
 

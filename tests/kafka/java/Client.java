@@ -44,7 +44,7 @@ public final class Client {
                 case "rack" -> settings.put("client.rack", pair[1]);
                 case "cooperative" ->
                     settings.put("partition.assignment.strategy", CooperativeStickyAssignor.class.getName());
-                default -> throw new IllegalArgumentException("no such option: " + option);
+                default -> settings.put(pair[0], pair[1]);
             }
         }
         switch (args[0]) {

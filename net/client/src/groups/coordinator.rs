@@ -32,8 +32,7 @@ impl Coordinator {
                 Err(error) if error.code() == Some(ErrorCode::GroupIdNotFound) && Instant::now() < deadline => {}
                 found => return found,
             }
-            let fanout = Fanout { at_once: 1, then_every: Duration::from_millis(500) };
-            cluster.ask(&api::FindCoordinator { group: group.clone() }, fanout, |_| Ok(())).await?;
+            cluster.ask(&api::FindCoordinator { group: group.clone() }, Fanout::PATIENT, |_| Ok(())).await?;
             sleep(backoff.next()).await;
         }
     }
@@ -123,6 +122,7 @@ impl Coordinator {
             if let Some((index, code)) = outcomes.iter().find_map(|&(index, outcome)| Some((index, outcome.error()?))) {
                 let cause = match code {
                     ErrorCode::UnknownTopicOrPartition => "there is no such partition",
+                    ErrorCode::TopicAuthorizationFailed => "this user is not allowed to read the topic",
                     ErrorCode::GroupSubscribedToTopic => "a member of the group reads the topic",
                     _ => "the coordinator refused it",
                 };
@@ -134,7 +134,15 @@ impl Coordinator {
 
     /// Each committed offset, with its topic and partition.
     pub async fn committed(&self, topics: Option<ByTopic<i32>>) -> Result<Vec<(String, u32, Offset)>, Error> {
+        let denied = |index| (index, ErrorCode::TopicAuthorizationFailed.into());
         let fetched = self.ask(&api::FetchOffsets { group: self.group.clone(), topics }).await?;
+        self.check(
+            fetched
+                .denied
+                .into_iter()
+                .map(|(topic, indexes)| (topic, indexes.into_iter().map(denied).collect()))
+                .collect(),
+        )?;
         let each = fetched.topics.into_iter().flat_map(|(topic, offsets)| {
             offsets.into_iter().filter_map(move |it| {
                 Some((topic.clone(), it.partition.try_into().ok()?, Offset(it.offset.try_into().ok()?)))

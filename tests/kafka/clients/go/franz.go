@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/sasl/scram"
 )
 
 var franzCodecs = map[string]kgo.CompressionCodec{
@@ -26,6 +27,11 @@ func franzClient(job job, options ...kgo.Opt) *kgo.Client {
 			options = append(options, kgo.ProducerBatchCompression(franzCodecs[value]))
 		case "group":
 			options = append(options, kgo.ConsumerGroup(value))
+		case "ca":
+			options = append(options, kgo.DialTLSConfig(job.tls()))
+		case "username":
+			options = append(options, kgo.SASL(scram.Auth{User: value, Pass: job.options["password"]}.AsSha512Mechanism()))
+		case "certificate", "password":
 		case "idempotent", "cooperative":
 			// Both are the default.
 		default:

@@ -4,6 +4,8 @@ package main
 
 import (
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"io"
@@ -49,6 +51,19 @@ func main() {
 		options[name] = value
 	}
 	modes[os.Args[1]+" "+os.Args[2]](job{strings.Split(os.Args[3], ","), os.Args[4], options})
+}
+
+func (job job) tls() *tls.Config {
+	ca, err := os.ReadFile(job.options["ca"])
+	must(err)
+	config := &tls.Config{RootCAs: x509.NewCertPool()}
+	config.RootCAs.AppendCertsFromPEM(ca)
+	if file, given := job.options["certificate"]; given {
+		certificate, err := tls.LoadX509KeyPair(file, file)
+		must(err)
+		config.Certificates = []tls.Certificate{certificate}
+	}
+	return config
 }
 
 func eachInputRecord(send func(record)) {

@@ -22,7 +22,9 @@ func saramaConfig(job job) *sarama.Config {
 			config.Net.MaxOpenRequests = 1
 			// By default it gives up after 300 ms, and the other clients after minutes.
 			config.Producer.Retry.Max = 600
-		case "group":
+		case "ca":
+			config.Net.TLS.Enable, config.Net.TLS.Config = true, job.tls()
+		case "certificate", "group":
 		default:
 			log.Fatalf("no such option: %s", name)
 		}

@@ -107,13 +107,41 @@ def elections(broker: Conversation) -> None:
     everything = Request("ElectLeaders", {"topicPartitions": None, "timeoutMs": TIMEOUT})
     broker.record("all", everything, only(broker.ask(everything), "replicaElectionResults", "topic", "elect"))
 
+
+def reassigning(broker: Conversation) -> None:
+    def assign(topic: str, partition: int, replicas: list[int] | None) -> Request:
+        topics = [{"name": topic, "partitions": [{"partitionIndex": partition, "replicas": replicas}]}]
+        return Request("AlterPartitionReassignments", {"topics": topics, "timeoutMs": TIMEOUT})
+
+    given_topic(broker, "move")
+    for version in versions("AlterPartitionReassignments"):
+        broker.step("to where it is", assign("move", 0, [1]).at(version))
+    for name, request in {
+        "unknown topic": assign("move-missing", 0, [1]),
+        "unknown partition": assign("move", 7, [1]),
+        "unknown node": assign("move", 0, [9]),
+        "a node twice": assign("move", 0, [1, 1]),
+        "no nodes": assign("move", 0, []),
+        "nothing to cancel": assign("move", 0, None),
+    }.items():
+        broker.step(name, request)
+
     cases: dict[str, list[Json] | None] = {
         "all": None,
-        "one topic": [{"name": "elect", "partitionIndexes": [0, 7]}],
-        "unknown topic": [{"name": "elect-missing", "partitionIndexes": [0]}],
+        "one topic": [{"name": "move", "partitionIndexes": [0, 7]}],
+        "unknown topic": [{"name": "move-missing", "partitionIndexes": [0]}],
     }
     for name, topics in cases.items():
         broker.step(name, Request("ListPartitionReassignments", {"topics": topics}))
 
 
-SCRIPTS = [api_versions, topic_metadata, auto_creation, partition_pages, describe_cluster, log_dirs, elections]
+SCRIPTS = [
+    api_versions,
+    topic_metadata,
+    auto_creation,
+    partition_pages,
+    describe_cluster,
+    log_dirs,
+    elections,
+    reassigning,
+]

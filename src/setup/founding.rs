@@ -2,23 +2,25 @@
 
 use abreast_config::NodeSettings;
 use abreast_storage::directory::DataDirectory;
+use anyhow::Context;
 
 use crate::controller::quorum::{self, Founders, VoterId};
 
 /// Takes the settings of every voter, none of which may have run yet.
-pub fn found(voters: &[NodeSettings]) -> anyhow::Result<()> {
+pub(super) fn found(voters: &[&NodeSettings]) -> anyhow::Result<()> {
     let mut founders = Founders::new();
     let mut directories = Vec::new();
     for settings in voters {
         let id = VoterId::fresh(settings.node_id);
-        let own_entry = settings.voters.iter().filter(|voter| voter.node == id.node);
-        founders.extend(own_entry.map(|voter| (id, voter.address.to_string())));
+        founders.insert(id, settings.controller_address().context("a voter lacks the controller role")?.to_string());
         let directory = DataDirectory::open(&settings.data_directory, settings.cluster_id, id.node)?;
         anyhow::ensure!(directory.opening() == 1, "{:?} has been used before", settings.data_directory);
         directories.push((id, directory));
     }
     for (id, directory) in directories {
         quorum::found(&directory.quorum(), id, &founders)?;
+        // The directory may yet be copied to its host.
+        directory.reserve().release();
     }
     Ok(())
 }

@@ -1,0 +1,62 @@
+//! What a certificate says of its holder. Whether it is to be believed is for the TLS handshake to decide.
+
+use std::net::IpAddr;
+use std::time::{Duration, SystemTime};
+
+use abreast_record::NodeId;
+use x509_parser::extensions::GeneralName;
+
+use crate::tls::{TlsError, certificates, node_name, unusable};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holder {
+    /// The subject's common name, which for a client is its user.
+    pub name: Option<String>,
+    /// Set only by the name that nodes check, and never by the subject.
+    pub node: Option<NodeId>,
+    /// The names and addresses that it is valid for.
+    pub hosts: Vec<String>,
+    pub expires: SystemTime,
+}
+
+fn host(name: &GeneralName<'_>) -> Option<String> {
+    match *name {
+        GeneralName::DNSName(name) => Some(name.to_ascii_lowercase()),
+        GeneralName::IPAddress(bytes) => {
+            let four = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+            Some(four.or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()?.to_string())
+        }
+        _ => None,
+    }
+}
+
+fn node_named(host: &str) -> Option<NodeId> {
+    let id = NodeId(host.strip_prefix("node-")?.split('.').next()?.parse().ok()?);
+    (node_name(id) == host).then_some(id)
+}
+
+impl Holder {
+    pub fn of(der: &[u8]) -> Option<Holder> {
+        let (_, parsed) = x509_parser::parse_x509_certificate(der).ok()?;
+        let names = parsed.subject_alternative_name().ok()?;
+        let hosts: Vec<String> = names.iter().flat_map(|names| &names.value.general_names).filter_map(host).collect();
+        let seconds = u64::try_from(parsed.validity().not_after.timestamp()).unwrap_or(0);
+        Some(Holder {
+            name: parsed.subject().iter_common_name().next().and_then(|name| name.as_str().ok()).map(str::to_owned),
+            node: hosts.iter().find_map(|host| node_named(host)),
+            expires: SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))?,
+            hosts,
+        })
+    }
+
+    /// Of the first certificate in a file.
+    pub fn in_pem(pem: &[u8]) -> Result<Holder, TlsError> {
+        Holder::of(&certificates(pem, "certificate")?[0]).ok_or_else(|| unusable("certificate")("it is not X.509"))
+    }
+
+    pub fn is_valid_for(&self, host: &str) -> bool {
+        let host = host.parse::<IpAddr>().map_or_else(|_| host.to_ascii_lowercase(), |ip| ip.to_string());
+        let wildcard = host.split_once('.').map(|(_, domain)| format!("*.{domain}"));
+        self.hosts.iter().any(|valid| *valid == host || Some(valid) == wildcard.as_ref())
+    }
+}

@@ -1,0 +1,72 @@
+//! The users who have passwords. One who has only a certificate needs no entry.
+
+use std::sync::Arc;
+
+use abreast_net::scram::{Mechanism, Verifier};
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
+use super::ANONYMOUS;
+use crate::controller::shown;
+
+const MAX_NAME_LEN: usize = 255;
+
+pub fn check_user_name(name: &str) -> Result<(), String> {
+    let problem = if !(1..=MAX_NAME_LEN).contains(&name.len()) {
+        format!("a name has from 1 to {MAX_NAME_LEN} bytes")
+    } else if name.contains(char::is_control) || name.trim() != name {
+        "it has a control character, or a space at one end".into()
+    } else if [ANONYMOUS, abreast_net::access::WILDCARD].contains(&name) {
+        "it is reserved".into()
+    } else {
+        return Ok(());
+    };
+    Err(format!("{} cannot name a user: {problem}", shown(name)))
+}
+
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Users {
+    by_name: OrdMap<Arc<str>, Vec<Verifier>>,
+    /// The same on every node, so that none gives away who does not exist by making up another salt than the rest.
+    decoy_secret: Vec<u8>,
+}
+
+impl std::fmt::Debug for Users {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.by_name.keys()).finish()
+    }
+}
+
+impl Users {
+    pub(crate) fn len(&self) -> usize {
+        self.by_name.len()
+    }
+
+    /// The weakest mechanism first. Empty if there is no such user.
+    pub fn get(&self, name: &str) -> &[Verifier] {
+        self.by_name.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.by_name.keys().map(|name| &**name)
+    }
+
+    pub fn set(&mut self, name: Arc<str>, verifiers: Vec<Verifier>) {
+        let Some(first) = verifiers.first() else { return drop(self.by_name.remove(&name)) };
+        if self.decoy_secret.is_empty() {
+            self.decoy_secret = first.derive_secret();
+        }
+        self.by_name.insert(name, verifiers);
+    }
+
+    /// For this mechanism, or the strongest that the user has, or else a decoy.
+    pub(super) fn verifier(&self, name: &str, mechanism: Option<Mechanism>) -> Verifier {
+        // It is made in either case, so that the time taken tells nothing.
+        let decoy = Verifier::decoy(mechanism.unwrap_or(Mechanism::Sha512), name, &self.decoy_secret);
+        self.get(name)
+            .iter()
+            .rfind(|it| mechanism.is_none_or(|wanted| it.mechanism == wanted))
+            .cloned()
+            .unwrap_or(decoy)
+    }
+}

@@ -1,0 +1,120 @@
+//! `abreast cluster status` and `abreast cluster safe-to-stop`
+
+use std::time::Duration;
+
+use abreast_client::{Client, Error, ErrorCode, ErrorKind, Health, NodeId};
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use super::No;
+use super::options::Connection;
+use super::output::{self, counted, json_or_line};
+
+const POLL: Duration = Duration::from_millis(200);
+/// For `--wait` with no number.
+pub(super) const USUAL_WAIT: &str = "600";
+
+/// Asks until the answer `is_good` or `wait` seconds are over, through nodes that are not up yet.
+async fn poll<T>(
+    connection: &Connection,
+    wait: Option<u32>,
+    ask: impl AsyncFn(&Client) -> Result<T, Error>,
+    is_good: impl Fn(&T) -> bool,
+) -> anyhow::Result<T> {
+    let deadline = Instant::now() + Duration::from_secs(wait.unwrap_or(0).into());
+    let is_passing = |error: &anyhow::Error| {
+        let kinds = [ErrorKind::Unreachable, ErrorKind::TimedOut, ErrorKind::Refused(ErrorCode::NotController)];
+        error.downcast_ref::<Error>().is_some_and(|error| kinds.contains(&error.kind()))
+    };
+    loop {
+        let asking = async |client: &Client| loop {
+            let answer = ask(client).await?;
+            if is_good(&answer) || Instant::now() >= deadline {
+                return Ok(answer);
+            }
+            sleep(POLL).await;
+        };
+        match connection.with_client(asking).await {
+            Err(error) if is_passing(&error) && Instant::now() < deadline => sleep(POLL).await,
+            outcome => return outcome,
+        }
+    }
+}
+
+pub(super) async fn safe_to_stop(connection: &Connection, node: NodeId, wait: Option<u32>) -> anyhow::Result<()> {
+    let reasons =
+        poll(connection, wait, async |client| client.admin().reasons_not_to_stop(node).await, Vec::is_empty).await?;
+    let text = match reasons.is_empty() {
+        true => format!("It is safe to stop node {node}."),
+        false => format!("It is not safe to stop node {node}:\n  {}", reasons.join("\n  ")),
+    };
+    // The exit code is the answer, whether or not anyone reads the words.
+    let _ = json_or_line(connection.json, json!({"node": node, "safe": reasons.is_empty(), "reasons": reasons}), text);
+    if reasons.is_empty() { Ok(()) } else { Err(No.into()) }
+}
+
+pub(super) async fn status(connection: &Connection, wait: Option<u32>, nodes: usize) -> anyhow::Result<()> {
+    let look = async |client: &Client| {
+        let mut health = client.admin().health().await?;
+        let brokers = health.nodes.iter().filter(|node| node.broker).count();
+        if brokers < nodes {
+            health.problems.push(format!("{brokers} of {nodes} nodes that hold partitions have joined"));
+        }
+        Ok(health)
+    };
+    let health = poll(connection, wait, look, |health| health.problems.is_empty()).await?;
+    let printed = if connection.json { output::line(to_json(&health)) } else { print(&health) };
+    if health.problems.is_empty() { Ok(printed?) } else { Err(No.into()) }
+}
+
+fn to_json(health: &Health) -> serde_json::Value {
+    let nodes = health.nodes.iter().map(|node| {
+        json!({
+            "id": node.id, "address": node.address, "state": node.state, "broker": node.broker, "voter": node.voter.is_some(),
+            "draining": node.draining, "replicas": node.replicas, "leaders": node.leaders, "out_of_sync": node.out_of_sync,
+        })
+    });
+    json!({
+        "healthy": health.problems.is_empty(),
+        "problems": health.problems,
+        "controller": health.controller,
+        "possible_losses": health.possible_losses,
+        "partitions": {
+            "total": health.partitions, "offline": health.offline, "under_min_isr": health.under_minimum,
+            "under_replicated": health.under_replicated, "moving": health.moving,
+        },
+        "nodes": nodes.collect::<Vec<_>>(),
+    })
+}
+
+fn print(health: &Health) -> std::io::Result<()> {
+    output::line(format_args!(
+        "{}: {}, {}, {} under-replicated, {} below the minimum, {} offline, {} moving",
+        if health.problems.is_empty() { "Healthy" } else { "Unwell" },
+        counted(health.nodes.len() as u64, "node"),
+        counted(health.partitions, "partition"),
+        health.under_replicated,
+        health.under_minimum,
+        health.offline,
+        health.moving,
+    ))?;
+    health.problems.iter().try_for_each(|problem| output::line(format_args!("  {problem}")))?;
+    if health.possible_losses > 0 {
+        let elections = counted(health.possible_losses, "election");
+        output::line(format_args!(
+            "  in the past, {elections} may have lost committed records; `abreast events` says where"
+        ))?;
+    }
+    let rows = health.nodes.iter().map(|node| {
+        let vote = match (health.controller == Some(node.id), &node.voter) {
+            (true, _) => "active",
+            (false, Some(_)) => "voter",
+            (false, None) => "-",
+        };
+        let state = if node.draining { format!("{}, draining", node.state) } else { node.state.clone() };
+        let [replicas, leaders, out_of_sync] = [node.replicas, node.leaders, node.out_of_sync]
+            .map(|count| if node.broker { count.to_string() } else { "-".into() });
+        [node.id.to_string(), node.address.clone(), state, vote.into(), replicas, leaders, out_of_sync]
+    });
+    output::table(["Node", "Address", "State", "Controller", "Replicas", "Leaders", "Out of sync"], rows)
+}

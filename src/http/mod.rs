@@ -1,0 +1,93 @@
+//! Health, metrics and the dashboard, on a thread of their own so that they answer while the shards recover.
+//!
+//! Nothing here changes anything. `/health` and `/ready` are open to all, and the rest takes `Describe` on the cluster.
+
+mod lag;
+mod metrics;
+mod overview;
+mod routes;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+
+use self::routes::{Client, Site};
+use crate::access::Visitor;
+use crate::node::Observer;
+
+pub const MAX_CONNECTIONS: usize = 128;
+const MAX_CONNECTIONS_PER_ADDRESS: usize = 32;
+const MAX_HEAD_BYTES: usize = 16 << 10;
+/// For a request to arrive, and for the last response to leave.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// However it behaves, a connection gives up its place after this long.
+const LIFETIME: Duration = Duration::from_secs(300);
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+
+pub fn spawn(listener: std::net::TcpListener, observer: Observer) -> std::io::Result<()> {
+    let serving = move || {
+        let Err(error) = crate::block_on(accept(listener, observer));
+        crate::fatal(format_args!("cannot serve HTTP: {error}"))
+    };
+    std::thread::Builder::new().name("http".into()).spawn(serving).map(drop)
+}
+
+async fn accept(listener: std::net::TcpListener, observer: Observer) -> anyhow::Result<Infallible> {
+    let (listener, site) = (TcpListener::from_std(listener)?, Rc::new(Site::new(observer)));
+    let open = Rc::new(RefCell::new(HashMap::<IpAddr, usize>::new()));
+    loop {
+        let Ok((stream, peer)) = listener.accept().await else {
+            sleep(ACCEPT_RETRY).await;
+            continue;
+        };
+        let (site, open, address) = (site.clone(), open.clone(), peer.ip());
+        let from_there = open.borrow().get(&address).copied().unwrap_or(0);
+        if from_there >= MAX_CONNECTIONS_PER_ADDRESS || open.borrow().values().sum::<usize>() >= MAX_CONNECTIONS {
+            site.node.commons.guard.refused_connections.add(1);
+            continue;
+        }
+        open.borrow_mut().insert(address, from_there + 1);
+        tokio::task::spawn_local(async move {
+            if let Err(error) = receive(&site, stream, address).await {
+                tracing::debug!("the HTTP connection from {peer} ended: {error}");
+            }
+            open.borrow_mut().entry(address).and_modify(|count| *count -= 1);
+            open.borrow_mut().retain(|_, count| *count > 0);
+        });
+    }
+}
+
+async fn receive(site: &Rc<Site>, stream: TcpStream, address: IpAddr) -> anyhow::Result<()> {
+    let commons = &site.node.commons;
+    let place = commons.guard.admit(address).map_err(anyhow::Error::msg)?;
+    place.prove();
+    stream.set_nodelay(true)?;
+    if !commons.config.node.uses_tls() {
+        return converse(Client::new(site.clone(), Visitor::new(address, None)), stream).await;
+    }
+    let (stream, visitor) = commons.secure(stream, address).await?;
+    converse(Client::new(site.clone(), visitor), stream).await
+}
+
+async fn converse(client: Client, stream: impl AsyncRead + AsyncWrite + Unpin) -> anyhow::Result<()> {
+    let client = &client;
+    let service = service_fn(|request| async move { Ok::<_, Infallible>(client.answer(request).await) });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD_BYTES);
+    let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+    if let Ok(ended) = timeout(LIFETIME, connection.as_mut()).await {
+        return Ok(ended?);
+    }
+    connection.as_mut().graceful_shutdown();
+    Ok(timeout(PATIENCE, connection).await??)
+}

@@ -1,0 +1,78 @@
+//! One client at one shard. Every request of either protocol is a method of this, and begins by checking the client's
+//! right to it.
+
+use std::cell::RefCell;
+use std::ops::Deref;
+use std::rc::Rc;
+
+use abreast_net::Refusal;
+use abreast_net::access::Operation;
+use abreast_net::scram::Challenge;
+use abreast_record::PartitionId;
+
+use super::Clients;
+use crate::access::{Guard, On, Visitor};
+use crate::replica::Asked;
+
+pub(crate) struct Visit {
+    clients: Rc<Clients>,
+    visitor: RefCell<Visitor>,
+}
+
+impl Deref for Visit {
+    type Target = Clients;
+
+    fn deref(&self) -> &Clients {
+        &self.clients
+    }
+}
+
+impl Visit {
+    pub fn new(clients: Rc<Clients>, visitor: Visitor) -> Rc<Visit> {
+        Rc::new(Visit { clients, visitor: RefCell::new(visitor) })
+    }
+
+    pub fn guard(&self) -> &Guard {
+        &self.commons.guard
+    }
+
+    pub fn visitor(&self) -> Visitor {
+        self.visitor.borrow().clone()
+    }
+
+    /// Fails until the client has logged in, if it has to.
+    pub fn check_known(&self) -> Result<(), Refusal> {
+        self.guard().check_known(&self.control.view.borrow().image, &self.visitor.borrow())
+    }
+
+    /// Judges SCRAM's proof, and returns the last message.
+    pub async fn log_in(&self, challenge: &Challenge, proof: &[u8]) -> Result<String, Refusal> {
+        let (visitor, last) = self.guard().conclude(&self.image(), self.visitor().address, challenge, proof).await?;
+        self.visitor.replace(visitor);
+        Ok(last)
+    }
+
+    /// For leaving things out of an answer. What is refused goes through [`check`](Self::check).
+    pub fn may(&self, operation: Operation, on: On<'_>) -> bool {
+        self.guard().permits(&self.control.view.borrow().image, &self.visitor.borrow(), operation, on)
+    }
+
+    pub fn check(&self, operation: Operation, on: On<'_>) -> Result<(), Refusal> {
+        self.guard().check(&self.control.view.borrow().image, &self.visitor.borrow(), operation, on)
+    }
+
+    pub(super) fn check_partition(&self, operation: Operation, id: PartitionId) -> Result<(), Refusal> {
+        let name = self.control.view.borrow().image.topics.get(&id.topic).map(|topic| topic.name.clone());
+        self.check(operation, On::TopicById(&name.ok_or_else(|| self.not_held(id))?))
+    }
+
+    /// Asks on another shard, as the same client.
+    pub fn ask_shard<T: Send + 'static>(
+        &self,
+        shard: usize,
+        ask: impl AsyncFnOnce(Rc<Visit>) -> Result<T, Refusal> + Send + 'static,
+    ) -> Asked<T> {
+        let visitor = self.visitor();
+        Asked::by(|reply| self.spawn_on(shard, async |clients| reply(ask(Visit::new(clients, visitor)).await)))
+    }
+}

@@ -1,0 +1,316 @@
+//! Logins and rights on Kafka's protocol.
+
+use std::collections::BTreeSet;
+
+use abreast_net::scram::{Mechanism, Password};
+use kafka_protocol::messages::alter_partition_reassignments_request::{ReassignablePartition, ReassignableTopic};
+use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialDeletion;
+use kafka_protocol::messages::create_acls_request::AclCreation;
+use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
+use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_topic_partitions_request::TopicRequest;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
+use kafka_protocol::messages::offset_delete_request::{OffsetDeleteRequestPartition, OffsetDeleteRequestTopic};
+use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
+use kafka_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic};
+
+use super::*;
+use crate::credentials::{Duplex, Pem};
+
+type Secured = Wire<Box<dyn Duplex>>;
+
+struct Case {
+    key: i16,
+    frame: Vec<u8>,
+    /// Reads the response, and gives it as text.
+    receive: Box<dyn Fn(&mut Secured) -> String>,
+    needs: Vec<(Operation, Resource)>,
+}
+
+fn case<R: Request<Response: std::fmt::Debug> + 'static>(
+    version: i16,
+    request: R,
+    needs: &[(Operation, &Resource)],
+) -> Case {
+    let receive = Box::new(move |wire: &mut Secured| format!("{:?}", wire.receive::<R::Response>(version)));
+    let needs = needs.iter().map(|&(operation, resource)| (operation, resource.clone())).collect();
+    Case { key: R::KEY, frame: frame(version, &request), receive, needs }
+}
+
+fn cases() -> Vec<Case> {
+    use Operation::*;
+    let (topic, group, cluster) = (&Resource::topic("secret"), &Resource::group("secret"), &Resource::cluster());
+    let (secret, id) = (|| name("secret"), || GroupId("secret".into()));
+    let metadata = |topic| {
+        MetadataRequest::default().with_topics(Some(vec![MetadataRequestTopic::default().with_name(Some(name(topic)))]))
+    };
+    let describe = |kind, name: &'static str| {
+        let resource = DescribeConfigsResource::default().with_resource_type(kind).with_resource_name(name.into());
+        DescribeConfigsRequest::default().with_resources(vec![resource])
+    };
+    let edit = |kind, name: &'static str| {
+        let resource = incremental_alter_configs_request::AlterConfigsResource::default().with_resource_type(kind);
+        let setting = incremental_alter_configs_request::AlterableConfig::default().with_name("retention.ms".into());
+        let resource =
+            resource.with_resource_name(name.into()).with_configs(vec![setting.with_value(Some("7777777".into()))]);
+        IncrementalAlterConfigsRequest::default().with_resources(vec![resource])
+    };
+    let replaced = alter_configs_request::AlterConfigsResource::default()
+        .with_resource_type(2)
+        .with_resource_name("secret".into());
+    let acl = AclCreation::default()
+        .with_resource_type(4)
+        .with_resource_name("kafka-cluster".into())
+        .with_resource_pattern_type(3);
+    let acl = acl.with_principal("User:eve".into()).with_host("*".into()).with_operation(2).with_permission_type(3);
+    let filter = DeleteAclsFilter::default()
+        .with_resource_type_filter(1)
+        .with_resource_name_filter(None)
+        .with_pattern_type_filter(1);
+    let filter = filter
+        .with_principal_filter(Some("User:eve".into()))
+        .with_host_filter(None)
+        .with_operation(1)
+        .with_permission_type(1);
+    let target = ReassignablePartition::default().with_replicas(Some(vec![BrokerId(1)]));
+    let latest = ListOffsetsPartition::default().with_timestamp(-1);
+    vec![
+        case(11, produce("secret", 0, batch(b"forged", None)), &[(Write, topic)]),
+        case(12, fetch("secret", [0]), &[(Read, topic)]),
+        case(
+            7,
+            ListOffsetsRequest::default()
+                .with_topics(vec![ListOffsetsTopic::default().with_name(secret()).with_partitions(vec![latest])]),
+            &[(Describe, topic)],
+        ),
+        case(12, metadata("secret"), &[(Describe, topic)]),
+        case(
+            12,
+            metadata("by-mention"),
+            &[(Describe, &Resource::topic("by-mention")), (Create, &Resource::topic("by-mention"))],
+        ),
+        case(
+            0,
+            DescribeTopicPartitionsRequest::default().with_topics(vec![TopicRequest::default().with_name(secret())]),
+            &[(Describe, topic)],
+        ),
+        case(
+            4,
+            OffsetForLeaderEpochRequest::default().with_topics(vec![
+                OffsetForLeaderTopic::default()
+                    .with_topic(secret())
+                    .with_partitions(vec![OffsetForLeaderPartition::default()]),
+            ]),
+            &[(Describe, topic)],
+        ),
+        case(4, InitProducerIdRequest::default().with_transactional_id(None), &[(Write, topic)]),
+        case(4, FindCoordinatorRequest::default().with_coordinator_keys(vec!["secret".into()]), &[(Describe, group)]),
+        case(9, JoinGroupRequest::default().with_group_id(id()), &[(Read, group)]),
+        case(4, SyncGroupRequest::default().with_group_id(id()), &[(Read, group)]),
+        case(4, HeartbeatRequest::default().with_group_id(id()), &[(Read, group)]),
+        case(5, LeaveGroupRequest::default().with_group_id(id()), &[(Read, group)]),
+        case(
+            7,
+            OffsetFetchRequest::default().with_group_id(id()).with_topics(Some(vec![
+                OffsetFetchRequestTopic::default().with_name(secret()).with_partition_indexes(vec![0]),
+            ])),
+            &[(Describe, group), (Describe, topic)],
+        ),
+        case(
+            8,
+            OffsetCommitRequest::default().with_group_id(id()).with_topics(vec![
+                OffsetCommitRequestTopic::default()
+                    .with_name(secret())
+                    .with_partitions(vec![OffsetCommitRequestPartition::default()]),
+            ]),
+            &[(Read, group), (Read, topic)],
+        ),
+        case(5, DescribeGroupsRequest::default().with_groups(vec![id()]), &[(Describe, group)]),
+        case(5, ListGroupsRequest::default(), &[(Describe, group)]),
+        case(
+            0,
+            OffsetDeleteRequest::default().with_group_id(id()).with_topics(vec![
+                OffsetDeleteRequestTopic::default()
+                    .with_name(secret())
+                    .with_partitions(vec![OffsetDeleteRequestPartition::default()]),
+            ]),
+            &[(Delete, group), (Read, topic)],
+        ),
+        case(2, DeleteGroupsRequest::default().with_groups_names(vec![id()]), &[(Delete, group)]),
+        case(
+            2,
+            DeleteRecordsRequest::default().with_topics(vec![
+                DeleteRecordsTopic::default()
+                    .with_name(secret())
+                    .with_partitions(vec![DeleteRecordsPartition::default().with_offset(1)]),
+            ]),
+            &[(Delete, topic)],
+        ),
+        case(
+            4,
+            CreateTopicsRequest::default().with_topics(vec![
+                CreatableTopic::default().with_name(name("made")).with_num_partitions(1).with_replication_factor(1),
+            ]),
+            &[(Create, &Resource::topic("made"))],
+        ),
+        case(
+            3,
+            CreatePartitionsRequest::default().with_topics(vec![
+                CreatePartitionsTopic::default().with_name(secret()).with_count(2).with_assignments(None),
+            ]),
+            &[(Alter, topic)],
+        ),
+        case(
+            5,
+            DeleteTopicsRequest::default().with_topic_names(vec![name("doomed")]),
+            &[(Delete, &Resource::topic("doomed"))],
+        ),
+        case(4, describe(2, "secret"), &[(DescribeConfigs, topic)]),
+        case(4, describe(4, "1"), &[(DescribeConfigs, cluster)]),
+        case(2, AlterConfigsRequest::default().with_resources(vec![replaced]), &[(AlterConfigs, topic)]),
+        case(1, edit(2, "secret"), &[(AlterConfigs, topic)]),
+        case(1, edit(4, ""), &[(AlterConfigs, cluster)]),
+        case(4, DescribeLogDirsRequest::default().with_topics(None), &[(Describe, cluster)]),
+        case(
+            2,
+            DescribeClusterRequest::default().with_include_cluster_authorized_operations(true),
+            &[(Describe, cluster)],
+        ),
+        case(2, ElectLeadersRequest::default().with_topic_partitions(None), &[(Alter, cluster)]),
+        case(
+            1,
+            AlterPartitionReassignmentsRequest::default()
+                .with_topics(vec![ReassignableTopic::default().with_name(secret()).with_partitions(vec![target])]),
+            &[(Alter, cluster)],
+        ),
+        case(0, ListPartitionReassignmentsRequest::default(), &[(Describe, cluster)]),
+        case(3, DescribeAclsRequest::default(), &[(Describe, cluster)]),
+        case(3, CreateAclsRequest::default().with_creations(vec![acl]), &[(Alter, cluster)]),
+        case(3, DeleteAclsRequest::default().with_filters(vec![filter]), &[(Alter, cluster)]),
+        case(1, DescribeClientQuotasRequest::default(), &[(DescribeConfigs, cluster)]),
+        case(0, DescribeUserScramCredentialsRequest::default(), &[(Describe, cluster)]),
+        case(
+            0,
+            AlterUserScramCredentialsRequest::default()
+                .with_deletions(vec![ScramCredentialDeletion::default().with_name("ann".into()).with_mechanism(1)]),
+            &[(Alter, cluster)],
+        ),
+    ]
+}
+
+fn dial(cluster: &Cluster, identity: Option<&Pem>) -> Secured {
+    Wire(Box::new(cluster.tls(&cluster.address(1), identity)))
+}
+
+impl Secured {
+    /// Returns the error of the last step. Version 0 of the handshake has no way to give one.
+    fn log_in(&mut self, version: i16, mechanism: Mechanism, user: &str, password: &str) -> i16 {
+        assert_eq!(
+            self.ask(version, &SaslHandshakeRequest::default().with_mechanism(mechanism.name().into())).error_code,
+            0
+        );
+        let mut say = |message: &str| {
+            if version > 0 {
+                let response =
+                    self.ask(2, &SaslAuthenticateRequest::default().with_auth_bytes(message.to_owned().into()));
+                return (response.auth_bytes.to_vec(), response.error_code);
+            }
+            let mut len = [0; 4];
+            self.0.write_all(&framed(message.as_bytes())).and_then(|()| self.0.read_exact(&mut len)).unwrap();
+            let mut reply = vec![0; u32::from_be_bytes(len) as usize];
+            self.0.read_exact(&mut reply).map(|()| (reply, 0)).unwrap()
+        };
+        let password = Password::new(user.into(), password.into());
+        let greeting = password.greet();
+        let (proof, expected) = password.prove(mechanism, &greeting, &say(&greeting).0).unwrap();
+        let (last, code) = say(&proof);
+        assert_eq!(last == expected.as_bytes(), code == 0);
+        code
+    }
+
+    /// Whether the node hangs up with no word in answer.
+    fn is_ignored(&mut self, frame: &[u8]) -> bool {
+        let outcome = self.0.write_all(frame).and_then(|()| self.0.read(&mut [0]));
+        outcome.map_or_else(|error| error.kind() != std::io::ErrorKind::WouldBlock, |len| len == 0)
+    }
+
+    /// Two responses leave out what the user has no right to, and have no error for it.
+    fn is_denied(&mut self, case: &Case) -> bool {
+        self.0.write_all(&case.frame).unwrap();
+        let response = (case.receive)(self);
+        let signs = [" error_code: 29", " error_code: 30", " error_code: 31", "cluster_authorized_operations: 0,"];
+        signs.iter().any(|sign| response.contains(sign))
+            || (case.key == ListGroupsRequest::KEY && !response.contains("secret"))
+    }
+}
+
+#[tokio::test]
+async fn every_request_is_refused_without_good_credentials() {
+    let cluster = Cluster::with_secrets().await;
+    cluster.admin.add_acls([Acl::allow("*", Operation::All, Resource::topic("*"))]).await.unwrap();
+    let offered = dial(&cluster, None).ask(0, &ApiVersionsRequest::default()).api_keys;
+    let open = [ApiVersionsRequest::KEY, SaslHandshakeRequest::KEY, SaslAuthenticateRequest::KEY];
+    assert_eq!(
+        offered.iter().map(|api| api.api_key).collect::<BTreeSet<_>>(),
+        cases().iter().map(|case| case.key).chain(open).collect()
+    );
+
+    let (before, bad) = (cluster.everything().await, cluster.bad_certificates());
+    for case in cases() {
+        assert!(dial(&cluster, None).is_ignored(&case.frame), "no credentials, {}", case.key);
+        let mut wire = dial(&cluster, None);
+        assert_eq!(wire.log_in(1, Mechanism::Sha256, "ann", "wrong"), 58);
+        assert!(wire.is_ignored(&case.frame), "a wrong password, {}", case.key);
+        let mut wire = dial(&cluster, None);
+        wire.ask(1, &SaslHandshakeRequest::default().with_mechanism("SCRAM-SHA-512".into()));
+        assert!(wire.is_ignored(&case.frame), "half a login, {}", case.key);
+        for (what, pem) in &bad {
+            assert!(dial(&cluster, Some(pem)).is_ignored(&case.frame), "{what}, {}", case.key);
+        }
+    }
+    assert_eq!(cluster.everything().await, before);
+    assert!(!dial(&cluster, Some(&cluster.certificate("admin"))).is_ignored(&cases()[1].frame));
+}
+
+#[tokio::test]
+async fn every_request_takes_its_rights_and_no_others() {
+    let cluster = Cluster::with_secrets().await;
+    let mut users = Vec::new();
+    for (number, case) in cases().into_iter().enumerate() {
+        users.push((cluster.users_around(&format!("user-{number}"), &case.needs).await, case));
+    }
+    let (before, nobody) = (cluster.everything().await, cluster.certificate("nobody"));
+    for ((lacking, _), case) in &users {
+        for pem in lacking.iter().chain([&nobody]) {
+            assert!(dial(&cluster, Some(pem)).is_denied(case), "{} with {:?}", case.key, case.needs);
+        }
+    }
+    let listed = dial(&cluster, Some(&nobody)).ask(12, &MetadataRequest::default().with_topics(None));
+    assert_eq!((listed.topics.len(), cluster.everything().await), (0, before));
+    for ((_, entitled), case) in &users {
+        assert!(!dial(&cluster, Some(entitled)).is_denied(case), "{} with {:?}", case.key, case.needs);
+    }
+}
+
+#[tokio::test]
+async fn each_way_of_logging_in_gives_the_users_rights() {
+    let cluster = Cluster::with_secrets().await;
+    cluster.admin.add_acls([Acl::allow("ann", Operation::Read, Resource::topic("secret"))]).await.unwrap();
+    let admin = cluster.certificate("admin");
+    for (version, mechanism, identity) in
+        [(0, Mechanism::Sha256, None), (1, Mechanism::Sha512, None), (1, Mechanism::Sha256, Some(&admin))]
+    {
+        let mut wire = dial(&cluster, identity);
+        assert_eq!(wire.log_in(version, mechanism, "ann", "right"), 0);
+        assert_eq!(values(&wire.ask(12, &fetch("secret", [0])).responses[0].partitions[0].records), ["0"]);
+        assert_eq!(wire.write("secret", 0, batch(b"forged", None)).error_code, 29);
+    }
+    let refused = dial(&cluster, None).ask(1, &SaslHandshakeRequest::default().with_mechanism("PLAIN".into()));
+    assert_eq!((refused.error_code, refused.mechanisms.len()), (33, 2));
+    assert!(dial(&cluster, None).is_ignored(&(1u32 << 20).to_be_bytes()));
+}

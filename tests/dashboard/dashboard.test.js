@@ -1,0 +1,166 @@
+// The dashboard of a secured cluster with 1,000 partitions, in headless Chromium, while a node is killed.
+
+import assert from "node:assert/strict";
+import { execFileSync, spawn } from "node:child_process";
+import { once } from "node:events";
+import { mkdtempSync, readFileSync, rmSync } from "node:fs";
+import { connect } from "node:net";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { after, before, test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
+import { connect as connectSecurely } from "node:tls";
+import { chromium } from "playwright-core";
+
+const { ABREAST, CHROMIUM, SCREENSHOTS } = process.env;
+const PATIENCE = 120_000;
+const MARKUP = `<img src=x onerror="window.hacked=1"></td><script>window.hacked=1</script>&amp;`;
+
+const directory = mkdtempSync(join(tmpdir(), "abreast-dashboard-"));
+const port = 12_000 + 100 * Math.floor(Math.random() * 29);
+const origin = `https://127.0.0.1:${port + 10}`;
+const env = {
+  ABREAST_BOOTSTRAP_SERVER: `127.0.0.1:${port},127.0.0.1:${port + 1}`,
+  ABREAST_CERT_FILE: join(directory, "admin.pem"),
+};
+const children = [];
+const mishaps = [];
+let browser;
+let page;
+
+function start(...words) {
+  children.push(spawn(ABREAST, words, { env, stdio: ["ignore", "ignore", "inherit"] }));
+}
+
+function abreast(line, input = "") {
+  return execFileSync(ABREAST, line.split(" "), { env, input, encoding: "utf8" });
+}
+
+async function until(what, holds) {
+  const deadline = Date.now() + PATIENCE;
+  while (!(await holds())) {
+    assert.ok(Date.now() < deadline, `still waiting for ${what}`);
+    await sleep(100);
+  }
+}
+
+const textOf = (selector) => page.locator(selector).first().innerText();
+const shows = (selector, text) => until(`${text} in ${selector}`, async () => text.test(await textOf(selector)));
+const shoot = (name) => page.screenshot({ path: join(SCREENSHOTS, `${name}.png`), fullPage: true });
+
+/** Joins by Kafka's protocol, since only there does a client choose its own id. */
+async function joinGroup(group, clientId) {
+  const number = (value, len) => Buffer.from(value.toString(16).padStart(2 * len, "0"), "hex");
+  const text = (words) => Buffer.concat([number(Buffer.byteLength(words), 2), Buffer.from(words)]);
+  const head = [number(11, 2), number(0, 2), number(1, 4), text(clientId)];
+  const protocols = [number(1, 4), text("range"), number(0, 4)];
+  const body = Buffer.concat([...head, text(group), number(600_000, 4), text(""), text("consumer"), ...protocols]);
+  const { coordinator } = JSON.parse(execFileSync(ABREAST, ["groups", "describe", "--json", "--group", group], { env }))
+    .groups[0];
+  const admin = readFileSync(env.ABREAST_CERT_FILE);
+  const ca = readFileSync(join(directory, "ca.pem"));
+  const socket = connectSecurely({ host: "127.0.0.1", port: port + coordinator - 1, ca, cert: admin, key: admin });
+  socket.write(Buffer.concat([number(body.length, 4), body]));
+  const [response] = await once(socket, "data");
+  socket.destroy();
+  assert.equal(response.readInt16BE(8), 0);
+}
+
+before(async () => {
+  const settings = ["broker.session.timeout.ms=5000", "offsets.topic.num.partitions=3", "min.insync.replicas=2"];
+  start("dev", "--secure", "--nodes=4", `--dir=${directory}`, `--port=${port}`, ...settings.map((it) => `--set=${it}`));
+  const listens = () =>
+    new Promise((resolve) => {
+      const probe = connect(port + 13, "127.0.0.1", () => resolve(probe.destroy())).on("error", () => resolve(false));
+    });
+  await until("the cluster", listens);
+  abreast("cluster status --wait --nodes 4");
+  abreast("topics create --topic orders --partitions 12 --replication-factor 3");
+  abreast("topics create --topic sensors --partitions 985 --replication-factor 3");
+  abreast("users set watcher", "a password");
+  abreast("acls add --user watcher --operation describe --cluster");
+  abreast("groups reset --group audit --topic orders --to-earliest");
+  start("bench", "produce", "--topic=orders", "--keyed", "--rate=600", "--duration=600");
+  start("consume", "--topic=orders", "--group=billing");
+
+  const quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"];
+  browser = await chromium.launch({ executablePath: CHROMIUM, args: quiet });
+  const httpCredentials = { username: "watcher", password: "a password" };
+  page = await browser.newPage({ httpCredentials, ignoreHTTPSErrors: true, viewport: { width: 1280, height: 800 } });
+  page.setDefaultTimeout(PATIENCE);
+  page.on("pageerror", (error) => mishaps.push(error.message));
+  page.on("request", (request) => request.url().startsWith(origin) || mishaps.push(request.url()));
+  page.on("console", (message) => /Content Security/.test(message.text()) && mishaps.push(message.text()));
+  await page.goto(origin);
+});
+
+after(async () => {
+  await browser?.close();
+  for (const child of children.reverse().filter((it) => it.exitCode === null && it.signalCode === null)) {
+    child.kill(child === children.at(-1) ? "SIGTERM" : "SIGKILL");
+    await once(child, "exit");
+  }
+  rmSync(directory, { recursive: true });
+});
+
+test("it shows a healthy cluster, with offsets, plots and lag that move", async () => {
+  await shows("#counts", /^1,000 partitions · 0 under-replicated · 0 offline/);
+  await shows("#verdict", /^Healthy$/);
+  assert.equal(await page.locator(".node").count(), 4);
+  for (const selector of [".partition .number", ".partition .leader", "#groups .number"]) {
+    await shows(selector, /^[1-9]/);
+    const first = await textOf(selector);
+    await until(`${selector} to move`, async () => (await textOf(selector)) !== first);
+  }
+  await shows("#throughput-key", /produced [1-9].*consumed [1-9].*replicated [1-9]/s);
+  await shows("#latency-key", /queue [1-9].*disk [1-9].*followers [1-9]/s);
+  await shows("#groups", /billing\s+Stable, 1/);
+  await shoot("healthy");
+});
+
+test("it holds few rows of a thousand, and reaches each by scrolling, the map and the filter", async () => {
+  assert.ok((await page.locator(".partition").count()) <= 30);
+  await page.locator("#grid").evaluate((grid) => grid.scrollTo(0, grid.scrollHeight));
+  await shows("#grid-rows", /sensors-984.*__consumer_offsets-2/s);
+  await page.locator("#map").click();
+  await shows("#grid-rows", /sensors-47\d/);
+  await page.locator("#filter").fill("ord");
+  await shows("#shown", /^1 to 12 of 12$/);
+  await page.locator("#filter").fill("");
+  await shows("#shown", /^1 to 1,000 of 1,000$/);
+});
+
+test("it shows a killed node, its replicas out of sync, why, and its return", async () => {
+  process.kill(Number(readFileSync(join(directory, "node-3/pid"), "utf8")), "SIGKILL");
+  await shows("#problems", /partitions short of a replica.*node 3 is silent/s);
+  await shows(".node.down", /Node 3.*out of sync/s);
+  await shows("#events", /node 3 left the ISR of .* like it/);
+  await shows(".partition td:nth-child(5) .out", /no answer/);
+  assert.equal(await page.locator(".partition td:nth-child(5) .leader").count(), 0);
+  await shows("#throughput-key", /produced [1-9]/);
+  await shoot("node-killed");
+
+  start("serve", `--config=${join(directory, "node-3/node.toml")}`);
+  await shows("#verdict", /^Healthy$/);
+  await page.locator("#unwell").check();
+  await shows("#shown", /^none$/);
+  await page.locator("#unwell").uncheck();
+});
+
+test("a group and a client whose names are markup stay text", async () => {
+  execFileSync(ABREAST, ["groups", "reset", "--group", MARKUP, "--topic=orders", "--to-earliest"], { env });
+  execFileSync(ABREAST, ["acls", "add", "--user", MARKUP, "--operation=read", "--group", MARKUP], { env });
+  await joinGroup(MARKUP, MARKUP);
+  const cells = () => page.locator("#groups td").allTextContents();
+  await until("both names", async () => (await cells()).filter((text) => text === MARKUP).length === 2);
+  await shows("#events", /an ACL was added: user "<img src=x/);
+  assert.equal(await page.locator("main img, main script").count(), 0);
+  assert.equal(await page.evaluate(() => window.hacked), undefined);
+  await shoot("markup");
+});
+
+test("it says when its own node is gone, and has met no error and loaded nothing from elsewhere", async () => {
+  process.kill(Number(readFileSync(join(directory, "node-1/pid"), "utf8")), "SIGKILL");
+  await shows("#verdict", /^No answer$/);
+  assert.deepEqual(mishaps, []);
+});

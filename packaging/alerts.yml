@@ -16,7 +16,8 @@ groups:
         annotations:
           summary: "{{ $value }} partitions are below min.insync.replicas, and refuse acks=all."
       - alert: AbreastNoController
-        expr: max(abreast_controller_known) == 0
+        # A node that has started without one knows no users, and so cannot be scraped.
+        expr: max(abreast_controller_known) == 0 or absent(abreast_controller_known)
         for: 30s
         labels: { severity: critical }
         annotations:

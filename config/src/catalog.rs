@@ -94,7 +94,7 @@ settings! {
         /// The most connections from Kafka's clients. It is capped at half the process's limit on open files.
         max_connections: usize = "max.connections", Number(1, INT), default "2147483647";
         /// The most connections from the clients at one address, by all protocols together.
-        max_connections_per_address: usize = "max.connections.per.ip", Number(1, INT), default "2147483647";
+        max_connections_per_address: usize = "max.connections.per.ip", Number(1, INT), default "10000";
         /// How the node's own log is written to standard error. `json` gives one object a line.
         log_format: LogFormat = "logging.format", Text("text or json"), default "text";
         /// The longest request from one of Kafka's clients. A longer one ends its connection.

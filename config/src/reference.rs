@@ -6,8 +6,8 @@ const OPENING: &str = "\
 # Settings
 
 Settings have Kafka's names and defaults wherever Kafka has the setting, except for the heartbeat interval, the session
-timeout and the quorum's election timeout, which are far shorter, and the rates of moves, which have a limit.
-`abreast settings` prints this page.
+timeout and the quorum's election timeout, which are far shorter, and the rates of moves and the connections from one
+address, which have a limit. `abreast settings` prints this page.
 
 A node's file is TOML in UTF-8, of at most 1 MiB. Keys may be dotted, quoted or grouped in tables, numbers may be in
 quotes, and a byte order mark or CRLF line ends make no difference. An unknown name is an error.

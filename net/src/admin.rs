@@ -113,12 +113,26 @@ wire! {
         pub objections: Vec<String>,
     }
 
+    /// How a node is, as the controller sees it.
+    #[derive(Copy, Hash, serde::Serialize)]
+    #[serde(rename_all = "lowercase")]
+    #[non_exhaustive]
+    pub enum NodeState {
+        /// It serves.
+        Active,
+        /// It has registered, and does not serve yet.
+        Starting,
+        /// It was asked to stop.
+        Stopped,
+        /// Its heartbeats have ceased.
+        Silent,
+    }
+
     #[derive(serde::Serialize)]
     pub struct NodeHealth {
         pub id: NodeId,
         pub address: String,
-        /// `active`, `starting`, `stopped` or `silent`.
-        pub state: String,
+        pub state: NodeState,
         pub broker: bool,
         /// Where its controller listens, if it is a voter.
         pub voter: Option<String>,
@@ -153,5 +167,11 @@ wire! {
         pub version: u64,
         /// Each with its passwords' mechanisms and iterations.
         pub users: Vec<(String, Vec<(Mechanism, u32)>)>,
+    }
+}
+
+impl std::fmt::Display for NodeState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
     }
 }

@@ -1,9 +1,11 @@
 //! QUIC endpoints, tuned for bulk data. Packet size decides the cost per byte, so each connection gets the largest
 //! that its path may take.
 
+use std::collections::HashMap;
 use std::io;
+use std::net::IpAddr;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use abreast_record::NodeId;
@@ -25,6 +27,12 @@ pub const SOCKET_BUFFER: usize = 4 << 20;
 /// How much of a stream may be unread before its sender has to wait.
 const STREAM_WINDOW: u32 = 4 << 20;
 const CONNECTION_WINDOW: u32 = 32 << 20;
+/// Until a caller is known to be welcome.
+const STRANGER_WINDOW: u32 = 64 << 10;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Arrivals from one address. Only a quarter may come without proof that the address is theirs, which keeps a forger
+/// from using them up.
+const MAX_ARRIVALS: usize = 256;
 pub const MAX_STREAMS: u32 = 256;
 /// UDP has no reset, so a dead peer is noticed by its silence. Callers that must know sooner keep their own timers.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -34,7 +42,7 @@ pub fn is_loopback(address: SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
 }
 
-fn transport(loopback: bool) -> Arc<TransportConfig> {
+fn transport(loopback: bool, window: u32) -> Arc<TransportConfig> {
     let mut discovery = MtuDiscoveryConfig::default();
     if loopback {
         // One probe of the full size. A search takes a dozen, whose padding costs 10 ms of CPU for each connection.
@@ -49,7 +57,7 @@ fn transport(loopback: bool) -> Arc<TransportConfig> {
         .enable_segmentation_offload(!loopback)
         .initial_rtt(Duration::from_millis(if loopback { 10 } else { 50 }))
         .stream_receive_window(STREAM_WINDOW.into())
-        .receive_window(CONNECTION_WINDOW.into())
+        .receive_window(window.into())
         .send_window(CONNECTION_WINDOW.into())
         .max_concurrent_bidi_streams(MAX_STREAMS.into())
         .max_concurrent_uni_streams(VarInt::from_u32(0))
@@ -84,6 +92,26 @@ pub struct Listener {
     config: quinn::ServerConfig,
     credentials: Credentials,
     max_connections: usize,
+    /// Each [`Arrival`] holds one count of its address's.
+    arrivals: Mutex<HashMap<IpAddr, Weak<()>>>,
+}
+
+/// A caller that counts against its address's limit until this is dropped.
+pub struct Arrival {
+    connecting: quinn::Connecting,
+    _counted: Arc<()>,
+}
+
+impl Arrival {
+    /// The connection takes little until it is [welcomed](welcome).
+    pub async fn handshake(&mut self) -> Option<Connection> {
+        tokio::time::timeout(HANDSHAKE_TIMEOUT, &mut self.connecting).await.ok()?.ok()
+    }
+}
+
+/// Lets a caller send at full speed.
+pub fn welcome(connection: &Connection) {
+    connection.set_receive_window(CONNECTION_WINDOW.into());
 }
 
 impl Listener {
@@ -98,27 +126,41 @@ impl Listener {
             .cid_generator(|| Box::new(quinn_proto::RandomConnectionIdGenerator::new(8)))
             .min_reset_interval(Duration::ZERO);
         let endpoint = endpoint(socket, resetting, Some(config.clone()))?;
-        Ok(Listener { endpoint, config, credentials: credentials.clone(), max_connections })
+        Ok(Listener { endpoint, config, credentials: credentials.clone(), max_connections, arrivals: Mutex::default() })
     }
 
-    /// The next connection, with its handshake still to finish. `None` once the endpoint is closed.
-    pub async fn accept(&self) -> Option<quinn::Connecting> {
+    fn count(&self, address: IpAddr) -> Arc<()> {
+        let mut arrivals = self.arrivals.lock().unwrap_or_else(PoisonError::into_inner);
+        if arrivals.len() >= 2 * self.max_connections {
+            arrivals.retain(|_, count| count.strong_count() > 0);
+        }
+        let known = arrivals.entry(address).or_default();
+        let counted = known.upgrade().unwrap_or_default();
+        *known = Arc::downgrade(&counted);
+        counted
+    }
+
+    /// `None` once the endpoint is closed.
+    pub async fn accept(&self) -> Option<Arrival> {
         loop {
             let incoming = self.endpoint.accept().await?;
-            if self.endpoint.open_connections() >= self.max_connections {
+            let counted = self.count(incoming.remote_address().ip());
+            let (open, from_there) = (self.endpoint.open_connections(), Arc::strong_count(&counted));
+            if open >= self.max_connections || from_there > MAX_ARRIVALS {
                 incoming.refuse();
                 continue;
             }
             // Once places run short, one goes only to a client that has shown that its address is its own.
-            if self.endpoint.open_connections() >= self.max_connections / 2 && !incoming.remote_address_validated() {
+            let is_short = open >= self.max_connections / 2 || from_there > MAX_ARRIVALS / 4;
+            if is_short && !incoming.remote_address_validated() {
                 let _ = incoming.retry();
                 continue;
             }
             let mut config = self.config.clone();
             config.crypto = self.credentials.for_quic();
-            config.transport_config(transport(is_loopback(incoming.remote_address())));
+            config.transport_config(transport(is_loopback(incoming.remote_address()), STRANGER_WINDOW));
             if let Ok(connecting) = incoming.accept_with(Arc::new(config)) {
-                return Some(connecting);
+                return Some(Arrival { connecting, _counted: counted });
             }
         }
     }
@@ -164,7 +206,7 @@ impl Dialer {
             .get_or_try_init(async || endpoint(bind(any_port_towards(remote))?, EndpointConfig::default(), None));
         let endpoint = made.await.map_err(NetError::lost)?;
         let mut config = quinn::ClientConfig::new(self.trust.for_quic());
-        config.transport_config(transport(is_loopback(remote)));
+        config.transport_config(transport(is_loopback(remote), CONNECTION_WINDOW));
         let name = node.map_or(tls::ANY_NODE.to_owned(), tls::node_name);
         let connecting = endpoint.connect_with(config, remote, &name).map_err(NetError::lost)?;
         tokio::select! {

@@ -93,6 +93,22 @@ fn xor(one: &[u8], other: &[u8]) -> Vec<u8> {
     one.iter().zip(other).map(|(one, other)| one ^ other).collect()
 }
 
+/// What the salts of users who do not exist are made from.
+#[derive(Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct DecoySecret([u8; SALT_LEN]);
+
+impl DecoySecret {
+    pub fn random() -> DecoySecret {
+        DecoySecret(random_bytes())
+    }
+}
+
+impl fmt::Debug for DecoySecret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DecoySecret").finish_non_exhaustive()
+    }
+}
+
 /// What a node keeps of a password.
 #[derive(Clone, PartialEq, Eq, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize)]
 pub struct Verifier {
@@ -127,14 +143,9 @@ impl Verifier {
     }
 
     /// For a user who does not exist. It looks like a real one, is the same each time, and accepts nothing.
-    pub fn decoy(mechanism: Mechanism, user: &str, secret: &[u8]) -> Verifier {
-        let salt = &mechanism.sign(secret, user.as_bytes())[..SALT_LEN];
+    pub fn decoy(mechanism: Mechanism, user: &str, secret: Option<&DecoySecret>) -> Verifier {
+        let salt = &mechanism.sign(secret.map_or(&[], |secret| &secret.0), user.as_bytes())[..SALT_LEN];
         Verifier::from_salted(mechanism, USUAL_ITERATIONS, salt, &random_bytes())
-    }
-
-    /// Bytes that only the cluster knows, and that tell nothing of the password.
-    pub fn derive_secret(&self) -> Vec<u8> {
-        self.mechanism.sign(&self.server_key, &self.salt)
     }
 
     pub fn is_well_formed(&self) -> bool {

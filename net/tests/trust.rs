@@ -25,9 +25,9 @@ fn start_node_1(authority: &Authority) -> String {
         Listener::new(quic::bind("127.0.0.1:0".parse().unwrap()).unwrap(), &credentials(authority, 1), 100).unwrap();
     let address = listener.endpoint.local_addr().unwrap().to_string();
     tokio::spawn(async move {
-        while let Some(connecting) = listener.accept().await {
+        while let Some(mut arrival) = listener.accept().await {
             tokio::spawn(async move {
-                let Ok(connection) = connecting.await else { return };
+                let Some(connection) = arrival.handshake().await else { return };
                 while let Ok(stream) = connection.accept_bi().await {
                     let _ = hello::accept(&connection, stream, CLUSTER, NodeId(1), |_, _| Ok(())).await;
                 }
@@ -92,4 +92,25 @@ async fn without_an_authority_a_client_reaches_only_loopback() {
     let elsewhere = address.replace("127.0.0.1", "0.0.0.0");
     let outcome = greet(&elsewhere, &unchecked, Purpose::Requests, None).await;
     assert!(matches!(outcome, Err(NetError::Untrusted(why)) if why.contains("not a loopback address")));
+}
+
+#[tokio::test]
+async fn one_address_has_only_so_many_arrivals() {
+    let authority = Authority::generate(CLUSTER).unwrap();
+    let socket = quic::bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let listener = Listener::new(socket, &credentials(&authority, 1), 10_000).unwrap();
+    let address = listener.endpoint.local_addr().unwrap().to_string();
+    let (kept, mut arrivals) = tokio::sync::mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        while let Some(arrival) = listener.accept().await {
+            kept.send(arrival).ok().unwrap();
+        }
+    });
+    let dialer = Dialer::new(Trust::new(Some(authority.certificate.as_bytes()), None).unwrap());
+    for _ in 0..256 {
+        dialer.connect(&address, None).await.unwrap();
+    }
+    assert!(dialer.connect(&address, None).await.is_err());
+    drop(arrivals.recv().await);
+    dialer.connect(&address, None).await.unwrap();
 }

@@ -10,9 +10,24 @@ use serde::{Deserialize, Serialize};
 use crate::controller::shown;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Vec<Acl>", into = "Vec<Acl>")]
 pub struct Acls {
     by_name: OrdMap<Arc<str>, OrdSet<Acl>>,
     len: usize,
+}
+
+impl From<Vec<Acl>> for Acls {
+    fn from(list: Vec<Acl>) -> Acls {
+        let mut acls = Acls::default();
+        list.into_iter().for_each(|acl| acls.insert(acl));
+        acls
+    }
+}
+
+impl From<Acls> for Vec<Acl> {
+    fn from(acls: Acls) -> Vec<Acl> {
+        acls.iter().cloned().collect()
+    }
 }
 
 /// What one client wants to do.
@@ -115,9 +130,7 @@ mod tests {
     }
 
     fn all_of(rules: impl IntoIterator<Item = Acl>) -> Acls {
-        let mut acls = Acls::default();
-        rules.into_iter().for_each(|acl| acls.insert(acl));
-        acls
+        Vec::from_iter(rules).into()
     }
 
     #[test]

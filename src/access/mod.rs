@@ -37,7 +37,10 @@ enum Who {
         user: Arc<str>,
         expires: SystemTime,
     },
-    LoggedIn(Arc<str>),
+    LoggedIn {
+        user: Arc<str>,
+        serial: u64,
+    },
 }
 
 /// The other end of a connection.
@@ -126,10 +129,10 @@ impl Guard {
             Who::Certified { expires, .. } if SystemTime::now() > *expires => {
                 return Err(unauthenticated("the client's certificate has expired"));
             }
-            Who::LoggedIn(user) if image.users.get(user).is_empty() => {
+            Who::LoggedIn { user, serial } if image.users.serial(user) != Some(*serial) => {
                 return Err(unauthenticated(format!("user {} has been deleted", shown(user))));
             }
-            Who::Certified { user, .. } | Who::LoggedIn(user) => user,
+            Who::Certified { user, .. } | Who::LoggedIn { user, .. } => user,
         };
         Ok(Some(user).filter(|user| !self.super_users.iter().any(|name| name == user)))
     }
@@ -142,6 +145,8 @@ impl Guard {
     pub fn permits(&self, image: &Image, visitor: &Visitor, operation: Operation, on: On<'_>) -> bool {
         let user = match self.user(image, visitor) {
             Ok(Some(user)) => user,
+            // It may be one that has been removed.
+            Ok(None) if self.is_enforcing && visitor.node().is_some() => return check_started(image).is_ok(),
             unbound => return unbound.is_ok(),
         };
         let wish = |kind| Wish { user, address: visitor.address, operation, kind };
@@ -211,8 +216,8 @@ impl Guard {
         let (now, address) = (Instant::now(), address.to_canonical());
         let message = if self.gate.is_barred(now, address, user) {
             format!("too many logins from {address} have failed; wait {} seconds", FAILURE_WINDOW.as_secs())
-        } else if let Some(proven) = prove() {
-            return Ok((Visitor { who: Who::LoggedIn(user.into()), address }, proven));
+        } else if let Some((proven, serial)) = prove().zip(image.users.serial(user)) {
+            return Ok((Visitor { who: Who::LoggedIn { user: user.into(), serial }, address }, proven));
         } else {
             self.gate.note_failure(now, address, user);
             // A name that is nobody's may be a password that was typed in its place.

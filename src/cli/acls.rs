@@ -91,7 +91,7 @@ impl Rules {
         let topics = self.topic.iter().map(Resource::topic);
         let named = topics
             .chain(self.group.iter().map(Resource::group))
-            .map(|it| if self.prefixed { it.prefixed() } else { it });
+            .map(|it| if self.prefixed && it.name != "*" { it.prefixed() } else { it });
         let mut acls = Vec::new();
         for resource in named.chain(self.cluster.then(Resource::cluster)) {
             let usual: &[(bool, &[Operation])] = match resource.kind {

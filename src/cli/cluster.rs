@@ -1,5 +1,6 @@
 //! `abreast cluster`
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use abreast_client::{Admin, Client, Election, NodeDescription, NodeId, Reassignment};
@@ -51,12 +52,15 @@ enum Action {
         /// Its number
         #[arg(long)]
         partition: Option<u32>,
-        /// The nodes that are to hold it, the preferred leader first
+        /// All the nodes that are to hold it, the preferred leader first
         #[arg(long, value_name = "1,2,3", value_delimiter = ',')]
         to: Vec<u32>,
         /// Instead, many partitions, in the JSON that kafka-reassign-partitions takes
         #[arg(long, conflicts_with_all = ["topic", "partition", "to"])]
         file: Option<PathBuf>,
+        /// Allow a partition to end up with fewer replicas than it has
+        #[arg(long)]
+        allow_fewer: bool,
         #[command(flatten)]
         moving: Moving,
     },
@@ -130,30 +134,65 @@ impl Action {
                 admin.elect(election, topic.as_deref(), partition).await?;
                 report_election(admin, election, topic, partition, json).await
             }
-            Action::Rebalance(moving) => moving.run(admin, Reassignment::rebalance(), json).await,
-            Action::Move { file: Some(file), moving, .. } => moving.run(admin, moves::read_file(&file)?, json).await,
-            Action::Move { topic, partition, to, moving, .. } => {
-                let target =
+            Action::Rebalance(moving) => moving.run(admin, Reassignment::rebalance(), |_| true, json).await,
+            Action::Move { topic, partition, to, file, allow_fewer, moving } => {
+                let one =
                     topic.zip(partition).map(|(topic, index)| (topic, index, to.into_iter().map(NodeId).collect()));
-                moving.run(admin, Reassignment::partitions(target), json).await
+                let targets = file.map_or(Ok(Vec::from_iter(one)), |file| moves::read_file(&file))?;
+                move_partitions(admin, targets, allow_fewer, moving, json).await
             }
             Action::Moves(moves) => moves.run(admin, json).await,
-            Action::Drain { node, cancel: false, moving } => {
-                moving.run(admin, Reassignment::drain(NodeId(node)), json).await
-            }
+            Action::Drain { node, cancel: false, moving } => drain(admin, NodeId(node), &moving, json).await,
             Action::Drain { node, .. } => {
-                admin.undrain(NodeId(node)).await?;
-                Ok(json_or_line(
-                    json,
-                    json!({"node": node, "draining": false}),
-                    format_args!("Node {node} takes replicas again."),
-                )?)
+                let left = admin.undrain(NodeId(node)).await?.len();
+                ensure!(
+                    left == 0,
+                    "node {node} takes replicas again, but {left} of the moves off it go on, {}",
+                    moves::CANNOT_CANCEL
+                );
+                let text = format!("Node {node} takes replicas again.");
+                Ok(json_or_line(json, json!({"node": node, "draining": false}), text)?)
             }
             Action::Remove { node, moving } => remove(admin, NodeId(node), moving, json).await,
             Action::ReplaceVoter { old, new } => replace_voter(admin, NodeId(old), NodeId(new), json).await,
             Action::SetVoters { nodes } => set_voters(admin, nodes.into_iter().map(NodeId).collect(), json).await,
         }
     }
+}
+
+async fn move_partitions(
+    admin: &Admin,
+    targets: Vec<(String, u32, Vec<NodeId>)>,
+    allow_fewer: bool,
+    moving: Moving,
+    json: bool,
+) -> anyhow::Result<()> {
+    let named: BTreeSet<_> = targets.iter().map(|(topic, index, _)| (topic.clone(), *index)).collect();
+    let plan = Reassignment::partitions(targets);
+    if !allow_fewer
+        && let Some(it) = admin.reassign(plan.clone().dry_run()).await?.iter().find(|it| it.to.len() < it.from.len())
+    {
+        anyhow::bail!(
+            "{}-{} is on {}, and would be left on {} alone; name every node that is to hold it, or give --allow-fewer",
+            it.topic,
+            it.partition,
+            listed(&it.from),
+            listed(&it.to)
+        );
+    }
+    moving.run(admin, plan, |it| named.contains(&(it.topic.clone(), it.partition)), json).await
+}
+
+async fn drain(admin: &Admin, node: NodeId, moving: &Moving, json: bool) -> anyhow::Result<()> {
+    // A replica that an earlier move was adding may stay until its partition's move has ended.
+    let held = admin.describe_topics().await?.into_iter().flat_map(|topic| {
+        let held = topic.partitions.into_iter().filter(|it| it.replicas.contains(&node));
+        held.map(move |it| (topic.name.clone(), it.partition))
+    });
+    let held: BTreeSet<_> = held.collect();
+    let concerns =
+        |it: &abreast_client::Move| it.from.contains(&node) || held.contains(&(it.topic.clone(), it.partition));
+    moving.run(admin, Reassignment::drain(node), concerns, json).await
 }
 
 async fn remove(admin: &Admin, id: NodeId, moving: Moving, json: bool) -> anyhow::Result<()> {
@@ -167,7 +206,7 @@ async fn remove(admin: &Admin, id: NodeId, moving: Moving, json: bool) -> anyhow
         "node {id} is a controller voter; first give its vote to another node, with `abreast cluster replace-voter {id} NEW`"
     );
     if node.is_some() || moving.dry_run {
-        moving.run(admin, Reassignment::drain(id), json).await?;
+        drain(admin, id, &moving, json).await?;
     }
     if !moving.dry_run {
         admin.remove_node(id).await?;
@@ -184,12 +223,12 @@ async fn replace_voter(admin: &Admin, old: NodeId, new: NodeId, json: bool) -> a
     let health = admin.health().await?;
     health.controller.context("no controller is active; a majority of the voters must be running")?;
     let mut voters: Vec<_> = health.nodes.iter().filter(|node| node.voter.is_some()).map(|node| node.id).collect();
-    match (voters.contains(&old), voters.contains(&new)) {
-        (true, false) => voters.iter_mut().filter(|voter| **voter == old).for_each(|voter| *voter = new),
-        // It has been done before.
-        (false, true) => {}
-        _ => anyhow::bail!("the voters are {}; name one of them, and then a node that is not", listed(&voters)),
-    }
+    ensure!(
+        voters.contains(&old) && !voters.contains(&new),
+        "the voters are {}; name one of them, and then a node that is not",
+        listed(&voters)
+    );
+    voters.iter_mut().filter(|voter| **voter == old).for_each(|voter| *voter = new);
     set_voters(admin, voters, json).await
 }
 

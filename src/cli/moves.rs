@@ -22,6 +22,8 @@ const REPORT_EVERY: Duration = Duration::from_secs(10);
 const STUCK_AFTER: Duration = Duration::from_secs(30);
 const MAX_FILE_LEN: u64 = 32 << 20;
 
+pub(super) const CANNOT_CANCEL: &str = "because too few of their old replicas are in sync";
+
 #[derive(Args)]
 #[command(next_help_heading = "Moving")]
 pub(super) struct Moving {
@@ -50,7 +52,7 @@ pub(super) fn rate(text: &str) -> Result<u64, &'static str> {
 }
 
 /// Reads the JSON that `kafka-reassign-partitions` takes.
-pub(super) fn read_file(path: &Path) -> anyhow::Result<Reassignment> {
+pub(super) fn read_file(path: &Path) -> anyhow::Result<Vec<(String, u32, Vec<NodeId>)>> {
     #[derive(Deserialize)]
     struct File {
         partitions: Vec<Target>,
@@ -72,7 +74,7 @@ pub(super) fn read_file(path: &Path) -> anyhow::Result<Reassignment> {
         Ok(serde_json::from_str::<File>(&text.trim_start_matches('\u{feff}').replace('\u{a0}', " "))?)
     };
     let file = read().with_context(|| format!("in {path:?}"))?;
-    Ok(Reassignment::partitions(file.partitions.into_iter().map(|it| (it.topic, it.partition, it.replicas))))
+    Ok(file.partitions.into_iter().map(|it| (it.topic, it.partition, it.replicas)).collect())
 }
 
 fn to_json(moves: &[Move]) -> serde_json::Value {
@@ -101,8 +103,15 @@ impl Moving {
         self.throttle.is_some() || self.dry_run || self.no_wait
     }
 
-    /// Unless told not to wait, it succeeds only if each partition ends up where it was sent.
-    pub async fn run(&self, admin: &Admin, plan: Reassignment, json: bool) -> anyhow::Result<()> {
+    /// Unless told not to wait, it succeeds only if each partition ends up where it was sent. It waits for the moves
+    /// that `concerns` picks, which may have been begun earlier.
+    pub async fn run(
+        &self,
+        admin: &Admin,
+        plan: Reassignment,
+        concerns: impl Fn(&Move) -> bool,
+        json: bool,
+    ) -> anyhow::Result<()> {
         let plan = self.throttle.into_iter().fold(plan, Reassignment::throttle);
         let begun = admin.reassign(if self.dry_run { plan.dry_run() } else { plan }).await?;
         if json || self.dry_run || begun.is_empty() {
@@ -119,7 +128,7 @@ impl Moving {
         if self.dry_run || self.no_wait {
             return Ok(());
         }
-        follow(admin).await?;
+        follow(admin, concerns).await?;
         let topics: HashMap<_, _> =
             admin.describe_topics().await?.into_iter().map(|topic| (topic.name, topic.partitions)).collect();
         let astray = begun.iter().filter(|it| {
@@ -164,7 +173,7 @@ impl Moves {
             admin.cancel_moves().await?;
         }
         if self.wait {
-            follow(admin).await?;
+            follow(admin, |_| true).await?;
         }
         let left = admin.moves().await?;
         if left.is_empty() {
@@ -172,7 +181,7 @@ impl Moves {
         } else {
             print(&left, json)?;
         }
-        ensure!(!self.cancel || left.is_empty(), "these go on, because too few of their old replicas are in sync");
+        ensure!(!self.cancel || left.is_empty(), "these go on, {CANNOT_CANCEL}");
         if self.cancel {
             for node in admin.health().await?.nodes.iter().filter(|node| node.draining) {
                 note(format_args!(
@@ -185,30 +194,30 @@ impl Moves {
     }
 }
 
-/// Until no move is left in the cluster.
-async fn follow(admin: &Admin) -> anyhow::Result<()> {
+/// Until none of these moves is left.
+async fn follow(admin: &Admin, concerns: impl Fn(&Move) -> bool) -> anyhow::Result<()> {
     let style =
         ProgressStyle::with_template("{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {msg}, {eta} to go")?;
     let bar = ProgressBar::new(0).with_style(style);
     let outcome = tokio::select! {
-        outcome = show_progress(admin, &bar) => Some(outcome),
+        outcome = show_progress(admin, concerns, &bar) => Some(outcome),
         () = interruption()? => None,
     };
     bar.finish_and_clear();
     let Some(outcome) = outcome else {
         bail!(
-            "interrupted, and the moves go on; `abreast cluster moves --cancel` stops them, and `--wait` follows them"
+            "interrupted, and the moves go on; `abreast cluster moves --cancel` stops all, and `--wait` follows them"
         );
     };
     outcome
 }
 
-async fn show_progress(admin: &Admin, bar: &ProgressBar) -> anyhow::Result<()> {
+async fn show_progress(admin: &Admin, concerns: impl Fn(&Move) -> bool, bar: &ProgressBar) -> anyhow::Result<()> {
     // The size of each move that has been seen, so that one that has ended counts as copied.
     let mut sizes = HashMap::<(String, u32), u64>::new();
     let (mut reported, mut least_left) = (Instant::now(), ((usize::MAX, u64::MAX), Instant::now()));
     loop {
-        let moves = admin.moves().await?;
+        let moves: Vec<_> = admin.moves().await?.into_iter().filter(&concerns).collect();
         if moves.is_empty() {
             return Ok(());
         }
@@ -229,7 +238,8 @@ async fn show_progress(admin: &Admin, bar: &ProgressBar) -> anyhow::Result<()> {
         } else if least_left.1.elapsed() >= STUCK_AFTER {
             least_left.1 = Instant::now();
             let advice = "The moves gain no ground. A node may be down, which `abreast cluster status` shows, or writes may \
-                          outrun the throttle, which `abreast cluster moves --throttle RATE` raises.";
+                          outrun the throttle, which `abreast cluster moves --throttle RATE` raises. A partition with no leader \
+                          needs its node back, `abreast cluster elect --unclean`, or its topic deleted.";
             bar.suspend(|| note(advice));
         }
         sleep(POLL).await;

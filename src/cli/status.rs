@@ -111,7 +111,7 @@ fn print(health: &Health) -> std::io::Result<()> {
             (false, Some(_)) => "voter",
             (false, None) => "-",
         };
-        let state = if node.draining { format!("{}, draining", node.state) } else { node.state.clone() };
+        let state = if node.draining { format!("{}, draining", node.state) } else { node.state.to_string() };
         let [replicas, leaders, out_of_sync] = [node.replicas, node.leaders, node.out_of_sync]
             .map(|count| if node.broker { count.to_string() } else { "-".into() });
         [node.id.to_string(), node.address.clone(), state, vote.into(), replicas, leaders, out_of_sync]

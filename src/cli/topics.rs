@@ -169,7 +169,8 @@ impl Action {
                 Ok(())
             }
             Action::Alter { shape, replication_factor: Some(factor), moving, .. } => {
-                moving.run(admin, Reassignment::replication_factor(shape.topic, factor), json).await
+                let plan = Reassignment::replication_factor(&shape.topic, factor);
+                moving.run(admin, plan, |it| it.topic == shape.topic, json).await
             }
             Action::Alter { shape, delete_config, if_exists, moving, .. } => {
                 anyhow::ensure!(!moving.is_given(), "--throttle, --dry-run and --no-wait go with --replication-factor");

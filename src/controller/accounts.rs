@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use abreast_net::access::{Acl, CLUSTER_NAME, ResourceKind, WILDCARD};
-use abreast_net::scram::{ITERATIONS, Mechanism, Verifier};
+use abreast_net::scram::{DecoySecret, ITERATIONS, Mechanism, Verifier};
 use abreast_net::{ErrorCode, Refusal};
 
 use super::events::Kind;
@@ -19,7 +19,10 @@ const MAX_GROUP_NAME_LEN: usize = 4096;
 fn checked(mut acl: Acl) -> Result<Acl, String> {
     let resource = &acl.resource;
     match resource.kind {
-        _ if resource.prefixed && resource.name.contains(WILDCARD) && resource.kind == ResourceKind::Topic => {
+        ResourceKind::Cluster if resource.prefixed => return Err("the cluster has no prefix".into()),
+        kind if resource.prefixed
+            && (resource.name == WILDCARD || kind == ResourceKind::Topic && resource.name.contains(WILDCARD)) =>
+        {
             return Err("a prefix is the beginning of a name, and takes no *".into());
         }
         ResourceKind::Topic if resource.name == WILDCARD => {}
@@ -88,6 +91,9 @@ pub(super) fn alter_user(
         (Reason::Requested, "had a password changed")
     };
     draft.note(None, None, Kind::Access, reason, format!("user {} {what}", shown(name)));
+    if draft.image().users.decoy_secret.is_none() {
+        draft.push(Change::DecoySecret(DecoySecret::random()));
+    }
     draft.push(Change::User(name.into(), verifiers));
     Ok(())
 }

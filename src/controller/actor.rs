@@ -133,8 +133,11 @@ impl Active {
     fn health(&self, roster: &Roster, now: Instant, me: NodeId, stopping: Option<NodeId>) -> Result<Health, Refusal> {
         let image = self.draft.image();
         let lately = 3 * image.cluster_settings().heartbeat_interval;
-        let is_heard = |node| self.controller.silence(node, now) <= lately;
-        let objections = stopping.map(|node| health::objections(image, &roster.voters(Some(lately)), node, is_heard));
+        let is_leaving = |node| self.controller.is_leaving(image, node);
+        let is_heard = |node| self.controller.silence(node, now) <= lately && !is_leaving(node);
+        let mut voters = roster.voters(Some(lately));
+        voters.iter_mut().for_each(|(&node, voter)| voter.is_live &= Some(node) == stopping || !is_leaving(node));
+        let objections = stopping.map(|node| health::objections(image, &voters, node, is_heard));
         Ok(Health { objections: objections.transpose()?.unwrap_or_default(), ..health::health(image, Some(me)) })
     }
 
@@ -147,6 +150,10 @@ impl Active {
             Request::Heartbeat(beat) => {
                 let outcome =
                     beat.epoch.map_or(Ok(()), |epoch| controller.heartbeat(draft, now, node, epoch, beat.leaving));
+                let image = draft.image();
+                if beat.voter.is_some() && !image.controllers.contains(&node) && !image.removed.contains(&node) {
+                    draft.push(Change::Controller(node));
+                }
                 self.seen.insert(node, beat.version);
                 let active_term = (self.committed >= self.first_version).then_some(self.term);
                 match outcome {

@@ -323,7 +323,7 @@ fn elect(
         chosen.into_iter().for_each(|id| election::prefer(draft, id));
         return Ok(());
     }
-    chosen.retain(|&id| !controller.reports.elect(draft, id, true));
+    chosen.retain(|&id| !controller.reports.elect(draft, id, election::Unclean::ByOperator));
     match chosen.first() {
         None => Ok(()),
         Some(&id) => {

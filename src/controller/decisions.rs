@@ -180,6 +180,11 @@ impl Controller {
         Ok(())
     }
 
+    /// From when it first asks to stop, which can be some seconds before it leaves the ISRs.
+    pub(super) fn is_leaving(&self, image: &super::Image, id: NodeId) -> bool {
+        self.stopping.includes(id) || image.nodes.get(&id).is_some_and(|node| node.status == NodeStatus::Leaving)
+    }
+
     pub(super) fn silence(&self, id: NodeId, now: Instant) -> Duration {
         self.last_heard.get(&id).map_or(Duration::MAX, |&heard| now.saturating_duration_since(heard))
     }

@@ -36,6 +36,13 @@ impl LogReport {
     }
 }
 
+/// Whether a replica that may lack committed records can lead.
+pub(super) enum Unclean {
+    Forbidden,
+    BySetting,
+    ByOperator,
+}
+
 /// The highest last epoch, then the longest, then sound before broken, then the earliest replica.
 fn best<'a>(candidates: impl Iterator<Item = Candidate<'a>>) -> Option<Candidate<'a>> {
     candidates.min_by_key(|(_, log)| std::cmp::Reverse((log.last_epoch(), log.end, !log.broken)))
@@ -61,7 +68,7 @@ impl Reports {
                 image.topics.get(&id.topic).is_some_and(|topic| image.topic_settings(&topic.overrides).unclean_election)
             };
             let allowed = *unclean.entry(id.topic).or_insert_with(allowed);
-            self.elect(draft, id, allowed);
+            self.elect(draft, id, if allowed { Unclean::BySetting } else { Unclean::Forbidden });
         }
     }
 
@@ -78,11 +85,18 @@ impl Reports {
     }
 
     /// Returns whether the partition has a leader afterwards.
-    pub fn elect(&self, draft: &mut Draft, id: PartitionId, unclean_allowed: bool) -> bool {
+    pub fn elect(&self, draft: &mut Draft, id: PartitionId, unclean: Unclean) -> bool {
         let Some(state) = draft.image().partition(id).filter(|state| state.leader.is_none()).cloned() else {
             return true;
         };
         let Some(candidates) = self.candidates(draft.image(), id, &state) else { return false };
+        // A replica that is still being filled must not cause a loss that there would not be without the move.
+        let is_settled = |&(node, _): &Candidate| !state.is_newcomer(node) || state.is_counted_on(node);
+        let unclean_allowed = match unclean {
+            Unclean::Forbidden => false,
+            Unclean::BySetting => candidates.iter().any(is_settled),
+            Unclean::ByOperator => true,
+        };
         let ((winner, log), reason, words) = match (compare(&state, &candidates), best(candidates.iter().copied())) {
             (Some(winner), _) => {
                 let words = "every complete replica had restarted after a crash, and this one has the best log";

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use abreast_net::admin::{Health, NodeHealth, PartitionCounts};
+use abreast_net::admin::{Health, NodeHealth, NodeState, PartitionCounts};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeId, PartitionId};
 
@@ -12,14 +12,14 @@ const MOST_NAMED: usize = 5;
 
 /// A replica that a move is adding is not missed.
 pub fn is_under_replicated(state: &PartitionState) -> bool {
-    state.isr.len() < state.settled().len()
+    state.settled().iter().any(|node| !state.isr.contains(node))
 }
 
 fn nodes(image: &Image) -> BTreeMap<NodeId, NodeHealth> {
-    let describe = |id: NodeId, address: &str, state: &str| NodeHealth {
+    let describe = |id: NodeId, address: &str, state| NodeHealth {
         id,
         address: address.into(),
-        state: state.into(),
+        state,
         broker: image.nodes.contains_key(&id),
         voter: image.voters.get(&id).map(|voter| voter.address.clone()),
         draining: image.draining.contains(&id),
@@ -27,16 +27,15 @@ fn nodes(image: &Image) -> BTreeMap<NodeId, NodeHealth> {
         leaders: 0,
         out_of_sync: 0,
     };
-    let voters = image
-        .voters
-        .iter()
-        .map(|(&id, voter)| describe(id, &voter.address, if voter.is_live { "active" } else { "silent" }));
+    let voters = image.voters.iter().map(|(&id, voter)| {
+        describe(id, &voter.address, if voter.is_live { NodeState::Active } else { NodeState::Silent })
+    });
     let brokers = image.nodes.values().map(|node| {
         let state = match node.status {
-            NodeStatus::Starting => "starting",
-            NodeStatus::Active => "active",
-            NodeStatus::Fenced => "silent",
-            NodeStatus::Leaving => "stopped",
+            NodeStatus::Starting => NodeState::Starting,
+            NodeStatus::Active => NodeState::Active,
+            NodeStatus::Fenced => NodeState::Silent,
+            NodeStatus::Leaving => NodeState::Stopped,
         };
         describe(node.id, &node.shards[0], state)
     });
@@ -77,7 +76,7 @@ pub fn health(image: &Image, controller: Option<NodeId>) -> Health {
         listed(image, "short of a replica", |state| state.has_min_isr() && is_under_replicated(state)),
     ];
     let of_nodes = nodes.values().filter_map(|node| match image.voters.get(&node.id) {
-        _ if node.state != "active" => Some(format!("node {} is {}", node.id, node.state)),
+        _ if node.state != NodeState::Active => Some(format!("node {} is {}", node.id, node.state)),
         Some(voter) if !voter.is_live => Some(format!("node {} is not voting", node.id)),
         _ => None,
     });
@@ -106,7 +105,8 @@ pub(super) fn objections(
     }
     let left = |state: &PartitionState| state.isr.iter().filter(|&&other| other != node && is_heard(other)).count();
     let is_needed = |state: &PartitionState, least: u32| {
-        image.is_active(node) && state.replicas.contains(&node) && left(state) < least as usize
+        (image.is_active(node) && state.replicas.contains(&node) || state.is_counted_on(node))
+            && left(state) < least as usize
     };
     let voting = voters.iter().filter(|&(&other, voter)| other != node && voter.is_live).count();
     let has_vote = voters.get(&node).is_some_and(|voter| voter.is_live);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use abreast_config::{ClusterSettings, Overrides, TopicSettings};
 use abreast_net::access::Acl;
-use abreast_net::scram::Verifier;
+use abreast_net::scram::{DecoySecret, Verifier};
 use abreast_record::{DirectoryId, NodeEpoch, NodeId, PartitionId, ProducerId, TopicId};
 use imbl::{OrdMap, OrdSet, Vector};
 use serde::{Deserialize, Serialize};
@@ -114,7 +114,7 @@ pub struct Image {
     pub tallies: Arc<BTreeMap<Kind, BTreeMap<Reason, u64>>>,
     /// A copy of the Raft membership, for all nodes to see.
     pub voters: Arc<Voters>,
-    /// Every node that has voted, until it is removed.
+    /// Every node that has been heard with the controller role, until it is removed.
     pub controllers: OrdSet<NodeId>,
     /// Nodes that take no new replicas.
     pub draining: OrdSet<NodeId>,
@@ -147,6 +147,7 @@ pub enum Change {
     Token(u64),
     Event(Arc<Event>),
     Voters(Voters),
+    Controller(NodeId),
     Draining(NodeId, bool),
     RemoveNode(NodeId),
     NodeSettings(NodeId, Overrides),
@@ -155,6 +156,7 @@ pub enum Change {
     RemoveAcl(Acl),
     /// With no password, the user is deleted.
     User(Arc<str>, Vec<Verifier>),
+    DecoySecret(DecoySecret),
 }
 
 /// One entry of the Raft log.
@@ -226,6 +228,7 @@ impl Image {
                 self.controllers.extend(voters.keys().copied());
                 self.voters = Arc::new(voters);
             }
+            Change::Controller(node) => _ = self.controllers.insert(node),
             Change::Draining(node, true) => _ = self.draining.insert(node),
             Change::Draining(node, false) => _ = self.draining.remove(&node),
             Change::RemoveNode(node) => {
@@ -240,6 +243,7 @@ impl Image {
             Change::AddAcl(acl) => self.acls.insert(acl),
             Change::RemoveAcl(acl) => self.acls.remove(&acl),
             Change::User(name, verifiers) => self.users.set(name, verifiers),
+            Change::DecoySecret(secret) => self.users.decoy_secret = Some(secret),
         }
     }
 
@@ -284,7 +288,7 @@ impl Image {
             self.throttle.iter().flat_map(|rate| ClusterSettings::PER_NODE.map(|name| (name.into(), rate.to_string())));
         let (asked, none) = (asked.collect(), Overrides::new());
         let own = node.and_then(|node| self.node_settings.get(&node)).unwrap_or(&none);
-        let settings = ClusterSettings::resolve(&[own, &asked, &self.settings, &self.file_settings]);
+        let settings = ClusterSettings::resolve(&[&asked, own, &self.settings, &self.file_settings]);
         [settings.move_send_rate, settings.move_receive_rate]
     }
 

@@ -77,10 +77,10 @@ impl Voter {
     }
 
     async fn accept(self: Rc<Self>) {
-        while let Some(connecting) = self.listener.accept().await {
+        while let Some(mut arrival) = self.listener.accept().await {
             let voter = self.clone();
             spawn_local(async move {
-                let Ok(connection) = connecting.await else { return };
+                let Some(connection) = arrival.handshake().await else { return };
                 let holder =
                     tls::peer_certificate(&connection).and_then(|der| abreast_net::certificate::Holder::of(&der));
                 let serving = async {
@@ -89,6 +89,8 @@ impl Voter {
                     }
                 };
                 if holder.is_some_and(|holder| holder.node.is_some()) {
+                    drop(arrival);
+                    abreast_net::quic::welcome(&connection);
                     return serving.await;
                 }
                 let _ = tokio::time::timeout(STRANGER_WAIT, serving).await;

@@ -19,6 +19,10 @@ const SLICE_EVERY: Duration = Duration::from_millis(25);
 pub(super) struct Stopping(BTreeMap<NodeId, (Instant, Instant)>);
 
 impl Stopping {
+    pub fn includes(&self, node: NodeId) -> bool {
+        self.0.contains_key(&node)
+    }
+
     pub fn forget(&mut self, node: NodeId) {
         self.0.remove(&node);
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use abreast_net::admin::NodeState;
 use abreast_record::NodeId;
 use prometheus::TextEncoder;
 use prometheus::proto::{self, MetricFamily, MetricType};
@@ -148,10 +149,14 @@ fn of_cluster(page: &mut Page, image: &Image) {
     page.one("under_min_isr_partitions", "With fewer in sync, so that acks=all fails.", counts.under_minimum);
     page.one("offline_partitions", "With no leader.", counts.offline);
     page.one("moving_partitions", "With a move under way.", counts.moving);
-    let in_state = |state: &str| {
-        (vec![("state", state.into())], health.nodes.iter().filter(|node| node.state == state).count() as u64)
+    let in_state = |state: NodeState| {
+        (vec![("state", state.to_string())], health.nodes.iter().filter(|node| node.state == state).count() as u64)
     };
-    page.each("nodes", "In the cluster, by state.", ["active", "starting", "stopped", "silent"].map(in_state));
+    page.each(
+        "nodes",
+        "In the cluster, by state.",
+        [NodeState::Active, NodeState::Starting, NodeState::Stopped, NodeState::Silent].map(in_state),
+    );
     page.one("voters", "Controller voters.", image.voters.len() as u64);
     page.one(
         "live_voters",

@@ -7,8 +7,6 @@ mod metrics;
 mod overview;
 mod routes;
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::rc::Rc;
@@ -19,6 +17,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use self::routes::{Client, Site};
@@ -44,26 +43,33 @@ pub fn spawn(listener: std::net::TcpListener, observer: Observer) -> std::io::Re
 
 async fn accept(listener: std::net::TcpListener, observer: Observer) -> anyhow::Result<Infallible> {
     let (listener, site) = (TcpListener::from_std(listener)?, Rc::new(Site::new(observer)));
-    let open = Rc::new(RefCell::new(HashMap::<IpAddr, usize>::new()));
+    let mut open = Vec::<(IpAddr, JoinHandle<()>)>::new();
     loop {
         let Ok((stream, peer)) = listener.accept().await else {
             sleep(ACCEPT_RETRY).await;
             continue;
         };
-        let (site, open, address) = (site.clone(), open.clone(), peer.ip());
-        let from_there = open.borrow().get(&address).copied().unwrap_or(0);
-        if from_there >= MAX_CONNECTIONS_PER_ADDRESS || open.borrow().values().sum::<usize>() >= MAX_CONNECTIONS {
-            site.node.commons.guard.refused_connections.add(1);
+        open.retain(|(_, task)| !task.is_finished());
+        let (site, address) = (site.clone(), peer.ip());
+        let count = |address| open.iter().filter(|(other, _)| *other == address).count();
+        let refused = &site.node.commons.guard.refused_connections;
+        if count(address) >= MAX_CONNECTIONS_PER_ADDRESS {
+            refused.add(1);
             continue;
         }
-        open.borrow_mut().insert(address, from_there + 1);
-        tokio::task::spawn_local(async move {
+        // Idle connections must not keep a health check out.
+        if open.len() >= MAX_CONNECTIONS
+            && let Some(oldest_of_greediest) = (0..open.len()).rev().max_by_key(|&at| count(open[at].0))
+        {
+            refused.add(1);
+            open.remove(oldest_of_greediest).1.abort();
+        }
+        let serving = async move {
             if let Err(error) = receive(&site, stream, address).await {
                 tracing::debug!("the HTTP connection from {peer} ended: {error}");
             }
-            open.borrow_mut().entry(address).and_modify(|count| *count -= 1);
-            open.borrow_mut().retain(|_, count| *count > 0);
-        });
+        };
+        open.push((address, tokio::task::spawn_local(serving)));
     }
 }
 

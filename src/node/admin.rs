@@ -134,11 +134,9 @@ impl Visit {
         Ok(NodeStatus {
             node,
             serving: view.is_serving(node),
-            voting: self
-                .control
-                .voting
-                .borrow()
-                .filter(|&is_voting| is_voting || view.image.voters.contains_key(&node)),
+            voting: self.control.voting.borrow().filter(|&is_voting| {
+                view.image.voters.contains_key(&node) || is_voting && view.image.voters.is_empty()
+            }),
             version: env!("CARGO_PKG_VERSION").into(),
             disk_engine: self.engine.name().into(),
         })

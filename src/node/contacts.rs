@@ -1,5 +1,5 @@
 //! Which controllers a node sends heartbeats to. Its file names the first; the voters may have changed since, so it
-//! keeps the latest that it has heard of in its data directory.
+//! keeps the latest that it has heard of in its data directory, with the nodes that are no longer to be believed.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -8,6 +8,7 @@ use std::sync::Arc;
 use abreast_config::NodeSettings;
 use abreast_record::NodeId;
 use abreast_storage::sealed;
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::controller::Voters;
@@ -16,15 +17,21 @@ use crate::controller::Voters;
 pub(super) type Contact = (NodeId, String);
 pub(super) type Contacts = BTreeSet<Contact>;
 
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct Remembered {
+    voters: Contacts,
+    removed: BTreeSet<NodeId>,
+}
+
 pub(super) struct AddressBook {
     me: NodeId,
     pub from_file: Contacts,
-    remembered: watch::Sender<Arc<Contacts>>,
+    remembered: watch::Sender<Arc<Remembered>>,
 }
 
 impl AddressBook {
     pub fn open(settings: &NodeSettings, path: PathBuf) -> AddressBook {
-        let stored = sealed::load::<Contacts>(&path)
+        let stored = sealed::load::<Remembered>(&path)
             .inspect_err(|error| tracing::warn!("{error}; going by controller.quorum.voters"));
         let (remembered, mut changes) = watch::channel(Arc::new(stored.ok().flatten().unwrap_or_default()));
         tokio::spawn(async move {
@@ -42,7 +49,8 @@ impl AddressBook {
     /// Every one that might know of the active controller.
     pub fn all(&self) -> Contacts {
         let remembered = self.remembered.borrow();
-        remembered.iter().filter(|(node, _)| *node != self.me).chain(&self.from_file).cloned().collect()
+        let known = remembered.voters.iter().filter(|(node, _)| *node != self.me).chain(&self.from_file);
+        known.filter(|(node, _)| !remembered.removed.contains(node)).cloned().collect()
     }
 
     /// Each voter at the address that it has given, and at the one in the file. For itself a node goes by its file.
@@ -52,7 +60,8 @@ impl AddressBook {
         given.chain(self.from_file.iter().filter(|(node, _)| voters.contains_key(node)).cloned()).collect()
     }
 
-    pub fn remember(&self, contacts: &Contacts) {
-        self.remembered.send_if_modified(|known| *std::mem::replace(known, Arc::new(contacts.clone())) != *contacts);
+    pub fn remember(&self, voters: Contacts, removed: BTreeSet<NodeId>) {
+        let latest = Arc::new(Remembered { voters, removed });
+        self.remembered.send_if_modified(|known| std::mem::replace(known, latest.clone()) != latest);
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use abreast_net::frame::{self, Outgoing};
 use abreast_net::hello::{self, Claim, LoginReply, LoginStep, Purpose, Stream};
-use abreast_net::quic::Listener;
+use abreast_net::quic::{self, Listener};
 use abreast_net::{NetError, tls};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
@@ -16,10 +16,11 @@ use crate::access::{LOGIN_TIMEOUT, Place, Visitor};
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) async fn accept(listener: Listener, clients: Rc<Clients>) {
-    while let Some(connecting) = listener.accept().await {
+    while let Some(mut arrival) = listener.accept().await {
         let clients = clients.clone();
         spawn_local(async move {
-            if let Ok(connection) = connecting.await {
+            if let Some(connection) = arrival.handshake().await {
+                drop(arrival);
                 receive(clients, connection).await;
             }
         });
@@ -39,7 +40,7 @@ async fn receive(clients: Rc<Clients>, connection: quinn::Connection) {
         }
     };
     if visit.check_known().is_ok() {
-        place.iter().for_each(Place::prove);
+        welcome(&connection, &place);
     }
     let overstays = async {
         sleep(LOGIN_TIMEOUT).await;
@@ -51,6 +52,11 @@ async fn receive(clients: Rc<Clients>, connection: quinn::Connection) {
         () = streams => {}
         () = overstays => connection.close(0u32.into(), b"it did not log in in time"),
     }
+}
+
+fn welcome(connection: &quinn::Connection, place: &Option<Place>) {
+    quic::welcome(connection);
+    place.iter().for_each(Place::prove);
 }
 
 async fn serve(
@@ -68,7 +74,7 @@ async fn serve(
     match timeout(HELLO_TIMEOUT, greeting).await {
         Ok(Ok((stream, Purpose::Requests, _))) => visit.serve(stream).await,
         Ok(Ok((mut stream, Purpose::Login, _))) => match timeout(LOGIN_TIMEOUT, log_in(&visit, &mut stream)).await {
-            Ok(Ok(())) => place.iter().for_each(Place::prove),
+            Ok(Ok(())) => welcome(&connection, &place),
             Ok(Err(error)) => stream.refuse(&error).await,
             Err(_) => {}
         },

@@ -20,13 +20,15 @@ impl Visit {
     }
 
     pub(super) async fn events(&self, request: api::GetEvents) -> Result<impl FnOnce() -> api::Events, Refusal> {
-        match &request.topic {
+        let check = || match &request.topic {
             Some(topic) if !self.may(Operation::Describe, On::Cluster) => {
-                self.check(Operation::Describe, On::Topic(topic))?
+                self.check(Operation::Describe, On::Topic(topic))
             }
-            _ => self.check(Operation::Describe, On::Cluster)?,
-        }
+            _ => self.check(Operation::Describe, On::Cluster),
+        };
+        check()?;
         let view = self.view_when(request.max_wait, |view| view.image.event_count > request.from).await?;
+        check()?;
         Ok(move || events(&view.image, &request))
     }
 

@@ -100,7 +100,7 @@ impl Visit {
 
     pub fn new_producer(&self) -> Result<api::ProducerGranted, Refusal> {
         if !self.may(Operation::IdempotentWrite, On::Cluster) {
-            self.check(Operation::Write, On::SomeTopic)?;
+            self.check_writer()?;
         }
         let (view, serial) = (self.control.view.borrow(), self.producers_granted.get());
         let registered = view.epoch.and_then(|_| view.image.nodes.get(&self.claim.node));

@@ -300,7 +300,7 @@ impl Session {
     fn publish(self: &Rc<Self>, image: Arc<Image>) {
         if !image.voters.is_empty() {
             let contacts = self.book.of(&image.voters);
-            self.book.remember(&contacts);
+            self.book.remember(contacts.clone(), image.removed.iter().copied().collect());
             self.attend_only(contacts);
         }
         let shown = image.nodes.get(&self.network.claim.node).map(|node| node.epoch);

@@ -119,7 +119,9 @@ impl Observer {
 
     /// A node that holds no partitions is ready while it knows of an active controller.
     pub fn is_ready(&self) -> bool {
+        let life = &self.commons.life;
         match self.commons.config.node.roles.broker {
+            _ if life.is_stopping() || life.is_recovering() => false,
             true => self.control.view.borrow().is_serving(self.me()) && !self.control.has_hung_shard(),
             false => self.active_controller().is_some(),
         }

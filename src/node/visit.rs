@@ -17,6 +17,8 @@ use crate::replica::Asked;
 pub(crate) struct Visit {
     clients: Rc<Clients>,
     visitor: RefCell<Visitor>,
+    /// What [`check_writer`](Self::check_writer) last found, and the version of the metadata.
+    is_writer: RefCell<Option<(u64, Result<(), Refusal>)>>,
 }
 
 impl Deref for Visit {
@@ -29,7 +31,7 @@ impl Deref for Visit {
 
 impl Visit {
     pub fn new(clients: Rc<Clients>, visitor: Visitor) -> Rc<Visit> {
-        Rc::new(Visit { clients, visitor: RefCell::new(visitor) })
+        Rc::new(Visit { clients, visitor: RefCell::new(visitor), is_writer: RefCell::default() })
     }
 
     pub fn guard(&self) -> &Guard {
@@ -49,6 +51,7 @@ impl Visit {
     pub async fn log_in(&self, challenge: &Challenge, proof: &[u8]) -> Result<String, Refusal> {
         let (visitor, last) = self.guard().conclude(&self.image(), self.visitor().address, challenge, proof).await?;
         self.visitor.replace(visitor);
+        self.is_writer.take();
         Ok(last)
     }
 
@@ -59,6 +62,14 @@ impl Visit {
 
     pub fn check(&self, operation: Operation, on: On<'_>) -> Result<(), Refusal> {
         self.guard().check(&self.control.view.borrow().image, &self.visitor.borrow(), operation, on)
+    }
+
+    /// Whether it may write to any topic. That takes a pass over all the ACLs, so the answer is kept.
+    pub(super) fn check_writer(&self) -> Result<(), Refusal> {
+        self.check_known()?;
+        let (version, mut known) = (self.control.view.borrow().image.version, self.is_writer.borrow_mut());
+        known.take_if(|(at, _)| *at != version);
+        known.get_or_insert_with(|| (version, self.check(Operation::Write, On::SomeTopic))).1.clone()
     }
 
     pub(super) fn check_partition(&self, operation: Operation, id: PartitionId) -> Result<(), Refusal> {

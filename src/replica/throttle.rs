@@ -8,8 +8,9 @@ use tokio::time::{Instant, sleep_until};
 
 /// How often a long wait looks at the rate again.
 const STEP: Duration = Duration::from_millis(100);
-/// Time unused for longer than this is not made up for.
-const BURST: Duration = Duration::from_millis(20);
+/// Time unused for longer than this is not made up for. Were each large batch held up, a new replica would never be
+/// seen to keep up.
+const BURST: Duration = Duration::from_secs(1);
 
 pub struct Throttle {
     bytes_per_second: AtomicU64,
@@ -56,6 +57,18 @@ pub struct Throttles {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn large_batches_below_the_rate_are_not_held_up() {
+        let throttle = Throttle::default();
+        throttle.set_rate(1_500_000);
+        for _ in 0..10 {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            let began = Instant::now();
+            throttle.pass(500_000).await;
+            assert_eq!(began.elapsed(), Duration::ZERO);
+        }
+    }
 
     #[tokio::test(start_paused = true)]
     async fn callers_share_the_rate_and_a_new_one_holds_at_once() {

@@ -2,7 +2,7 @@
 //!
 //! Counting from a node's port, HTTP has 10 above it, the controller 20, and further shards from 100.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv6Addr;
 use std::str::FromStr;
 use std::time::SystemTime;
@@ -94,23 +94,25 @@ pub fn add_nodes(folder: &Folder, hosts: &Hosts) -> anyhow::Result<Vec<NodeConfi
     Ok(nodes)
 }
 
-/// A second node on a host takes the next port, and the next run of shards' ports.
-fn addresses(host: &Host, taken: &[Address]) -> anyhow::Result<(Address, u32)> {
-    let neighbours: Vec<u16> = taken.iter().filter(|other| other.host == host.name).map(|other| other.port).collect();
-    let next = neighbours.iter().max().map_or(USUAL_PORT, |highest| highest.saturating_add(1));
+/// The ports of a node at this address, whose further shards begin at `shard_base`.
+fn ports(address: &Address, shard_base: u32) -> impl Iterator<Item = u32> {
+    [0, 10, 20].map(|above| u32::from(address.port) + above).into_iter().chain(shard_base..shard_base + MAX_SHARDS)
+}
+
+/// A second node on a host takes the next port, and the next free run of shards' ports.
+fn addresses(host: &Host, taken: &[(Address, u32)]) -> anyhow::Result<(Address, u32)> {
+    let neighbours = || taken.iter().filter(|(other, _)| other.host == host.name);
+    let next = neighbours().map(|(other, _)| other.port.saturating_add(1)).max().unwrap_or(USUAL_PORT);
     let address = Address { host: host.name.clone(), port: host.port.unwrap_or(next) };
-    let lowest = neighbours.iter().copied().fold(address.port, u16::min);
-    let shard_base = u32::from(lowest) + 100 + MAX_SHARDS * neighbours.len() as u32;
+    let in_use: BTreeSet<u32> = neighbours().flat_map(|(other, shard_base)| ports(other, *shard_base)).collect();
     ensure!(
-        shard_base.max(address.port.into()) + MAX_SHARDS <= u16::MAX.into(),
-        "{address} leaves too few ports above it"
+        ports(&address, 0).take(3).all(|port| !in_use.contains(&port)),
+        "{address} clashes with another node on that host, since each also takes the ports 10 and 20 above its own, \
+         and {MAX_SHARDS} from 100 above"
     );
-    if neighbours.iter().any(|&other| [0, 10, 20].contains(&other.abs_diff(address.port))) {
-        bail!(
-            "{address} clashes with another node on that host, since each also takes the ports 10 and 20 above its own"
-        );
-    }
-    Ok((address, shard_base))
+    let mut bases = u32::from(address.port) + 100..=u32::from(u16::MAX) - MAX_SHARDS;
+    let shard_base = bases.find(|&base| in_use.range(base..base + MAX_SHARDS).next().is_none());
+    Ok((address.clone(), shard_base.with_context(|| format!("{address} leaves too few ports above it"))?))
 }
 
 fn plan(
@@ -128,8 +130,10 @@ fn plan(
     cluster.extend(for_cluster);
     let old = || existing.values().map(|config| &config.node);
     let has_dedicated = !hosts.controllers.is_empty() || old().any(|node| !node.roles.broker);
-    let first_id = hosts.first_id.map_or_else(|| existing.keys().next_back().map_or(1, |last| last.0 + 1), |id| id.0);
-    let mut taken: Vec<Address> = old().map(|node| node.public_address().clone()).collect();
+    let highest = existing.keys().next_back().map_or(0, |last| last.0).max(folder.highest_id()?);
+    let first_id = hosts.first_id.map_or(highest.saturating_add(1), |id| id.0);
+    let mut taken: Vec<_> =
+        old().map(|node| (node.public_address().clone(), node.shard_port.map_or(0, u32::from))).collect();
     let mut contacts: Vec<String> =
         old().filter_map(|node| Some(format!("{}@{}", node.node_id, node.controller_address()?))).collect();
 
@@ -162,11 +166,11 @@ fn plan(
         let (own, _) = NodeConfig::sort(&own.map(|(name, value)| (name.to_owned(), value)).collect::<Vec<_>>())?;
         let contact = (roles != "broker").then(|| format!("{id}@{}", address.with_port(address.port + 20)));
         contacts.extend(contact.clone());
-        taken.push(address);
+        taken.push((address, shard_base));
         drafts.push((id, own, contact));
     }
-    if let (Some(near), Some(far)) =
-        (taken.iter().find(|it| it.is_loopback()), taken.iter().find(|it| !it.is_loopback()))
+    if let [Some((near, _)), Some((far, _))] =
+        [true, false].map(|is_near| taken.iter().find(|it| it.0.is_loopback() == is_near))
     {
         bail!(
             "{} cannot reach {}, which is a loopback address; name each host as the others know it",

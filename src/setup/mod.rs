@@ -23,6 +23,7 @@ pub const ADMIN: &str = "admin";
 /// What makes a cluster secure.
 pub const SECURE: [(&str, &str); 2] = [("authentication.enable", "true"), ("super.users", "User:admin")];
 const SECRET: u32 = 0o600;
+const HIGHEST_ID: &str = "highest-node-id";
 const PUBLIC: u32 = 0o644;
 /// These differ from node to node.
 pub const RESERVED: [&str; 10] = [
@@ -130,8 +131,20 @@ impl Folder {
         self.add(&authority, nodes, expires)
     }
 
+    /// Of any node that has been written, so that a removed node's id is not given again.
+    fn highest_id(&self) -> anyhow::Result<u32> {
+        let path = self.0.join(HIGHEST_ID);
+        let read = || match std::fs::read_to_string(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(0),
+            text => anyhow::Ok(text?.trim().parse()?),
+        };
+        read().with_context(|| format!("cannot read a node's id from {path:?}"))
+    }
+
     fn add(&self, authority: &Authority, nodes: &[NodeConfig], expires: SystemTime) -> anyhow::Result<()> {
         nodes.iter().try_for_each(|config| self.certify_node(authority, &config.node, expires))?;
+        let highest = nodes.iter().map(|config| config.node.node_id.0).fold(self.highest_id()?, u32::max);
+        write(&self.0.join(HIGHEST_ID), &format!("{highest}\n"), PUBLIC)?;
         for config in nodes.iter().rev() {
             write(&self.config_file(config.node.node_id), &NodeConfig::render(&config.own, &config.cluster), PUBLIC)?;
         }

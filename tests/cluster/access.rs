@@ -334,6 +334,11 @@ async fn the_usual_rights_do_for_a_producer_and_a_group_and_end_when_they_are_ta
     cluster.succeeds("users delete billing", b"");
     assert_eq!(billing.admin().list_topics().await.unwrap_err().code(), Some(ErrorCode::SaslAuthenticationFailed));
     assert_eq!(cluster.json("users list")["users"][0]["name"], "shop");
+    cluster.succeeds("users set billing", b"another");
+    assert_eq!(billing.admin().list_topics().await.unwrap_err().code(), Some(ErrorCode::SaslAuthenticationFailed));
+    let everywhere = cluster.json("acls add --user cy --operation read --topic a. --group * --prefixed");
+    assert_eq!([0, 1].map(|at| everywhere["acls"][at]["prefixed"].clone()), [true, false]);
+    assert!(cluster.admin.add_acls([Acl::deny("cy", Operation::Read, Resource::group("*").prefixed())]).await.is_err());
     assert_eq!(cluster.read("orders.east").await, ["0"]);
 }
 

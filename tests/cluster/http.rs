@@ -147,6 +147,14 @@ async fn a_node_with_no_controller_is_up_but_not_ready_and_bad_requests_harm_not
     assert_eq!(cluster.get(1, "/health").0, 0);
     drop(idle);
     eventually(async || holds(cluster.get(1, "/health").0, |&status| status == 200)).await;
+    let from = |host: u8| {
+        let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+        socket.bind(&std::net::SocketAddr::from(([127, 0, 0, host], 0)).into()).unwrap();
+        socket.connect(&cluster.http(1).parse::<std::net::SocketAddr>().unwrap().into()).unwrap();
+        socket
+    };
+    let _crowd: Vec<_> = (0..160).map(|at| from(2 + at % 5)).collect();
+    assert_eq!(cluster.get(1, "/health").0, 200);
 
     cluster.stop([1, 2, 3]).await;
     cluster.nodes.start(NodeId(1)).unwrap();
@@ -179,4 +187,18 @@ async fn with_authentication_only_health_and_readiness_are_open() {
     assert_eq!([statuses(Some(&ann), ""), statuses(None, "ann:right")], [[200, 200, 403, 403, 403]; 2]);
     assert_eq!([statuses(Some(&watcher), ""), statuses(None, "watcher:a:b")], [[200; 5]; 2]);
     assert_eq!([statuses(Some(&bad[0].1), ""), statuses(Some(&bad[1].1), "")], [[0; 5]; 2]);
+}
+
+#[tokio::test]
+async fn a_node_that_cannot_know_who_was_removed_trusts_no_other() {
+    let mut cluster = nodes(3).secure().start().await;
+    let files = [&cluster.settings(2).certificate, &cluster.settings(2).key];
+    let [certificate, key] = files.map(|path| std::fs::read_to_string(path).unwrap());
+    let pem = crate::credentials::Pem::from(certificate + &key);
+    let status = |cluster: &Cluster| request(cluster.tls(&cluster.http(1), Some(&pem)), "GET /metrics", "").0;
+    assert_eq!(status(&cluster), 200);
+    cluster.stop([1, 2, 3]).await;
+    cluster.nodes.start(NodeId(1)).unwrap();
+    eventually(async || std::net::TcpStream::connect(cluster.http(1))).await;
+    assert_eq!(status(&cluster), 503);
 }

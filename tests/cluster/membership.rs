@@ -80,9 +80,12 @@ async fn nodes_find_the_voters_when_none_in_their_files_is_left() {
     eventually(async || cluster.nodes.reap().pop().ok_or("it still runs")).await;
     cluster.stop([1, 3]).await;
     cluster.stop([2]).await;
+    let impostor = std::net::UdpSocket::bind(cluster.settings(4).controller_address().unwrap().to_string()).unwrap();
     cluster.start([1, 2, 3]).await;
     cluster.write("t", 0..5).await;
     assert_eq!((cluster.controller().await, cluster.read("t").await), (2, numbers(0..5)));
+    impostor.set_nonblocking(true).unwrap();
+    assert!(impostor.recv(&mut [0]).is_err(), "a node called the removed voter");
     assert_fails(cluster.run("cluster set-voters 1,2", b""), &["1, 3 or 5"]);
 }
 
@@ -154,4 +157,37 @@ async fn status_and_safe_to_stop_answer_by_exit_code() {
     })
     .await;
     assert_eq!(cluster.exit_code("cluster safe-to-stop 1").0, 3);
+}
+
+#[tokio::test]
+async fn safe_to_stop_counts_a_stopping_node_as_gone_and_a_silent_one_as_needed() {
+    let mut cluster = nodes(3).dedicated(1).start().await;
+    let topic = NewTopic::new("t").partitions(600).replication_factor(3).set("min.insync.replicas", 2);
+    let admin = cluster.admin.clone();
+    admin.create_topic(topic).await.unwrap();
+    let ask_once_it_hands_over = async {
+        let led = async || admin.health().await.unwrap().nodes[0].leaders;
+        eventually(async || holds(led().await, |&count| count < 200)).await;
+        admin.reasons_not_to_stop(NodeId(2)).await.unwrap()
+    };
+    let (_, reasons) = tokio::join!(cluster.stop([1]), ask_once_it_hands_over);
+    assert!(reasons[0].starts_with("600 partitions would be below"), "{reasons:?}");
+
+    cluster.admin.delete_topic("t").await.unwrap();
+    cluster.topic("lone", [2], &[]).await;
+    cluster.pause(2).await;
+    eventually(async || holds(admin.health().await.unwrap().offline, |&count| count == 1)).await;
+    assert_eq!(admin.reasons_not_to_stop(NodeId(2)).await.unwrap(), ["1 partition would have no leader: lone-0"]);
+}
+
+#[tokio::test]
+async fn a_replaced_voter_stands_by_and_cannot_be_replaced_again() {
+    let mut cluster = nodes(4).start().await;
+    cluster.promote(4).await;
+    cluster.succeeds("cluster replace-voter 1 4", b"");
+    for wrong in ["1 4", "99 2", "2 3"] {
+        assert_fails(cluster.run(&format!("cluster replace-voter {wrong}"), b""), &["the voters are 2,3,4"]);
+    }
+    cluster.succeeds("cluster replace-voter 4 1", b"");
+    assert_eq!(cluster.voters().await, ids([1, 2, 3]));
 }

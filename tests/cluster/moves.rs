@@ -94,6 +94,21 @@ async fn a_throttle_holds_a_move_back_until_it_is_cancelled_or_raised() {
 }
 
 #[tokio::test]
+async fn a_move_drops_no_copy_unasked_and_waits_for_no_other_move() {
+    let mut cluster = nodes(3).dedicated(1).start().await;
+    cluster.topic("stuck", [1], &[]).await;
+    cluster.topic("t", [1, 2], &[]).await;
+    cluster.stop([3]).await;
+    cluster.succeeds("cluster move --topic stuck --partition 0 --to 3 --no-wait", b"");
+    assert_fails(cluster.run("cluster move --topic t --partition 0 --to 2", b""), &["--allow-fewer"]);
+    assert_eq!(cluster.partition("t").await.replicas, ids([1, 2]));
+    cluster.succeeds("cluster move --topic t --partition 0 --to 2 --allow-fewer", b"");
+    assert_eq!(cluster.partition("t").await.replicas, ids([2]));
+    cluster.succeeds("cluster drain 2", b"");
+    assert_eq!(cluster.admin.moves().await.unwrap()[0].topic, "stuck");
+}
+
+#[tokio::test]
 async fn a_node_deletes_what_was_moved_away_while_it_was_down_and_takes_it_back_whole() {
     let mut cluster = nodes(3).dedicated(1).start().await;
     cluster.topic("t", [1, 2], &[]).await;

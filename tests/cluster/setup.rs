@@ -62,10 +62,16 @@ fn init_writes_a_secured_cluster_with_its_keys_kept_from_others_and_adds_to_it()
         );
     }
 
+    assert_eq!([0, 3].map(|at| nodes[at].node.shard_port), [Some(9192), Some(9448)]);
+    std::fs::remove_dir_all(path("node-4")).unwrap();
+    assert!(run_in(directory.path(), "init --add five.example").status.success());
+    assert!(path("node-5").exists() && !path("node-4").exists());
+
     for (line, problem) in [
         ("init a b c", "is not empty"),
         ("init --dir x a localhost c", "loopback"),
         ("init --dir x a:9092 a:9102", "clashes"),
+        ("init --dir x a:9092 a:9192", "clashes"),
         ("init --dir x a b --racks r", "--racks names 1"),
         ("init --dir x a --controllers b,c", "1, 3 or 5"),
         ("init --dir x a --set authentication.enable=false", "allow.anonymous"),

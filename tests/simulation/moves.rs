@@ -154,3 +154,18 @@ fn a_compacted_log_from_before_a_replica_was_dropped_is_not_built_on() {
     world.recover();
     assert_eq!(world.log(C), [x]);
 }
+
+#[test]
+fn the_setting_for_unclean_elections_does_not_give_up_the_only_copy_for_an_unfinished_one() {
+    let mut world = on(&[A], &[("min.insync.replicas", "1"), ("unclean.leader.election.enable", "true")]);
+    let x = world.write(A);
+    world.cut(D, A);
+    world.move_to(&[D]);
+    world.pause(A);
+    world.run(10_000);
+    assert_eq!(world.state().leader, None);
+    world.resume(A);
+    world.heal_with_loss();
+    world.until_on(&[D]);
+    assert_eq!(world.log(D), [x]);
+}

@@ -53,7 +53,7 @@ pub struct PartitionDescription {
 impl PartitionDescription {
     /// Whether fewer are in sync than it has replicas, leaving aside those that a move is adding.
     pub fn is_under_replicated(&self) -> bool {
-        self.isr.len() + self.adding.len() < self.replicas.len()
+        self.replicas.iter().any(|node| !self.isr.contains(node) && !self.adding.contains(node))
     }
 }
 

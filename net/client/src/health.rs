@@ -1,6 +1,6 @@
 //! How well the cluster is.
 
-use abreast_net::admin::{self, GetHealth};
+use abreast_net::admin::{self, GetHealth, NodeState};
 use abreast_record::NodeId;
 
 use crate::cluster::Fanout;
@@ -26,7 +26,7 @@ pub struct Health {
     pub under_replicated: u32,
     /// Those that are being moved.
     pub moving: u32,
-    /// Bytes a second that a node may send or take for moves, unless it has rates of its own.
+    /// Bytes a second that a node may send or take for moves. Without a throttle, a node may have rates of its own.
     pub throttle: u64,
     /// How many elections there have been that may have lost committed records.
     pub possible_losses: u64,
@@ -40,8 +40,8 @@ pub struct NodeHealth {
     pub id: NodeId,
     /// Where clients reach it, or for a node that only votes, where other nodes do.
     pub address: String,
-    /// `active`, `starting`, `stopped` or `silent`.
-    pub state: String,
+    /// Whether it serves.
+    pub state: NodeState,
     /// It can hold partitions.
     pub broker: bool,
     /// If it is a controller voter, where other nodes reach it as that.

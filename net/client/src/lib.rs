@@ -22,6 +22,8 @@
 //!
 //! Every call has a deadline, every [`Error`] says whether a write may have landed, and dropping anything never
 //! blocks.
+//!
+//! Some types implement rkyv's and serde's traits for the broker's own use. Those are no part of this API.
 
 #![warn(missing_docs)]
 
@@ -42,6 +44,7 @@ mod verify;
 
 pub use abreast_net::ErrorCode;
 pub use abreast_net::access::{Acl, Operation, Resource, ResourceKind};
+pub use abreast_net::admin::NodeState;
 pub use abreast_net::api::Acks;
 pub use abreast_net::groups::OFFSETS_TOPIC;
 pub use abreast_record::{Compression, Header, NodeId, Offset};

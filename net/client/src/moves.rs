@@ -87,14 +87,17 @@ impl Admin {
     }
 
     /// Takes every partition that is being moved back to its old replicas. One that could lose committed records by
-    /// that goes on moving.
-    pub async fn cancel_moves(&self) -> Result<(), Error> {
-        self.change(AdminChange::Reassign { plan: Plan::Cancel(None), throttle: None }).await
+    /// that goes on moving, and is returned.
+    pub async fn cancel_moves(&self) -> Result<Vec<Move>, Error> {
+        self.change(AdminChange::Reassign { plan: Plan::Cancel(None), throttle: None }).await?;
+        self.moves().await
     }
 
-    /// Lets a node take replicas again, and cancels the moves that are taking them off it.
-    pub async fn undrain(&self, node: NodeId) -> Result<(), Error> {
-        self.change(AdminChange::Reassign { plan: Plan::Undrain(node), throttle: None }).await
+    /// Lets a node take replicas again, and cancels the moves that are taking them off it. Returns those that go on, as
+    /// [`cancel_moves`](Self::cancel_moves) does.
+    pub async fn undrain(&self, node: NodeId) -> Result<Vec<Move>, Error> {
+        self.change(AdminChange::Reassign { plan: Plan::Undrain(node), throttle: None }).await?;
+        Ok(self.moves().await?.into_iter().filter(|it| it.from.contains(&node) && !it.to.contains(&node)).collect())
     }
 
     /// Takes a node that holds no replicas and does not vote out of the cluster, for good. If it is running, it stops.

@@ -18,10 +18,10 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use self::routes::{Client, Site};
-use crate::access::Visitor;
+use crate::access::{LOGIN_TIMEOUT, Visitor};
 use crate::node::Observer;
 
 pub const MAX_CONNECTIONS: usize = 128;
@@ -81,16 +81,32 @@ async fn receive(site: &Rc<Site>, stream: TcpStream, address: IpAddr) -> anyhow:
     if !commons.config.node.uses_tls() {
         return converse(Client::new(site.clone(), Visitor::new(address, None)), stream).await;
     }
-    let (stream, visitor) = commons.secure(stream, address).await?;
+    let (deadline, refused) = (Instant::now() + LOGIN_TIMEOUT, &commons.guard.refused_connections);
+    let mut first = [0];
+    timeout_at(deadline, stream.peek(&mut first)).await.inspect_err(|_| refused.add(1))??;
+    // A method begins with a capital, and a TLS record does not.
+    if first[0].is_ascii_uppercase() {
+        refused.add(1);
+        let service = service_fn(|_| async { Ok::<_, Infallible>(routes::use_https()) });
+        return Ok(
+            timeout(PATIENCE, server().keep_alive(false).serve_connection(TokioIo::new(stream), service)).await??
+        );
+    }
+    let (stream, visitor) =
+        timeout_at(deadline, commons.secure(stream, address)).await.inspect_err(|_| refused.add(1))??;
     converse(Client::new(site.clone(), visitor), stream).await
+}
+
+fn server() -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD_BYTES);
+    builder
 }
 
 async fn converse(client: Client, stream: impl AsyncRead + AsyncWrite + Unpin) -> anyhow::Result<()> {
     let client = &client;
     let service = service_fn(|request| async move { Ok::<_, Infallible>(client.answer(request).await) });
-    let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD_BYTES);
-    let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+    let mut connection = std::pin::pin!(server().serve_connection(TokioIo::new(stream), service));
     if let Ok(ended) = timeout(LIFETIME, connection.as_mut()).await {
         return Ok(ended?);
     }

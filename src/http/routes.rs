@@ -17,7 +17,7 @@ use super::{metrics, overview};
 use crate::access::{On, Visitor};
 use crate::node::Observer;
 
-type Response = hyper::Response<Full<Bytes>>;
+pub(super) type Response = hyper::Response<Full<Bytes>>;
 
 const JSON: &str = "application/json";
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -78,6 +78,10 @@ fn respond(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Re
     ];
     response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
+}
+
+pub(super) fn use_https() -> Response {
+    respond(StatusCode::BAD_REQUEST, TEXT, "This port takes TLS. Use https://, with the cluster's ca.pem.\n")
 }
 
 fn with(mut response: Response, name: header::HeaderName, value: &'static str) -> Response {

@@ -187,6 +187,8 @@ async fn with_authentication_only_health_and_readiness_are_open() {
     assert_eq!([statuses(Some(&ann), ""), statuses(None, "ann:right")], [[200, 200, 403, 403, 403]; 2]);
     assert_eq!([statuses(Some(&watcher), ""), statuses(None, "watcher:a:b")], [[200; 5]; 2]);
     assert_eq!([statuses(Some(&bad[0].1), ""), statuses(Some(&bad[1].1), "")], [[0; 5]; 2]);
+    let in_the_clear = ["/health", "/metrics"].map(|path| cluster.get(1, path));
+    assert!(in_the_clear.iter().all(|(status, body)| *status == 400 && body.contains("https://")), "{in_the_clear:?}");
 }
 
 #[tokio::test]

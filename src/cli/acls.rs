@@ -8,7 +8,7 @@ use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;
 
 use super::options::Connection;
-use super::output::{self, printable};
+use super::output::{self, note, printable};
 
 #[derive(Args)]
 pub(super) struct Acls {
@@ -124,6 +124,9 @@ impl Acls {
             let acls = match self.action {
                 Action::Add(rules) => {
                     admin.add_acls(rules.acls()?).await?;
+                    if rules.consumer && rules.group.is_empty() {
+                        note("note: reading as a member of a group also takes --group");
+                    }
                     rules.acls()?
                 }
                 Action::Remove(rules) => {
@@ -131,6 +134,7 @@ impl Acls {
                     doomed.retain(|acl| named.contains(acl));
                     ensure!(!doomed.is_empty(), "there is no such ACL; `abreast acls list` shows those that there are");
                     admin.remove_acls(doomed.clone()).await?;
+                    note("These are removed:");
                     doomed
                 }
                 Action::List { user, topic, group } => {

@@ -39,6 +39,9 @@ pub(super) struct Moving {
 }
 
 pub(super) fn rate(text: &str) -> Result<u64, &'static str> {
+    if ["Kb", "Mb", "Gb"].iter().any(|bits| text.contains(bits)) {
+        return Err("that looks like bits, and a throttle is in bytes a second, such as 50MB");
+    }
     let text = text.trim().trim_end_matches("/s").to_ascii_lowercase();
     let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
     let units =
@@ -71,7 +74,8 @@ pub(super) fn read_file(path: &Path) -> anyhow::Result<Vec<(String, u32, Vec<Nod
             .ok()
             .filter(|text| !text.contains('\0'))
             .context("it is not UTF-8 text; save it as UTF-8")?;
-        Ok(serde_json::from_str::<File>(&text.trim_start_matches('\u{feff}').replace('\u{a0}', " "))?)
+        serde_json::from_str::<File>(&text.trim_start_matches('\u{feff}').replace('\u{a0}', " "))
+            .context(r#"expected JSON such as {"partitions": [{"topic": "t", "partition": 0, "replicas": [1, 2]}]}"#)
     };
     let file = read().with_context(|| format!("in {path:?}"))?;
     Ok(file.partitions.into_iter().map(|it| (it.topic, it.partition, it.replicas)).collect())
@@ -119,7 +123,7 @@ impl Moving {
         } else {
             let (count, bytes) =
                 (counted(begun.len() as u64, "partition"), begun.iter().filter_map(|it| it.total_bytes).sum());
-            let rate = DecimalBytes(admin.health().await?.throttle);
+            let rate = DecimalBytes(self.throttle.unwrap_or(admin.health().await?.throttle));
             output::line(format_args!(
                 "Moving {count}: {} to copy, at up to {rate}/s for each node.",
                 DecimalBytes(bytes)
@@ -170,7 +174,9 @@ impl Moves {
             admin.throttle_moves(rate).await?;
         }
         if self.cancel {
-            admin.cancel_moves().await?;
+            let before = admin.health().await?.moving;
+            let cancelled = u64::from(before).saturating_sub(admin.cancel_moves().await?.len() as u64);
+            note(format_args!("Cancelled {}.", counted(cancelled, "move")));
         }
         if self.wait {
             follow(admin, |_| true).await?;
@@ -180,6 +186,7 @@ impl Moves {
             json_or_line(json, to_json(&left), "Nothing is being moved.")?;
         } else {
             print(&left, json)?;
+            note(format_args!("Each node sends and takes up to {}/s.", DecimalBytes(admin.health().await?.throttle)));
         }
         ensure!(!self.cancel || left.is_empty(), "these go on, {CANNOT_CANCEL}");
         if self.cancel {
@@ -250,9 +257,9 @@ async fn show_progress(admin: &Admin, concerns: impl Fn(&Move) -> bool, bar: &Pr
 mod tests {
     #[test]
     fn a_rate_is_read_as_people_write_it() {
-        let read = ["1000", "50MB", " 1.5 gb/s", "2KiB", "7k", "0", "-1", "MB", "5 parsecs", "1e30"]
+        let read = ["1000", "50MB", " 1.5 gb/s", "2KiB", "7k", "0", "-1", "MB", "5 parsecs", "1e30", "100Mb"]
             .map(|text| super::rate(text).ok());
         assert_eq!(read[..5], [1000, 50_000_000, 1_500_000_000, 2048, 7000].map(Some));
-        assert_eq!(read[5..], [None; 5]);
+        assert_eq!(read[5..], [None; 6]);
     }
 }

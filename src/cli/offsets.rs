@@ -122,7 +122,9 @@ impl Reset {
             }
         }
         if self.dry_run {
-            note("note: this is a dry run, and nothing is changed; --execute in place of any --dry-run applies it");
+            note(
+                "note: this is a dry run, and nothing is changed; `reset` without --dry-run applies it, as does --execute",
+            );
         } else {
             let offsets = moves.iter().map(|(topic, index, _, new)| (topic.clone(), *index, *new));
             admin.reset_group_offsets(&self.group, offsets.collect()).await?;

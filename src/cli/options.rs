@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use abreast_client::{Acks, Client, Compression};
+use abreast_client::{Acks, Client, Compression, ErrorKind};
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
@@ -80,10 +80,32 @@ impl Connection {
             builder = builder.client_certificate(certificate, key);
         }
         match &self.username {
+            Some(_) if self.prefers_certificate() => {}
             Some(user) => builder = builder.password(user, self.password()?),
-            None => ensure!(self.password_file.is_none(), "--password-file needs --username"),
+            None => ensure!(
+                self.password_file.is_none() && std::env::var_os("ABREAST_PASSWORD").is_none(),
+                "a password, from --password-file, ABREAST_PASSWORD_FILE or ABREAST_PASSWORD, needs --username"
+            ),
         }
-        Ok(builder.connect_timeout(self.timeout().min(Duration::from_secs(5))).connect().await?)
+        builder.connect_timeout(self.timeout().min(Duration::from_secs(5))).connect().await.map_err(|error| {
+            let files =
+                [("--ca-file", &self.ca_file), ("--cert-file", &self.cert_file), ("--key-file", &self.key_file)];
+            let files: Vec<_> =
+                files.iter().filter_map(|(flag, path)| Some(format!("{flag} {:?}", path.as_ref()?))).collect();
+            match error.kind() {
+                ErrorKind::Untrusted if !files.is_empty() => {
+                    anyhow::Error::new(error).context(format!("with {}", files.join(", ")))
+                }
+                _ => error.into(),
+            }
+        })
+    }
+
+    /// A certificate that was given as an option outranks a user from the environment.
+    fn prefers_certificate(&self) -> bool {
+        self.cert_file.is_some()
+            && self.cert_file != std::env::var_os("ABREAST_CERT_FILE").map(PathBuf::from)
+            && self.username == std::env::var("ABREAST_USERNAME").ok()
     }
 
     /// Connects, does the work, and says goodbye to the nodes.

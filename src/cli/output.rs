@@ -76,7 +76,7 @@ pub(super) fn remedy(error: &anyhow::Error) -> String {
             }
             ErrorCode::TopicAlreadyExists => "Choose another name, or pass --if-not-exists.",
             ErrorCode::InvalidReplicationFactor => {
-                "Choose a factor from 1 to the number of nodes in `abreast cluster status`."
+                "Each replica needs a node of its own, and `abreast cluster status` shows the nodes."
             }
             ErrorCode::InvalidConfig => "`abreast settings` lists every setting and its range.",
             ErrorCode::MessageTooLarge => {
@@ -99,10 +99,14 @@ pub(super) fn remedy(error: &anyhow::Error) -> String {
             ErrorCode::CoordinatorNotAvailable | ErrorCode::CoordinatorLoadInProgress => {
                 "`abreast topics describe --topic __consumer_offsets` shows which replicas are missing."
             }
-            ErrorCode::SaslAuthenticationFailed => "Log in with --cert-file, or with --username and --password-file.",
+            ErrorCode::SaslAuthenticationFailed => {
+                "Log in with --cert-file, or with --username and --password-file. `abreast users set` changes a password."
+            }
             ErrorCode::TopicAuthorizationFailed
             | ErrorCode::GroupAuthorizationFailed
-            | ErrorCode::ClusterAuthorizationFailed => "An administrator can allow it with `abreast acls add`.",
+            | ErrorCode::ClusterAuthorizationFailed => {
+                "An administrator can allow it with `abreast acls add`, unless `abreast acls list` shows a denial."
+            }
             ErrorCode::FencedInstanceId => "Give each running consumer an --instance-id of its own.",
             _ => return String::new(),
         },

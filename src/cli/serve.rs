@@ -60,13 +60,22 @@ fn report(environment: &Environment) {
 }
 
 fn start_logging(format: LogFormat) {
-    let filter =
-        EnvFilter::try_from_env("ABREAST_LOG").unwrap_or_else(|_| EnvFilter::new("error,abreast=info,openraft=off"));
+    let asked = std::env::var("ABREAST_LOG").ok();
+    // The parser would take a mistyped level for the name of a module, and log nothing.
+    let is_sound = |text: &&str| {
+        text.split(',').all(|part| part.contains('=') || part.parse::<tracing::Level>().is_ok() || part == "off")
+    };
+    let filter = asked.as_deref().filter(is_sound).and_then(|text| EnvFilter::try_new(text).ok());
+    let unread = asked.filter(|_| filter.is_none());
+    let filter = filter.unwrap_or_else(|| EnvFilter::new("error,abreast=info,openraft=off"));
     // A log on a full disk must not take the node down with it.
     let logs =
         tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false);
     match format {
         LogFormat::Text => logs.with_target(false).with_ansi(std::io::stderr().is_terminal()).init(),
         LogFormat::Json => logs.json().flatten_event(true).with_current_span(false).with_span_list(false).init(),
+    }
+    if let Some(text) = unread {
+        tracing::warn!("ABREAST_LOG={text:?} is ignored; expected a level, such as debug, or abreast=debug");
     }
 }

@@ -74,7 +74,7 @@ impl Users {
                     json_or_line(
                         json,
                         json!({"user": name, "deleted": true}),
-                        format_args!("User {} is deleted.", printable(&name)),
+                        format_args!("User {} is deleted. Its ACLs stay.", printable(&name)),
                     )?;
                 }
                 Action::List if json => {

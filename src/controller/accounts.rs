@@ -26,6 +26,9 @@ fn checked(mut acl: Acl) -> Result<Acl, String> {
             return Err("a prefix is the beginning of a name, and takes no *".into());
         }
         ResourceKind::Topic if resource.name == WILDCARD => {}
+        ResourceKind::Topic if resource.name.contains(WILDCARD) => {
+            return Err("* stands only for a whole name; use a prefix, as with --prefixed".into());
+        }
         ResourceKind::Topic => check_name(&resource.name).map_err(|refusal| refusal.message)?,
         ResourceKind::Group if (1..=MAX_GROUP_NAME_LEN).contains(&resource.name.len()) => {}
         ResourceKind::Group => return Err(format!("a group's name has from 1 to {MAX_GROUP_NAME_LEN} bytes")),
@@ -78,7 +81,11 @@ pub(super) fn alter_user(
         return Err(Refusal::new(ErrorCode::PolicyViolation, format!("a cluster has at most {MAX_USERS} users")));
     }
     if verifiers.extract_if(.., |old| delete.contains(&old.mechanism)).count() == 0 && set.is_empty() {
-        return Err(Refusal::new(ErrorCode::ResourceNotFound, format!("user {} has no such password", shown(name))));
+        let message = match verifiers.is_empty() {
+            true => format!("there is no user {} with a password", shown(name)),
+            false => format!("user {} has no password for that mechanism", shown(name)),
+        };
+        return Err(Refusal::new(ErrorCode::ResourceNotFound, message));
     }
     for verifier in set {
         verifiers.retain(|old| old.mechanism != verifier.mechanism);

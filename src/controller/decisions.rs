@@ -30,6 +30,7 @@ pub struct Registration {
     pub opening: u64,
     pub incarnation: u64,
     pub rack: Option<String>,
+    pub is_guarded: bool,
     pub shards: Vec<String>,
     /// The node epoch in the mark of a clean stop, if there was one.
     pub clean_stop: Option<NodeEpoch>,
@@ -125,7 +126,7 @@ impl Controller {
             Some(_) => (Reason::Restarted, format!("node {id} restarted with another data directory")),
         };
         let epoch = NodeEpoch(old.map_or(0, |old| old.epoch.0) + 1);
-        let Registration { directory, opening, incarnation, rack, shards, intact, suspect, .. } = new;
+        let Registration { directory, opening, incarnation, rack, is_guarded, shards, intact, suspect, .. } = new;
         let (status, producer_block) = (NodeStatus::Starting, draft.image().last_producer_block + 1);
         draft.push(Change::Node(NodeInfo {
             id,
@@ -136,6 +137,7 @@ impl Controller {
             incarnation,
             producer_block,
             rack,
+            is_guarded,
             shards,
         }));
         draft.note(None, Some(id), Kind::Node, reason, words.clone());

@@ -80,11 +80,14 @@ pub fn health(image: &Image, controller: Option<NodeId>) -> Health {
         Some(voter) if !voter.is_live => Some(format!("node {} is not voting", node.id)),
         _ => None,
     });
+    let is_guarded = image.nodes.values().any(|node| node.is_guarded);
+    let open = image.nodes.values().filter(|node| is_guarded && !node.is_guarded);
+    let open = open.map(|node| format!("node {} lets anyone in, since it lacks authentication.enable=true", node.id));
     let problems =
         controller.is_none().then(|| no_controller.to_owned()).into_iter().chain(of_partitions.into_iter().flatten());
     Health {
         controller,
-        problems: problems.chain(of_nodes).collect(),
+        problems: problems.chain(open).chain(of_nodes).collect(),
         nodes: nodes.into_values().collect(),
         partitions,
         possible_losses: image.possible_losses(),

@@ -42,6 +42,8 @@ pub struct NodeInfo {
     /// Each registration gets its own block of producer ids, so a node needs no controller to give one out.
     pub producer_block: u64,
     pub rack: Option<String>,
+    /// It has `authentication.enable`.
+    pub is_guarded: bool,
     /// `HOST:PORT` of each shard, and never none.
     pub shards: Vec<String>,
 }

@@ -98,6 +98,13 @@ async fn run(commons: Arc<Commons>, directory: DataDirectory, sockets: Sockets) 
         }
         None => None,
     };
+    if directory.opening() == 1 {
+        tracing::warn!(
+            "{:?} was blank, so this node joins a running cluster and copies what it should hold. If it had data, check \
+             log.dirs and the mount. A new cluster is founded only by the `data` folders that `abreast init` writes",
+            settings.data_directory
+        );
+    }
     let book = AddressBook::open(settings, directory.voters());
     let (session, control) = Session::start(config.clone(), network.clone(), voter.clone(), book);
 
@@ -175,6 +182,7 @@ fn registration(
         opening: directory.opening(),
         incarnation: fastrand::u64(..),
         rack: config.node.rack.clone(),
+        is_guarded: config.node.authentication,
         shards,
         clean_stop: clean_stop.map(|mark| mark.node_epoch),
         intact: found.iter().filter(|(_, log)| log.intact).map(|(&id, _)| id).collect(),

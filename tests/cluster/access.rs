@@ -401,3 +401,33 @@ async fn a_connection_that_never_logs_in_is_closed() {
     let ended = std::io::Read::read(&mut kafka, &mut [0]).unwrap_err();
     assert_eq!(ended.kind(), std::io::ErrorKind::UnexpectedEof);
 }
+
+#[tokio::test]
+async fn a_node_that_asks_for_no_login_is_a_problem() {
+    let mut cluster = nodes(2).secure().start().await;
+    cluster.stop([2]).await;
+    cluster.nodes.layout.set(NodeId(2), &pairs(&[("authentication.enable", "false")])).unwrap();
+    cluster.start([2]).await;
+    let problems = async || cluster.admin.health().await.unwrap().problems;
+    eventually(async || holds(problems().await, |all| all.len() == 1 && all[0].starts_with("node 2 lets anyone in")))
+        .await;
+}
+
+#[tokio::test]
+async fn the_command_line_is_never_somebody_else_than_was_meant() {
+    let cluster = Cluster::with_secrets().await;
+    let with = |line: &str, variables: &[(&str, &str)]| {
+        let mut command = cluster.command(line);
+        command.envs(variables.iter().copied());
+        run(command, b"")
+    };
+    assert_fails(with("users list", &[("ABREAST_PASSWORD", "right")]), &["needs --username"]);
+    let as_ann = [("ABREAST_USERNAME", "ann"), ("ABREAST_PASSWORD", "right")];
+    assert_fails(with("users list", &as_ann), &["user \"ann\" is not allowed"]);
+    let file = cluster.file("other.pem");
+    let line = format!("users list --cert-file {}", file.display());
+    std::fs::write(&file, cluster.certificate("admin")).unwrap();
+    assert!(with(&line, &as_ann).status.success());
+    std::fs::write(&file, "").unwrap();
+    assert_fails(with(&line, &[]), &["other.pem", "no PEM certificate"]);
+}

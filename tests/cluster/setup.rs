@@ -166,7 +166,7 @@ async fn variables_override_the_file_and_the_log_can_be_json_to_its_last_line() 
         command
     };
     let (second, open, bad) = (
-        serve(&[("ABREAST_NUM_SHARD", "2")]),
+        serve(&[("ABREAST_NUM_SHARD", "2"), ("ABREAST_LOG", "debugg")]),
         serve(&[("ABREAST_HTTP_LISTENER", "0.0.0.0:1")]),
         serve(&[("ABREAST_NUM_SHARDS", "x")]),
     );
@@ -183,6 +183,8 @@ async fn variables_override_the_file_and_the_log_can_be_json_to_its_last_line() 
         said("WARN", "the nearest is ABREAST_NUM_SHARDS") && said("ERROR", "in use by another process"),
         "{lines:?}"
     );
+
+    assert!(said("WARN", "debugg"), "{lines:?}");
 
     cluster.stop([1]).await;
     assert_fails(run(open, b""), &["http.listener is 0.0.0.0:1", "allow.anonymous"]);
@@ -205,4 +207,10 @@ fn bash_completes_commands_and_options() {
         [complete("abreast cluster sa"), complete("abreast cluster drain --thr")],
         [&b"safe-to-stop\n"[..], b"--throttle\n"]
     );
+}
+
+#[tokio::test]
+async fn a_node_says_when_its_directory_was_blank() {
+    let cluster = nodes(2).start().await;
+    assert_eq!([1, 2].map(|node| cluster.log(node).contains("was blank")), [false, true]);
 }

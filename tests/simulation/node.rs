@@ -97,6 +97,7 @@ impl World {
             opening: node.opening,
             incarnation,
             rack: node.rack.clone(),
+            is_guarded: false,
             shards: vec![String::new()],
             clean_stop: node.clean_stop.take(),
             intact: only_if(strict),

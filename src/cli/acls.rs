@@ -123,11 +123,12 @@ impl Acls {
             let admin = client.admin();
             let acls = match self.action {
                 Action::Add(rules) => {
-                    admin.add_acls(rules.acls()?).await?;
+                    let added = rules.acls()?;
+                    admin.add_acls(added.clone()).await?;
                     if rules.consumer && rules.group.is_empty() {
                         note("note: reading as a member of a group also takes --group");
                     }
-                    rules.acls()?
+                    added
                 }
                 Action::Remove(rules) => {
                     let (mut doomed, named) = (admin.list_acls().await?, rules.acls()?);

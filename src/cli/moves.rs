@@ -123,7 +123,10 @@ impl Moving {
         } else {
             let (count, bytes) =
                 (counted(begun.len() as u64, "partition"), begun.iter().filter_map(|it| it.total_bytes).sum());
-            let rate = DecimalBytes(self.throttle.unwrap_or(admin.health().await?.throttle));
+            let rate = DecimalBytes(match self.throttle {
+                Some(rate) => rate,
+                None => admin.health().await?.throttle,
+            });
             output::line(format_args!(
                 "Moving {count}: {} to copy, at up to {rate}/s for each node.",
                 DecimalBytes(bytes)

@@ -92,8 +92,7 @@ async fn receive(site: &Rc<Site>, stream: TcpStream, address: IpAddr) -> anyhow:
             timeout(PATIENCE, server().keep_alive(false).serve_connection(TokioIo::new(stream), service)).await??
         );
     }
-    let (stream, visitor) =
-        timeout_at(deadline, commons.secure(stream, address)).await.inspect_err(|_| refused.add(1))??;
+    let (stream, visitor) = commons.secure(stream, address, deadline).await?;
     converse(Client::new(site.clone(), visitor), stream).await
 }
 

@@ -84,7 +84,7 @@ pub(super) async fn serve(clients: Rc<Clients>, stream: std::net::TcpStream, pee
     if !clients.commons.config.node.uses_tls() {
         return converse(Visit::new(clients, Visitor::new(peer.ip(), None)), place, stream.split()).await;
     }
-    let (stream, visitor) = clients.commons.secure(stream, peer.ip()).await?;
+    let (stream, visitor) = clients.commons.secure(stream, peer.ip(), Instant::now() + LOGIN_TIMEOUT).await?;
     converse(Visit::new(clients, visitor), place, tokio::io::split(stream)).await
 }
 

@@ -10,10 +10,11 @@ use abreast_net::hello::Claim;
 use abreast_net::tls::Credentials;
 use abreast_record::NodeEpoch;
 use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use crate::access::{Guard, LOGIN_TIMEOUT, Visitor};
+use crate::access::{Guard, Visitor};
 use crate::replica::{Counter, Meters, Readings, Throttles};
 
 pub(crate) struct Commons {
@@ -66,9 +67,14 @@ impl Commons {
     }
 
     /// Does the TLS handshake of a TCP client.
-    pub async fn secure(&self, stream: TcpStream, address: IpAddr) -> io::Result<(TlsStream<TcpStream>, Visitor)> {
+    pub async fn secure(
+        &self,
+        stream: TcpStream,
+        address: IpAddr,
+        deadline: Instant,
+    ) -> io::Result<(TlsStream<TcpStream>, Visitor)> {
         let handshake = TlsAcceptor::from(self.credentials.for_tcp()).accept(stream);
-        let stream = tokio::time::timeout(LOGIN_TIMEOUT, handshake).await.unwrap_or_else(|late| Err(late.into()));
+        let stream = timeout_at(deadline, handshake).await.unwrap_or_else(|late| Err(late.into()));
         let stream = stream.inspect_err(|_| self.guard.refused_connections.add(1))?;
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let visitor = Visitor::new(address, certificate.map(|certificate| &**certificate));

@@ -73,7 +73,7 @@ impl Opened {
             stamp(&mut bytes, end, LeaderEpoch(1));
             let header = BatchHeader::parse(&bytes).unwrap();
             end = header.end_offset();
-            self.store.room().await;
+            self.store.wait_for_write_capacity().await;
             self.log.append(Batch { header, bytes: bytes.freeze() });
         }
         *self.written.wait_for(|&written| written == end).await.unwrap()

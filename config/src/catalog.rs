@@ -19,7 +19,7 @@ const DAY: i64 = 86_400_000;
 macro_rules! settings {
     ($(#[$doc:meta])* $struct:ident {$(
         $(#[doc = $text:literal])+
-        $field:ident: $type:ty = $name:literal $(or $cluster_name:literal)?, $kind:expr $(, default $default:literal)?;
+        $field:ident: $type:ty = $name:literal $(or $cluster_name:literal)?, $kind:expr $(, default $default:literal)? $(, since level $level:literal)?;
     )*}) => {
         $(#[$doc])*
         #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,6 +32,7 @@ macro_rules! settings {
                 name: $name,
                 cluster_name: [$($cluster_name,)? $name][0],
                 default: [$(Some($default),)? None][0],
+                level: [$($level,)? 1][0],
                 explanation: concat!($($text),+).trim_ascii(),
                 kind: $kind,
                 value_type: <$type as Value>::TYPE,

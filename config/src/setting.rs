@@ -52,6 +52,8 @@ pub struct Setting {
     /// For a topic setting, the name of its cluster-wide default. Otherwise the same as `name`.
     pub cluster_name: &'static str,
     pub default: Option<&'static str>,
+    /// The lowest feature level at which the cluster's metadata may hold a value for this setting.
+    pub level: u16,
     pub explanation: &'static str,
     pub(crate) kind: Kind,
     pub(crate) value_type: ValueType,
@@ -128,6 +130,11 @@ impl Scope {
 
     fn get(self, name: &str) -> Option<&'static Setting> {
         self.settings().find(|setting| setting.name == name || setting.cluster_name == name)
+    }
+
+    /// The lowest feature level at which the metadata may hold a value under this name. See [`Setting::level`].
+    pub fn level_of(self, name: &str) -> u16 {
+        self.get(name).map_or(1, |setting| setting.level)
     }
 
     /// Looks a name up in the first of `scopes` that has it.

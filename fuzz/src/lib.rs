@@ -141,18 +141,18 @@ pub fn recovery(input: &[u8]) {
         let (log, recovered) = open(&disk).await.expect("damage is reported, and is no reason not to open");
         let knows_its_end =
             ["checkpoint", "summary"].iter().any(|name| !touched.iter().any(|path| path.ends_with(name)));
-        assert!(recovered.ledger.end <= Offset(RECORDS));
+        assert!(recovered.log_metadata.end <= Offset(RECORDS));
         assert!(
-            recovered.ledger.end == Offset(RECORDS) || recovered.damage.is_some() || !knows_its_end,
+            recovered.log_metadata.end == Offset(RECORDS) || recovered.damage.is_some() || !knows_its_end,
             "synced records were cut in silence"
         );
-        for offset in recovered.ledger.start.0..recovered.ledger.end.0 {
-            for batch in log.read(Offset(offset)..recovered.ledger.end, 1).await.unwrap_or_default() {
+        for offset in recovered.log_metadata.start.0..recovered.log_metadata.end.0 {
+            for batch in log.read(Offset(offset)..recovered.log_metadata.end, 1).await.unwrap_or_default() {
                 let expected = sample(offset);
                 // With the summary lost as well, nothing on one disk can vouch for a batch's leader epoch.
                 assert_eq!((batch.header.base_offset, &batch.bytes[16..]), (Offset(offset), &expected.bytes[16..]));
             }
-            let _ = log.find_time(offset as i64, recovered.ledger.end).await;
+            let _ = log.find_time(offset as i64, recovered.log_metadata.end).await;
         }
     });
 }

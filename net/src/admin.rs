@@ -9,6 +9,7 @@ use crate::rpc::Request;
 use crate::scram::{Mechanism, Verifier};
 
 requests! {
+    since 1;
     110: Administer => Administered,
     122: GetHealth => Health,
     124: GetMoves => Moves,

@@ -13,16 +13,17 @@ macro_rules! wire {
     )*};
 }
 
-/// Gives each request its kind, and its reply the next.
-#[macro_export]
+/// Gives each request its kind, and its reply the next kind. `since` is the first protocol version that has them.
 macro_rules! requests {
-    ($($kind:literal: $request:ty => $reply:ty,)*) => {$(
+    (since $since:literal; $($kind:literal: $request:ty => $reply:ty,)*) => {$(
         impl Message for $request {
             const KIND: u16 = $kind;
+            const SINCE: u16 = $since;
         }
 
         impl Message for $reply {
             const KIND: u16 = $kind + 1;
+            const SINCE: u16 = $since;
         }
 
         impl Request for $request {
@@ -32,12 +33,13 @@ macro_rules! requests {
 }
 
 requests! {
+    since 1;
     100: GetMetadata => Metadata,
     102: Produce => Produced,
     104: Fetch => Fetched,
     106: FindOffset => FoundOffset,
     108: GetLogStates => LogStates,
-        112: GetEvents => Events,
+    112: GetEvents => Events,
     114: NewProducer => ProducerGranted,
     116: GetNodeStatus => NodeStatus,
     118: GetChecksum => Checksum,

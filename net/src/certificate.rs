@@ -9,7 +9,7 @@ use x509_parser::extensions::GeneralName;
 use crate::tls::{TlsError, certificates, node_name, unusable};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Holder {
+pub struct CertificateSubject {
     /// The subject's common name, which for a client is its user.
     pub name: Option<String>,
     /// Set only by the name that nodes check, and never by the subject.
@@ -35,13 +35,13 @@ fn node_named(host: &str) -> Option<NodeId> {
     (node_name(id) == host).then_some(id)
 }
 
-impl Holder {
-    pub fn of(der: &[u8]) -> Option<Holder> {
+impl CertificateSubject {
+    pub fn of(der: &[u8]) -> Option<CertificateSubject> {
         let (_, parsed) = x509_parser::parse_x509_certificate(der).ok()?;
         let names = parsed.subject_alternative_name().ok()?;
         let hosts: Vec<String> = names.iter().flat_map(|names| &names.value.general_names).filter_map(host).collect();
         let seconds = u64::try_from(parsed.validity().not_after.timestamp()).unwrap_or(0);
-        Some(Holder {
+        Some(CertificateSubject {
             name: parsed.subject().iter_common_name().next().and_then(|name| name.as_str().ok()).map(str::to_owned),
             node: hosts.iter().find_map(|host| node_named(host)),
             expires: SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))?,
@@ -50,8 +50,9 @@ impl Holder {
     }
 
     /// Of the first certificate in a file.
-    pub fn in_pem(pem: &[u8]) -> Result<Holder, TlsError> {
-        Holder::of(&certificates(pem, "certificate")?[0]).ok_or_else(|| unusable("certificate")("it is not X.509"))
+    pub fn in_pem(pem: &[u8]) -> Result<CertificateSubject, TlsError> {
+        CertificateSubject::of(&certificates(pem, "certificate")?[0])
+            .ok_or_else(|| unusable("certificate")("it is not X.509"))
     }
 
     pub fn is_valid_for(&self, host: &str) -> bool {

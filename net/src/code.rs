@@ -90,7 +90,7 @@ codes! {
     UnsupportedSaslMechanism = 33,
     /// A step of logging in came out of turn.
     IllegalSaslState = 34,
-    /// The two sides have no protocol version or message kind in common.
+    /// The node is too old for the request, or the request needs a higher feature level than the cluster has.
     UnsupportedVersion = 35,
     /// A topic of this name exists.
     TopicAlreadyExists = 36,
@@ -160,6 +160,8 @@ codes! {
     DuplicateResource = 92,
     /// The name or the password's parameters are not ones that a user may have.
     UnacceptableCredential = 93,
+    /// The feature level cannot be raised, because a node is too old or is not running.
+    FeatureUpdateFailed = 96,
     /// No topic has this id.
     UnknownTopicId = 100,
     /// A live node already has this id.

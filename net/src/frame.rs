@@ -36,7 +36,10 @@ pub trait Message:
     > + for<'a> rkyv::Serialize<HighSerializer<Vec<u8>, ArenaHandle<'a>, rancor::BoxedError>>
 {
     const KIND: u16;
+    /// The version of this kind of message. A kind and a version together name one layout, for good.
     const VERSION: u16 = 1;
+    /// The first protocol version that has this message. It is never sent on a stream that agreed on an older one.
+    const SINCE: u16 = 1;
 }
 
 impl Message for Refusal {
@@ -92,6 +95,8 @@ fn malformed(error: rancor::BoxedError) -> NetError {
 pub struct Outgoing {
     head: Vec<u8>,
     payload: Vec<Bytes>,
+    /// The oldest protocol version whose readers understand the frame.
+    since: u16,
 }
 
 impl Outgoing {
@@ -107,11 +112,29 @@ impl Outgoing {
         prefix.put_u32(payload.iter().map(Bytes::len).sum::<usize>() as u32);
         prefix.put_u16(M::KIND);
         prefix.put_u16(M::VERSION);
-        Outgoing { head, payload }
+        Outgoing { head, payload, since: M::SINCE }
     }
 
     pub fn of<M: Message>(message: &M) -> Outgoing {
         Outgoing::new(message, Vec::new())
+    }
+
+    /// For a frame whose payload holds something that is newer than its kind of message.
+    pub fn needing_version(self, version: u16) -> Outgoing {
+        Outgoing { since: self.since.max(version), ..self }
+    }
+
+    /// Fails if the other side of a stream that agreed on this protocol version could not read the frame.
+    pub fn check_readable(&self, agreed: u16) -> Result<(), Refusal> {
+        if self.since <= agreed {
+            return Ok(());
+        }
+        let message = format!(
+            "this needs version {} of the protocol, and the other side runs an older Abreast that speaks version \
+             {agreed}; upgrade that side",
+            self.since
+        );
+        Err(Refusal::new(ErrorCode::UnsupportedVersion, message))
     }
 
     pub fn with_id(mut self, id: u32) -> Outgoing {

@@ -22,6 +22,7 @@ pub fn partition_for_group(group: &str, count: usize) -> u32 {
 }
 
 requests! {
+    since 1;
     140: FindCoordinator => Coordinator,
     142: JoinGroup => Joined,
     144: SyncGroup => Synced,

@@ -4,11 +4,12 @@ use abreast_record::{ClusterId, NodeEpoch, NodeId};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::frame::{self, FrameReader, Limits, Message, Outgoing};
+use crate::level::FeatureLevel;
 use crate::scram::{Mechanism, Password};
 use crate::{ErrorCode, NetError, Refusal, tls};
 
-/// The protocol versions that this build speaks.
-pub const VERSIONS: std::ops::RangeInclusive<u16> = 1..=1;
+/// The protocol versions that this build speaks. Each feature level has one, and clients of every release are served.
+pub const VERSIONS: std::ops::RangeInclusive<u16> = FeatureLevel::FIRST.0..=FeatureLevel::HIGHEST.0;
 
 /// What a stream is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,9 +73,12 @@ impl Message for LoginReply {
     const KIND: u16 = 4;
 }
 
+/// Both directions of a QUIC stream, after its hello.
 pub struct Stream {
     pub send: quinn::SendStream,
     pub frames: FrameReader,
+    /// The protocol version that the hello agreed on: the newest that both sides speak.
+    pub version: u16,
 }
 
 impl Stream {
@@ -99,8 +103,11 @@ pub async fn open(
         Hello { oldest_version: *VERSIONS.start(), newest_version: *VERSIONS.end(), purpose: purpose as u16, claim };
     frame::write(&mut send, [Outgoing::of(&hello)]).await?;
     let mut frames = FrameReader::new(receive, Limits::FROM_NODE);
-    let welcome = frames.next().await?.decode()?;
-    Ok((Stream { send, frames }, welcome))
+    let welcome: Welcome = frames.next().await?.decode()?;
+    if !VERSIONS.contains(&welcome.version) {
+        return Err(NetError::Malformed(format!("protocol version {} was not offered", welcome.version)));
+    }
+    Ok((Stream { send, frames, version: welcome.version }, welcome))
 }
 
 pub async fn log_in(connection: &quinn::Connection, password: &Password) -> Result<(), NetError> {
@@ -120,23 +127,26 @@ pub async fn log_in(connection: &quinn::Connection, password: &Password) -> Resu
 }
 
 /// Answers the hello of a new stream. A claim that is returned has been checked against the certificate.
+///
+/// `admit` can refuse the stream. It is given the stream's purpose, the claim, and the agreed protocol version.
 pub async fn accept(
     connection: &quinn::Connection,
     (send, receive): (quinn::SendStream, quinn::RecvStream),
     cluster: ClusterId,
     node: NodeId,
-    admit: impl FnOnce(Purpose, Option<Claim>) -> Result<(), Refusal>,
+    admit: impl FnOnce(Purpose, Option<Claim>, u16) -> Result<(), Refusal>,
 ) -> Result<(Stream, Purpose, Option<Claim>), NetError> {
-    let mut stream = Stream { send, frames: FrameReader::new(receive, Limits::HELLO) };
+    let mut stream = Stream { send, frames: FrameReader::new(receive, Limits::HELLO), version: *VERSIONS.start() };
     let judged = async {
         let hello: Hello = stream.frames.next().await?.decode()?;
         let purpose = judge(&hello, connection, cluster)?;
-        admit(purpose, hello.claim)?;
+        stream.version = hello.newest_version.min(*VERSIONS.end());
+        admit(purpose, hello.claim, stream.version)?;
         Ok::<_, NetError>((purpose, hello))
     };
     match judged.await {
         Ok((purpose, hello)) => {
-            let welcome = Welcome { version: hello.newest_version.min(*VERSIONS.end()), cluster, node };
+            let welcome = Welcome { version: stream.version, cluster, node };
             frame::write(&mut stream.send, [Outgoing::of(&welcome)]).await?;
             if purpose != Purpose::Login {
                 stream.frames.set_limits(if hello.claim.is_some() { Limits::FROM_NODE } else { Limits::REQUEST });

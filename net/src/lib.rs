@@ -11,12 +11,14 @@ pub mod assignment;
 #[cfg(feature = "node")]
 pub mod certificate;
 mod code;
+pub mod consuming;
 mod error;
 pub mod frame;
 pub mod groups;
 pub mod hello;
 #[cfg(feature = "node")]
 pub mod issue;
+pub mod level;
 pub mod peer;
 pub mod quic;
 pub mod rpc;

@@ -33,6 +33,7 @@ enum Call {
 #[derive(Clone)]
 pub struct Caller {
     calls: mpsc::UnboundedSender<Call>,
+    version: u16,
 }
 
 impl Caller {
@@ -43,8 +44,14 @@ impl Caller {
     /// With `room`, no reply is read while it has no permit, which holds the node back in turn.
     pub fn spawn_paced(stream: Stream, room: Option<Arc<Semaphore>>) -> Caller {
         let (calls, queue) = mpsc::unbounded_channel();
+        let version = stream.version;
         tokio::spawn(drive_calls(stream, queue, room));
-        Caller { calls }
+        Caller { calls, version }
+    }
+
+    /// The protocol version that the stream agreed on.
+    pub fn version(&self) -> u16 {
+        self.version
     }
 
     pub fn is_closed(&self) -> bool {
@@ -52,17 +59,25 @@ impl Caller {
     }
 
     /// Queues the request at once, whether or not the reply is awaited. The caller bounds how many it has out.
+    ///
+    /// A request that is newer than the stream's protocol version is not sent, and fails with `UnsupportedVersion`.
     pub fn send(&self, request: Outgoing) -> PendingReply {
         let (answer, reply) = oneshot::channel();
-        let _ = self.calls.send(Call::Answered(request, answer));
+        match request.check_readable(self.version) {
+            Ok(()) => drop(self.calls.send(Call::Answered(request, answer))),
+            Err(refusal) => drop(answer.send(Err(refusal.into()))),
+        }
         PendingReply(reply)
     }
 
     /// Queues a request that has no reply. The future ends when QUIC has taken it.
     pub fn send_one_way(&self, request: Outgoing) -> impl Future<Output = Result<(), NetError>> + use<> {
         let (taken, handed_over) = oneshot::channel();
-        let _ = self.calls.send(Call::OneWay(request, taken));
-        async { handed_over.await.map_err(|_| NetError::lost("the stream is closed")) }
+        let queued = request.check_readable(self.version).map(|()| drop(self.calls.send(Call::OneWay(request, taken))));
+        async {
+            queued?;
+            handed_over.await.map_err(|_| NetError::lost("the stream is closed"))
+        }
     }
 
     pub async fn call<R: Request>(&self, request: &R) -> Result<R::Reply, NetError> {
@@ -83,7 +98,7 @@ impl Future for PendingReply {
 }
 
 async fn drive_calls(stream: Stream, mut queue: mpsc::UnboundedReceiver<Call>, room: Option<Arc<Semaphore>>) {
-    let Stream { mut send, mut frames } = stream;
+    let Stream { mut send, mut frames, .. } = stream;
     let (sent, mut newly_sent) = mpsc::unbounded_channel::<(u32, Answer)>();
     let mut waiting = FxHashMap::<u32, Answer>::default();
     let writing = async {
@@ -150,11 +165,17 @@ struct Reply {
 /// The right to answer one request.
 pub struct Responder {
     id: u32,
+    version: u16,
     replies: mpsc::UnboundedSender<Reply>,
     slot: OwnedSemaphorePermit,
 }
 
 impl Responder {
+    /// The protocol version that the request's stream agreed on.
+    pub fn version(&self) -> u16 {
+        self.version
+    }
+
     pub fn reply<M: Message>(self, outcome: Result<M, Refusal>) {
         match outcome {
             Ok(message) => self.reply_with(&message, Vec::new(), None),
@@ -168,7 +189,9 @@ impl Responder {
 
     /// `budget` is held until the payload has left this queue.
     pub fn reply_with<M: Message>(self, message: &M, payload: Vec<Bytes>, budget: Option<OwnedSemaphorePermit>) {
-        let frame = Outgoing::new(message, payload).with_id(self.id);
+        let frame = Outgoing::new(message, payload);
+        let frame = frame.check_readable(self.version).map_or_else(|refusal| Outgoing::of(&refusal), |()| frame);
+        let frame = frame.with_id(self.id);
         let _ = self.replies.send(Reply { frame, _held: [Some(self.slot), budget] });
     }
 
@@ -184,6 +207,7 @@ impl Responder {
 /// The serving end of a stream.
 pub struct Requests {
     frames: FrameReader,
+    version: u16,
     replies: mpsc::UnboundedSender<Reply>,
     slots: Arc<Semaphore>,
     writer: tokio::task::AbortHandle,
@@ -193,7 +217,13 @@ impl Requests {
     pub fn new(stream: Stream) -> Requests {
         let (replies, queue) = mpsc::unbounded_channel();
         let writer = tokio::spawn(write_replies(stream.send, queue)).abort_handle();
-        Requests { frames: stream.frames, replies, slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT)), writer }
+        Requests {
+            frames: stream.frames,
+            version: stream.version,
+            replies,
+            slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
+            writer,
+        }
     }
 
     /// `None` when the stream has ended. A frame that cannot be delimited ends it too, and the sender is told why.
@@ -203,11 +233,11 @@ impl Requests {
             Ok(frame) => {
                 let further = (frame.header_len() / HEADER_BYTES_PER_SLOT).min(MAX_IN_FLIGHT - 1);
                 slot.merge(self.slots.clone().acquire_many_owned(further as u32).await.ok()?);
-                let responder = Responder { id: frame.id, replies: self.replies.clone(), slot };
+                let responder = Responder { id: frame.id, version: self.version, replies: self.replies.clone(), slot };
                 Some((frame, responder))
             }
             Err(error @ NetError::Oversized { .. }) => {
-                let responder = Responder { id: 0, replies: self.replies.clone(), slot };
+                let responder = Responder { id: 0, version: self.version, replies: self.replies.clone(), slot };
                 responder.refuse(Refusal::new(crate::ErrorCode::InvalidRequest, error));
                 None
             }

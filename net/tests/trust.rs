@@ -29,7 +29,7 @@ fn start_node_1(authority: &Authority) -> String {
             tokio::spawn(async move {
                 let Some(connection) = arrival.handshake().await else { return };
                 while let Ok(stream) = connection.accept_bi().await {
-                    let _ = hello::accept(&connection, stream, CLUSTER, NodeId(1), |_, _| Ok(())).await;
+                    let _ = hello::accept(&connection, stream, CLUSTER, NodeId(1), |_, _, _| Ok(())).await;
                 }
             });
         }

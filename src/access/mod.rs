@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use abreast_config::NodeSettings;
 use abreast_net::access::{CLUSTER_NAME, Operation, ResourceKind};
-use abreast_net::certificate::Holder;
+use abreast_net::certificate::CertificateSubject;
 use abreast_net::scram::{Challenge, Greeting, Mechanism};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::NodeId;
@@ -53,9 +53,9 @@ pub struct Visitor {
 impl Visitor {
     /// `certificate` is the one that the TLS handshake has verified, if it met one.
     pub fn new(address: IpAddr, certificate: Option<&[u8]>) -> Visitor {
-        let who = match certificate.and_then(Holder::of) {
-            Some(Holder { node: Some(node), .. }) => Who::Node(node),
-            Some(Holder { name: Some(user), expires, .. }) => Who::Certified { user: user.into(), expires },
+        let who = match certificate.and_then(CertificateSubject::of) {
+            Some(CertificateSubject { node: Some(node), .. }) => Who::Node(node),
+            Some(CertificateSubject { name: Some(user), expires, .. }) => Who::Certified { user: user.into(), expires },
             _ => Who::Stranger,
         };
         Visitor { who, address: address.to_canonical() }

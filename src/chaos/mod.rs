@@ -40,7 +40,7 @@ pub async fn run(cluster: &mut LocalCluster, options: &Options, tell: impl Fn(St
     for node in cluster.layout.node_ids() {
         cluster.layout.set(node, &[("broker.rack".into(), format!("rack-{node}"))])?;
     }
-    cluster.witness_syncs();
+    cluster.track_syncs();
     cluster.start_all()?;
     cluster.ready(PATIENCE).await?;
     let client = Client::builder(cluster.layout.bootstrap()).request_timeout(PATIENCE).connect().await?;

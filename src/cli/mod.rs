@@ -14,6 +14,7 @@ mod events;
 mod groups;
 mod init;
 mod lines;
+mod logging;
 mod moves;
 mod offsets;
 mod options;

@@ -1,11 +1,9 @@
 //! `abreast serve`
 
-use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use abreast_config::{Environment, LogFormat, NodeConfig};
 use clap::Args;
-use tracing_subscriber::EnvFilter;
 
 /// Variables that are Abreast's and name no setting, after `ABREAST_`.
 const NOT_SETTINGS: [&str; 9] = [
@@ -38,7 +36,7 @@ impl Serve {
         let environment = Environment::read(std::env::vars_os())?;
         let config = NodeConfig::load_with(&self.config, &environment)?;
         let format = config.node.log_format;
-        start_logging(format);
+        super::logging::start(format, config.node.node_id);
         report(&environment);
         match crate::node::serve(config) {
             Err(error) if format == LogFormat::Json => crate::fatal(format_args!("{error:#}")),
@@ -56,26 +54,5 @@ fn report(environment: &Environment) {
             let hint = nearest.as_ref().map_or(String::new(), |nearest| format!("; the nearest is {nearest}"));
             tracing::warn!("the environment variable {variable:?} names no setting, and is ignored{hint}");
         }
-    }
-}
-
-fn start_logging(format: LogFormat) {
-    let asked = std::env::var("ABREAST_LOG").ok();
-    // The parser would take a mistyped level for the name of a module, and log nothing.
-    let is_sound = |text: &&str| {
-        text.split(',').all(|part| part.contains('=') || part.parse::<tracing::Level>().is_ok() || part == "off")
-    };
-    let filter = asked.as_deref().filter(is_sound).and_then(|text| EnvFilter::try_new(text).ok());
-    let unread = asked.filter(|_| filter.is_none());
-    let filter = filter.unwrap_or_else(|| EnvFilter::new("error,abreast=info,openraft=off"));
-    // A log on a full disk must not take the node down with it.
-    let logs =
-        tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false);
-    match format {
-        LogFormat::Text => logs.with_target(false).with_ansi(std::io::stderr().is_terminal()).init(),
-        LogFormat::Json => logs.json().flatten_event(true).with_current_span(false).with_span_list(false).init(),
-    }
-    if let Some(text) = unread {
-        tracing::warn!("ABREAST_LOG={text:?} is ignored; expected a level, such as debug, or abreast=debug");
     }
 }

@@ -285,7 +285,7 @@ impl ControllerActor {
     /// Commits an entry that changes nothing, after which the image holds all that any controller committed.
     fn take_over(&mut self, term: u64, context: &mut Context<Self>) {
         self.taking_over = true;
-        let barrier = ChangeSet { format: abreast_storage::FORMAT_VERSION, based_on: u64::MAX, changes: Vec::new() };
+        let barrier = ChangeSet { format: abreast_storage::FIRST_FORMAT, based_on: u64::MAX, changes: Vec::new() };
         let raft = self.quorum.raft.clone();
         let written = async move { raft.client_write(barrier).await.is_ok() };
         context.spawn(written.into_actor(self).map(move |written, this, context| {

@@ -48,11 +48,7 @@ impl Draft {
         }
         let based_on = self.image.version;
         self.image.version += 1;
-        Some(ChangeSet {
-            format: abreast_storage::FORMAT_VERSION,
-            based_on,
-            changes: std::mem::take(&mut self.changes),
-        })
+        Some(ChangeSet { format: abreast_storage::FIRST_FORMAT, based_on, changes: std::mem::take(&mut self.changes) })
     }
 
     pub(super) fn push(&mut self, change: Change) {

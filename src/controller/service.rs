@@ -81,8 +81,8 @@ impl Voter {
             let voter = self.clone();
             spawn_local(async move {
                 let Some(connection) = arrival.handshake().await else { return };
-                let holder =
-                    tls::peer_certificate(&connection).and_then(|der| abreast_net::certificate::Holder::of(&der));
+                let holder = tls::peer_certificate(&connection)
+                    .and_then(|der| abreast_net::certificate::CertificateSubject::of(&der));
                 let serving = async {
                     while let Ok(stream) = connection.accept_bi().await {
                         spawn_local(voter.clone().serve(connection.clone(), stream));
@@ -100,7 +100,7 @@ impl Voter {
     }
 
     async fn serve(self: Rc<Self>, connection: quinn::Connection, stream: (quinn::SendStream, quinn::RecvStream)) {
-        let admit = |_, claim: Option<Claim>| {
+        let admit = |_, claim: Option<Claim>, _| {
             let message = "this is a controller listener, for nodes alone; clients use the port in `listeners`";
             claim.map(drop).ok_or_else(|| Refusal::new(ErrorCode::ClusterAuthorizationFailed, message))
         };

@@ -23,19 +23,19 @@ const STOP_WAIT: Duration = Duration::from_secs(60);
 pub struct LocalCluster {
     pub layout: Layout,
     program: PathBuf,
-    witness_syncs: bool,
+    track_syncs: bool,
     running: BTreeMap<NodeId, Child>,
 }
 
 impl LocalCluster {
     /// `program` is the `abreast` binary. No node runs yet.
     pub fn new(layout: Layout, program: &Path) -> LocalCluster {
-        LocalCluster { layout, program: program.to_owned(), witness_syncs: false, running: BTreeMap::new() }
+        LocalCluster { layout, program: program.to_owned(), track_syncs: false, running: BTreeMap::new() }
     }
 
     /// Makes the nodes that start from now on note what they sync, so that their power can be cut.
-    pub fn witness_syncs(&mut self) {
-        self.witness_syncs = true;
+    pub fn track_syncs(&mut self) {
+        self.track_syncs = true;
     }
 
     /// The node stops when the calling thread ends.
@@ -46,7 +46,7 @@ impl LocalCluster {
             File::options().create(true).append(true).open(&path).with_context(|| format!("cannot open {path:?}"))?;
         let mut command = Command::new(&self.program);
         command.args(["serve", "--stop-with-parent", "--config"]).arg(self.layout.config_file(node));
-        command.envs(self.witness_syncs.then_some((crate::node::WITNESS_SYNCS, "1")));
+        command.envs(self.track_syncs.then_some((crate::node::TRACK_SYNCS_VARIABLE, "1")));
         // No variable may give every node the same id or port.
         for name in crate::setup::RESERVED {
             command.env_remove(abreast_config::variable_for(name));

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use abreast_config::NodeSettings;
-use abreast_net::certificate::Holder;
+use abreast_net::certificate::CertificateSubject;
 use abreast_net::issue::DAY;
 use abreast_net::tls::Credentials;
 use anyhow::{Context, ensure};
@@ -42,8 +42,9 @@ impl CertificateFiles {
 
     /// With when they expire.
     pub fn credentials(&self, settings: &NodeSettings) -> anyhow::Result<(Credentials, SystemTime)> {
-        let expires =
-            Holder::in_pem(&self.certificate).with_context(|| format!("in {:?}", settings.certificate))?.expires;
+        let expires = CertificateSubject::in_pem(&self.certificate)
+            .with_context(|| format!("in {:?}", settings.certificate))?
+            .expires;
         ensure!(
             SystemTime::now() <= expires,
             "{:?} expired at {}; `abreast certs renew` makes a new one",

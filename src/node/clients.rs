@@ -119,11 +119,11 @@ impl Clients {
     /// Waits until the disk of the partition's shard has caught up enough to take more.
     pub async fn disk_room(&self, id: PartitionId) {
         if self.shard_of(id) == self.shard {
-            return self.neighbours.store.room().await;
+            return self.neighbours.store.wait_for_write_capacity().await;
         }
         let (done, has_room) = oneshot::channel();
         self.spawn_on(self.shard_of(id), async |clients| {
-            clients.neighbours.store.room().await;
+            clients.neighbours.store.wait_for_write_capacity().await;
             let _ = done.send(());
         });
         let _ = has_room.await;

@@ -37,7 +37,10 @@ impl AddressBook {
         tokio::spawn(async move {
             while changes.changed().await.is_ok() {
                 let (path, contacts) = (path.clone(), changes.borrow_and_update().clone());
-                if let Ok(Err(error)) = tokio::task::spawn_blocking(move || sealed::save(&path, &contacts)).await {
+                if let Ok(Err(error)) =
+                    tokio::task::spawn_blocking(move || sealed::save(&path, abreast_storage::FIRST_FORMAT, &contacts))
+                        .await
+                {
                     tracing::warn!("the voters could not be noted for the next start: {error}");
                 }
             }

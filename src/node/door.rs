@@ -65,7 +65,7 @@ async fn serve(
     stream: (quinn::SendStream, quinn::RecvStream),
     place: Rc<Option<Place>>,
 ) {
-    let admit = |purpose, claim: Option<Claim>| match claim {
+    let admit = |purpose, claim: Option<Claim>, _| match claim {
         Some(Claim { node, .. }) if visit.image().removed.contains(&node) => Err(crate::controller::removed(node)),
         _ if purpose == Purpose::Login => Ok(()),
         _ => visit.check_known(),

@@ -50,7 +50,7 @@ use crate::controller::quorum::Network;
 use crate::controller::{Registration, Voter};
 
 /// With this in its environment, a node notes how far each segment is synced, for `abreast chaos` to cut its power.
-pub const WITNESS_SYNCS: &str = "ABREAST_WITNESS_SYNCS";
+pub const TRACK_SYNCS_VARIABLE: &str = "ABREAST_WITNESS_SYNCS";
 const MAX_CONTROL_CONNECTIONS: usize = 4096;
 
 /// Runs a node until SIGTERM or SIGINT.

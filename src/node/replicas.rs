@@ -77,7 +77,7 @@ impl Replicas {
             (
                 id,
                 Found {
-                    end: recovered.ledger.end,
+                    end: recovered.log_metadata.end,
                     damaged: recovered.damage.is_some(),
                     intact: recovered.strict && !recovered.torn,
                 },
@@ -196,7 +196,7 @@ impl Replicas {
             async move { closed.await.map(|end| (id, end)) }
         });
         let mut ends: LogEnds = join_all(closing).await.into_iter().collect::<Result<_, _>>()?;
-        ends.extend(self.dormant.iter().map(|(&id, (_, dormant))| (id, dormant.recovered.ledger.end)));
+        ends.extend(self.dormant.iter().map(|(&id, (_, dormant))| (id, dormant.recovered.log_metadata.end)));
         Ok(ends)
     }
 }

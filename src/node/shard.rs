@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use abreast_net::quic::{Dialer, Listener};
 use abreast_record::PartitionId;
-use abreast_storage::disk::{self, Disk, Engine, WitnessedDisk};
+use abreast_storage::disk::{self, Disk, Engine, SyncTrackingDisk};
 use abreast_storage::{Store, StoreLimits};
 use anyhow::Context;
 use nix::sys::resource::{Resource, getrlimit};
@@ -67,8 +67,11 @@ impl ShardSeed {
         let wanted = if self.commons.config.node.io_uring { Engine::IoUring } else { Engine::BlockingPool };
         std::thread::Builder::new().name(format!("shard-{}", self.index)).spawn(move || {
             let Err(error) = disk::run(wanted, async |disk, engine| {
-                let disk =
-                    if std::env::var_os(super::WITNESS_SYNCS).is_some() { Rc::new(WitnessedDisk(disk)) } else { disk };
+                let disk = if std::env::var_os(super::TRACK_SYNCS_VARIABLE).is_some() {
+                    Rc::new(SyncTrackingDisk(disk))
+                } else {
+                    disk
+                };
                 if let Err(error) = self.run(disk, engine, announce, stopped).await {
                     crate::fatal(format_args!("{error:#}"));
                 }

@@ -281,9 +281,9 @@ impl Handler<Input> for ReplicaActor {
 impl ReplicaActor {
     fn write(&mut self, now: Instant, write: Write<Reply<Produced>>, arrived: Instant) {
         let Some(write) = intake::apply_time_rules(&self.settings, write) else { return };
-        let (before, len, awaits_commit) = (self.rules.ledger().end, write.bytes.len(), write.acks == Acks::All);
+        let (before, len, awaits_commit) = (self.rules.log_metadata().end, write.bytes.len(), write.acks == Acks::All);
         self.rules.on_write(now, write);
-        let (end, meters) = (self.rules.ledger().end, &self.neighbours.meters);
+        let (end, meters) = (self.rules.log_metadata().end, &self.neighbours.meters);
         if end > before {
             meters.records_produced.add(end.past(before) as usize);
             meters.bytes_produced.add(len);
@@ -292,12 +292,12 @@ impl ReplicaActor {
     }
 
     fn describe(&self) -> Standing {
-        let (ledger, high_watermark) = (self.rules.ledger(), self.rules.high_watermark());
+        let (log_metadata, high_watermark) = (self.rules.log_metadata(), self.rules.high_watermark());
         let log = LogState {
             partition: self.id,
-            start: ledger.start,
+            start: log_metadata.start,
             high_watermark,
-            end: ledger.end,
+            end: log_metadata.end,
             size_bytes: self.log.size_bytes(),
         };
         Standing { log, lags: self.rules.lags() }
@@ -365,7 +365,7 @@ impl ReplicaActor {
             }
             Effect::ToController(request) => drop(self.neighbours.controller.try_send((self.id, request))),
             Effect::Answer(reply, outcome) => {
-                let log_start = self.rules.ledger().start;
+                let log_start = self.rules.log_metadata().start;
                 reply(outcome.map(|base_offset| Produced { base_offset, log_start, append_time: None }));
             }
         }

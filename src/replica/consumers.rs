@@ -106,7 +106,7 @@ impl Consumers {
             }
             self.watching.push(watcher);
         }
-        let (high_watermark, log_start) = (rules.high_watermark(), rules.ledger().start);
+        let (high_watermark, log_start) = (rules.high_watermark(), rules.log_metadata().start);
         let (is_leader, max_batch_bytes) = (rules.is_leader(), rules.assignment().policy.max_batch_bytes);
         Ok(Looked { high_watermark, log_start, has_records, is_leader, max_batch_bytes, changed })
     }
@@ -125,7 +125,7 @@ impl Consumers {
             Ok(offsets) => offsets,
             Err(refusal) => return (fetch.reply)(Err(refusal)),
         };
-        let (high_watermark, log_start) = (rules.high_watermark(), rules.ledger().start);
+        let (high_watermark, log_start) = (rules.high_watermark(), rules.log_metadata().start);
         let fetched = move |batches, room| Fetched { high_watermark, log_start, batches, room };
         if offsets.is_empty() {
             if now >= fetch.deadline || self.parked.len() >= MAX_PARKED {
@@ -161,13 +161,13 @@ pub(super) fn find_offset<W>(
     query: OffsetQuery,
     reply: Reply<FoundOffset>,
 ) {
-    let at = |offset| FoundOffset { offset, timestamp: None, epoch: rules.ledger().epochs.at(offset) };
+    let at = |offset| FoundOffset { offset, timestamp: None, epoch: rules.log_metadata().epochs.at(offset) };
     let latest = rules.latest(believed).map(at);
     match (query, rules.earliest(believed).map(at)) {
         (OffsetQuery::Earliest, earliest) | (_, earliest @ Err(_)) => reply(earliest),
         (OffsetQuery::Latest, _) => reply(latest),
         (OffsetQuery::EndOfEpoch(epoch), _) => reply(rules.end_of_epoch(believed, epoch).map(|found| FoundOffset {
-            offset: found.map_or(rules.ledger().end, |found| found.end),
+            offset: found.map_or(rules.log_metadata().end, |found| found.end),
             timestamp: None,
             epoch: found.map(|found| found.epoch),
         })),

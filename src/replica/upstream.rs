@@ -185,7 +185,7 @@ impl Link {
 
 async fn read(neighbours: &Neighbours, lane: Lane, frames: &mut FrameReader) -> Result<Infallible, NetError> {
     loop {
-        neighbours.store.room().await;
+        neighbours.store.wait_for_write_capacity().await;
         let mut frame = frames.next().await?;
         let mut payload = std::mem::take(&mut frame.payload).freeze();
         if lane == Lane::Move {

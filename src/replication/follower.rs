@@ -60,7 +60,7 @@ impl Fetching {
         Ack {
             written: local.held(),
             synced: local.disk.synced,
-            start: local.ledger.start,
+            start: local.log.start,
             grant: self.written_bytes + WINDOW,
         }
     }
@@ -69,7 +69,7 @@ impl Fetching {
 impl Following {
     pub fn begin<W>(local: &mut Local<W>, leader: NodeId) -> Following {
         // Drops an epoch that this replica began as leader and wrote nothing in.
-        local.ledger.truncate(local.ledger.end);
+        local.log.truncate(local.log.end);
         let cursor = Cursor { leader_epoch: local.state().leader_epoch, generation: local.generation };
         let route = route_to(local, leader);
         let mut following = Following {
@@ -137,7 +137,7 @@ impl Following {
         let mut fetching = Fetching::default();
         fetching.acked = fetching.ack(local);
         let position =
-            Position { offset: local.ledger.end, last_epoch: local.ledger.last_epoch(), restarted: self.just_reset };
+            Position { offset: local.log.end, last_epoch: local.log.last_epoch(), restarted: self.just_reset };
         let says = FollowerSays::Fetch { position, ack: fetching.acked };
         local.effects.push(Effect::ToLeader { route: self.route, cursor: self.cursor, says });
         self.phase = Phase::Fetching(fetching);
@@ -185,14 +185,13 @@ impl Following {
                 (self.phase, self.just_reset) = (Phase::Cutting, true);
             }
             LeaderSays::Diverged { epoch, end } => {
-                let own_end =
-                    local.ledger.epochs.end_of(epoch, local.ledger.end).map_or(local.ledger.start, |own| own.end);
+                let own_end = local.log.epochs.end_of(epoch, local.log.end).map_or(local.log.start, |own| own.end);
                 local.truncate(end.min(own_end));
                 self.phase = Phase::Cutting;
             }
             // A repeat of an earlier reply.
-            LeaderSays::Records { from, .. } if from < local.ledger.end => {}
-            LeaderSays::Records { from, .. } if from > local.ledger.end => self.fetch(local),
+            LeaderSays::Records { from, .. } if from < local.log.end => {}
+            LeaderSays::Records { from, .. } if from > local.log.end => self.fetch(local),
             LeaderSays::Records { high_watermark, log_start, .. } => {
                 for batch in batches {
                     if !self.accept(local, now, batch) {
@@ -211,17 +210,18 @@ impl Following {
 
     /// Appends a batch if it can follow the log. If not, the cursor is given up.
     fn accept<W>(&mut self, local: &mut Local<W>, now: Instant, batch: Batch) -> bool {
-        let (header, ledger) = (&batch.header, &local.ledger);
-        let in_range = header.end_offset() > ledger.end && header.end_offset() <= Offset(i64::MAX as u64);
+        let (header, log_metadata) = (&batch.header, &local.log);
+        let in_range = header.end_offset() > log_metadata.end && header.end_offset() <= Offset(i64::MAX as u64);
         // A deposed leader may have been sending from a log that it has since refilled from its successor.
         let plausible = in_range && header.leader_epoch <= self.cursor.leader_epoch;
-        let follows = header.base_offset >= ledger.end && Some(header.leader_epoch) >= ledger.epochs.latest();
+        let follows =
+            header.base_offset >= log_metadata.end && Some(header.leader_epoch) >= log_metadata.epochs.latest();
         match &mut self.phase {
             Phase::Fetching(fetching) if plausible && (follows || self.just_reset) => {
                 fetching.received_bytes += batch.bytes.len() as u64;
                 fetching.unwritten.push_back((header.end_offset(), fetching.received_bytes));
                 self.just_reset = false;
-                local.ledger.record(header);
+                local.log.record(header);
                 local.effects.push(Effect::Append(batch));
                 return true;
             }

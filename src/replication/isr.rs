@@ -170,7 +170,7 @@ impl<W> Leading<W> {
             self.members(local).filter(|member| member.held(local) < held && state.isr.len() == state.eviction_floor());
         let needed_at =
             overtaken.filter_map(|member| self.behind_since(local, member)).min().map(|since| since + limit);
-        let good_since = self.followers[at].joining.keeps_up_since(held, local.ledger.end, limit, now);
+        let good_since = self.followers[at].joining.keeps_up_since(held, local.log.end, limit, now);
         needed_at.into_iter().chain([good_since + Duration::from_millis(millis.into())]).min()
     }
 
@@ -211,7 +211,7 @@ impl<W> Leading<W> {
         let overdue = |member: &Follower| {
             let (_, since, fault) = self.verdict(local, member).filter(|&(due, ..)| now >= due)?;
             let millis = now.saturating_duration_since(since).as_millis() as u64;
-            let records = local.ledger.end.past(member.held(local).unwrap_or(local.high_watermark));
+            let records = local.log.end.past(member.held(local).unwrap_or(local.high_watermark));
             let departure = match fault {
                 Fault::Stall => Departure::Stalled { millis, records },
                 Fault::Lag if member.session.is_some() && records > 0 => Departure::Lagged { millis, records },
@@ -227,7 +227,7 @@ impl<W> Leading<W> {
             for follower in
                 self.followers.iter_mut().filter(|follower| leaving.iter().any(|&(node, _)| node == follower.node))
             {
-                follower.joining.stuck_at = follower.held(local).filter(|&held| held < local.ledger.end);
+                follower.joining.stuck_at = follower.held(local).filter(|&held| held < local.log.end);
             }
             let proposal = Proposal { partition_epoch: local.state().partition_epoch, joining: Vec::new(), leaving };
             self.membership.propose(local, now, proposal);

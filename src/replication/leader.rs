@@ -83,8 +83,8 @@ impl<W> Leading<W> {
     }
 
     fn begin_with(local: &mut Local<W>, now: Instant, waiters: Waiters<W>) -> Leading<W> {
-        let (epoch, epoch_start) = (local.state().leader_epoch, local.ledger.end);
-        local.ledger.epochs.begin(epoch, epoch_start);
+        let (epoch, epoch_start) = (local.state().leader_epoch, local.log.end);
+        local.log.epochs.begin(epoch, epoch_start);
         let mut appended = Timeline::default();
         appended.extend_to(epoch_start, now);
         let (membership, stalls) = (Membership::default(), Stalls::new(local.high_watermark, now));
@@ -212,7 +212,7 @@ impl<W> Leading<W> {
 fn reply<W>(local: &mut Local<W>, peer: Peer, cursor: Cursor, says: LeaderSays) {
     // A follower that starts afresh will never see the deleted batches, and may one day be sent their retries.
     let batches = match says {
-        LeaderSays::Restart { log_start } => local.ledger.producers.before(log_start).to_markers(),
+        LeaderSays::Restart { log_start } => local.log.producers.before(log_start).to_markers(),
         _ => Vec::new(),
     };
     local.effects.push(Effect::ToFollower { peer, cursor, says, batches });
@@ -220,17 +220,17 @@ fn reply<W>(local: &mut Local<W>, peer: Peer, cursor: Cursor, says: LeaderSays) 
 
 /// What a follower must do before its log is a prefix of this one. `None` if it already is.
 fn correction<W>(local: &Local<W>, Position { offset, last_epoch, restarted }: Position) -> Option<LeaderSays> {
-    let ledger = &local.ledger;
-    let restart = Some(LeaderSays::Restart { log_start: ledger.start });
+    let log_metadata = &local.log;
+    let restart = Some(LeaderSays::Restart { log_start: log_metadata.start });
     let Some(last_epoch) = last_epoch else {
         // An empty log can stay where it is, but has to be told what the producers wrote before there.
         let in_place = (offset > Offset(0) && !restarted).then_some(LeaderSays::Restart { log_start: offset });
-        return if (ledger.start..=ledger.end).contains(&offset) { in_place } else { restart };
+        return if (log_metadata.start..=log_metadata.end).contains(&offset) { in_place } else { restart };
     };
-    if offset < ledger.start || last_epoch > local.state().leader_epoch {
+    if offset < log_metadata.start || last_epoch > local.state().leader_epoch {
         return restart;
     }
-    match ledger.epochs.end_of(last_epoch, ledger.end) {
+    match log_metadata.epochs.end_of(last_epoch, log_metadata.end) {
         None => restart,
         Some(found) if found.epoch == last_epoch && found.end >= offset => None,
         Some(found) => Some(LeaderSays::Diverged { epoch: found.epoch, end: found.end }),
@@ -242,24 +242,24 @@ impl Session {
         if !self.open || self.reading {
             return;
         }
-        if self.next < local.ledger.start {
+        if self.next < local.log.start {
             self.open = false;
-            reply(local, self.peer, self.cursor, LeaderSays::Restart { log_start: local.ledger.start });
-        } else if self.next < local.ledger.end && self.sent_bytes < self.ack.grant {
+            reply(local, self.peer, self.cursor, LeaderSays::Restart { log_start: local.log.start });
+        } else if self.next < local.log.end && self.sent_bytes < self.ack.grant {
             self.reading = true;
-            let (offsets, max_bytes) = (self.next..local.ledger.end, REPLY_BYTES);
+            let (offsets, max_bytes) = (self.next..local.log.end, REPLY_BYTES);
             local.effects.push(Effect::Read(ReadOrder { peer: self.peer, cursor: self.cursor, offsets, max_bytes }));
         } else if self.told.is_none_or(|(high_watermark, start)| {
             // While records are in flight, a new high watermark can wait for the next of them, or for their ack. A
             // new start cannot: it may be what frees the follower's disk.
-            start != local.ledger.start || (high_watermark != local.high_watermark && self.ack.written == self.next)
+            start != local.log.start || (high_watermark != local.high_watermark && self.ack.written == self.next)
         }) {
             self.send(local, Vec::new());
         }
     }
 
     fn send<W>(&mut self, local: &mut Local<W>, batches: Vec<Batch>) {
-        let (high_watermark, log_start) = *self.told.insert((local.high_watermark, local.ledger.start));
+        let (high_watermark, log_start) = *self.told.insert((local.high_watermark, local.log.start));
         let says = LeaderSays::Records { from: self.next, high_watermark, log_start };
         self.next = batches.last().map_or(self.next, |last| last.header.end_offset());
         self.sent_bytes += batches.iter().map(|batch| batch.bytes.len() as u64).sum::<u64>();

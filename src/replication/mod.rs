@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 use abreast_config::{ClusterSettings, TopicSettings};
 use abreast_record::{NodeId, Offset};
-use abreast_storage::{Ledger, Producers, Progress, Recovered};
+use abreast_storage::{LogMetadata, Producers, Progress, Recovered};
 pub use messages::{
     Departure, Effect, Lane, LinkId, LogReport, Peer, Proposal, ReadOrder, ReplicaRequest, Route, Unfit,
 };
@@ -78,7 +78,7 @@ struct Local<W> {
     surroundings: Rc<Surroundings>,
     assignment: Assignment,
     /// Of all that has been accepted, written or not.
-    ledger: Ledger,
+    log: LogMetadata,
     disk: Progress,
     cuts_asked: u64,
     high_watermark: Offset,
@@ -113,29 +113,29 @@ impl<W> Local<W> {
     /// For a replica that has acked nothing in its part as a newcomer. What it holds may be from before it was last
     /// dropped, and tombstones have since expired without waiting for it.
     fn forget_former_life(&mut self) {
-        let is_stale = self.is_newcomer() && !self.state().is_counted_on(self.me) && self.ledger.end > Offset(0);
+        let is_stale = self.is_newcomer() && !self.state().is_counted_on(self.me) && self.log.end > Offset(0);
         if is_stale && self.assignment.policy.needs_keys {
             self.reset(Offset(0), Producers::default());
         }
     }
 
     fn truncate(&mut self, end: Offset) {
-        self.ledger.truncate(end);
-        self.high_watermark = self.high_watermark.clamp(self.ledger.start, self.ledger.end);
+        self.log.truncate(end);
+        self.high_watermark = self.high_watermark.clamp(self.log.start, self.log.end);
         self.cuts_asked += 1;
         self.effects.push(Effect::Truncate(end));
     }
 
     fn reset(&mut self, start: Offset, producers: Producers) {
-        (self.ledger, self.high_watermark) = (Ledger::resuming_at(start, producers.clone()), start);
+        (self.log, self.high_watermark) = (LogMetadata::resuming_at(start, producers.clone()), start);
         self.cuts_asked += 1;
         self.effects.push(Effect::Reset(start, producers));
     }
 
     fn advance_start(&mut self, start: Offset) {
         let start = start.min(self.high_watermark);
-        if start > self.ledger.start && !self.is_cutting() {
-            self.ledger.advance_start(start);
+        if start > self.log.start && !self.is_cutting() {
+            self.log.advance_start(start);
             self.effects.push(Effect::AdvanceStart(start));
         }
     }
@@ -156,12 +156,12 @@ impl<W> Replica<W> {
         recovered: Recovered,
         assignment: Assignment,
     ) -> Replica<W> {
-        let end = recovered.ledger.end;
+        let end = recovered.log_metadata.end;
         let mut local = Local {
             me,
             surroundings,
             assignment,
-            ledger: recovered.ledger,
+            log: recovered.log_metadata,
             disk: Progress { cuts: 0, written: end, synced: end, strict: recovered.strict },
             cuts_asked: 0,
             high_watermark: recovered.high_watermark,
@@ -224,8 +224,8 @@ impl<W> Replica<W> {
         local.disk = progress;
         if finished_cut {
             // A cut that was asked for in the middle of a batch lands at that batch's beginning.
-            local.ledger.truncate(progress.written);
-            local.high_watermark = local.high_watermark.clamp(local.ledger.start, local.ledger.end);
+            local.log.truncate(progress.written);
+            local.high_watermark = local.high_watermark.clamp(local.log.start, local.log.end);
             return self.settle(now);
         }
         match &mut self.role {
@@ -297,8 +297,8 @@ impl<W> Replica<W> {
         &self.local.assignment
     }
 
-    pub fn ledger(&self) -> &Ledger {
-        &self.local.ledger
+    pub fn log_metadata(&self) -> &LogMetadata {
+        &self.local.log
     }
 
     /// How far this replica counts as holding the log.
@@ -309,9 +309,8 @@ impl<W> Replica<W> {
     /// If it leads, how many records each follower that it has heard is behind.
     pub fn lags(&self) -> Vec<(NodeId, u64)> {
         let Role::Leader(leading) = &self.role else { return Vec::new() };
-        let lag = |follower: &leader::Follower| {
-            Some((follower.node, self.local.ledger.end.past(follower.held(&self.local)?)))
-        };
+        let lag =
+            |follower: &leader::Follower| Some((follower.node, self.local.log.end.past(follower.held(&self.local)?)));
         leading.followers.iter().filter_map(lag).collect()
     }
 

@@ -41,7 +41,7 @@ impl<W> Leading<W> {
                 follower.ground = Ground::default();
                 continue;
             };
-            let (ground, gap) = (&mut follower.ground, local.ledger.end.past(held));
+            let (ground, gap) = (&mut follower.ground, local.log.end.past(held));
             let (sampled, held_then, gap_then) = *ground.sample.get_or_insert((now, held, gap));
             if now >= sampled + SAMPLE_EVERY {
                 ground.sample = Some((now, held, gap));

@@ -138,7 +138,7 @@ impl<W> Leading<W> {
     /// Where the batch already is, if it is a retry.
     fn admit(&self, local: &Local<W>, write: &Write<W>) -> Result<Option<Offset>, Refusal> {
         let (len, limit) = (write.header.len, local.assignment.policy.max_batch_bytes);
-        let (code, message) = match local.ledger.producers.check(&write.header) {
+        let (code, message) = match local.log.producers.check(&write.header) {
             Sequenced::Next if len > limit => (
                 ErrorCode::MessageTooLarge,
                 format!("the batch has {len} bytes, and the topic's max.message.bytes is {limit}"),
@@ -172,13 +172,13 @@ impl<W> Leading<W> {
             Err(refusal) => return local.effects.push(Effect::Answer(write.waiter, Err(refusal))),
         };
         let Write { mut header, mut bytes, acks, deadline, waiter, .. } = write;
-        header.base_offset = original.unwrap_or(local.ledger.end);
+        header.base_offset = original.unwrap_or(local.log.end);
         if original.is_none() {
             header.leader_epoch = local.state().leader_epoch;
             abreast_record::stamp(&mut bytes, header.base_offset, header.leader_epoch);
-            local.ledger.record(&header);
+            local.log.record(&header);
             local.effects.push(Effect::Append(Batch { header, bytes: bytes.freeze() }));
-            self.appended.extend_to(local.ledger.end, now);
+            self.appended.extend_to(local.log.end, now);
         }
         let (base, end) = (header.base_offset, header.end_offset());
         let waiter = Waiter { base, end, arrived: now, deadline, waiter };
@@ -199,7 +199,7 @@ impl<W> Leading<W> {
         let waited_for = self.followers.iter().filter(|follower| self.is_waited_for(local, follower));
         let starts =
             waited_for.map(|follower| follower.session.as_ref().map_or(Offset(0), |session| session.ack.start));
-        let start = starts.fold(local.ledger.start, Offset::min);
+        let start = starts.fold(local.log.start, Offset::min);
         while let Some(done) = self.waiters.for_deletion.pop_front_if(|waiter| waiter.end <= start) {
             local.effects.push(Effect::Answer(done.waiter, Ok(start)));
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{LeaderEpoch, Offset};
-use abreast_storage::{EpochEnd, Ledger};
+use abreast_storage::{EpochEnd, LogMetadata};
 
 use super::leader::Leading;
 use super::{Replica, Role};
@@ -56,7 +56,7 @@ impl<W> Replica<W> {
     }
 
     fn check_position(&self, offset: Offset, last_epoch: Option<LeaderEpoch>) -> Result<(), Refusal> {
-        let Ledger { start, end, epochs, .. } = &self.local.ledger;
+        let LogMetadata { start, end, epochs, .. } = &self.local.log;
         if last_epoch > Some(self.local.state().leader_epoch) {
             return Err(Refusal::new(ErrorCode::UnknownLeaderEpoch, "the consumer has read from a later leader"));
         }
@@ -73,12 +73,12 @@ impl<W> Replica<W> {
     }
 
     pub fn earliest(&self, believed: Option<LeaderEpoch>) -> Result<Offset, Refusal> {
-        self.leading(believed).map(|_| self.local.ledger.start)
+        self.leading(believed).map(|_| self.local.log.start)
     }
 
     /// Where a consumer that last read in `epoch` must not be beyond. `None` if that epoch has yet to begin.
     pub fn end_of_epoch(&self, believed: Option<LeaderEpoch>, epoch: LeaderEpoch) -> Result<Option<EpochEnd>, Refusal> {
-        let Ledger { start, end, epochs, .. } = &self.local.ledger;
+        let LogMetadata { start, end, epochs, .. } = &self.local.log;
         let before_all = EpochEnd { epoch, end: *start };
         let has_begun = epoch <= self.local.state().leader_epoch;
         self.leading(believed).map(|_| has_begun.then(|| epochs.end_of(epoch, *end).unwrap_or(before_all)))

@@ -66,20 +66,20 @@ impl Standing {
             None => false,
         };
         if state.damaged.contains(&me) && may_cut && !local.is_cutting() {
-            if offset > local.ledger.start {
+            if offset > local.log.start {
                 local.truncate(offset)
             } else {
-                local.reset(local.ledger.start, Default::default())
+                local.reset(local.log.start, Default::default())
             }
             (self.damage, self.broken) = (None, false);
-        } else if !self.broken && offset < local.ledger.start {
+        } else if !self.broken && offset < local.log.start {
             // Retention has taken it.
             self.damage = None;
         }
     }
 
     fn request<W>(&self, local: &Local<W>) -> Option<ReplicaRequest> {
-        let (state, ledger) = (local.state(), &local.ledger);
+        let (state, log_metadata) = (local.state(), &local.log);
         let known_damaged = state.damaged.contains(&local.me);
         match &self.damage {
             Some(damage) if !known_damaged || (self.broken && state.is_electable(local.me)) => {
@@ -93,13 +93,13 @@ impl Standing {
                 let end = self
                     .damage
                     .as_ref()
-                    .map_or(ledger.end, |damage| damage.offset)
+                    .map_or(log_metadata.end, |damage| damage.offset)
                     .min(local.held())
-                    .clamp(ledger.start, ledger.end);
-                let entries = ledger.epochs.entries();
+                    .clamp(log_metadata.start, log_metadata.end);
+                let entries = log_metadata.epochs.entries();
                 let used = &entries[..entries.partition_point(|&(_, first)| first < end)];
                 let epochs = used[used.len().saturating_sub(REPORTED_EPOCHS)..].to_vec();
-                let (start, broken) = (ledger.start, self.damage.is_some());
+                let (start, broken) = (log_metadata.start, self.damage.is_some());
                 Some(ReplicaRequest::Report(LogReport { leader_epoch: state.leader_epoch, start, end, epochs, broken }))
             }
         }

@@ -3,12 +3,13 @@
 use std::fs::{DirBuilder, File, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use abreast_record::{ClusterId, DirectoryId, NodeEpoch, NodeId, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Context;
-use crate::{Reserve, StorageError, sealed};
+use crate::{FIRST_FORMAT, Reserve, StorageError, sealed};
 
 const IDENTITY: &str = "identity";
 const LOCK: &str = "lock";
@@ -34,6 +35,8 @@ pub struct CleanStop {
 pub struct DataDirectory {
     path: PathBuf,
     identity: Identity,
+    /// The format of the identity file, which stands for the whole directory.
+    format: AtomicU32,
     opening: u64,
     reserve: Reserve,
     _lock: File,
@@ -53,19 +56,20 @@ impl DataDirectory {
             Err(TryLockError::WouldBlock) => return Err(StorageError::InUse { path: path.to_owned() }),
             Err(TryLockError::Error(cause)) => return Err(cause).doing("lock", &lock_path),
         }
-        let identity = match read_identity(path, cluster, node)? {
-            Some(identity) => identity,
+        let (format, identity) = match read_identity(path, cluster, node)? {
+            Some(found) => found,
             None => {
                 let identity = Identity { cluster, node, directory: DirectoryId(fastrand::u64(1..)) };
-                sealed::save(&path.join(IDENTITY), &identity)?;
+                sealed::save(&path.join(IDENTITY), FIRST_FORMAT, &identity)?;
                 sealed::sync_parent(path)?;
-                identity
+                (FIRST_FORMAT, identity)
             }
         };
         let opening = count_opening(&lock).doing("write", &lock_path)?;
         let directory = DataDirectory {
             path: path.to_owned(),
             identity,
+            format: AtomicU32::new(format),
             opening,
             reserve: Reserve::in_directory(path),
             _lock: lock,
@@ -80,6 +84,21 @@ impl DataDirectory {
 
     pub fn identity(&self) -> Identity {
         self.identity
+    }
+
+    /// The oldest format that a binary must read to open this directory.
+    pub fn format(&self) -> u32 {
+        self.format.load(Relaxed)
+    }
+
+    /// Durably marks the directory as being of `format`, unless it is of that or a newer format already. From then on
+    /// an older binary refuses the directory before it changes anything in it. Calls must not overlap.
+    pub fn raise_format(&self, format: u32) -> Result<(), StorageError> {
+        if format > self.format() {
+            self.reserve.spend(|| sealed::save(&self.path.join(IDENTITY), format, &self.identity))?;
+            self.format.store(format, Relaxed);
+        }
+        Ok(())
     }
 
     /// Rises each time the directory is opened, which orders the processes that have used it.
@@ -120,16 +139,17 @@ impl DataDirectory {
     }
 
     pub fn mark_clean_stop(&self, mark: &CleanStop) -> Result<(), StorageError> {
-        self.reserve.spend(|| sealed::save(&self.path.join(CLEAN_STOP), mark))
+        self.reserve.spend(|| sealed::save(&self.path.join(CLEAN_STOP), FIRST_FORMAT, mark))
     }
 }
 
-fn read_identity(path: &Path, cluster: ClusterId, node: NodeId) -> Result<Option<Identity>, StorageError> {
-    let problem = match sealed::load::<Identity>(&path.join(IDENTITY))? {
-        Some(found) if found.cluster != cluster => {
+/// Returns the identity with its format, or `None` for a blank directory.
+fn read_identity(path: &Path, cluster: ClusterId, node: NodeId) -> Result<Option<(u32, Identity)>, StorageError> {
+    let problem = match sealed::load_with_format::<Identity>(&path.join(IDENTITY))? {
+        Some((_, found)) if found.cluster != cluster => {
             format!("belongs to another cluster, {}, and this node's cluster.id is {cluster}", found.cluster)
         }
-        Some(found) if found.node != node => format!("belongs to node {}, and this is node {node}", found.node),
+        Some((_, found)) if found.node != node => format!("belongs to node {}, and this is node {node}", found.node),
         Some(found) => return Ok(Some(found)),
         None => {
             let names = std::fs::read_dir(path).doing("list", path)?.flatten().map(|entry| entry.file_name());

@@ -9,7 +9,7 @@ pub enum StorageError {
     Io { action: &'static str, path: PathBuf, cause: io::Error },
     #[error(
         "{path:?} has format version {found}, and this build reads up to {}; run a newer Abreast",
-        crate::FORMAT_VERSION
+        crate::NEWEST_FORMAT
     )]
     NewerFormat { path: PathBuf, found: u32 },
     #[error("{path:?} is damaged: {detail}")]

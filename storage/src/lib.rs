@@ -6,17 +6,20 @@
 pub mod directory;
 pub mod disk;
 mod error;
-mod ledger;
 mod log;
+mod log_metadata;
 mod reserve;
 pub mod sealed;
 mod store;
 
 pub use error::{Damage, StorageError};
-pub use ledger::{EpochEnd, EpochTable, Ledger, Producers, Sequenced};
 pub use log::{Batch, CompactError, Compaction, Log, LogConfig, Progress, ReadError, Recovered, Report, Retention};
+pub use log_metadata::{EpochEnd, EpochTable, LogMetadata, Producers, Sequenced};
 pub use reserve::Reserve;
 pub use store::{Store, StoreLimits};
 
-/// The version of everything in a data directory. Data of a newer version is refused untouched.
-pub const FORMAT_VERSION: u32 = 1;
+/// The format of the first release. A file is always written in the oldest format that can hold its contents, so that
+/// a node can go back to the previous binary until the cluster's feature level is raised.
+pub const FIRST_FORMAT: u32 = 1;
+/// The newest format that this build reads. Data of a newer format is refused untouched.
+pub const NEWEST_FORMAT: u32 = 2;

@@ -7,12 +7,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Context, optional};
-use crate::{FORMAT_VERSION, StorageError};
+use crate::{NEWEST_FORMAT, StorageError};
 
-pub fn encode(value: &impl Serialize) -> Vec<u8> {
+/// Returns the bytes of a sealed file. `format` is the oldest format whose readers understand all of `value`.
+pub fn encode(format: u32, value: &impl Serialize) -> Vec<u8> {
     let mut json = serde_json::to_vec(value).expect("stored types have plain keys and no fallible fields");
     json.push(b'\n');
-    let mut sealed = format!("abreast {FORMAT_VERSION} {:08x}\n", checksum(FORMAT_VERSION, &json)).into_bytes();
+    let mut sealed = format!("abreast {format} {:08x}\n", checksum(format, &json)).into_bytes();
     sealed.append(&mut json);
     sealed
 }
@@ -22,16 +23,21 @@ fn checksum(version: u32, json: &[u8]) -> u32 {
     abreast_record::crc32c_append(abreast_record::crc32c(&version.to_be_bytes()), json)
 }
 
+/// Checks the bytes of a sealed file, and returns its value. `path` is only for errors.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8], path: &Path) -> Result<T, StorageError> {
+    decode_with_format(bytes, path).map(|(_, value)| value)
+}
+
+fn decode_with_format<T: DeserializeOwned>(bytes: &[u8], path: &Path) -> Result<(u32, T), StorageError> {
     let corrupt = |detail: String| StorageError::Corrupt { path: path.to_owned(), detail };
     let (version, crc, json) = split(bytes).ok_or_else(|| corrupt("its first line is not Abreast's".into()))?;
     if checksum(version, json) != crc {
         return Err(corrupt("it does not match its checksum".into()));
     }
-    if version > FORMAT_VERSION {
+    if version > NEWEST_FORMAT {
         return Err(StorageError::NewerFormat { path: path.to_owned(), found: version });
     }
-    serde_json::from_slice(json).map_err(|error| corrupt(error.to_string()))
+    Ok((version, serde_json::from_slice(json).map_err(|error| corrupt(error.to_string()))?))
 }
 
 fn split(bytes: &[u8]) -> Option<(u32, u32, &[u8])> {
@@ -42,12 +48,17 @@ fn split(bytes: &[u8]) -> Option<(u32, u32, &[u8])> {
 
 /// Reads a sealed file with blocking calls. `None` if there is none.
 pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, StorageError> {
-    optional(std::fs::read(path).doing("read", path))?.map(|bytes| decode(&bytes, path)).transpose()
+    Ok(load_with_format(path)?.map(|(_, value)| value))
+}
+
+/// Like [`load`], and also returns the format that the file was written in.
+pub fn load_with_format<T: DeserializeOwned>(path: &Path) -> Result<Option<(u32, T)>, StorageError> {
+    optional(std::fs::read(path).doing("read", path))?.map(|bytes| decode_with_format(&bytes, path)).transpose()
 }
 
 /// Replaces a sealed file atomically and durably, with blocking calls.
-pub fn save(path: &Path, value: &impl Serialize) -> Result<(), StorageError> {
-    replace(path, &encode(value))
+pub fn save(path: &Path, format: u32, value: &impl Serialize) -> Result<(), StorageError> {
+    replace(path, &encode(format, value))
 }
 
 /// Replaces any file atomically and durably, with blocking calls.
@@ -72,7 +83,7 @@ mod tests {
 
     #[test]
     fn a_flipped_bit_never_changes_the_value() {
-        let good = encode(&vec![1u32, 2, 3]);
+        let good = encode(1, &vec![1u32, 2, 3]);
         for bit in 0..good.len() * 8 {
             let mut bad = good.clone();
             bad[bit / 8] ^= 1 << (bit % 8);

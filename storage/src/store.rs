@@ -23,7 +23,7 @@ pub struct StoreLimits {
     /// Files kept open between uses. Operations in flight can hold [`Store::BUSY_FILES`] more.
     pub open_files: usize,
     pub tail_cache_bytes: usize,
-    /// Above this, [`Store::room`] waits.
+    /// Above this, [`Store::wait_for_write_capacity`] waits.
     pub unwritten_bytes: usize,
     /// Whether appends may go past the page cache.
     pub direct_writes: bool,
@@ -120,7 +120,7 @@ impl Store {
 
     /// Waits until the disk has caught up enough to take more. On a full disk it does not wait, so that callers
     /// get as far as [`is_full`](Self::is_full) and refuse.
-    pub async fn room(&self) {
+    pub async fn wait_for_write_capacity(&self) {
         while self.unwritten_bytes.get() > self.limits.unwritten_bytes && !self.is_full() {
             self.room.notified().await;
         }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use abreast::local::{Layout, LocalCluster, Plan};
-use abreast_storage::FORMAT_VERSION;
+use abreast_storage::FIRST_FORMAT;
 use futures_util::TryStreamExt;
 
 use crate::harness::*;
@@ -48,7 +48,7 @@ fn acls() -> Vec<Acl> {
 #[tokio::test]
 #[ignore = "writes into the source tree"]
 async fn write_the_fixture() {
-    assert!(!fixture(FORMAT_VERSION).exists(), "a released format's fixture never changes");
+    assert!(!fixture(FIRST_FORMAT).exists(), "a released format's fixture never changes");
     let mut cluster = nodes(1)
         .secure()
         .set(("offsets.topic.num.partitions", "1"))
@@ -96,12 +96,12 @@ async fn write_the_fixture() {
     eventually(async || cluster.data(1).join("quorum/snapshot").metadata()).await;
     cluster.topic("last", [1], &[("retention.bytes", "12345")]).await;
     cluster.stop([1]).await;
-    copy(&cluster.data(1), &fixture(FORMAT_VERSION));
+    copy(&cluster.data(1), &fixture(FIRST_FORMAT));
 }
 
 #[tokio::test]
 async fn every_released_format_opens_whole() {
-    for format in 1..=FORMAT_VERSION {
+    for format in 1..=FIRST_FORMAT {
         let (directory, ports) = (scratch(), Ports::take());
         let settings = pairs(&[("authentication.enable", "true"), ("num.shards", "2")]);
         let layout =

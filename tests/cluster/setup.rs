@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 use std::time::SystemTime;
 
 use abreast_config::NodeConfig;
-use abreast_net::certificate::Holder;
+use abreast_net::certificate::CertificateSubject;
 use abreast_net::issue::DAY;
 use serde_json::Value;
 
@@ -56,7 +56,7 @@ fn init_writes_a_secured_cluster_with_its_keys_kept_from_others_and_adds_to_it()
     for NodeConfig { node, cluster, .. } in &nodes {
         assert!(node.authentication && node.shards == Some(2) && cluster["min.insync.replicas"] == "2");
         assert!(
-            Holder::in_pem(&std::fs::read(&node.certificate).unwrap())
+            CertificateSubject::in_pem(&std::fs::read(&node.certificate).unwrap())
                 .unwrap()
                 .is_valid_for(&node.public_address().host)
         );
@@ -94,7 +94,7 @@ async fn certificates_are_renewed_under_load_and_bad_ones_are_not_taken_up() {
     let days_left = |node| {
         let mut stream = cluster.tls(&cluster.address(node), None);
         stream.conn.complete_io(&mut stream.sock).unwrap();
-        let expires = Holder::of(&stream.conn.peer_certificates().unwrap()[0]).unwrap().expires;
+        let expires = CertificateSubject::of(&stream.conn.peer_certificates().unwrap()[0]).unwrap().expires;
         expires.duration_since(SystemTime::now()).unwrap().as_secs() / DAY.as_secs() + 1
     };
     std::fs::copy(&cluster.settings(2).certificate, &cluster.settings(1).certificate).unwrap();

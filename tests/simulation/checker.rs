@@ -129,16 +129,16 @@ impl World {
                 refilled.insert(id);
             }
             let Some(replica) = node.replica() else { continue };
-            let (ledger, high_watermark) = (replica.ledger(), replica.high_watermark());
+            let (log_metadata, high_watermark) = (replica.log_metadata(), replica.high_watermark());
             assert!(
-                ledger.start <= high_watermark && high_watermark <= ledger.end,
+                log_metadata.start <= high_watermark && high_watermark <= log_metadata.end,
                 "node {id}'s high watermark is outside its log"
             );
             assert!(high_watermark <= self.checker.end(), "node {id} takes uncommitted records for committed");
             if node.disk.queued.iter().all(|operation| matches!(operation, Operation::Append(_))) {
                 assert!(self.holds(id, high_watermark), "node {id} would show other records than the committed ones");
             }
-            if let Ok(shown) = replica.readable(None, ledger.start, None) {
+            if let Ok(shown) = replica.readable(None, log_metadata.start, None) {
                 assert!(
                     shown.end <= high_watermark && self.holds(id, shown.end),
                     "node {id} shows a consumer too much"

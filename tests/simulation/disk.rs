@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use abreast_record::Offset;
-use abreast_storage::{Batch, Damage, Ledger, Producers, Progress, Recovered};
+use abreast_storage::{Batch, Damage, LogMetadata, Producers, Progress, Recovered};
 
 #[derive(Debug)]
 pub enum Operation {
@@ -110,14 +110,14 @@ impl Disk {
     /// Recovery syncs what it finds. With `finds_rot` it stops at the damage.
     pub fn recover(&mut self, strict: bool, finds_rot: bool) -> Recovered {
         let damage = self.damage().filter(|_| finds_rot);
-        let mut ledger = Ledger::resuming_at(self.start, self.producers.clone());
+        let mut log_metadata = LogMetadata::resuming_at(self.start, self.producers.clone());
         let sound =
             self.written.iter().take_while(|batch| damage.is_none() || Some(batch.header.base_offset) != self.rotten);
-        sound.for_each(|batch| ledger.record(&batch.header));
-        if ledger.end < self.start {
-            ledger = Ledger::resuming_at(self.start, ledger.producers);
+        sound.for_each(|batch| log_metadata.record(&batch.header));
+        if log_metadata.end < self.start {
+            log_metadata = LogMetadata::resuming_at(self.start, log_metadata.producers);
         }
-        self.sync(self.high_watermark.clamp(ledger.start, ledger.end));
-        Recovered { ledger, high_watermark: self.high_watermark, strict, torn: false, damage, known_damage: None }
+        self.sync(self.high_watermark.clamp(log_metadata.start, log_metadata.end));
+        Recovered { log_metadata, high_watermark: self.high_watermark, strict, torn: false, damage, known_damage: None }
     }
 }

@@ -352,7 +352,7 @@ fn b12_batches_of_a_later_epoch_than_the_fetch_are_refused() {
     }
     world.release(replies);
     world.run(3);
-    assert_eq!(world.replica(C).ledger().end, Offset(0));
+    assert_eq!(world.replica(C).log_metadata().end, Offset(0));
     world.run_until(World::is_level);
 }
 

@@ -137,7 +137,7 @@ impl World {
         let state = self.state();
         let is_level = |replica: &Replica<Ticket>| {
             *replica.assignment().state == *state
-                && replica.ledger().end == self.checker.end()
+                && replica.log_metadata().end == self.checker.end()
                 && replica.high_watermark() == self.checker.end()
         };
         state.isr == state.replicas

@@ -198,6 +198,7 @@ impl Cluster {
         let mut asked: FuturesUnordered<_> = targets.by_ref().take(fanout.at_once).map(ask).collect();
         let mut next_at = Instant::now() + fanout.then_every;
         let mut most_telling = None;
+        let mut unreachable = None;
         while !asked.is_empty() {
             tokio::select! {
                 Some((target, reply)) = asked.next() => match reply.and_then(|reply| check(&reply).map(|()| reply)) {
@@ -205,8 +206,10 @@ impl Cluster {
                         lock(&self.known).targets.sort_by_key(|other| *other != target);
                         return Ok(reply);
                     }
+                    // During a rolling upgrade, another node may be new enough for the request.
+                    Err(error) if error.code() == Some(ErrorCode::UnsupportedVersion) => drop(most_telling.get_or_insert(error)),
                     Err(error) if error.code().is_some_and(|code| code != ErrorCode::NotController) => return Err(error),
-                    Err(error) if error.kind() == ErrorKind::Unreachable => drop(most_telling.get_or_insert(error)),
+                    Err(error) if error.kind() == ErrorKind::Unreachable => drop(unreachable.get_or_insert(error)),
                     Err(error) => most_telling = Some(error),
                 },
                 () = sleep_until(next_at), if targets.len() > 0 => {}
@@ -214,6 +217,6 @@ impl Cluster {
             asked.extend(targets.next().map(ask));
             next_at = Instant::now() + fanout.then_every;
         }
-        Err(most_telling.unwrap_or_else(|| Error::new(ErrorKind::Unreachable, "no node is known")))
+        Err(most_telling.or(unreachable).unwrap_or_else(|| Error::new(ErrorKind::Unreachable, "no node is known")))
     }
 }

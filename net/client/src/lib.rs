@@ -40,6 +40,7 @@ mod moves;
 mod producer;
 mod streams;
 mod topic;
+mod upgrade;
 mod verify;
 
 pub use abreast_net::ErrorCode;
@@ -58,4 +59,5 @@ pub use groups::{GroupDescription, GroupMember, GroupPartition, GroupSummary};
 pub use health::{Health, NodeHealth};
 pub use moves::{Move, Reassignment};
 pub use producer::{Delivered, Delivery, Producer, ProducerBuilder, Record, partition_for_key};
+pub use upgrade::{NodeVersion, Upgrade, Versions};
 pub use verify::Verification;

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use abreast_net::api::{GetMetadata, Metadata, NodeMetadata, TopicMetadata};
+use abreast_net::consuming::nearest_replica;
 use abreast_record::{LeaderEpoch, NodeId, PartitionId};
 use rustc_hash::FxHashMap;
 use tokio::sync::watch;
@@ -82,8 +83,8 @@ impl TopicView {
         let state = &topic.partitions[index as usize];
         let is_near =
             |id| rack.is_some() && self.nodes.iter().any(|node| node.id == id && node.rack.as_deref() == rack);
-        let in_sync = state.replicas.iter().filter(|(node, _)| state.isr.contains(node));
-        let replica = in_sync.min_by_key(|&&(node, _)| (!is_near(node), Some(node) != state.leader));
+        let nearest = nearest_replica(state.leader, &state.isr, is_near);
+        let replica = state.replicas.iter().find(|&&(node, _)| Some(node) == nearest);
         let offline = || {
             Error::refused(
                 ErrorCode::LeaderNotAvailable,

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use abreast_config::NodeSettings;
-use abreast_net::certificate::Holder;
+use abreast_net::certificate::CertificateSubject;
 use abreast_net::issue::DAY;
 use indicatif::DecimalBytes;
 use nix::unistd::{AccessFlags, access};
@@ -16,8 +16,8 @@ use crate::setup::shell_word;
 
 const RENEW: &str = "abreast certs renew";
 
-fn holder(path: &Path) -> anyhow::Result<Holder> {
-    Ok(Holder::in_pem(&read_pem(path)?)?)
+fn holder(path: &Path) -> anyhow::Result<CertificateSubject> {
+    Ok(CertificateSubject::in_pem(&read_pem(path)?)?)
 }
 
 /// `command` is the one that makes another.

@@ -26,7 +26,7 @@ fn failed(action: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> S
 impl Journal {
     /// Atomically replaces the file with these records.
     pub fn create(path: &Path, records: &[impl Serialize]) -> Result<Journal, StorageError> {
-        let bytes = [records.iter().flat_map(sealed::encode).collect(), MARK.to_vec()].concat();
+        let bytes = [records.iter().flat_map(|record| sealed::encode(1, record)).collect(), MARK.to_vec()].concat();
         sealed::replace(path, &bytes)?;
         Journal::resume(path, bytes.len())
     }
@@ -78,7 +78,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("log");
         let mut journal = Journal::create(&path, &[1, 2]).unwrap();
-        journal.append(&sealed::encode(&3)).unwrap();
+        journal.append(&sealed::encode(1, &3)).unwrap();
         let bytes = std::fs::read(&path).unwrap();
         (directory, path, bytes)
     }
@@ -86,10 +86,10 @@ mod tests {
     #[test]
     fn a_torn_last_record_is_cut() {
         let (_directory, path, bytes) = three_records();
-        let next = sealed::encode(&4);
+        let next = sealed::encode(1, &4);
         for len in 0..next.len() {
             std::fs::write(&path, [&bytes, &next[..len]].concat()).unwrap();
-            Journal::open::<u32>(&path).unwrap().0.append(&sealed::encode(&5)).unwrap();
+            Journal::open::<u32>(&path).unwrap().0.append(&sealed::encode(1, &5)).unwrap();
             assert_eq!(Journal::open::<u32>(&path).unwrap().1, [1, 2, 3, 5]);
         }
     }

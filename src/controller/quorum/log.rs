@@ -103,7 +103,7 @@ impl LogStore {
     }
 
     async fn record(&mut self, record: Record) -> io::Result<()> {
-        let (bytes, reserve) = (sealed::encode(&record), self.reserve.clone());
+        let (bytes, reserve) = (sealed::encode(1, &record), self.reserve.clone());
         self.reader.0.borrow_mut().apply(record);
         self.on_journal(move |mut journal| reserve.spend(|| journal.append(&bytes)).map(|()| journal)).await
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use abreast_storage::{FORMAT_VERSION, Reserve, StorageError, sealed};
+use abreast_storage::{FIRST_FORMAT, Reserve, StorageError, sealed};
 use futures_util::{Stream, StreamExt};
 use openraft::EntryPayload;
 use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine, Snapshot};
@@ -78,7 +78,7 @@ impl Machine {
             let (path, snapshot) = (self.path.clone(), (self.meta.clone(), self.image.clone()));
             let reserve = self.reserve.clone();
             let saving = tokio::task::spawn_blocking(move || {
-                reserve.spend(|| sealed::save(&path, &snapshot)).map(|()| snapshot)
+                reserve.spend(|| sealed::save(&path, 1, &snapshot)).map(|()| snapshot)
             });
             *stored = Some(saving.await?.map_err(io::Error::other)?);
         }
@@ -86,7 +86,7 @@ impl Machine {
     }
 
     fn apply_set(&mut self, set: ChangeSet) -> io::Result<bool> {
-        if set.format > FORMAT_VERSION {
+        if set.format > FIRST_FORMAT {
             return Err(io::Error::other(StorageError::NewerFormat {
                 path: self.path.with_file_name("log"),
                 found: set.format,

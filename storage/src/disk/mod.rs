@@ -2,8 +2,8 @@
 
 mod faulty;
 mod real;
+mod sync_tracking;
 mod uring;
-mod witness;
 
 use std::io;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use bytes::Bytes;
 pub use faulty::FaultyDisk;
 use futures_util::future::LocalBoxFuture;
 pub use real::{Engine, run};
-pub use witness::{WitnessedDisk, discard_unsynced};
+pub use sync_tracking::{SyncTrackingDisk, discard_unsynced};
 
 /// An operation that begins when it is first polled.
 pub type Io<T> = LocalBoxFuture<'static, io::Result<T>>;

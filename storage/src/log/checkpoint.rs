@@ -13,7 +13,7 @@ use super::compaction::Marks;
 use super::segment::Segment;
 use crate::disk::Open;
 use crate::error::{Context, optional};
-use crate::{FORMAT_VERSION, Ledger, StorageError, sealed};
+use crate::{FIRST_FORMAT, LogMetadata, NEWEST_FORMAT, StorageError, sealed};
 
 pub(super) const CHECKPOINT: &str = "checkpoint";
 pub(super) const SUMMARY: &str = "summary";
@@ -39,7 +39,7 @@ pub(super) struct Checkpoint {
 impl Checkpoint {
     fn encode(&self) -> Bytes {
         let mut copy = Vec::with_capacity(COPY_LEN);
-        copy.put_u32(FORMAT_VERSION);
+        copy.put_u32(FIRST_FORMAT);
         [self.start, self.synced, self.high_watermark].iter().for_each(|offset| copy.put_u64(offset.0));
         copy.extend([u8::from(self.gaps), u8::from(self.strict)]);
         copy.put_u64(self.damaged_at.map_or(0, |at| at.0 + 1));
@@ -69,7 +69,7 @@ impl Checkpoint {
         let path = log.directory.join(CHECKPOINT);
         let Some(bytes) = read_file(log, CHECKPOINT, 2 * COPY_LEN as u64).await? else { return Ok(None) };
         match bytes.chunks_exact(COPY_LEN).find_map(Checkpoint::parse) {
-            Some((found, _)) if found > FORMAT_VERSION => Err(StorageError::NewerFormat { path, found }),
+            Some((found, _)) if found > NEWEST_FORMAT => Err(StorageError::NewerFormat { path, found }),
             found => Ok(found.map(|(_, checkpoint)| checkpoint)),
         }
     }
@@ -84,7 +84,8 @@ impl Checkpoint {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Summary {
-    pub ledger: Ledger,
+    #[serde(rename = "ledger")]
+    pub log_metadata: LogMetadata,
     pub segments: Vec<Segment>,
 }
 
@@ -101,7 +102,7 @@ impl Summary {
     /// Atomic, but a power cut brings back the previous summary until the directory is synced.
     pub async fn write(&self, log: &Shared) -> Result<(), StorageError> {
         let (disk, path) = (&log.store.disk, log.directory.join(SUMMARY));
-        let (draft, bytes) = (path.with_extension("new"), Bytes::from(sealed::encode(self)));
+        let (draft, bytes) = (path.with_extension("new"), Bytes::from(sealed::encode(FIRST_FORMAT, self)));
         optional(disk.remove_file(draft.clone()).await.doing("remove", &draft))?;
         let file = disk.open(draft.clone(), Open::OrCreate).await.doing("create", &draft)?;
         file.clone().write(0, vec![bytes]).await.doing("write", &draft)?;

@@ -15,7 +15,7 @@ use super::syncer::{self, Depth};
 use super::{Report, Shared, writer};
 use crate::disk::Open;
 use crate::error::Context;
-use crate::{Ledger, Producers, StorageError};
+use crate::{LogMetadata, Producers, StorageError};
 
 const SCAN_BYTES: usize = 256 << 10;
 
@@ -47,21 +47,21 @@ async fn truncate(log: &Rc<Shared>, wanted_end: Offset) -> Result<(), StorageErr
     let end = shorten_segments(log, wanted_end).await?;
     let summary = {
         let state = &mut *log.state.borrow_mut();
-        if end < state.ledger.start || state.segments.is_empty() {
+        if end < state.log_metadata.start || state.segments.is_empty() {
             None
         } else {
-            state.ledger.truncate(end);
+            state.log_metadata.truncate(end);
             state.tail.truncate(end);
             state.marks.truncate(end);
             state.damaged_at.take_if(|at| *at >= end);
             state.synced = state.synced.min(end);
             state.high_watermark = state.high_watermark.min(end);
-            Some(Summary { ledger: state.ledger.clone(), segments: state.segments.clone() })
+            Some(Summary { log_metadata: state.log_metadata.clone(), segments: state.segments.clone() })
         }
     };
     let Some(summary) = summary else {
-        let start = log.state.borrow().ledger.start;
-        let producers = log.state.borrow().ledger.producers.before(start);
+        let start = log.state.borrow().log_metadata.start;
+        let producers = log.state.borrow().log_metadata.producers.before(start);
         return reset(log, start, producers).await;
     };
     syncer::round(log, Depth::Checkpoint).await?;
@@ -122,12 +122,12 @@ async fn reset(log: &Rc<Shared>, start: Offset, producers: Producers) -> Result<
     syncer::sync_names(log).await?;
     trim_files(log).await?;
     // This summary counts only once the checkpoint has the same start.
-    let ledger = Ledger::resuming_at(start, producers);
-    syncer::summarize(log, Summary { ledger: ledger.clone(), segments: Vec::new() }).await?;
+    let log_metadata = LogMetadata::resuming_at(start, producers);
+    syncer::summarize(log, Summary { log_metadata: log_metadata.clone(), segments: Vec::new() }).await?;
     syncer::sync_names(log).await?;
     {
         let state = &mut *log.state.borrow_mut();
-        (state.ledger, state.damaged_at, state.marks) = (ledger, None, Default::default());
+        (state.log_metadata, state.damaged_at, state.marks) = (log_metadata, None, Default::default());
         (state.synced, state.high_watermark, state.unsummarized) = (start, start, None);
     }
     syncer::round(log, Depth::Checkpoint).await

@@ -38,7 +38,7 @@ use self::segment::Segment;
 use self::tail::Tail;
 use crate::error::{Context, optional};
 use crate::store::{FileKey, REMOVED};
-use crate::{Damage, Ledger, Producers, StorageError, Store};
+use crate::{Damage, LogMetadata, Producers, StorageError, Store};
 
 /// One whole batch, with its header parsed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -133,7 +133,7 @@ pub enum Report {
 struct State {
     config: LogConfig,
     /// Of what is written. Queued batches are only in `tail`.
-    ledger: Ledger,
+    log_metadata: LogMetadata,
     segments: Vec<Segment>,
     /// Segment files past a damaged batch. They stay until a cut removes them.
     strays: Vec<Offset>,
@@ -172,7 +172,8 @@ struct State {
 impl State {
     /// Whether it is open, with no known damage and no cut outstanding.
     fn is_sound(&self) -> bool {
-        let damaged = self.synced > self.ledger.end || self.damaged_at.is_some_and(|at| at >= self.ledger.start);
+        let damaged =
+            self.synced > self.log_metadata.end || self.damaged_at.is_some_and(|at| at >= self.log_metadata.start);
         !self.ended && !damaged && self.pending_cut.is_none()
     }
 
@@ -203,7 +204,12 @@ impl Shared {
     fn report_progress(&self) {
         let progress = {
             let state = self.state.borrow();
-            Progress { cuts: state.cuts_done, written: state.ledger.end, synced: state.synced, strict: state.strict }
+            Progress {
+                cuts: state.cuts_done,
+                written: state.log_metadata.end,
+                synced: state.synced,
+                strict: state.strict,
+            }
         };
         (self.report)(Report::Progress(progress));
     }
@@ -274,7 +280,7 @@ impl Log {
 
     /// Durably removes every batch that reaches past `end`. Below the start, that is a [`reset`](Self::reset).
     pub fn truncate(&self, end: Offset) {
-        let below_start = end < self.0.state.borrow().ledger.start;
+        let below_start = end < self.0.state.borrow().log_metadata.start;
         if below_start { self.reset(end, Producers::default()) } else { self.ask_cut(Cut::To(end), end) }
     }
 
@@ -295,7 +301,7 @@ impl Log {
 
     /// Makes records below `start` unreadable now, and soon deletes the segments that hold nothing else.
     pub fn advance_start(&self, start: Offset) {
-        self.0.state.borrow_mut().ledger.advance_start(start);
+        self.0.state.borrow_mut().log_metadata.advance_start(start);
         self.sync();
     }
 
@@ -321,7 +327,7 @@ impl Log {
             let too_large = retention.bytes.is_some_and(|bytes| size >= bytes);
             segment.end <= limit && (too_old || too_large)
         });
-        expired.last().map_or(Offset(0), |segment| segment.end).max(state.ledger.start)
+        expired.last().map_or(Offset(0), |segment| segment.end).max(state.log_metadata.start)
     }
 
     pub fn size_bytes(&self) -> u64 {

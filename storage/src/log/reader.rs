@@ -45,7 +45,7 @@ impl Log {
     pub fn read_cached(&self, offsets: Range<Offset>, max_bytes: usize) -> Option<Vec<Batch>> {
         let state = self.0.state.borrow();
         let mut total = 0;
-        let batches = state.tail.starting_at(offsets.start, state.ledger.end)?;
+        let batches = state.tail.starting_at(offsets.start, state.log_metadata.end)?;
         let batches = batches.map(|batch| batch.clone().clipped(&offsets)).take_while(|batch| {
             let first = total == 0;
             total += batch.bytes.len();
@@ -134,7 +134,7 @@ pub(super) async fn next_verified(log: &Shared, scanner: &mut Scanner<'_>) -> Re
     let Some(batch) = scanner.next().await? else { return Ok(None) };
     let (state, header) = (log.state.borrow(), &batch.header);
     let last = Offset(header.end_offset().0 - 1);
-    if last >= state.ledger.start && state.ledger.epochs.at(last) != Some(header.leader_epoch) {
+    if last >= state.log_metadata.start && state.log_metadata.epochs.at(last) != Some(header.leader_epoch) {
         let detail = format!("in {:?}, a batch claims leader epoch {}", log.directory, header.leader_epoch);
         return Err(ScanError::Damaged(Damage { offset, detail }));
     }
@@ -150,7 +150,7 @@ pub(super) fn conclude<T>(
 ) -> Result<T, ReadError> {
     let moved = {
         let state = log.state.borrow();
-        state.cuts_asked != cuts_done || from < state.ledger.start || state.ended
+        state.cuts_asked != cuts_done || from < state.log_metadata.start || state.ended
     };
     match outcome {
         _ if moved => Err(ReadError::Moved),
@@ -161,9 +161,9 @@ pub(super) fn conclude<T>(
                 let state = &mut *log.state.borrow_mut();
                 let earliest = state
                     .damaged_at
-                    .filter(|&at| at >= state.ledger.start)
+                    .filter(|&at| at >= state.log_metadata.start)
                     .map_or(damage.offset, |at| at.min(damage.offset));
-                let noted = Some(earliest.max(state.ledger.start));
+                let noted = Some(earliest.max(state.log_metadata.start));
                 state.sync_wanted |= std::mem::replace(&mut state.damaged_at, noted) != noted;
             }
             super::syncer::wake(log);

@@ -18,14 +18,14 @@ use super::segment::{self, Segment, now_millis};
 use super::syncer::{self, Depth};
 use super::{LogConfig, Report, Shared, State, cut};
 use crate::error::{Context, optional};
-use crate::{Damage, Ledger, StorageError, Store};
+use crate::{Damage, LogMetadata, StorageError, Store};
 
 const SCAN_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, Default)]
 pub struct Recovered {
     /// All of it is synced.
-    pub ledger: Ledger,
+    pub log_metadata: LogMetadata,
     pub high_watermark: Offset,
     /// The log says on disk that its owner acknowledges only synced records.
     pub strict: bool,
@@ -47,7 +47,7 @@ pub(super) async fn open(
     let listing = listing.filter(|files| files.iter().any(|(name, len)| *len > 0 || segment::base_of(name).is_some()));
     let state = State {
         config: LogConfig::default(),
-        ledger: Ledger::default(),
+        log_metadata: LogMetadata::default(),
         segments: Vec::new(),
         strays: Vec::new(),
         tail: Default::default(),
@@ -104,8 +104,9 @@ async fn recover(log: &Shared, mut files: BTreeMap<String, u64>) -> Result<Recov
         files = log.store.disk.list(log.directory.clone()).await.doing("list", &log.directory)?.into_iter().collect();
     }
     let summary = Summary::read(log, files.get(SUMMARY).copied().unwrap_or(0)).await?;
-    let summary = summary.filter(|summary| !summary.segments.is_empty() || summary.ledger.end == checkpoint.start);
-    let synced = checkpoint.synced.max(summary.as_ref().map_or(Offset(0), |summary| summary.ledger.end));
+    let summary =
+        summary.filter(|summary| !summary.segments.is_empty() || summary.log_metadata.end == checkpoint.start);
+    let synced = checkpoint.synced.max(summary.as_ref().map_or(Offset(0), |summary| summary.log_metadata.end));
     let mut segments: Vec<(Offset, u64)> =
         files.iter().filter_map(|(name, &len)| Some((segment::base_of(name)?, len))).collect();
     let expired = segments.partition_point(|&(base, _)| base <= checkpoint.start).saturating_sub(1);
@@ -114,10 +115,10 @@ async fn recover(log: &Shared, mut files: BTreeMap<String, u64>) -> Result<Recov
         let state = &mut *log.state.borrow_mut();
         (state.marks, state.strict) = (checkpoint.marks, checkpoint.strict);
         state.config.sync_records = if checkpoint.strict { 1 } else { u64::MAX };
-        state.ledger =
-            Ledger::empty_at(segments.first().map_or(checkpoint.start, |&(base, _)| base.min(checkpoint.start)));
+        state.log_metadata =
+            LogMetadata::empty_at(segments.first().map_or(checkpoint.start, |&(base, _)| base.min(checkpoint.start)));
         if let Some(summary) = summary.and_then(|summary| usable(summary, checkpoint.start, &segments, &files)) {
-            state.ledger = summary.ledger;
+            state.log_metadata = summary.log_metadata;
             state.segments = summary.segments.into_iter().map(|segment| segment.keyed(&log.store)).collect();
         }
     }
@@ -125,13 +126,13 @@ async fn recover(log: &Shared, mut files: BTreeMap<String, u64>) -> Result<Recov
     let stop = scan(log, &segments).await?;
     let recovered = {
         let state = &mut *log.state.borrow_mut();
-        if state.ledger.end < checkpoint.start {
+        if state.log_metadata.end < checkpoint.start {
             state.segments.drain(..).for_each(|segment| segment.close(&log.store));
-            state.ledger = Ledger::empty_at(checkpoint.start);
+            state.log_metadata = LogMetadata::empty_at(checkpoint.start);
         }
-        state.ledger.advance_start(checkpoint.start);
+        state.log_metadata.advance_start(checkpoint.start);
         state.strays = segments[state.segments.len()..].iter().map(|&(base, _)| base).collect();
-        let end = state.ledger.end;
+        let end = state.log_metadata.end;
         state.marks.truncate(end);
         // The checkpoint is durable before a second segment is made or the start moves.
         let lost_checkpoint = found.is_none() && !state.strays.is_empty();
@@ -140,14 +141,14 @@ async fn recover(log: &Shared, mut files: BTreeMap<String, u64>) -> Result<Recov
             Damage { offset: end, detail: stop.as_ref().map_or_else(missing, |stop| stop.detail.clone()) }
         });
         state.synced = if damage.is_some() { synced.max(end.plus(1)) } else { synced };
-        state.high_watermark = checkpoint.high_watermark.clamp(state.ledger.start, end);
-        let (ledger, high_watermark) = (state.ledger.clone(), state.high_watermark);
+        state.high_watermark = checkpoint.high_watermark.clamp(state.log_metadata.start, end);
+        let (log_metadata, high_watermark) = (state.log_metadata.clone(), state.high_watermark);
         state.damaged_at = checkpoint.damaged_at.filter(|&at| at < end);
         let known_damage = state
             .damaged_at
             .map(|offset| Damage { offset, detail: format!("in {:?}, as found earlier", log.directory) });
         let torn = damage.is_none() && stop.is_some();
-        Recovered { ledger, high_watermark, strict: checkpoint.strict, torn, damage, known_damage }
+        Recovered { log_metadata, high_watermark, strict: checkpoint.strict, torn, damage, known_damage }
     };
     if recovered.damage.is_some() {
         return Ok(recovered);
@@ -174,7 +175,7 @@ fn usable(
         let index_len = files.get(&segment::index_name(base)).copied().unwrap_or(0);
         known.base == base && known.len <= len && known.index.stored.saturating_mul(POINT_LEN) <= index_len
     });
-    let joins_up = !summary.segments.is_empty() || summary.ledger.end == first;
+    let joins_up = !summary.segments.is_empty() || summary.log_metadata.end == first;
     (borne_out && joins_up && summary.segments.len() <= segments.len()).then_some(summary)
 }
 
@@ -185,14 +186,14 @@ async fn scan(log: &Shared, files: &[(Offset, u64)]) -> Result<Option<Damage>, S
         let (files, from, last_epoch) = {
             let state = &mut *log.state.borrow_mut();
             if position >= known {
-                if base != state.ledger.end {
+                if base != state.log_metadata.end {
                     let detail = format!("in {:?}, the next segment starts at offset {base}", log.directory);
-                    return Ok(Some(Damage { offset: state.ledger.end, detail }));
+                    return Ok(Some(Damage { offset: state.log_metadata.end, detail }));
                 }
                 state.segments.push(Segment::new(&log.store, base, now_millis()));
                 state.note_unsummarized(0);
             }
-            (state.segments[position].files(), state.segments[position].end_point(), state.ledger.epochs.latest())
+            (state.segments[position].files(), state.segments[position].end_point(), state.log_metadata.epochs.latest())
         };
         let mut scanner = Scanner::new(log, files, from, len, SCAN_BYTES).not_before_epoch(last_epoch);
         loop {
@@ -200,7 +201,7 @@ async fn scan(log: &Shared, files: &[(Offset, u64)]) -> Result<Option<Damage>, S
                 Ok(Some(batch)) => {
                     let state = &mut *log.state.borrow_mut();
                     state.segments[position].record(&batch.header, &state.config);
-                    state.ledger.record(&batch.header);
+                    state.log_metadata.record(&batch.header);
                     state.note_unsummarized(0);
                 }
                 Ok(None) => break,

@@ -35,10 +35,10 @@ pub(super) enum Depth {
 
 impl State {
     fn wanted_checkpoint(&self) -> Checkpoint {
-        let (start, high_watermark, gaps) = (self.ledger.start, self.high_watermark, self.gaps);
+        let (start, high_watermark, gaps) = (self.log_metadata.start, self.high_watermark, self.gaps);
         Checkpoint {
             start,
-            synced: self.ledger.end,
+            synced: self.log_metadata.end,
             high_watermark,
             gaps,
             damaged_at: self.damaged_at.filter(|&at| at >= start),
@@ -50,16 +50,16 @@ impl State {
 
     /// A damaged log is left exactly as it was found, until it is cut.
     fn has_upkeep(&self) -> bool {
-        self.has_directory && !self.ended && self.pending_cut.is_none() && self.synced <= self.ledger.end
+        self.has_directory && !self.ended && self.pending_cut.is_none() && self.synced <= self.log_metadata.end
     }
 
     fn has_expired(&self) -> bool {
-        self.segments.first().is_some_and(|first| first.len > 0 && first.end <= self.ledger.start)
+        self.segments.first().is_some_and(|first| first.len > 0 && first.end <= self.log_metadata.start)
     }
 
     fn is_urgent(&self) -> bool {
         self.sync_wanted
-            || self.ledger.end.past(self.synced) >= self.config.sync_records
+            || self.log_metadata.end.past(self.synced) >= self.config.sync_records
             || self.strict != (self.config.sync_records == 1)
     }
 
@@ -137,7 +137,7 @@ pub(super) async fn round(log: &Shared, depth: Depth) -> Result<(), StorageError
     let _slot = log.store.syncs.acquire().await;
     let (checkpoint, previous, dirty, names, summary) = {
         let state = &mut *log.state.borrow_mut();
-        if !state.has_directory || state.synced > state.ledger.end {
+        if !state.has_directory || state.synced > state.log_metadata.end {
             return Ok(());
         }
         (state.sync_wanted, state.unsynced_bytes) = (false, 0);
@@ -148,7 +148,7 @@ pub(super) async fn round(log: &Shared, depth: Depth) -> Result<(), StorageError
         let dirty: Vec<SegmentFiles> = dirty.collect();
         // Before segments are deleted, what they say of their producers has to be in the summary.
         let summary = ((depth == Depth::Summary || state.has_expired()) && state.unsummarized.take().is_some())
-            .then(|| Summary { ledger: state.ledger.clone(), segments: state.segments.clone() });
+            .then(|| Summary { log_metadata: state.log_metadata.clone(), segments: state.segments.clone() });
         (checkpoint, state.checkpoint, dirty, std::mem::take(&mut state.unsynced_names), summary)
     };
     if checkpoint.strict && previous.is_none_or(|previous| !previous.strict) {

@@ -24,7 +24,7 @@ impl Log {
     pub async fn find_max_time(&self, limit: Offset) -> Result<Found, ReadError> {
         let log = &self.0;
         let _held = (log.store.reads.acquire().await, log.layout.read().await);
-        let (cuts, start) = (log.state.borrow().cuts_done, log.state.borrow().ledger.start);
+        let (cuts, start) = (log.state.borrow().cuts_done, log.state.borrow().log_metadata.start);
         let (mut greatest, mut partial) = (-1, Vec::new());
         for segment in log.state.borrow().segments.iter().filter(|segment| segment.end > start && segment.base < limit)
         {
@@ -77,7 +77,7 @@ impl Log {
 
     async fn first_since(&self, timestamp: i64, limit: Offset) -> Result<Found, ReadError> {
         let log = &self.0;
-        let (cuts, mut from) = (log.state.borrow().cuts_done, log.state.borrow().ledger.start);
+        let (cuts, mut from) = (log.state.borrow().cuts_done, log.state.borrow().log_metadata.start);
         loop {
             let (search, files, len, end) = {
                 let state = log.state.borrow();

@@ -119,11 +119,11 @@ async fn write_queued(log: &Rc<Shared>) -> Result<(), StorageError> {
         }
         for header in &headers {
             segment.record(header, &state.config);
-            state.ledger.record(header);
+            state.log_metadata.record(header);
         }
         state.note_unsummarized(end_position - position);
         state.unsynced_bytes += end_position - position;
-        (state.ledger.end, state.tail.mark_written(state.ledger.end))
+        (state.log_metadata.end, state.tail.mark_written(state.log_metadata.end))
     };
     log.store.count_unwritten(-(unqueued as isize));
     if cached > 0 {
@@ -138,7 +138,7 @@ async fn prepare(log: &Rc<Shared>, batch: Option<&BatchHeader>) -> Result<(), St
     let now = now_millis();
     let (end, previous, needs_segment, unrecorded) = {
         let state = &mut *log.state.borrow_mut();
-        state.gaps |= batch.is_some_and(|batch| batch.base_offset > state.ledger.end);
+        state.gaps |= batch.is_some_and(|batch| batch.base_offset > state.log_metadata.end);
         let last = state.segments.last();
         let needs_segment = match batch {
             Some(batch) => last.is_none_or(|segment| segment.must_roll(batch.len, &state.config, now)),
@@ -149,7 +149,7 @@ async fn prepare(log: &Rc<Shared>, batch: Option<&BatchHeader>) -> Result<(), St
             Some(checkpoint) => state.gaps && !checkpoint.gaps,
             None => state.gaps || (needs_segment && last.is_some()),
         };
-        (state.ledger.end, last.map(|segment| (segment.files(), segment.len)), needs_segment, unrecorded)
+        (state.log_metadata.end, last.map(|segment| (segment.files(), segment.len)), needs_segment, unrecorded)
     };
     if unrecorded {
         let _upkeep = log.upkeep.lock().await;

@@ -48,10 +48,10 @@ fn live(records: &[Record]) -> BTreeSet<Offset> {
         .collect()
 }
 
-fn replay(batches: &[Batch]) -> Ledger {
-    let mut ledger = Ledger::default();
-    batches.iter().for_each(|batch| ledger.record(&batch.header));
-    ledger
+fn replay(batches: &[Batch]) -> LogMetadata {
+    let mut log_metadata = LogMetadata::default();
+    batches.iter().for_each(|batch| log_metadata.record(&batch.header));
+    log_metadata
 }
 
 #[derive(Clone)]
@@ -114,11 +114,11 @@ impl History {
 
     async fn check_restart(&self, disk: &FaultyDisk) -> Opened {
         let opened = Opened::on(disk).await;
-        let Recovered { ledger, damage, known_damage, .. } = &opened.recovered;
+        let Recovered { log_metadata, damage, known_damage, .. } = &opened.recovered;
         assert_eq!((damage, known_damage), (&None, &None));
-        assert_eq!(ledger.producers, replay(&self.batches).producers);
+        assert_eq!(log_metadata.producers, replay(&self.batches).producers);
         assert!(disk.files("compacting").is_empty());
-        self.check(&opened, ledger.start).await;
+        self.check(&opened, log_metadata.start).await;
         opened
     }
 }

@@ -123,17 +123,17 @@ fn a_missing_segment_is_damage() {
 fn indexes_and_the_summary_can_be_lost_or_damaged() {
     simulate(async {
         let (disk, written) = closed_log(30).await;
-        let ledger = Opened::on(&disk).await.recovered.ledger;
+        let log_metadata = Opened::on(&disk).await.recovered.log_metadata;
         for file in [disk.files(".index"), disk.files("summary"), disk.files("checkpoint")].concat() {
             let (damaged, emptied) = (disk.after_kill(), disk.after_kill());
             damaged.tamper(&file, |bytes| bytes[30] ^= 1);
             emptied.tamper(&file, Vec::clear);
             for disk in [damaged, emptied] {
                 let opened = Opened::on(&disk).await;
-                assert_eq!((&opened.recovered.ledger, &opened.recovered.damage), (&ledger, &None));
+                assert_eq!((&opened.recovered.log_metadata, &opened.recovered.damage), (&log_metadata, &None));
                 for (n, batch) in written.iter().enumerate() {
                     assert_eq!(
-                        opened.log.read(Offset(2 * n as u64 + 1)..ledger.end, 1).await.unwrap(),
+                        opened.log.read(Offset(2 * n as u64 + 1)..log_metadata.end, 1).await.unwrap(),
                         std::slice::from_ref(batch)
                     );
                 }
@@ -153,7 +153,7 @@ fn a_restart_reads_the_tail_and_not_the_log() {
         opened.fill(10).await;
         let disk = disk.after_kill();
         let reopened = Opened::on(&disk).await;
-        assert_eq!(reopened.recovered.ledger.end, Offset(4020));
+        assert_eq!(reopened.recovered.log_metadata.end, Offset(4020));
         assert!(disk.bytes_read() < 10_000, "read {} of {} bytes", disk.bytes_read(), reopened.log.size_bytes());
         for offset in [1, 777, 2048, 3999] {
             let before = disk.bytes_read();
@@ -173,7 +173,7 @@ fn on_a_full_disk_writes_wait_while_reads_and_retention_go_on() {
         disk.set_full(true);
         written.push(batch(Offset(40), 1, 2, 9000, 0));
         opened.log.append(written[20].clone());
-        opened.store.room().await;
+        opened.store.wait_for_write_capacity().await;
         assert!(opened.store.is_full());
         assert_eq!(opened.read_all(Offset(0)).await.unwrap(), written);
         opened.log.advance_start(Offset(16));
@@ -211,7 +211,7 @@ fn a_strict_log_syncs_at_once_and_says_so_after_a_power_cut() {
         opened.fill(1).await;
         opened.fill(1).await;
         let survivor = Opened::on(&disk.after_power_cut(0)).await.recovered;
-        assert_eq!((survivor.strict, survivor.ledger.end), (true, Offset(4)));
+        assert_eq!((survivor.strict, survivor.log_metadata.end), (true, Offset(4)));
 
         opened.log.configure(small_segments());
         assert!(opened.reaches(|progress| !progress.strict).await);
@@ -230,7 +230,7 @@ fn an_empty_log_takes_the_whole_batch_that_its_start_falls_in() {
         opened.log.append(straddling.clone());
         assert!(opened.reaches(|progress| progress.synced == Offset(110)).await);
         let reopened = Opened::on(&disk.after_power_cut(0)).await;
-        assert_eq!(reopened.recovered.ledger.start, Offset(105));
+        assert_eq!(reopened.recovered.log_metadata.start, Offset(105));
         assert_eq!(reopened.read_all(Offset(105)).await.unwrap(), [straddling]);
     });
 }
@@ -244,14 +244,14 @@ fn producers_are_remembered_after_their_batches_are_deleted_or_the_log_is_reset(
         opened.log.advance_start(Offset(60));
         tokio::time::sleep(Duration::from_millis(10)).await;
         assert!(disk.files(".log").is_empty());
-        let producers = Opened::on(&disk.after_power_cut(0)).await.recovered.ledger.producers;
+        let producers = Opened::on(&disk.after_power_cut(0)).await.recovered.log_metadata.producers;
         assert_eq!(producers.check(&last), Sequenced::Duplicate(Offset(58)));
 
         let other = FaultyDisk::default();
         let opened = Opened::on(&other).await;
         opened.log.reset(Offset(60), Producers::from_markers(&producers.to_markers()));
         assert!(opened.reaches(|progress| progress.cuts == 1).await);
-        assert_eq!(Opened::on(&other.after_power_cut(0)).await.recovered.ledger.producers, producers);
+        assert_eq!(Opened::on(&other.after_power_cut(0)).await.recovered.log_metadata.producers, producers);
     });
 }
 

@@ -66,7 +66,7 @@ impl Opened {
         let (log, recovered) = Log::open(&store, ID, report).await.unwrap();
         log.configure(small_segments());
         log.cache_tail(true);
-        let end = recovered.ledger.end;
+        let end = recovered.log_metadata.end;
         heard.borrow_mut().progress = Progress { cuts: 0, written: end, synced: end, strict: recovered.strict };
         Opened { store, log, recovered, heard }
     }

@@ -161,9 +161,12 @@ impl Run {
                 assert_eq!(log.close().await.unwrap(), end);
                 self.opened = Opened::on(&self.disk).await;
                 let recovered = &self.opened.recovered;
-                assert_eq!((recovered.ledger.start, recovered.ledger.end, recovered.torn), (start, end, false));
                 assert_eq!(
-                    recovered.ledger.last_epoch(),
+                    (recovered.log_metadata.start, recovered.log_metadata.end, recovered.torn),
+                    (start, end, false)
+                );
+                assert_eq!(
+                    recovered.log_metadata.last_epoch(),
                     self.model.from(start).last().map(|last| last.header.leader_epoch)
                 );
             }
@@ -173,23 +176,23 @@ impl Run {
 
     async fn check_survivor(&self, disk: FaultyDisk) {
         let opened = Opened::on(&disk).await;
-        let ledger = &opened.recovered.ledger;
+        let log_metadata = &opened.recovered.log_metadata;
         assert_eq!(opened.recovered.damage, None);
-        let found = opened.read_all(ledger.start).await.unwrap();
+        let found = opened.read_all(log_metadata.start).await.unwrap();
         let fits = |model: &Model| {
             // Records before the start can come back, so compare from the later of the two starts.
-            let from = ledger.start.max(model.start);
+            let from = log_metadata.start.max(model.start);
             let found: Vec<_> = found.iter().filter(|batch| batch.header.end_offset() > from).cloned().collect();
-            ledger.start <= model.start && model.from(from).starts_with(&found)
+            log_metadata.start <= model.start && model.from(from).starts_with(&found)
         };
-        assert!(fits(&self.model) || self.before_cut.as_ref().is_some_and(fits), "{ledger:?}");
-        assert!(ledger.end >= self.durable, "ends at {}, but {} was synced", ledger.end, self.durable);
+        assert!(fits(&self.model) || self.before_cut.as_ref().is_some_and(fits), "{log_metadata:?}");
+        assert!(log_metadata.end >= self.durable, "ends at {}, but {} was synced", log_metadata.end, self.durable);
 
-        let next = batch(ledger.end, 1000, 1, 10, 0);
+        let next = batch(log_metadata.end, 1000, 1, 10, 0);
         opened.log.append(next.clone());
         assert!(opened.reaches(|progress| progress.synced == next.header.end_offset()).await);
         let again = Opened::on(&disk.after_power_cut(0)).await;
-        assert_eq!(again.read_all(ledger.start).await.unwrap(), [found, vec![next]].concat());
+        assert_eq!(again.read_all(log_metadata.start).await.unwrap(), [found, vec![next]].concat());
     }
 }
 

@@ -83,7 +83,7 @@ pub struct GroupPartition {
 impl GroupPartition {
     /// How many offsets the group has yet to read.
     pub fn lag(&self) -> Option<u64> {
-        Some(self.high_watermark?.past(self.committed?))
+        abreast_net::consuming::group_lag(self.committed, self.high_watermark)
     }
 }
 

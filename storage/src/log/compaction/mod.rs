@@ -124,11 +124,11 @@ impl Run {
     async fn pass(&self) -> Result<Sieve, CompactError> {
         let (segments, from) = {
             let state = self.log.state.borrow();
-            let wanted = |segment: &&Segment| segment.end > state.ledger.start && segment.base < self.end;
+            let wanted = |segment: &&Segment| segment.end > state.log_metadata.start && segment.base < self.end;
             (state.segments.iter().filter(wanted).cloned().collect::<Vec<_>>(), state.marks.end())
         };
         let keys = self.find_keys(&segments, from).await?;
-        let mut sieve = Sieve::new(keys, self.horizon, self.log.state.borrow().ledger.producers.offsets());
+        let mut sieve = Sieve::new(keys, self.horizon, self.log.state.borrow().log_metadata.producers.offsets());
         let mut left = &segments[..segments.partition_point(|segment| segment.base < sieve.end())];
         while !left.is_empty() {
             let outcome = self.rewrite(&mut left, sieve).await;

@@ -10,7 +10,7 @@ pub use producers::{Producers, Sequenced};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ledger {
+pub struct LogMetadata {
     /// The first offset that may be read. It can fall inside a batch.
     pub start: Offset,
     /// The log end offset (LEO): the next offset to write.
@@ -19,14 +19,14 @@ pub struct Ledger {
     pub producers: Producers,
 }
 
-impl Ledger {
-    pub fn empty_at(start: Offset) -> Ledger {
-        Ledger { start, end: start, ..Ledger::default() }
+impl LogMetadata {
+    pub fn empty_at(start: Offset) -> LogMetadata {
+        LogMetadata { start, end: start, ..LogMetadata::default() }
     }
 
     /// An empty log that still knows what the producers wrote before its start.
-    pub fn resuming_at(start: Offset, producers: Producers) -> Ledger {
-        Ledger { producers, ..Ledger::empty_at(start) }
+    pub fn resuming_at(start: Offset, producers: Producers) -> LogMetadata {
+        LogMetadata { producers, ..LogMetadata::empty_at(start) }
     }
 
     /// The epoch of the last batch, unless the log is empty.
@@ -43,7 +43,7 @@ impl Ledger {
     /// Forgets everything from `end` on. At or below the start, that leaves an empty log at `end`.
     pub fn truncate(&mut self, end: Offset) {
         if end < self.start {
-            *self = Ledger::empty_at(end);
+            *self = LogMetadata::empty_at(end);
         }
         self.end = self.end.min(end);
         self.epochs.truncate(self.end);

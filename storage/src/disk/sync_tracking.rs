@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 
 use super::{Disk, DiskFile, Io, Open};
 
-pub struct WitnessedDisk(pub Rc<dyn Disk>);
+pub struct SyncTrackingDisk(pub Rc<dyn Disk>);
 
 fn note_of(segment: &Path) -> Option<PathBuf> {
     segment.extension().is_some_and(|extension| extension == "log").then(|| segment.with_extension("synced"))
@@ -44,7 +44,7 @@ pub fn discard_unsynced(partitions: &Path, random: &mut fastrand::Rng) -> io::Re
     Ok(lost)
 }
 
-impl Disk for WitnessedDisk {
+impl Disk for SyncTrackingDisk {
     fn open(&self, path: PathBuf, how: Open) -> Io<Rc<dyn DiskFile>> {
         let opening = self.0.open(path.clone(), how);
         let Some(note) = note_of(&path) else { return opening };

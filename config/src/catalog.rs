@@ -5,17 +5,19 @@ use std::time::Duration;
 
 use abreast_record::{ClusterId, NodeId};
 
-use crate::setting::Kind::{Limit, Number, Switch, Text};
-use crate::setting::Value;
+use crate::setting::SettingValue;
+use crate::setting::ValueKind::{Boolean, Number, NumberOrNone, Text};
 use crate::{
-    Address, Cleanup, ConfigError, LogFormat, Overrides, ProducersCodec, Ratio, ReplicaList, Roles, Setting,
+    Address, Cleanup, CompressionType, ConfigError, LogFormat, Overrides, Ratio, ReplicaList, Roles, Setting,
     TimestampType, Users, Voter,
 };
 
-const ANY: i64 = i64::MAX;
-const INT: i64 = i32::MAX as i64;
-const DAY: i64 = 86_400_000;
+const MAX_LONG: i64 = i64::MAX;
+const MAX_INT: i64 = i32::MAX as i64;
+const DAY_MILLIS: i64 = 86_400_000;
 
+/// Declares a struct of typed settings, and the constant `ALL` with a [`Setting`] for each field. A field's doc comment
+/// is the explanation that users see.
 macro_rules! settings {
     ($(#[$doc:meta])* $struct:ident {$(
         $(#[doc = $text:literal])+
@@ -35,8 +37,8 @@ macro_rules! settings {
                 level: [$($level,)? 1][0],
                 explanation: concat!($($text),+).trim_ascii(),
                 kind: $kind,
-                value_type: <$type as Value>::TYPE,
-                parses: |text| <$type as Value>::parse(text).is_some(),
+                value_type: <$type as SettingValue>::TYPE,
+                is_valid: |text| <$type as SettingValue>::parse(text).is_some(),
             }),*];
 
             pub(crate) fn read(layers: &[&Overrides]) -> Result<$struct, ConfigError> {
@@ -48,179 +50,188 @@ macro_rules! settings {
 }
 
 settings! {
-    /// What one node reads from its file at start.
+    /// The settings of one node, which it reads from its file when it starts.
     NodeSettings {
         /// This node's number, unique in the cluster.
-        node_id: NodeId = "node.id", Number(0, INT);
+        node_id: NodeId = "node.id", Number(0, MAX_INT);
         /// The cluster that this node belongs to.
         cluster_id: ClusterId = "cluster.id", Text("16 hexadecimal digits");
-        /// A broker holds partitions. A controller votes in the metadata quorum, or stands by to replace one that does.
+        /// A broker holds partitions. A controller votes in the metadata quorum, or is a standby that can replace a
+        /// voter.
         roles: Roles = "process.roles", Text("broker, controller, or both with a comma"), default "broker,controller";
         /// The data directory. Relative paths in the file start from the file's own directory.
         data_directory: PathBuf = "log.dirs", Text("one path"), default "data";
         /// A file to write the process id to.
         pid_file: Option<PathBuf> = "pid.file", Text("a path");
-        /// Where clients reach this node: native ones over UDP, where the first shard listens, and Kafka's over TCP.
+        /// The address for clients. Native clients connect over UDP, to the first shard, and Kafka clients connect over
+        /// TCP.
         listener: Address = "listeners", Text("HOST:PORT"), default "127.0.0.1:9092";
-        /// The address that clients and other nodes are told to use. Unset, it is `listeners`.
+        /// The address that clients and other nodes are told to use. The default is `listeners`.
         advertised: Option<Address> = "advertised.listeners", Text("HOST:PORT");
-        /// Where the dashboard, `/health`, `/ready` and `/metrics` are served. Unset, it is on loopback, 10 above the
-        /// port of `listeners`.
+        /// The address of the dashboard, `/health`, `/ready` and `/metrics`. The default is loopback, with the port of
+        /// `listeners` plus 10.
         http_listener: Option<Address> = "http.listener", Text("HOST:PORT");
-        /// The controllers to contact first; the node learns from them which ones vote. A node with the controller role
-        /// must be listed, and listens on the port given for it here.
+        /// The controllers to contact first. The node learns the current voters from them. A node with the controller
+        /// role must be listed, and listens on the port given for it here.
         voters: Vec<Voter> = "controller.quorum.voters", Text("ID@HOST:PORT, separated by commas");
-        /// Threads that hold partitions. Unset, it is the number of cores.
+        /// The number of threads that hold partitions. The default is the number of cores.
         shards: Option<usize> = "num.shards", Number(1, 256);
-        /// The UDP port of the second shard; further shards count up from it. Unset, it is 100 above the port of
-        /// `listeners`.
+        /// The UDP port of the second shard. Further shards use the ports after it. The default is the port of
+        /// `listeners` plus 100.
         shard_port: Option<u16> = "shard.port.base", Number(1, 65_535);
-        /// Replicas of a partition are spread across racks.
+        /// This node's rack. The replicas of a partition are spread across racks.
         rack: Option<String> = "broker.rack", Text("a name of up to 255 bytes");
-        /// The certificate of the cluster's own authority, in PEM.
+        /// The certificate of the cluster's certificate authority, in PEM.
         authority: PathBuf = "ssl.ca.location", Text("a path"), default "ca.pem";
-        /// This node's certificate, in PEM. A running node takes up new certificate files within two seconds.
+        /// This node's certificate, in PEM. A running node reloads changed certificate files within two seconds.
         certificate: PathBuf = "ssl.certificate.location", Text("a path"), default "node.pem";
         /// This node's private key, in PEM.
         key: PathBuf = "ssl.key.location", Text("a path"), default "node.key";
-        /// Whether clients must log in, and are held to the ACLs. It turns on `ssl.enable` too.
-        authentication: bool = "authentication.enable", Switch, default "false";
+        /// Whether clients must log in and ACLs are enforced. It also turns on `ssl.enable`.
+        authentication: bool = "authentication.enable", Boolean, default "false";
         /// Whether Kafka's port and HTTP use TLS. The native protocol always does.
-        tls: bool = "ssl.enable", Switch, default "false";
+        tls: bool = "ssl.enable", Boolean, default "false";
         /// Users who may do anything, whatever the ACLs say.
         super_users: Option<Users> = "super.users", Text("User:NAME, separated by semicolons");
-        /// Without authentication, a node listens beyond loopback only if this is set. With it, this lets clients that
-        /// do not log in act as the user `ANONYMOUS`.
-        allow_anonymous: bool = "allow.anonymous", Switch, default "false";
-        /// The most connections from Kafka's clients. It is capped at half the process's limit on open files.
-        max_connections: usize = "max.connections", Number(1, INT), default "2147483647";
-        /// The most connections from the clients at one address, by all protocols together.
-        max_connections_per_address: usize = "max.connections.per.ip", Number(1, INT), default "10000";
-        /// How the node's own log is written to standard error. `json` gives one object a line.
+        /// Without authentication, a node listens on an address other than loopback only if this is set. With
+        /// authentication, this lets clients that do not log in act as the user `ANONYMOUS`.
+        allow_anonymous: bool = "allow.anonymous", Boolean, default "false";
+        /// The maximum number of connections from Kafka clients. It is capped at half the process's limit on open
+        /// files.
+        max_connections: usize = "max.connections", Number(1, MAX_INT), default "2147483647";
+        /// The maximum number of client connections from one IP address, over all protocols together.
+        max_connections_per_address: usize = "max.connections.per.ip", Number(1, MAX_INT), default "10000";
+        /// The format of the node's own log on standard error. `json` writes one object per line.
         log_format: LogFormat = "logging.format", Text("text or json"), default "text";
-        /// The longest request from one of Kafka's clients. A longer one ends its connection.
-        max_request_bytes: usize = "socket.request.max.bytes", Number(1024, INT), default "104857600";
-        /// Memory for the requests and responses of Kafka's clients, shared out among the shards. When it runs short,
-        /// connections that hold some and are slow to send or to read are closed.
-        kafka_memory_bytes: usize = "kafka.memory.bytes", Number(1_048_576, ANY), default "134217728";
+        /// The maximum size of a request from a Kafka client. A larger request closes the connection.
+        max_request_bytes: usize = "socket.request.max.bytes", Number(1024, MAX_INT), default "104857600";
+        /// Memory for the requests and responses of Kafka clients, divided among the shards. When it runs low, the node
+        /// closes connections that hold some of it and are slow to send or to read.
+        kafka_memory_bytes: usize = "kafka.memory.bytes", Number(1_048_576, MAX_LONG), default "134217728";
         /// Whether to use io_uring where the kernel allows it. Otherwise disk I/O goes through blocking threads.
-        io_uring: bool = "io.uring.enable", Switch, default "true";
-        /// Memory for the newest batches of the partitions that this node leads, shared out among the shards.
-        tail_cache_bytes: usize = "log.tail.cache.bytes", Number(0, ANY), default "33554432";
-        /// Followers write large appends past the page cache, which saves CPU and makes their acks wait for the disk.
-        /// Turn it off on disks that take over a few milliseconds.
-        direct_writes: bool = "log.direct.writes.enable", Switch, default "true";
-        /// Memory for the keys that one pass of compaction tracks, shared out among the shards. With less, a log takes
-        /// more passes.
-        cleaner_memory_bytes: usize = "log.cleaner.dedupe.buffer.size", Number(65_536, ANY), default "134217728";
+        io_uring: bool = "io.uring.enable", Boolean, default "true";
+        /// Memory for the newest batches of the partitions that this node leads, divided among the shards.
+        tail_cache_bytes: usize = "log.tail.cache.bytes", Number(0, MAX_LONG), default "33554432";
+        /// Whether followers write large appends with direct I/O. This saves CPU, but their acks then wait for the
+        /// disk. Turn it off if a write to the disk takes more than a few milliseconds.
+        direct_writes: bool = "log.direct.writes.enable", Boolean, default "true";
+        /// Memory for the keys that one pass of compaction tracks, divided among the shards. With less memory,
+        /// compacting a log takes more passes.
+        cleaner_memory_bytes: usize = "log.cleaner.dedupe.buffer.size", Number(65_536, MAX_LONG), default "134217728";
         /// A follower in the controller quorum calls an election after one to two times this long without a leader.
         election_timeout: Duration = "controller.quorum.election.timeout.ms", Number(50, 60_000), default "300";
     }
 }
 
 settings! {
-    /// What the controller holds for the whole cluster.
+    /// The settings that apply to the whole cluster. The controller stores them.
     ClusterSettings {
-        /// Partitions of a topic that is created without a number.
+        /// The number of partitions of a topic that is created without a partition count.
         partitions: u32 = "num.partitions", Number(1, 10_000), default "1";
-        /// Replication factor of a topic that is created without one.
+        /// The replication factor of a topic that is created without a replication factor.
         replication_factor: u32 = "default.replication.factor", Number(1, 32), default "1";
-        /// Whether a topic that does not exist is made when one of Kafka's clients asks for that.
-        auto_create_topics: bool = "auto.create.topics.enable", Switch, default "true";
-        /// A connection from one of Kafka's clients is closed after this long without a request.
-        connection_idle_limit: Duration = "connections.max.idle.ms", Number(100, INT), default "600000";
-        /// How often a node reports to the controller.
+        /// Whether a topic that does not exist is created when a Kafka client requests automatic creation.
+        auto_create_topics: bool = "auto.create.topics.enable", Boolean, default "true";
+        /// A connection from a Kafka client is closed after this long without a request.
+        connection_idle_limit: Duration = "connections.max.idle.ms", Number(100, MAX_INT), default "600000";
+        /// How often a node sends a heartbeat to the controller.
         heartbeat_interval: Duration = "broker.heartbeat.interval.ms", Number(10, 60_000), default "100";
-        /// A node that is silent for this long is fenced: it leaves every ISR and leads nothing. It must be at least
-        /// twice the heartbeat interval.
-        session_timeout: Duration = "broker.session.timeout.ms", Number(100, DAY), default "700";
-        /// A follower that has not caught up, or not been heard from, for this long leaves the ISR.
-        lag_limit: Duration = "replica.lag.time.max.ms", Number(100, INT), default "30000";
-        /// Whether leadership goes back to each partition's first replica once it is in sync.
-        rebalance_leaders: bool = "auto.leader.rebalance.enable", Switch, default "true";
-        /// How often that is done.
-        rebalance_seconds: u64 = "leader.imbalance.check.interval.seconds", Number(1, INT), default "300";
-        /// Bytes a second that a node sends to replicas that a move is adding. It can also be set for one node.
-        move_send_rate: u64 = "leader.replication.throttled.rate", Number(1, ANY), default "50000000";
-        /// Bytes a second that a node takes for such replicas. It can also be set for one node.
-        move_receive_rate: u64 = "follower.replication.throttled.rate", Number(1, ANY), default "50000000";
-        /// How often each node reads all its logs back to look for damage. The first pass comes within ten minutes of
-        /// starting. -1 turns it off.
-        scrub_interval: Option<Duration> = "log.scrub.interval.ms", Limit(100, ANY), default "86400000";
-        /// How fast a node reads for that.
-        scrub_rate: u64 = "log.scrub.bytes.per.second", Number(65_536, ANY), default "8388608";
+        /// A node that sends no heartbeat for this long is fenced: it leaves every ISR and leads no partition. The
+        /// timeout must be at least twice the heartbeat interval.
+        session_timeout: Duration = "broker.session.timeout.ms", Number(100, DAY_MILLIS), default "700";
+        /// A follower leaves the ISR if it has not caught up, or has sent nothing to the leader, for this long.
+        lag_limit: Duration = "replica.lag.time.max.ms", Number(100, MAX_INT), default "30000";
+        /// Whether leadership returns to each partition's first replica once that replica is in sync.
+        rebalance_leaders: bool = "auto.leader.rebalance.enable", Boolean, default "true";
+        /// How often leadership is returned to the first replicas, if `auto.leader.rebalance.enable` is on.
+        rebalance_seconds: u64 = "leader.imbalance.check.interval.seconds", Number(1, MAX_INT), default "300";
+        /// The bytes per second that a node may send to replicas that a move is adding. It can also be set for one
+        /// node.
+        move_send_rate: u64 = "leader.replication.throttled.rate", Number(1, MAX_LONG), default "50000000";
+        /// The bytes per second that a node may receive for replicas that a move is adding. It can also be set for one
+        /// node.
+        move_receive_rate: u64 = "follower.replication.throttled.rate", Number(1, MAX_LONG), default "50000000";
+        /// How often each node scrubs its logs, which means reading them all to check for damage. The first scrub
+        /// begins within ten minutes of the node's start. -1 turns scrubbing off.
+        scrub_interval: Option<Duration> = "log.scrub.interval.ms", NumberOrNone(100, MAX_LONG), default "86400000";
+        /// How fast a node reads its logs during a scrub.
+        scrub_rate: u64 = "log.scrub.bytes.per.second", Number(65_536, MAX_LONG), default "8388608";
         /// How often retention is applied.
-        retention_interval: Duration = "log.retention.check.interval.ms", Number(100, INT), default "300000";
+        retention_interval: Duration = "log.retention.check.interval.ms", Number(100, MAX_INT), default "300000";
         /// How often each node looks for logs to compact.
-        cleaner_interval: Duration = "log.cleaner.backoff.ms", Number(10, INT), default "15000";
-        /// Partitions of `__consumer_offsets`, which is made when a group is first used.
+        cleaner_interval: Duration = "log.cleaner.backoff.ms", Number(10, MAX_INT), default "15000";
+        /// The number of partitions of `__consumer_offsets`, which is created when a group is first used.
         offsets_partitions: u32 = "offsets.topic.num.partitions", Number(1, 10_000), default "50";
-        /// Its replication factor. Groups cannot be used until the cluster has that many nodes.
+        /// The replication factor of `__consumer_offsets`. Groups cannot be used until the cluster has that many nodes.
         offsets_replication_factor: u32 = "offsets.topic.replication.factor", Number(1, 32), default "3";
-        /// Its `segment.bytes`.
-        offsets_segment_bytes: u64 = "offsets.topic.segment.bytes", Number(16_384, INT), default "104857600";
+        /// The `segment.bytes` of `__consumer_offsets`.
+        offsets_segment_bytes: u64 = "offsets.topic.segment.bytes", Number(16_384, MAX_INT), default "104857600";
         /// A group's committed offsets are forgotten once it has had no members, and no commits, for this long.
-        offsets_retention_minutes: u64 = "offsets.retention.minutes", Number(1, INT), default "10080";
-        /// The longest note that a consumer may commit beside an offset.
+        offsets_retention_minutes: u64 = "offsets.retention.minutes", Number(1, MAX_INT), default "10080";
+        /// The maximum size of the metadata that a consumer may commit with an offset.
         offset_metadata_bytes: usize = "offset.metadata.max.bytes", Number(0, 32_767), default "4096";
         /// How long an empty group waits for further members before its first assignment.
-        initial_rebalance_delay: Duration = "group.initial.rebalance.delay.ms", Number(0, INT), default "3000";
+        initial_rebalance_delay: Duration = "group.initial.rebalance.delay.ms", Number(0, MAX_INT), default "3000";
         /// The shortest session timeout that a group's member may ask for.
-        min_group_session: Duration = "group.min.session.timeout.ms", Number(1, INT), default "6000";
-        /// The longest.
-        max_group_session: Duration = "group.max.session.timeout.ms", Number(1, INT), default "1800000";
+        min_group_session: Duration = "group.min.session.timeout.ms", Number(1, MAX_INT), default "6000";
+        /// The longest session timeout that a group's member may ask for.
+        max_group_session: Duration = "group.max.session.timeout.ms", Number(1, MAX_INT), default "1800000";
     }
 }
 
 settings! {
-    /// What applies to one topic. Each falls back to a cluster-wide default.
+    /// The settings of one topic. Each falls back to a cluster-wide default.
     TopicSettings {
-        /// With fewer replicas in sync, `acks=all` writes fail and the high watermark stands still. A topic's value
-        /// cannot exceed its replication factor; the cluster's is capped at it.
-        min_in_sync: u32 = "min.insync.replicas", Number(1, INT), default "1";
-        /// Whether a replica that may lack committed records can lead when no complete one is alive.
-        unclean_election: bool = "unclean.leader.election.enable", Switch, default "false";
-        /// A follower that alone holds back the high watermark for this long leaves the ISR, if two replicas and
-        /// `min.insync.replicas` remain. Under load that slows the other replicas too, it is given up to two seconds.
-        /// -1 turns this off, with the pacing of producers and the hand-over of a leader in trouble.
-        stall_limit: Option<Duration> = "replica.stall.time.max.ms", Limit(10, INT), default "250";
-        /// Sync once this many records are unsynced. With 1, a record is on disk on every in-sync replica before
-        /// it is acked.
-        flush_records: u64 = "flush.messages" or "log.flush.interval.messages", Number(1, ANY), default "9223372036854775807";
-        /// Sync records this long after they are written. Anything above a second counts as a second.
-        flush_interval: Duration = "flush.ms" or "log.flush.interval.ms", Number(0, ANY), default "9223372036854775807";
+        /// With fewer replicas in sync, `acks=all` writes fail and the high watermark does not advance. A topic's value
+        /// cannot exceed its replication factor. The cluster's value is capped at each topic's replication factor.
+        min_in_sync: u32 = "min.insync.replicas", Number(1, MAX_INT), default "1";
+        /// Whether a replica that may lack committed records can become leader when no replica with all of them is
+        /// alive.
+        unclean_election: bool = "unclean.leader.election.enable", Boolean, default "false";
+        /// A follower leaves the ISR if it is the only replica that holds back the high watermark for this long,
+        /// provided that at least two replicas and `min.insync.replicas` remain. If load slows the other replicas too,
+        /// the follower is given up to two seconds. -1 turns this off, and also turns off the pacing of producers and
+        /// the hand-over of leadership by a leader in trouble.
+        stall_limit: Option<Duration> = "replica.stall.time.max.ms", NumberOrNone(10, MAX_INT), default "250";
+        /// The log is synced once this many records are unsynced. With 1, a record is on disk on every in-sync replica
+        /// before it is acked.
+        flush_records: u64 = "flush.messages" or "log.flush.interval.messages", Number(1, MAX_LONG), default "9223372036854775807";
+        /// Records are synced this long after they are written. A value above one second counts as one second.
+        flush_interval: Duration = "flush.ms" or "log.flush.interval.ms", Number(0, MAX_LONG), default "9223372036854775807";
         /// The largest batch that is accepted, after compression.
         max_batch_bytes: usize = "max.message.bytes" or "message.max.bytes", Number(0, 33_554_432), default "1048588";
         /// Whether records keep the producer's timestamp, or are given the leader's time.
         timestamp_type: TimestampType = "message.timestamp.type" or "log.message.timestamp.type", Text("CreateTime or LogAppendTime"), default "CreateTime";
-        /// A record with a timestamp further in the future than this is refused. It would hold up retention.
-        timestamp_lead: Duration = "message.timestamp.after.max.ms" or "log.message.timestamp.after.max.ms", Number(0, ANY), default "3600000";
+        /// A record with a timestamp further in the future than this is refused, because it would delay retention.
+        timestamp_lead: Duration = "message.timestamp.after.max.ms" or "log.message.timestamp.after.max.ms", Number(0, MAX_LONG), default "3600000";
         /// Batches are stored with the codec that the producer chose, and never recompressed.
-        compression: ProducersCodec = "compression.type", Text("only producer"), default "producer";
-        /// What becomes of old records. `delete` applies retention, and `compact` keeps the latest record of each key.
+        compression: CompressionType = "compression.type", Text("only producer"), default "producer";
+        /// How old records are removed. `delete` applies retention, and `compact` keeps the latest record of each key.
         cleanup: Cleanup = "cleanup.policy" or "log.cleanup.policy", Text("delete, compact, or both with a comma"), default "delete";
-        /// Compaction keeps a record with no value, which deletes its key, for this long after first passing it.
-        tombstone_retention: Duration = "delete.retention.ms" or "log.cleaner.delete.retention.ms", Number(0, ANY), default "86400000";
+        /// How long a tombstone is kept after compaction first reaches it. A tombstone is a record with no value, which
+        /// deletes its key.
+        tombstone_retention: Duration = "delete.retention.ms" or "log.cleaner.delete.retention.ms", Number(0, MAX_LONG), default "86400000";
         /// Compaction leaves records alone until they are this old.
-        min_compaction_lag: Duration = "min.compaction.lag.ms" or "log.cleaner.min.compaction.lag.ms", Number(0, ANY), default "0";
+        min_compaction_lag: Duration = "min.compaction.lag.ms" or "log.cleaner.min.compaction.lag.ms", Number(0, MAX_LONG), default "0";
         /// A log with an uncompacted record this old is compacted, whatever `min.cleanable.dirty.ratio` says.
-        max_compaction_lag: Duration = "max.compaction.lag.ms" or "log.cleaner.max.compaction.lag.ms", Number(1, ANY), default "9223372036854775807";
+        max_compaction_lag: Duration = "max.compaction.lag.ms" or "log.cleaner.max.compaction.lag.ms", Number(1, MAX_LONG), default "9223372036854775807";
         /// A log is compacted once this share of it is uncompacted.
         dirty_ratio: Ratio = "min.cleanable.dirty.ratio" or "log.cleaner.min.cleanable.ratio", Text("a number from 0 to 1"), default "0.5";
-        /// A segment is deleted once its newest record is this old. -1 keeps it.
-        retention_age: Option<Duration> = "retention.ms" or "log.retention.ms", Limit(0, ANY), default "604800000";
-        /// The oldest segment is deleted while the partition would hold this much without it. -1 sets no limit.
-        retention_bytes: Option<u64> = "retention.bytes" or "log.retention.bytes", Limit(0, ANY), default "-1";
-        /// A new segment is begun at this size.
-        segment_bytes: u64 = "segment.bytes" or "log.segment.bytes", Number(16_384, INT), default "1073741824";
-        /// A new segment is begun once the last one is this old.
-        segment_age: Duration = "segment.ms" or "log.roll.ms", Number(1, ANY), default "604800000";
-        /// The least distance between two entries of a segment's index.
+        /// A segment is deleted once its newest record is this old. -1 sets no limit.
+        retention_age: Option<Duration> = "retention.ms" or "log.retention.ms", NumberOrNone(0, MAX_LONG), default "604800000";
+        /// The oldest segment is deleted if the partition would still hold this many bytes without it. -1 sets no
+        /// limit.
+        retention_bytes: Option<u64> = "retention.bytes" or "log.retention.bytes", NumberOrNone(0, MAX_LONG), default "-1";
+        /// A new segment is started when the active segment reaches this size.
+        segment_bytes: u64 = "segment.bytes" or "log.segment.bytes", Number(16_384, MAX_INT), default "1073741824";
+        /// A new segment is started once the active segment is this old.
+        segment_age: Duration = "segment.ms" or "log.roll.ms", Number(1, MAX_LONG), default "604800000";
+        /// The minimum number of log bytes between two entries of a segment's index.
         index_interval_bytes: u64 = "index.interval.bytes" or "log.index.interval.bytes", Number(0, 16_777_216), default "4096";
-        /// Taken so that `kafka-reassign-partitions` works. Whatever it lists, the replicas that a move is adding are
-        /// throttled, and no others.
+        /// Accepted so that `kafka-reassign-partitions` works, but the value is ignored. The replicas that a move is
+        /// adding are always throttled, and no others are.
         throttled_leaders: Option<ReplicaList> = "leader.replication.throttled.replicas", Text("PARTITION:NODE, separated by commas, or *");
-        /// The same.
+        /// Accepted and ignored, like `leader.replication.throttled.replicas`.
         throttled_followers: Option<ReplicaList> = "follower.replication.throttled.replicas", Text("PARTITION:NODE, separated by commas, or *");
     }
 }
@@ -231,7 +242,7 @@ impl NodeSettings {
         self.tls || self.authentication
     }
 
-    /// The address that clients and other nodes are told.
+    /// The address that this node advertises to clients and other nodes.
     pub fn public_address(&self) -> &Address {
         self.advertised.as_ref().unwrap_or(&self.listener)
     }
@@ -257,7 +268,7 @@ impl NodeSettings {
 }
 
 impl ClusterSettings {
-    /// Those that one node can be given a value of while it runs.
+    /// The cluster settings that can also be set for a single node while it runs.
     pub const PER_NODE: [&str; 2] = ["leader.replication.throttled.rate", "follower.replication.throttled.rate"];
 
     /// The first layer that sets a value wins.

@@ -1,5 +1,8 @@
+//! The error for an invalid setting.
+
 use std::path::PathBuf;
 
+/// Why a setting, a config file or an environment variable was refused.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ConfigError {
     #[error("there is no setting {name:?}{}", nearest.map_or(String::new(), |nearest| format!("; the nearest is {nearest}")))]

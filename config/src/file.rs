@@ -1,4 +1,4 @@
-//! A node's TOML file. `a.b = 1`, `"a.b" = "1"`, and `b = 1` under `[a]` all mean the same.
+//! Reading and writing a node's TOML file. `a.b = 1`, `"a.b" = "1"`, and `b = 1` under `[a]` all mean the same.
 
 use std::io::Read;
 use std::path::Path;
@@ -7,12 +7,13 @@ use crate::{ClusterSettings, ConfigError, Environment, NodeSettings, Overrides, 
 
 const MAX_FILE_LEN: u64 = 1 << 20;
 
+/// A node's validated configuration, from its file and its environment variables.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeConfig {
     pub node: NodeSettings,
-    /// The same, as the file gives them.
+    /// The node settings that were set explicitly, as text.
     pub own: Overrides,
-    /// The cluster settings that the file gives. They take effect while this node is the active controller.
+    /// The cluster settings that were set explicitly. They take effect while this node is the active controller.
     pub cluster: Overrides,
 }
 
@@ -29,28 +30,32 @@ impl NodeConfig {
             .map_err(|error| ConfigError::File { path: path.to_owned(), problem: error.to_string() })
     }
 
-    /// The node's and the cluster's settings in a file, each checked by itself.
+    /// Reads a file, and returns its node settings and its cluster settings. Each value is checked, but conflicts
+    /// between settings are not.
     pub fn load_overrides(path: &Path) -> Result<(Overrides, Overrides), ConfigError> {
-        let in_file = |problem: String| ConfigError::File { path: path.to_owned(), problem };
+        let file_error = |problem: String| ConfigError::File { path: path.to_owned(), problem };
         let mut bytes = Vec::new();
         let read = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes));
-        if read.map_err(|error| in_file(error.to_string()))? as u64 > MAX_FILE_LEN {
-            return Err(in_file(format!("it is longer than {MAX_FILE_LEN} bytes")));
+        if read.map_err(|error| file_error(error.to_string()))? as u64 > MAX_FILE_LEN {
+            return Err(file_error(format!("it is longer than {MAX_FILE_LEN} bytes")));
         }
         let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
-        let text = text.ok_or_else(|| in_file("it is not UTF-8 text; save it as UTF-8".into()))?;
-        // Pasting from a web page leaves these, which look like the spaces that they stand for.
+        let text = text.ok_or_else(|| file_error("it is not UTF-8 text; save it as UTF-8".into()))?;
+        // Text that is pasted from a web page can contain no-break spaces, which look like ordinary spaces.
         let text = text.replace('\u{a0}', " ");
-        let table =
-            text.trim_start_matches('\u{feff}').parse().map_err(|error: toml::de::Error| in_file(error.to_string()))?;
+        let table = text
+            .trim_start_matches('\u{feff}')
+            .parse()
+            .map_err(|error: toml::de::Error| file_error(error.to_string()))?;
         let mut pairs = Vec::new();
         flatten("", table, &mut pairs);
-        NodeConfig::sort(&pairs).map_err(|error| in_file(error.to_string()))
+        NodeConfig::sort(&pairs).map_err(|error| file_error(error.to_string()))
     }
 
-    /// Checks names and values, and sorts them into the node's and the cluster's.
+    /// Checks names and values, and returns the node settings and the cluster settings separately.
     pub fn sort(pairs: &[(String, String)]) -> Result<(Overrides, Overrides), ConfigError> {
-        let (mut node, mut cluster) = (Overrides::new(), Overrides::new());
+        let mut node = Overrides::new();
+        let mut cluster = Overrides::new();
         for (name, value) in pairs {
             let (scope, _) = Scope::find(&[Scope::Node, Scope::Cluster], name.trim())?;
             let (name, value) = scope.check(name, value)?;
@@ -72,16 +77,16 @@ impl NodeConfig {
         Ok(NodeConfig { node, own: own.clone(), cluster })
     }
 
-    /// A file that sets these, each with its explanation.
+    /// Returns the text of a config file with these settings. Each setting has its explanation as a comment.
     pub fn render(node: &Overrides, cluster: &Overrides) -> String {
         let mut text = String::new();
         for (scope, overrides) in [(Scope::Node, node), (Scope::Cluster, cluster)] {
             for setting in scope.settings() {
                 let name = scope.name_of(setting);
                 let Some(value) = overrides.get(name) else { continue };
-                let plain =
+                let is_bare =
                     value.parse::<bool>().is_ok() || value.parse::<i64>().is_ok_and(|n| n.to_string() == *value);
-                let value = if plain { value.clone() } else { toml::Value::from(value.as_str()).to_string() };
+                let value = if is_bare { value.clone() } else { toml::Value::from(value.as_str()).to_string() };
                 text += &format!("# {}\n{name} = {value}\n\n", setting.explanation);
             }
         }

@@ -1,7 +1,7 @@
 //! Internal to Abreast: typed, validated settings.
 //!
-//! Each setting is declared once, in `catalog`. Validation, the typed structs and `docs/settings.md` all come from
-//! that declaration.
+//! Each setting is declared once, in `catalog`. Validation, the typed structs and `docs/settings.md` all come from that
+//! declaration.
 
 mod catalog;
 mod environment;
@@ -17,4 +17,6 @@ pub use error::ConfigError;
 pub use file::NodeConfig;
 pub use reference::reference_page;
 pub use setting::{Overrides, Scope, Setting, ValueType};
-pub use values::{Address, Cleanup, LogFormat, ProducersCodec, Ratio, ReplicaList, Roles, TimestampType, Users, Voter};
+pub use values::{
+    Address, Cleanup, CompressionType, LogFormat, Ratio, ReplicaList, Roles, TimestampType, Users, Voter,
+};

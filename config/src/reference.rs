@@ -2,7 +2,7 @@
 
 use crate::{ClusterSettings, NodeSettings, Setting, TopicSettings};
 
-const OPENING: &str = "\
+const INTRODUCTION: &str = "\
 # Settings
 
 Settings have Kafka's names and defaults wherever Kafka has the setting, except for the heartbeat interval, the session
@@ -25,7 +25,7 @@ The value in force is the first that is set of:
 
 pub fn reference_page() -> String {
     let sections = [("Node", NodeSettings::ALL), ("Cluster", ClusterSettings::ALL), ("Topic", TopicSettings::ALL)];
-    sections.iter().fold(OPENING.to_owned(), |page, (title, settings)| {
+    sections.iter().fold(INTRODUCTION.to_owned(), |page, (title, settings)| {
         let rows: String = settings.iter().map(row).collect();
         format!("{page}\n## {title} settings\n\n| Name | Default | Takes | Meaning |\n|---|---|---|---|\n{rows}")
     })

@@ -1,4 +1,4 @@
-//! What a setting is, and how a name and a value are checked against the catalog.
+//! The description of a setting, and the validation of names and values against the catalog.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -7,16 +7,17 @@ use std::time::Duration;
 use abreast_record::{ClusterId, NodeId};
 
 use crate::{
-    Address, Cleanup, ClusterSettings, ConfigError, LogFormat, NodeSettings, ProducersCodec, Ratio, ReplicaList, Roles,
-    TimestampType, TopicSettings, Users, Voter,
+    Address, Cleanup, ClusterSettings, CompressionType, ConfigError, LogFormat, NodeSettings, Ratio, ReplicaList,
+    Roles, TimestampType, TopicSettings, Users, Voter,
 };
 
 /// The longest string in Kafka's protocol.
 const MAX_VALUE_LEN: usize = 32_767;
 
-/// Checked values by canonical name.
+/// Validated setting values, keyed by each setting's canonical name.
 pub type Overrides = BTreeMap<String, String>;
 
+/// The level at which a setting is set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     Node,
@@ -25,17 +26,19 @@ pub enum Scope {
     Topic,
 }
 
+/// The values that a setting allows.
 #[derive(Debug)]
-pub(crate) enum Kind {
+pub(crate) enum ValueKind {
+    /// A number in this inclusive range.
     Number(i64, i64),
     /// A number in the range, or -1 for none.
-    Limit(i64, i64),
-    Switch,
-    /// Whatever the field's type can parse, described in words.
+    NumberOrNone(i64, i64),
+    Boolean,
+    /// Any text that the field's type can parse. The string describes the allowed values to the user.
     Text(&'static str),
 }
 
-/// As Kafka's tools are told it.
+/// The type of a setting, as `DescribeConfigs` reports it to Kafka's tools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ValueType {
     Switch,
@@ -46,6 +49,7 @@ pub enum ValueType {
     Text,
 }
 
+/// One entry of the catalog: a setting's names, default, allowed values and explanation.
 #[derive(Debug)]
 pub struct Setting {
     pub name: &'static str,
@@ -55,17 +59,17 @@ pub struct Setting {
     /// The lowest feature level at which the cluster's metadata may hold a value for this setting.
     pub level: u16,
     pub explanation: &'static str,
-    pub(crate) kind: Kind,
+    pub(crate) kind: ValueKind,
     pub(crate) value_type: ValueType,
-    pub(crate) parses: fn(&str) -> bool,
+    pub(crate) is_valid: fn(&str) -> bool,
 }
 
 impl Setting {
     pub fn value_type(&self) -> ValueType {
         match self.kind {
-            Kind::Number(_, high) | Kind::Limit(_, high) if high <= i32::MAX.into() => ValueType::Int,
-            Kind::Number(..) | Kind::Limit(..) => ValueType::Long,
-            Kind::Switch | Kind::Text(_) => self.value_type,
+            ValueKind::Number(_, high) | ValueKind::NumberOrNone(_, high) if high <= i32::MAX.into() => ValueType::Int,
+            ValueKind::Number(..) | ValueKind::NumberOrNone(..) => ValueType::Long,
+            ValueKind::Boolean | ValueKind::Text(_) => self.value_type,
         }
     }
 
@@ -75,32 +79,33 @@ impl Setting {
             _ => format!("a whole number from {low} to {high}"),
         };
         match self.kind {
-            Kind::Number(low, high) => range(low, high),
-            Kind::Limit(low, high) => format!("{}, or -1", range(low, high)),
-            Kind::Switch => "true or false".into(),
-            Kind::Text(words) => words.into(),
+            ValueKind::Number(low, high) => range(low, high),
+            ValueKind::NumberOrNone(low, high) => format!("{}, or -1", range(low, high)),
+            ValueKind::Boolean => "true or false".into(),
+            ValueKind::Text(description) => description.into(),
         }
     }
 
     fn canonical(&self, value: &str) -> Option<String> {
         let value = match self.kind {
-            Kind::Limit(..) if value == "-1" => value.to_owned(),
-            Kind::Number(low, high) | Kind::Limit(low, high) => {
+            ValueKind::NumberOrNone(..) if value == "-1" => value.to_owned(),
+            ValueKind::Number(low, high) | ValueKind::NumberOrNone(low, high) => {
                 value.parse().ok().filter(|number| (low..=high).contains(number))?.to_string()
             }
-            Kind::Switch => value.to_ascii_lowercase(),
-            Kind::Text(_) => value.to_owned(),
+            ValueKind::Boolean => value.to_ascii_lowercase(),
+            ValueKind::Text(_) => value.to_owned(),
         };
-        (value.len() <= MAX_VALUE_LEN && (self.parses)(&value)).then_some(value)
+        (value.len() <= MAX_VALUE_LEN && (self.is_valid)(&value)).then_some(value)
     }
 
-    /// The first layer's value, or else the default. A layer can use either of the setting's names.
+    /// The value from the first layer that sets one, or else the default. A layer can use either of the setting's
+    /// names.
     pub fn value_in<'a>(&self, layers: &[&'a Overrides]) -> Option<&'a str> {
         let set = layers.iter().find_map(|layer| layer.get(self.name).or_else(|| layer.get(self.cluster_name)));
         set.map(String::as_str).or(self.default)
     }
 
-    pub(crate) fn typed<T: Value>(&self, layers: &[&Overrides]) -> Result<T, ConfigError> {
+    pub(crate) fn typed<T: SettingValue>(&self, layers: &[&Overrides]) -> Result<T, ConfigError> {
         let set = self.value_in(layers).and_then(T::parse);
         set.or_else(|| self.default.and_then(T::parse)).or_else(T::unset).ok_or(ConfigError::Missing(self.name))
     }
@@ -108,19 +113,19 @@ impl Setting {
 
 impl Scope {
     pub fn settings(self) -> impl Iterator<Item = &'static Setting> {
-        let (own, inherited): (_, &[Setting]) = match self {
+        let (direct, inherited): (_, &[Setting]) = match self {
             Scope::Node => (NodeSettings::ALL, &[]),
             Scope::Cluster => (ClusterSettings::ALL, TopicSettings::ALL),
             Scope::Topic => (TopicSettings::ALL, &[]),
         };
-        own.iter().chain(inherited)
+        direct.iter().chain(inherited)
     }
 
     pub fn name_of(self, setting: &Setting) -> &'static str {
         if self == Scope::Cluster { setting.cluster_name } else { setting.name }
     }
 
-    fn word(self) -> &'static str {
+    fn label(self) -> &'static str {
         match self {
             Scope::Node => "node",
             Scope::Cluster => "cluster",
@@ -144,11 +149,12 @@ impl Scope {
             return Ok(found);
         }
         if let (Some((actual, setting)), Some(wanted)) = (within(&[Scope::Node, Scope::Cluster]), scopes.first()) {
-            return Err(ConfigError::WrongScope { name: setting.name, actual: actual.word(), wanted: wanted.word() });
+            return Err(ConfigError::WrongScope { name: setting.name, actual: actual.label(), wanted: wanted.label() });
         }
         let name: String = name.chars().take(100).collect();
-        let names =
-            scopes.iter().flat_map(|&scope| scope.settings().flat_map(move |each| [scope.name_of(each), each.name]));
+        let names = scopes
+            .iter()
+            .flat_map(|&scope| scope.settings().flat_map(move |setting| [scope.name_of(setting), setting.name]));
         let lower = name.to_lowercase();
         let nearest = names.min_by_key(|known| (!known.contains(&lower), strsim::damerau_levenshtein(known, &lower)));
         let nearest = nearest
@@ -156,7 +162,7 @@ impl Scope {
         Err(ConfigError::Unknown { name, nearest })
     }
 
-    /// Checks one name and value, and returns both as they are stored.
+    /// Checks one name and value, and returns both in their canonical form.
     pub fn check(self, name: &str, value: &str) -> Result<(&'static str, String), ConfigError> {
         let (_, setting) = Scope::find(&[self], name.trim())?;
         let name = self.name_of(setting);
@@ -166,12 +172,13 @@ impl Scope {
     }
 }
 
-pub(crate) trait Value: Sized {
+/// A type that a field of a settings struct can have.
+pub(crate) trait SettingValue: Sized {
     const TYPE: ValueType = ValueType::Text;
 
     fn parse(text: &str) -> Option<Self>;
 
-    /// What the field holds if the setting has no value and no default. `None` makes it required.
+    /// The field's value if the setting is not set and has no default. `None` means that the setting is required.
     fn unset() -> Option<Self> {
         None
     }
@@ -179,7 +186,7 @@ pub(crate) trait Value: Sized {
 
 macro_rules! values {
     ($($type:ty $(as $value_type:ident)?: $parse:expr;)*) => {$(
-        impl Value for $type {
+        impl SettingValue for $type {
             $(const TYPE: ValueType = ValueType::$value_type;)?
 
             fn parse(text: &str) -> Option<Self> {
@@ -206,7 +213,7 @@ values! {
         _ => None,
     };
     Ratio as Ratio: |text| text.parse().ok();
-    ProducersCodec: |text| (text == "producer").then_some(ProducersCodec);
+    CompressionType: |text| (text == "producer").then_some(CompressionType);
     TimestampType: |text| match text {
         "CreateTime" => Some(TimestampType::CreateTime),
         "LogAppendTime" => Some(TimestampType::LogAppendTime),
@@ -220,7 +227,7 @@ values! {
     Vec<Voter> as List: |text| text.split(',').map(|voter| voter.parse().ok()).collect();
 }
 
-impl<T: Value> Value for Option<T> {
+impl<T: SettingValue> SettingValue for Option<T> {
     fn parse(text: &str) -> Option<Self> {
         T::parse(text).map(Some).or((text == "-1").then_some(None))
     }

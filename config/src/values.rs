@@ -1,4 +1,4 @@
-//! The values of settings that are more than a number or a word.
+//! The types of the settings whose values are not plain numbers, booleans or strings.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
@@ -18,12 +18,13 @@ impl Address {
         Address { host: self.host.clone(), port }
     }
 
-    /// Going by its spelling alone.
+    /// Whether the host is `localhost` or a loopback IP address. This does not resolve the name.
     pub fn is_loopback(&self) -> bool {
         self.host == "localhost" || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
     }
 
-    /// Blocks on the system's resolver. Prefers IPv4, so that `localhost` means the same on every machine.
+    /// Resolves the host with a blocking call. Prefers IPv4, so that `localhost` gives the same address on every
+    /// machine.
     pub fn resolve(&self) -> std::io::Result<SocketAddr> {
         let found = (self.host.as_str(), self.port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
         found.ok_or_else(|| std::io::ErrorKind::NotFound.into())
@@ -70,6 +71,7 @@ impl FromStr for Voter {
     }
 }
 
+/// The value of `process.roles`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Roles {
     /// Holds partitions.
@@ -90,7 +92,7 @@ impl FromStr for Roles {
     }
 }
 
-/// What becomes of a topic's old records.
+/// The value of `cleanup.policy`: how a topic's old records are removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cleanup {
     pub delete: bool,
@@ -129,23 +131,25 @@ impl FromStr for Ratio {
     }
 }
 
+/// The value of `message.timestamp.type`: whether the producer or the leader sets a record's timestamp.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TimestampType {
     CreateTime,
     LogAppendTime,
 }
 
-/// The one value of `compression.type`.
+/// The value of `compression.type`. Only `producer` is supported, so the type holds no data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ProducersCodec;
+pub struct CompressionType;
 
+/// The value of `logging.format`: the format of the node's own log messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogFormat {
     Text,
     Json,
 }
 
-/// Names of users, each of which may have Kafka's `User:` in front.
+/// A list of user names. Parsing removes Kafka's optional `User:` prefix from each name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Users(pub Vec<String>);
 
@@ -153,7 +157,7 @@ impl FromStr for Users {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Users, ()> {
-        // A comma may be part of a name, but not like this.
+        // A name may contain a comma. But a comma before `User:` means that the list uses the wrong separator.
         if text.replace(' ', "").contains(",User:") {
             return Err(());
         }
@@ -162,7 +166,7 @@ impl FromStr for Users {
     }
 }
 
-/// A list of replicas that has been found well formed.
+/// A valid list of throttled replicas. Abreast does not use the list, so the type holds no data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReplicaList;
 
@@ -172,7 +176,7 @@ impl FromStr for ReplicaList {
     fn from_str(text: &str) -> Result<ReplicaList, ()> {
         let is_number = |text: &str| text.trim().parse::<u32>().is_ok();
         let is_replica =
-            |item: &str| item.split_once(':').is_some_and(|(one, other)| is_number(one) && is_number(other));
+            |item: &str| item.split_once(':').is_some_and(|(partition, node)| is_number(partition) && is_number(node));
         (["", "*"].contains(&text) || text.split(',').all(is_replica)).then_some(ReplicaList).ok_or(())
     }
 }

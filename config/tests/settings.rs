@@ -1,3 +1,5 @@
+//! Tests of loading, validating and resolving settings.
+
 use std::time::Duration;
 
 use abreast_config::*;
@@ -87,7 +89,7 @@ fn the_sample_file_loads() {
 }
 
 #[test]
-fn the_environment_takes_the_place_of_the_file() {
+fn the_environment_overrides_the_file() {
     let read =
         |pairs: &[(&str, &str)]| Environment::read(pairs.iter().map(|(name, value)| (name.into(), value.into())));
     let directory = tempfile::tempdir().unwrap();

@@ -1,4 +1,4 @@
-//! A node's data directory: its lock, its identity, and the mark that a clean stop leaves.
+//! A node's data directory: its lock, its identity, and the marker file that a clean stop writes.
 
 use std::fs::{DirBuilder, File, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
@@ -8,13 +8,14 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use abreast_record::{ClusterId, DirectoryId, NodeEpoch, NodeId, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
-use crate::error::Context;
+use crate::error::IoContext;
 use crate::{FIRST_FORMAT, Reserve, StorageError, sealed};
 
-const IDENTITY: &str = "identity";
-const LOCK: &str = "lock";
-const CLEAN_STOP: &str = "clean-stop";
+const IDENTITY_FILE: &str = "identity";
+const LOCK_FILE: &str = "lock";
+const CLEAN_STOP_FILE: &str = "clean-stop";
 
+/// The cluster and node that a data directory belongs to, and the directory's own id. It never changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub cluster: ClusterId,
@@ -22,61 +23,65 @@ pub struct Identity {
     pub directory: DirectoryId,
 }
 
-/// Written once every log is synced and closed.
+/// The marker of a clean stop. The node writes it after every log is synced and closed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CleanStop {
     pub node_epoch: NodeEpoch,
-    /// Where each log ended, so that one that has since shrunk or vanished is noticed.
+    /// The end offset of each log. The next start uses these to detect a log that has become shorter or is missing.
     pub log_ends: Vec<(PartitionId, Offset)>,
 }
 
-/// Held for the life of the process. The lock ends with it, however it ends.
+/// An open data directory. It owns the directory's lock and its [`Reserve`] of disk space.
+///
+/// A node calls [`open`](Self::open) and [`take_clean_stop`](Self::take_clean_stop) when it starts, keeps the value for
+/// the life of the process, and calls [`mark_clean_stop`](Self::mark_clean_stop) after closing its logs. The kernel
+/// releases the lock when the process ends, even after a crash.
 #[derive(Debug)]
 pub struct DataDirectory {
     path: PathBuf,
     identity: Identity,
     /// The format of the identity file, which stands for the whole directory.
     format: AtomicU32,
-    opening: u64,
+    open_count: u64,
     reserve: Reserve,
     _lock: File,
 }
 
 impl DataDirectory {
-    /// Locks the directory, and gives a blank one its identity.
+    /// Locks the directory. If the directory is blank, also writes its identity.
     pub fn open(path: &Path, cluster: ClusterId, node: NodeId) -> Result<DataDirectory, StorageError> {
-        std::fs::create_dir_all(path).doing("create the data directory", path)?;
-        // Before the lock file is made, so that a directory that is refused stays untouched.
+        std::fs::create_dir_all(path).context("create the data directory", path)?;
+        // Check the identity before creating the lock file, so that a refused directory is left unchanged.
         read_identity(path, cluster, node)?;
-        let lock_path = path.join(LOCK);
+        let lock_path = path.join(LOCK_FILE);
         let lock = File::options().read(true).write(true).create(true).truncate(false).open(&lock_path);
-        let lock = lock.doing("open", &lock_path)?;
+        let lock = lock.context("open", &lock_path)?;
         match lock.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Err(StorageError::InUse { path: path.to_owned() }),
-            Err(TryLockError::Error(cause)) => return Err(cause).doing("lock", &lock_path),
+            Err(TryLockError::Error(cause)) => return Err(cause).context("lock", &lock_path),
         }
         let (format, identity) = match read_identity(path, cluster, node)? {
             Some(found) => found,
             None => {
                 let identity = Identity { cluster, node, directory: DirectoryId(fastrand::u64(1..)) };
-                sealed::save(&path.join(IDENTITY), FIRST_FORMAT, &identity)?;
+                sealed::save(&path.join(IDENTITY_FILE), FIRST_FORMAT, &identity)?;
                 sealed::sync_parent(path)?;
                 (FIRST_FORMAT, identity)
             }
         };
-        let opening = count_opening(&lock).doing("write", &lock_path)?;
+        let open_count = increment_open_count(&lock).context("write", &lock_path)?;
         let directory = DataDirectory {
             path: path.to_owned(),
             identity,
             format: AtomicU32::new(format),
-            opening,
+            open_count,
             reserve: Reserve::in_directory(path),
             _lock: lock,
         };
-        for inner in [directory.partitions(), directory.quorum()] {
-            // Records and the verifiers of passwords are for the node's user alone.
-            DirBuilder::new().recursive(true).mode(0o700).create(&inner).doing("create", &inner)?;
+        for subdirectory in [directory.partitions(), directory.quorum()] {
+            // These hold records and password verifiers, which only the node's own user may read.
+            DirBuilder::new().recursive(true).mode(0o700).create(&subdirectory).context("create", &subdirectory)?;
         }
         sealed::sync_parent(&lock_path)?;
         Ok(directory)
@@ -95,23 +100,24 @@ impl DataDirectory {
     /// an older binary refuses the directory before it changes anything in it. Calls must not overlap.
     pub fn raise_format(&self, format: u32) -> Result<(), StorageError> {
         if format > self.format() {
-            self.reserve.spend(|| sealed::save(&self.path.join(IDENTITY), format, &self.identity))?;
+            self.reserve.spend(|| sealed::save(&self.path.join(IDENTITY_FILE), format, &self.identity))?;
             self.format.store(format, Relaxed);
         }
         Ok(())
     }
 
-    /// Rises each time the directory is opened, which orders the processes that have used it.
+    /// How many times the directory has been opened, including this time. Of two processes that have used the
+    /// directory, the later one has the higher count.
     pub fn opening(&self) -> u64 {
-        self.opening
+        self.open_count
     }
 
-    /// Holds one directory for each partition that has been written to.
+    /// The directory that holds one subdirectory for each partition that has been written to.
     pub fn partitions(&self) -> PathBuf {
         self.path.join("partitions")
     }
 
-    /// Holds a controller voter's Raft log, vote and snapshot.
+    /// The directory that holds a controller voter's Raft log, vote and snapshot.
     pub fn quorum(&self) -> PathBuf {
         self.path.join("quorum")
     }
@@ -125,44 +131,45 @@ impl DataDirectory {
         self.reserve.clone()
     }
 
-    /// Reads the mark of a clean stop and durably removes it, so that a crash from here on is seen as one.
+    /// Reads the clean-stop marker and durably removes it, so that a later crash is not mistaken for a clean stop.
     pub fn take_clean_stop(&self) -> Result<Option<CleanStop>, StorageError> {
-        let path = self.path.join(CLEAN_STOP);
-        let mark = match sealed::load(&path) {
+        let path = self.path.join(CLEAN_STOP_FILE);
+        let marker = match sealed::load(&path) {
             Ok(None) => return Ok(None),
             Err(StorageError::Corrupt { .. }) => None,
             other => other?,
         };
-        std::fs::remove_file(&path).doing("remove", &path)?;
+        std::fs::remove_file(&path).context("remove", &path)?;
         sealed::sync_parent(&path)?;
-        Ok(mark)
+        Ok(marker)
     }
 
-    pub fn mark_clean_stop(&self, mark: &CleanStop) -> Result<(), StorageError> {
-        self.reserve.spend(|| sealed::save(&self.path.join(CLEAN_STOP), FIRST_FORMAT, mark))
+    pub fn mark_clean_stop(&self, marker: &CleanStop) -> Result<(), StorageError> {
+        self.reserve.spend(|| sealed::save(&self.path.join(CLEAN_STOP_FILE), FIRST_FORMAT, marker))
     }
 }
 
 /// Returns the identity with its format, or `None` for a blank directory.
 fn read_identity(path: &Path, cluster: ClusterId, node: NodeId) -> Result<Option<(u32, Identity)>, StorageError> {
-    let problem = match sealed::load_with_format::<Identity>(&path.join(IDENTITY))? {
+    let problem = match sealed::load_with_format::<Identity>(&path.join(IDENTITY_FILE))? {
         Some((_, found)) if found.cluster != cluster => {
             format!("belongs to another cluster, {}, and this node's cluster.id is {cluster}", found.cluster)
         }
         Some((_, found)) if found.node != node => format!("belongs to node {}, and this is node {node}", found.node),
         Some(found) => return Ok(Some(found)),
         None => {
-            let names = std::fs::read_dir(path).doing("list", path)?.flatten().map(|entry| entry.file_name());
-            let mut others = names.filter(|name| ![LOCK, "identity.new", "lost+found"].iter().any(|own| name == own));
+            let names = std::fs::read_dir(path).context("list", path)?.flatten().map(|entry| entry.file_name());
+            let mut others =
+                names.filter(|name| ![LOCK_FILE, "identity.new", "lost+found"].iter().any(|allowed| name == allowed));
             let Some(other) = others.next() else { return Ok(None) };
-            format!("holds {other:?} but no `{IDENTITY}` file; give the node an empty directory")
+            format!("holds {other:?} but no `{IDENTITY_FILE}` file; give the node an empty directory")
         }
     };
     Err(StorageError::Foreign { path: path.to_owned(), problem })
 }
 
-/// The count is rewritten in place, which works on a full disk.
-fn count_opening(lock: &File) -> std::io::Result<u64> {
+/// Increments the count that is stored in the lock file. The count is overwritten in place, which works on a full disk.
+fn increment_open_count(lock: &File) -> std::io::Result<u64> {
     let mut stored = [0; 8];
     let count = lock.read_exact_at(&mut stored, 0).map_or(0, |()| u64::from_be_bytes(stored)).wrapping_add(1);
     lock.write_all_at(&count.to_be_bytes(), 0)?;

@@ -1,8 +1,11 @@
+//! The errors of this crate, and helpers that add the failed action and the path to an I/O error.
+
 use std::io;
 use std::path::{Path, PathBuf};
 
 use abreast_record::Offset;
 
+/// Why a file or directory could not be used.
 #[derive(Debug, thiserror::Error)]
 pub enum StorageError {
     #[error("cannot {action} {path:?}: {cause}")]
@@ -14,14 +17,15 @@ pub enum StorageError {
     NewerFormat { path: PathBuf, found: u32 },
     #[error("{path:?} is damaged: {detail}")]
     Corrupt { path: PathBuf, detail: String },
-    #[error("the data directory {path:?} is in use by another process; stop that one, or choose another directory")]
+    #[error("the data directory {path:?} is in use by another process; stop that process, or choose another directory")]
     InUse { path: PathBuf },
     #[error("the data directory {path:?} {problem}")]
     Foreign { path: PathBuf, problem: String },
 }
 
 impl StorageError {
-    /// Whether freeing disk space would cure it. A failed sync never counts: what it covered may be gone.
+    /// Whether freeing disk space would fix the error. This is never true for a failed sync, because the kernel may
+    /// have dropped the data that the sync covered.
     pub fn is_disk_full(&self) -> bool {
         matches!(self, StorageError::Io { action, cause, .. }
             if *action != "sync" && matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
@@ -32,7 +36,7 @@ impl StorageError {
     }
 }
 
-/// Bytes that were once safely on disk no longer read back right.
+/// Corruption in a log: bytes that were synced to disk are now missing or wrong.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the log is damaged from offset {offset}: {detail}")]
 pub struct Damage {
@@ -41,18 +45,19 @@ pub struct Damage {
     pub detail: String,
 }
 
-pub(crate) trait Context<T> {
-    fn doing(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, StorageError>;
+/// Turns an I/O error into a [`StorageError`] that says "cannot `action` `path`".
+pub(crate) trait IoContext<T> {
+    fn context(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, StorageError>;
 }
 
-impl<T> Context<T> for io::Result<T> {
-    fn doing(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, StorageError> {
+impl<T> IoContext<T> for io::Result<T> {
+    fn context(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, StorageError> {
         self.map_err(|cause| StorageError::Io { action, path: path.as_ref().to_owned(), cause })
     }
 }
 
 /// Turns "no such file" into `None`.
-pub(crate) fn optional<T>(result: Result<T, StorageError>) -> Result<Option<T>, StorageError> {
+pub(crate) fn ignore_not_found<T>(result: Result<T, StorageError>) -> Result<Option<T>, StorageError> {
     match result {
         Err(error) if error.is_not_found() => Ok(None),
         other => other.map(Some),

@@ -1,7 +1,7 @@
 //! Internal to Abreast: partition logs on disk.
 //!
-//! A [`Store`] holds what the logs of one thread share, and a [`Log`] is one partition's segments. Nothing here is
-//! `Send`; it all runs in local tasks on the thread that made the store.
+//! A [`Store`] holds the resources that the logs of one thread share, and a [`Log`] holds the segments of one
+//! partition. Neither is `Send`: all their work runs in local tasks on the thread that created the store.
 
 pub mod directory;
 pub mod disk;
@@ -21,5 +21,5 @@ pub use store::{Store, StoreLimits};
 /// The format of the first release. A file is always written in the oldest format that can hold its contents, so that
 /// a node can go back to the previous binary until the cluster's feature level is raised.
 pub const FIRST_FORMAT: u32 = 1;
-/// The newest format that this build reads. Data of a newer format is refused untouched.
+/// The newest format that this build reads. Data in a newer format is refused and left unchanged.
 pub const NEWEST_FORMAT: u32 = 2;

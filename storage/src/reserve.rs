@@ -1,15 +1,15 @@
-//! Disk space held back for the metadata, so that a node can still vote, delete topics and stop cleanly when
-//! partitions have taken all the rest.
+//! Disk space that is reserved for metadata, so that a node can still vote, delete topics and stop cleanly after
+//! partitions have filled the disk.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use crate::StorageError;
 
-const BYTES: u64 = 16 << 20;
-const STEP: u64 = 64 << 10;
+const RESERVE_BYTES: u64 = 16 << 20;
+const ALLOCATION_STEP_BYTES: u64 = 64 << 10;
 
-/// A file that does nothing but take up room. All calls block.
+/// A file whose only purpose is to occupy disk space until that space is needed. All methods block.
 #[derive(Clone, Debug)]
 pub struct Reserve(PathBuf);
 
@@ -20,7 +20,8 @@ impl Reserve {
         reserve
     }
 
-    /// Runs `write`. If the disk is full, runs it again in the room that was held back, and then holds back what is left.
+    /// Runs `write`. If it fails because the disk is full, frees the reserved space and runs `write` again. Afterwards,
+    /// reserves as much of the space again as the disk allows.
     pub fn spend<T>(&self, mut write: impl FnMut() -> Result<T, StorageError>) -> Result<T, StorageError> {
         let mut outcome = write();
         if outcome.as_ref().is_err_and(StorageError::is_disk_full) {
@@ -31,7 +32,8 @@ impl Reserve {
         outcome
     }
 
-    /// Gives the room back, until it is next needed or opened.
+    /// Frees the reserved space. The next call of [`spend`](Self::spend) or [`in_directory`](Self::in_directory)
+    /// reserves it again.
     pub fn release(&self) {
         let _ = File::create(&self.0);
     }
@@ -39,10 +41,12 @@ impl Reserve {
     fn refill(&self) {
         let mut len = self.0.metadata().map_or(0, |metadata| metadata.len());
         if let Some(Ok(file)) =
-            (len < BYTES).then(|| File::options().write(true).create(true).truncate(false).open(&self.0))
+            (len < RESERVE_BYTES).then(|| File::options().write(true).create(true).truncate(false).open(&self.0))
         {
-            while len < BYTES && nix::fcntl::posix_fallocate(&file, len as i64, STEP as i64).is_ok() {
-                len += STEP;
+            while len < RESERVE_BYTES
+                && nix::fcntl::posix_fallocate(&file, len as i64, ALLOCATION_STEP_BYTES as i64).is_ok()
+            {
+                len += ALLOCATION_STEP_BYTES;
             }
         }
     }

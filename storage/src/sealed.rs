@@ -1,4 +1,5 @@
-//! Small files that are replaced whole: one line with the format version and a CRC32C, then JSON.
+//! Sealed files: small files that are always replaced whole. The first line has the format version and a CRC32C, and
+//! the rest is JSON.
 
 use std::io::Write;
 use std::path::Path;
@@ -6,7 +7,7 @@ use std::path::Path;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::{Context, optional};
+use crate::error::{IoContext, ignore_not_found};
 use crate::{NEWEST_FORMAT, StorageError};
 
 /// Returns the bytes of a sealed file. `format` is the oldest format whose readers understand all of `value`.
@@ -18,7 +19,8 @@ pub fn encode(format: u32, value: &impl Serialize) -> Vec<u8> {
     sealed
 }
 
-/// The version is summed too, so that a flipped bit in it reads as damage and not as a newer format.
+/// The checksum also covers the version, so that a flipped bit in the version is reported as damage and not as a newer
+/// format.
 fn checksum(version: u32, json: &[u8]) -> u32 {
     abreast_record::crc32c_append(abreast_record::crc32c(&version.to_be_bytes()), json)
 }
@@ -30,7 +32,8 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8], path: &Path) -> Result<T, Stora
 
 fn decode_with_format<T: DeserializeOwned>(bytes: &[u8], path: &Path) -> Result<(u32, T), StorageError> {
     let corrupt = |detail: String| StorageError::Corrupt { path: path.to_owned(), detail };
-    let (version, crc, json) = split(bytes).ok_or_else(|| corrupt("its first line is not Abreast's".into()))?;
+    let (version, crc, json) =
+        split_header(bytes).ok_or_else(|| corrupt("its first line is not an Abreast file header".into()))?;
     if checksum(version, json) != crc {
         return Err(corrupt("it does not match its checksum".into()));
     }
@@ -40,20 +43,23 @@ fn decode_with_format<T: DeserializeOwned>(bytes: &[u8], path: &Path) -> Result<
     Ok((version, serde_json::from_slice(json).map_err(|error| corrupt(error.to_string()))?))
 }
 
-fn split(bytes: &[u8]) -> Option<(u32, u32, &[u8])> {
+/// Returns the format version, the checksum and the JSON.
+fn split_header(bytes: &[u8]) -> Option<(u32, u32, &[u8])> {
     let (line, rest) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n')?);
     let (version, crc) = str::from_utf8(line).ok()?.strip_prefix("abreast ")?.split_once(' ')?;
     Some((version.parse().ok()?, u32::from_str_radix(crc, 16).ok()?, &rest[1..]))
 }
 
-/// Reads a sealed file with blocking calls. `None` if there is none.
+/// Reads a sealed file with blocking calls. Returns `None` if the file does not exist.
 pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, StorageError> {
     Ok(load_with_format(path)?.map(|(_, value)| value))
 }
 
 /// Like [`load`], and also returns the format that the file was written in.
 pub fn load_with_format<T: DeserializeOwned>(path: &Path) -> Result<Option<(u32, T)>, StorageError> {
-    optional(std::fs::read(path).doing("read", path))?.map(|bytes| decode_with_format(&bytes, path)).transpose()
+    ignore_not_found(std::fs::read(path).context("read", path))?
+        .map(|bytes| decode_with_format(&bytes, path))
+        .transpose()
 }
 
 /// Replaces a sealed file atomically and durably, with blocking calls.
@@ -63,18 +69,18 @@ pub fn save(path: &Path, format: u32, value: &impl Serialize) -> Result<(), Stor
 
 /// Replaces any file atomically and durably, with blocking calls.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), StorageError> {
-    let draft = path.with_extension("new");
-    let mut file = std::fs::File::create(&draft).doing("create", &draft)?;
-    file.write_all(bytes).inspect_err(|_| drop(std::fs::remove_file(&draft))).doing("write", &draft)?;
-    file.sync_data().doing("sync", &draft)?;
-    std::fs::rename(&draft, path).doing("replace", path)?;
+    let temporary = path.with_extension("new");
+    let mut file = std::fs::File::create(&temporary).context("create", &temporary)?;
+    file.write_all(bytes).inspect_err(|_| drop(std::fs::remove_file(&temporary))).context("write", &temporary)?;
+    file.sync_data().context("sync", &temporary)?;
+    std::fs::rename(&temporary, path).context("replace", path)?;
     sync_parent(path)
 }
 
 /// Makes the creation or removal of `path` durable.
 pub fn sync_parent(path: &Path) -> Result<(), StorageError> {
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    std::fs::File::open(parent).and_then(|directory| directory.sync_all()).doing("sync", parent)
+    std::fs::File::open(parent).and_then(|directory| directory.sync_all()).context("sync", parent)
 }
 
 #[cfg(test)]

@@ -1,5 +1,5 @@
-//! What the logs of one thread share, and the limits on it: open files, cached tails, unwritten bytes and
-//! operations in flight.
+//! The resources that the logs of one thread share, and the limits on them: open files, cached batches, unwritten bytes
+//! and disk operations in flight.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -7,25 +7,29 @@ use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 
 use abreast_record::{Offset, PartitionId};
-use rustc_hash::FxHashMap;
+use lru::LruCache;
+use rustc_hash::FxBuildHasher;
 use tokio::sync::{Notify, Semaphore};
 
 use crate::StorageError;
-use crate::disk::{Disk, DiskFile, Open};
-use crate::error::{Context, optional};
-use crate::log::{Fitness, Shared};
+use crate::disk::{Disk, DiskFile, OpenMode};
+use crate::error::{IoContext, ignore_not_found};
+use crate::log::{DirectIoBreaker, LogInner};
 
-/// A log's directory is renamed to end in this before it is removed, so that half of one is never opened.
-pub(crate) const REMOVED: &str = "removed";
+/// A log's directory is given this extension before it is deleted, so that a partly deleted log is never opened.
+pub(crate) const REMOVED_EXTENSION: &str = "removed";
 
+/// The limits that apply to all the logs of one [`Store`] together.
 #[derive(Clone, Copy, Debug)]
 pub struct StoreLimits {
-    /// Files kept open between uses. Operations in flight can hold [`Store::BUSY_FILES`] more.
+    /// The maximum number of files that stay open between uses. Operations in flight can hold [`Store::BUSY_FILES`]
+    /// more.
     pub open_files: usize,
+    /// The memory for written batches that are cached for readers.
     pub tail_cache_bytes: usize,
-    /// Above this, [`Store::wait_for_write_capacity`] waits.
+    /// While more than this many bytes are queued for writing, [`Store::wait_for_write_capacity`] waits.
     pub unwritten_bytes: usize,
-    /// Whether appends may go past the page cache.
+    /// Whether appends may use direct I/O, which bypasses the page cache.
     pub direct_writes: bool,
 }
 
@@ -35,82 +39,94 @@ impl Default for StoreLimits {
     }
 }
 
-/// Names an open file. Never reused, so a handle to a deleted file cannot be taken for its successor.
+/// The key of a file in the cache of open files. Keys are never reused, so the handle of a deleted file cannot be
+/// mistaken for a new file with the same name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct FileKey(u64);
 
 impl FileKey {
-    /// For the same file, opened in another way.
-    pub fn twin(self) -> FileKey {
+    /// The key of the same file when it is opened for direct I/O.
+    pub fn for_direct_io(self) -> FileKey {
         FileKey(!self.0)
     }
 }
 
-struct OpenFile {
-    file: Rc<dyn DiskFile>,
-    last_use: u64,
-}
-
-struct CachedRun {
-    log: Weak<Shared>,
+/// The batches that one write added to a log's tail cache.
+struct CachedBatches {
+    log: Weak<LogInner>,
     end: Offset,
     bytes: usize,
 }
 
+/// The resources that all the logs of one thread share: the disk, the cache of open files, the memory budgets, and the
+/// permits that limit disk operations in flight.
+///
+/// Create one store for each shard, list the logs on disk with [`logs`](Self::logs), and open each with
+/// [`Log::open`](crate::Log::open).
 pub struct Store {
     pub(crate) disk: Rc<dyn Disk>,
     pub(crate) root: PathBuf,
     limits: StoreLimits,
-    counter: Cell<u64>,
-    files: RefCell<FxHashMap<FileKey, OpenFile>>,
-    cached: RefCell<VecDeque<CachedRun>>,
+    last_file_key: Cell<u64>,
+    files: RefCell<LruCache<FileKey, Rc<dyn DiskFile>, FxBuildHasher>>,
+    /// The contents of the tail caches of all logs, oldest first.
+    cached: RefCell<VecDeque<CachedBatches>>,
     cached_bytes: Cell<usize>,
     unwritten_bytes: Cell<usize>,
+    /// How many logs are waiting for disk space.
     full_logs: Cell<usize>,
-    room: Notify,
-    pub(crate) direct: Fitness,
-    pub(crate) writes: Semaphore,
-    pub(crate) reads: Semaphore,
-    pub(crate) syncs: Semaphore,
-    pub(crate) background_syncs: Semaphore,
-    pub(crate) expansions: Semaphore,
+    write_capacity_changed: Notify,
+    pub(crate) direct_io: DirectIoBreaker,
+    pub(crate) write_permits: Semaphore,
+    pub(crate) read_permits: Semaphore,
+    pub(crate) sync_permits: Semaphore,
+    pub(crate) background_sync_permits: Semaphore,
+    /// Limits the batches that timestamp searches decode on blocking threads.
+    pub(crate) decode_permits: Semaphore,
 }
 
+const MAX_CONCURRENT_WRITES: usize = 64;
+const MAX_CONCURRENT_READS: usize = 16;
+const MAX_CONCURRENT_SYNCS: usize = 48;
+const MAX_CONCURRENT_BACKGROUND_SYNCS: usize = 8;
+
 impl Store {
-    /// A write can hold its file open twice.
-    pub const BUSY_FILES: usize = 2 * 64 + 16 + 48;
+    /// The maximum number of files that operations in flight hold open. A write can hold its file open twice, once for
+    /// buffered and once for direct I/O.
+    pub const BUSY_FILES: usize = 2 * MAX_CONCURRENT_WRITES + MAX_CONCURRENT_READS + MAX_CONCURRENT_SYNCS;
 
     pub fn new(disk: Rc<dyn Disk>, root: &Path, limits: StoreLimits) -> Rc<Store> {
         Rc::new(Store {
             disk,
             root: root.to_owned(),
             limits,
-            counter: Cell::new(0),
-            files: RefCell::default(),
+            last_file_key: Cell::new(0),
+            files: RefCell::new(LruCache::unbounded_with_hasher(FxBuildHasher)),
             cached: RefCell::default(),
             cached_bytes: Cell::new(0),
             unwritten_bytes: Cell::new(0),
             full_logs: Cell::new(0),
-            room: Notify::new(),
-            direct: Fitness::new(limits.direct_writes),
-            writes: Semaphore::new(64),
-            reads: Semaphore::new(16),
-            syncs: Semaphore::new(48),
-            background_syncs: Semaphore::new(8),
-            expansions: Semaphore::new(1),
+            write_capacity_changed: Notify::new(),
+            direct_io: DirectIoBreaker::new(limits.direct_writes),
+            write_permits: Semaphore::new(MAX_CONCURRENT_WRITES),
+            read_permits: Semaphore::new(MAX_CONCURRENT_READS),
+            sync_permits: Semaphore::new(MAX_CONCURRENT_SYNCS),
+            background_sync_permits: Semaphore::new(MAX_CONCURRENT_BACKGROUND_SYNCS),
+            decode_permits: Semaphore::new(1),
         })
     }
 
-    /// The logs on disk for which `is_mine` holds. It also finishes removing those that were on their way out.
-    pub async fn logs(&self, is_mine: impl Fn(PartitionId) -> bool) -> Result<Vec<PartitionId>, StorageError> {
+    /// Lists the logs on disk for which `is_wanted` is true. Also finishes deleting any such log whose deletion was
+    /// interrupted.
+    pub async fn logs(&self, is_wanted: impl Fn(PartitionId) -> bool) -> Result<Vec<PartitionId>, StorageError> {
         let mut found = Vec::new();
-        for (name, _) in self.disk.list(self.root.clone()).await.doing("list", &self.root)? {
+        for (name, _) in self.disk.list(self.root.clone()).await.context("list", &self.root)? {
             let (stem, extension) = name.split_once('.').unwrap_or((&name, ""));
-            match (PartitionId::parse(stem).filter(|&id| is_mine(id)), extension) {
+            match (PartitionId::parse(stem).filter(|&id| is_wanted(id)), extension) {
                 (Some(id), "") => found.push(id),
-                (Some(_), REMOVED) => {
+                (Some(_), REMOVED_EXTENSION) => {
                     let path = self.root.join(&name);
-                    optional(self.disk.remove_dir(path.clone()).await.doing("remove", path))?;
+                    ignore_not_found(self.disk.remove_dir(path.clone()).await.context("remove", path))?;
                 }
                 _ => {}
             }
@@ -118,11 +134,11 @@ impl Store {
         Ok(found)
     }
 
-    /// Waits until the disk has caught up enough to take more. On a full disk it does not wait, so that callers
-    /// get as far as [`is_full`](Self::is_full) and refuse.
+    /// Waits until the bytes queued for writing are within their limit. On a full disk it returns at once, so that the
+    /// caller can check [`is_full`](Self::is_full) and refuse the write.
     pub async fn wait_for_write_capacity(&self) {
         while self.unwritten_bytes.get() > self.limits.unwritten_bytes && !self.is_full() {
-            self.room.notified().await;
+            self.write_capacity_changed.notified().await;
         }
     }
 
@@ -131,22 +147,23 @@ impl Store {
         self.full_logs.get() > 0
     }
 
-    pub(crate) fn count_full(&self, change: isize) {
+    pub(crate) fn adjust_full_logs(&self, change: isize) {
         self.full_logs.update(|count| count.saturating_add_signed(change));
-        self.room.notify_waiters();
+        self.write_capacity_changed.notify_waiters();
     }
 
-    pub(crate) fn count_unwritten(&self, change: isize) {
+    pub(crate) fn adjust_unwritten_bytes(&self, change: isize) {
         let before = self.unwritten_bytes.replace(self.unwritten_bytes.get().saturating_add_signed(change));
         if before > self.limits.unwritten_bytes && self.unwritten_bytes.get() <= self.limits.unwritten_bytes {
-            self.room.notify_waiters();
+            self.write_capacity_changed.notify_waiters();
         }
     }
 
-    /// Charges newly cached batches to the budget, and evicts the oldest of any log to pay for them.
-    pub(crate) fn count_cached(&self, log: &Rc<Shared>, end: Offset, bytes: usize) {
+    /// Counts newly cached batches against the tail cache's budget. While the budget is exceeded, evicts the oldest
+    /// cached batches, whichever log they belong to.
+    pub(crate) fn add_cached_bytes(&self, log: &Rc<LogInner>, end: Offset, bytes: usize) {
         let mut cached = self.cached.borrow_mut();
-        cached.push_back(CachedRun { log: Rc::downgrade(log), end, bytes });
+        cached.push_back(CachedBatches { log: Rc::downgrade(log), end, bytes });
         self.cached_bytes.update(|total| total + bytes);
         while self.cached_bytes.get() > self.limits.tail_cache_bytes
             && let Some(oldest) = cached.pop_front()
@@ -158,38 +175,33 @@ impl Store {
         }
     }
 
-    fn tick(&self) -> u64 {
-        self.counter.update(|count| count + 1);
-        self.counter.get()
-    }
-
     pub(crate) fn new_key(&self) -> FileKey {
-        FileKey(self.tick())
+        self.last_file_key.update(|key| key + 1);
+        FileKey(self.last_file_key.get())
     }
 
+    /// Returns the open file with this key, and opens it if it is not cached. That may evict the least recently used
+    /// file, which closes when the last operation on it ends.
     pub(crate) async fn file(
         &self,
         key: FileKey,
-        how: Open,
+        mode: OpenMode,
         path: impl FnOnce() -> PathBuf,
     ) -> Result<Rc<dyn DiskFile>, StorageError> {
-        if let Some(open) = self.files.borrow_mut().get_mut(&key) {
-            open.last_use = self.tick();
-            return Ok(open.file.clone());
+        if let Some(file) = self.files.borrow_mut().get(&key) {
+            return Ok(file.clone());
         }
         let path = path();
-        let file = self.disk.open(path.clone(), how).await.doing("open", path)?;
+        let file = self.disk.open(path.clone(), mode).await.context("open", path)?;
         let mut files = self.files.borrow_mut();
-        files.insert(key, OpenFile { file: file.clone(), last_use: self.tick() });
+        files.put(key, file.clone());
         if files.len() > self.limits.open_files {
-            let mut uses: Vec<u64> = files.values().map(|open| open.last_use).collect();
-            let (_, &mut newest_closed, _) = uses.select_nth_unstable(files.len() / 8);
-            files.retain(|_, open| open.last_use > newest_closed);
+            files.pop_lru();
         }
         Ok(file)
     }
 
     pub(crate) fn close_file(&self, key: FileKey) {
-        self.files.borrow_mut().remove(&key);
+        self.files.borrow_mut().pop(&key);
     }
 }

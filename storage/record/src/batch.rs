@@ -1,7 +1,8 @@
-//! The fixed 61 bytes at the front of every batch.
+//! The 61-byte header at the start of every batch.
 //!
-//! The CRC covers everything after itself. The base offset, length and leader epoch come before it, which lets a
-//! leader stamp a batch without summing it again, and obliges readers to check those three some other way.
+//! The CRC covers everything after the CRC field. The base offset, length and leader epoch come before that field. So a
+//! leader can set the base offset and epoch without computing the CRC again, but readers must check these three fields
+//! in another way.
 
 use std::ops::Range;
 
@@ -30,7 +31,7 @@ const CODEC_BITS: u16 = 0x07;
 const APPEND_TIME_BIT: u16 = 0x08;
 const TRANSACTION_BITS: u16 = 0x30;
 
-/// Who wrote a batch and where it falls in that producer's sequence.
+/// The idempotent producer that wrote a batch, and the sequence number of the batch's first record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProducerStamp {
     pub id: ProducerId,
@@ -45,17 +46,18 @@ impl ProducerStamp {
     }
 }
 
+/// The parsed header of a record batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BatchHeader {
     pub base_offset: Offset,
-    /// Of the whole batch, this header included.
+    /// The length of the whole batch in bytes, including this header.
     pub len: usize,
     pub leader_epoch: LeaderEpoch,
     pub compression: Compression,
-    /// Every record's timestamp is `max_timestamp`, whatever the record says.
+    /// The timestamp type is `LogAppendTime`: every record has the timestamp `max_timestamp`, and its own is ignored.
     pub append_time: bool,
     pub transactional: bool,
-    /// How many offsets the batch takes up. Compaction leaves fewer records than that.
+    /// How many offsets the batch covers. After compaction, it can have fewer records than offsets.
     pub span: u32,
     pub base_timestamp: i64,
     pub max_timestamp: i64,
@@ -68,7 +70,7 @@ fn field<const N: usize>(header: &[u8; HEADER_LEN], at: Range<usize>) -> [u8; N]
 }
 
 impl BatchHeader {
-    /// Reads the header at the front of `bytes`. The rest of the batch need not be there.
+    /// Parses the header at the start of `bytes`. The rest of the batch may be missing.
     pub fn parse(bytes: &[u8]) -> Result<BatchHeader, BatchError> {
         if let Some(&version) = bytes.get(MAGIC).filter(|&&version| version != 2) {
             return Err(BatchError::Version(version));
@@ -76,7 +78,7 @@ impl BatchHeader {
         let raw = bytes.first_chunk().ok_or(BatchError::Incomplete { needed: HEADER_LEN, available: bytes.len() })?;
         let len = u32::from_be_bytes(field(raw, LENGTH)) as usize + LENGTH.end;
         if !(HEADER_LEN..=MAX_BATCH_LEN).contains(&len) {
-            return Err(BatchError::Malformed("its length is impossible"));
+            return Err(BatchError::Malformed("its length field is out of range"));
         }
         let last_delta = u32::try_from(i32::from_be_bytes(field(raw, LAST_OFFSET_DELTA)))
             .map_err(|_| BatchError::Malformed("its last offset is before its first"))?;
@@ -103,7 +105,7 @@ impl BatchHeader {
     /// Like [`parse`](Self::parse), but the whole batch must be there and match its CRC.
     pub fn parse_checked(bytes: &[u8]) -> Result<BatchHeader, BatchError> {
         let header = BatchHeader::parse(bytes)?;
-        let batch = header.whole(bytes)?;
+        let batch = header.whole_batch(bytes)?;
         let stored = batch[CRC].iter().fold(0, |sum, &byte| sum << 8 | u32::from(byte));
         let computed = crc32c(&batch[CRC.end..]);
         if stored == computed { Ok(header) } else { Err(BatchError::Crc { stored, computed }) }
@@ -114,11 +116,11 @@ impl BatchHeader {
         self.base_offset.plus(self.span.into())
     }
 
-    pub(crate) fn whole<'a>(&self, bytes: &'a [u8]) -> Result<&'a [u8], BatchError> {
+    pub(crate) fn whole_batch<'a>(&self, bytes: &'a [u8]) -> Result<&'a [u8], BatchError> {
         bytes.get(..self.len).ok_or(BatchError::Incomplete { needed: self.len, available: bytes.len() })
     }
 
-    /// Writes this header over the front of `batch`, whose records are already in place, and sums the result.
+    /// Writes this header to the start of `batch`, and computes the CRC. The records must already be in `batch`.
     pub fn write(&self, batch: &mut [u8]) {
         let (id, epoch, sequence) = match self.producer {
             Some(producer) => (producer.id.0, producer.epoch, producer.first_sequence),
@@ -147,23 +149,23 @@ fn parse_producer(raw: &[u8; HEADER_LEN]) -> Result<Option<ProducerStamp>, Batch
     let sequence = u32::try_from(i32::from_be_bytes(field(raw, BASE_SEQUENCE)));
     match (epoch, sequence) {
         (Ok(epoch), Ok(first_sequence)) => Ok(Some(ProducerStamp { id: ProducerId(id), epoch, first_sequence })),
-        _ => Err(BatchError::Malformed("it names a producer, but no epoch or no sequence")),
+        _ => Err(BatchError::Malformed("it has a producer id, but no producer epoch or no sequence number")),
     }
 }
 
-/// Gives a batch, whose header has been parsed, its place in a log.
+/// Sets a batch's base offset and leader epoch. The caller must have checked that the batch's header parses.
 pub fn stamp(batch: &mut [u8], base_offset: Offset, leader_epoch: LeaderEpoch) {
     batch[BASE_OFFSET].copy_from_slice(&base_offset.0.to_be_bytes());
     batch[LEADER_EPOCH].copy_from_slice(&leader_epoch.0.to_be_bytes());
 }
 
-/// Walks batches laid end to end, without checking their CRCs. It stops after the first error.
+/// Iterates over consecutive batches, without checking their CRCs. The iterator ends after the first error.
 pub fn batches(mut bytes: &[u8]) -> impl Iterator<Item = Result<(BatchHeader, &[u8]), BatchError>> {
     std::iter::from_fn(move || {
         if bytes.is_empty() {
             return None;
         }
-        let next = BatchHeader::parse(bytes).and_then(|header| Ok((header, header.whole(bytes)?)));
+        let next = BatchHeader::parse(bytes).and_then(|header| Ok((header, header.whole_batch(bytes)?)));
         bytes = next.as_ref().map_or(&[], |(header, _)| &bytes[header.len..]);
         Some(next)
     })

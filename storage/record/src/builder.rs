@@ -4,10 +4,11 @@ use bytes::{BufMut, BytesMut};
 
 use crate::{BatchHeader, Compression, HEADER_LEN, Header, LeaderEpoch, Offset, ProducerStamp, varint};
 
-/// A record's length, attributes, timestamp delta and offset delta, each at its widest.
-const WIDEST_FRAMING: usize = 5 + 1 + 10 + 5;
+/// The maximum encoded size of a record's length, attributes, timestamp delta and offset delta.
+const MAX_RECORD_OVERHEAD: usize = 5 + 1 + 10 + 5;
 
-/// Encodes records straight into the buffer that becomes the batch.
+/// Encodes records directly into the buffer that becomes the batch. Call [`push`](Self::push) for each record, and then
+/// [`finish`](Self::finish).
 pub struct BatchBuilder {
     buffer: BytesMut,
     count: u32,
@@ -25,9 +26,9 @@ fn put_bytes(out: &mut BytesMut, bytes: Option<&[u8]>) {
 }
 
 fn content_len(key: Option<&[u8]>, value: Option<&[u8]>, headers: &[Header]) -> usize {
-    let each =
+    let header_lens =
         headers.iter().map(|header| bytes_len(Some(header.name.as_bytes())) + bytes_len(header.value.as_deref()));
-    bytes_len(key) + bytes_len(value) + varint::len(headers.len() as i64) + each.sum::<usize>()
+    bytes_len(key) + bytes_len(value) + varint::len(headers.len() as i64) + header_lens.sum::<usize>()
 }
 
 impl BatchBuilder {
@@ -37,14 +38,15 @@ impl BatchBuilder {
         BatchBuilder { buffer, count: 0, base_timestamp: 0, max_timestamp: i64::MIN }
     }
 
-    /// The most that pushing this record can add to [`size`](Self::size).
+    /// An upper bound on how much pushing this record adds to [`size`](Self::size).
     pub fn room_for(key: Option<&[u8]>, value: Option<&[u8]>, headers: &[Header]) -> usize {
-        WIDEST_FRAMING + content_len(key, value, headers)
+        MAX_RECORD_OVERHEAD + content_len(key, value, headers)
     }
 
-    /// The length of a batch that holds nothing but a record for which [`room_for`](Self::room_for) gave `room`.
-    pub fn len_alone(room: usize) -> usize {
-        let len = 3 + room - WIDEST_FRAMING;
+    /// The length of a batch with a single record, where [`room_for`](Self::room_for) returned `max_len` for that
+    /// record.
+    pub fn len_alone(max_len: usize) -> usize {
+        let len = 3 + max_len - MAX_RECORD_OVERHEAD;
         HEADER_LEN + varint::len(len as i64) + len
     }
 
@@ -79,14 +81,16 @@ impl BatchBuilder {
         self.count
     }
 
-    /// Ends a batch of at least one record. Records that the codec does not shrink are left uncompressed, so the
-    /// result is never longer than [`size`](Self::size).
+    /// Finishes the batch, which must have at least one record. If compression does not make the records smaller, they
+    /// stay uncompressed, so the result is never longer than [`size`](Self::size).
     pub fn finish(self, wanted: Compression, producer: Option<ProducerStamp>) -> BytesMut {
-        let (mut batch, mut compression) = (self.buffer, Compression::None);
+        let mut batch = self.buffer;
+        let mut compression = Compression::None;
         if wanted != Compression::None {
-            let mut packed = BytesMut::zeroed(HEADER_LEN);
-            if wanted.compress(&batch[HEADER_LEN..], &mut packed).is_ok() && packed.len() < batch.len() {
-                (batch, compression) = (packed, wanted);
+            let mut compressed = BytesMut::zeroed(HEADER_LEN);
+            if wanted.compress(&batch[HEADER_LEN..], &mut compressed).is_ok() && compressed.len() < batch.len() {
+                batch = compressed;
+                compression = wanted;
             }
         }
         let header = BatchHeader {

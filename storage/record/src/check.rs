@@ -1,17 +1,17 @@
-//! Checking a producer's batch, so that no consumer can later choke on it. Compressed records stream through a small
-//! buffer, and are never held whole.
+//! Validating a producer's batch, so that every consumer can decode it later. Compressed records are streamed through a
+//! small buffer, and are never all in memory at once.
 
 use std::io::{BufRead, BufReader, Read};
 
-use crate::compression::failed;
+use crate::compression::decompress_error;
 use crate::record::take_record;
 use crate::{BatchError, BatchHeader, Compression, HEADER_LEN, MAX_EXPANDED_LEN, varint};
 
 const BUFFER_LEN: usize = 16 << 10;
-/// 32 MiB, which is what zstd's level 20 asks for.
+/// A window of 32 MiB, which is what zstd uses at level 20.
 const ZSTD_WINDOW_LOG: u32 = 25;
 
-/// What is known of a batch that has passed.
+/// A batch that has passed validation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Checked {
     pub header: BatchHeader,
@@ -19,22 +19,24 @@ pub struct Checked {
     pub keyless: bool,
 }
 
-struct Outline {
+/// The fields of a record that validation needs.
+struct RecordSummary {
     timestamp_delta: i64,
     offset_delta: i64,
-    keyed: bool,
+    has_key: bool,
 }
 
-/// Checks everything about one batch. Where its header misstates the records' timestamps, that is put right in place.
+/// Fully validates one batch. If the header's timestamp fields do not match the records, corrects the header in place.
 pub fn check_produced(batch: &mut [u8]) -> Result<BatchHeader, BatchError> {
     check_within(batch, MAX_EXPANDED_LEN).map(|checked| checked.header)
 }
 
-/// Like [`check_produced`], but gives up with [`BatchError::ExpandsTooFar`] rather than decompress over `limit` bytes.
+/// Like [`check_produced`], but fails with [`BatchError::ExpandsTooFar`] if the records decompress to more than `limit`
+/// bytes.
 pub fn check_within(batch: &mut [u8], limit: usize) -> Result<Checked, BatchError> {
     let header = BatchHeader::parse_checked(batch)?;
     if header.len != batch.len() {
-        return Err(BatchError::Malformed("more bytes follow it"));
+        return Err(BatchError::Malformed("there are extra bytes after the batch"));
     }
     if header.transactional {
         return Err(BatchError::Transactional);
@@ -46,20 +48,22 @@ pub fn check_within(batch: &mut [u8], limit: usize) -> Result<Checked, BatchErro
         return Err(BatchError::AppendTime);
     }
     let mut body = &batch[HEADER_LEN..];
-    let (checked, ended) = if header.compression == Compression::None {
+    let (checked, is_consumed) = if header.compression == Compression::None {
         let next = || {
             let fields = take_record(&mut body, |_, _| ())?;
-            let (timestamp_delta, offset_delta) = (fields.timestamp_delta, fields.offset_delta);
-            Ok(Outline { timestamp_delta, offset_delta, keyed: fields.key.is_some() })
+            let timestamp_delta = fields.timestamp_delta;
+            let offset_delta = fields.offset_delta;
+            Ok(RecordSummary { timestamp_delta, offset_delta, has_key: fields.key.is_some() })
         };
-        (survey(header, next)?, body.is_empty())
+        (check_records(header, next)?, body.is_empty())
     } else {
         let decoder = header.compression.decoder(body, limit, ZSTD_WINDOW_LOG)?;
-        let mut stream = Stream { reader: BufReader::with_capacity(BUFFER_LEN, decoder), left: 0, budget: limit };
-        (survey(header, || stream.record())?, stream.reader.fill_buf().map_err(failed)?.is_empty())
+        let mut stream =
+            RecordStream { reader: BufReader::with_capacity(BUFFER_LEN, decoder), remaining: 0, budget: limit };
+        (check_records(header, || stream.record())?, stream.reader.fill_buf().map_err(decompress_error)?.is_empty())
     };
-    if !ended {
-        return Err(BatchError::Malformed("bytes follow its last record"));
+    if !is_consumed {
+        return Err(BatchError::Malformed("there are extra bytes after its last record"));
     }
     if checked.header != header {
         checked.header.write(batch);
@@ -67,89 +71,98 @@ pub fn check_within(batch: &mut [u8], limit: usize) -> Result<Checked, BatchErro
     Ok(checked)
 }
 
-fn survey(header: BatchHeader, mut next: impl FnMut() -> Result<Outline, BatchError>) -> Result<Checked, BatchError> {
-    let (mut max_timestamp, mut keyless) = (i64::MIN, false);
+fn check_records(
+    header: BatchHeader,
+    mut next: impl FnMut() -> Result<RecordSummary, BatchError>,
+) -> Result<Checked, BatchError> {
+    let mut max_timestamp = i64::MIN;
+    let mut keyless = false;
     for expected in 0..header.record_count {
         let record = next()?;
         if record.offset_delta != i64::from(expected) {
             return Err(BatchError::Malformed("its records are not numbered in order"));
         }
         max_timestamp = max_timestamp.max(header.base_timestamp.wrapping_add(record.timestamp_delta));
-        keyless |= !record.keyed;
+        keyless |= !record.has_key;
     }
     Ok(Checked { header: BatchHeader { max_timestamp, append_time: false, ..header }, keyless })
 }
 
-/// Accepts the same records as [`take_record`].
-struct Stream<R> {
+/// Parses records from a decompressing reader. It accepts exactly the records that [`take_record`] accepts.
+struct RecordStream<R> {
     reader: BufReader<R>,
-    /// Bytes that the current record still has.
-    left: usize,
-    /// Bytes that the records after it may have.
+    /// The unread bytes of the current record.
+    remaining: usize,
+    /// How many bytes the later records may have in total.
     budget: usize,
 }
 
-const OVERRUN: BatchError = BatchError::Malformed("a length inside it runs past its end");
+const OVERRUN: BatchError = BatchError::Malformed("a record or one of its fields is truncated");
 
-impl<R: Read> Stream<R> {
-    fn record(&mut self) -> Result<Outline, BatchError> {
-        self.left = varint::MAX_LEN;
-        let len = usize::try_from(self.number()?).map_err(|_| BatchError::Malformed("a record has no length"))?;
-        let whole = len.saturating_add(varint::MAX_LEN - self.left);
-        (self.left, self.budget) = (len, self.budget.checked_sub(whole).ok_or(BatchError::ExpandsTooFar)?);
-        let _attributes = self.byte()?;
-        let outline = Outline { timestamp_delta: self.number()?, offset_delta: self.number()?, keyed: self.field()? };
-        let _has_value = self.field()?;
-        let header_count = self.number()?;
+impl<R: Read> RecordStream<R> {
+    fn record(&mut self) -> Result<RecordSummary, BatchError> {
+        self.remaining = varint::MAX_LEN;
+        let len = usize::try_from(self.read_varint()?).map_err(|_| BatchError::Malformed("a record has no length"))?;
+        let total_len = len.saturating_add(varint::MAX_LEN - self.remaining);
+        self.remaining = len;
+        self.budget = self.budget.checked_sub(total_len).ok_or(BatchError::ExpandsTooFar)?;
+        let _attributes = self.read_byte()?;
+        let summary = RecordSummary {
+            timestamp_delta: self.read_varint()?,
+            offset_delta: self.read_varint()?,
+            has_key: self.skip_field()?,
+        };
+        let _has_value = self.skip_field()?;
+        let header_count = self.read_varint()?;
         for _ in 0..header_count {
-            if !self.field()? {
+            if !self.skip_field()? {
                 return Err(BatchError::Malformed("a record header has no name"));
             }
-            self.field()?;
+            self.skip_field()?;
         }
-        if header_count < 0 || self.left > 0 {
+        if header_count < 0 || self.remaining > 0 {
             return Err(BatchError::Malformed("a record's fields do not add up to its length"));
         }
-        Ok(outline)
+        Ok(summary)
     }
 
-    /// At least one byte of the current record.
+    /// Returns the next buffered bytes of the current record, at least one, without consuming them.
     #[inline]
-    fn ahead(&mut self) -> Result<&[u8], BatchError> {
-        match self.reader.fill_buf().map_err(failed)? {
-            buffered if buffered.is_empty() || self.left == 0 => Err(OVERRUN),
-            buffered => Ok(&buffered[..buffered.len().min(self.left)]),
+    fn peek(&mut self) -> Result<&[u8], BatchError> {
+        match self.reader.fill_buf().map_err(decompress_error)? {
+            buffered if buffered.is_empty() || self.remaining == 0 => Err(OVERRUN),
+            buffered => Ok(&buffered[..buffered.len().min(self.remaining)]),
         }
     }
 
     #[inline]
-    fn pass(&mut self, count: usize) {
+    fn consume(&mut self, count: usize) {
         self.reader.consume(count);
-        self.left -= count;
+        self.remaining -= count;
     }
 
     #[inline]
-    fn byte(&mut self) -> Result<u8, BatchError> {
-        self.ahead().map(|bytes| bytes[0]).inspect(|_| self.pass(1))
+    fn read_byte(&mut self) -> Result<u8, BatchError> {
+        self.peek().map(|bytes| bytes[0]).inspect(|_| self.consume(1))
     }
 
-    fn number(&mut self) -> Result<i64, BatchError> {
+    fn read_varint(&mut self) -> Result<i64, BatchError> {
         let mut bytes = [0; varint::MAX_LEN];
-        for byte in &mut bytes {
-            *byte = self.byte()?;
-            if *byte < 0x80 {
+        for slot in &mut bytes {
+            *slot = self.read_byte()?;
+            if *slot < 0x80 {
                 break;
             }
         }
         varint::take(&mut &bytes[..])
     }
 
-    /// Skips a length and as many bytes. False if the field is null.
-    fn field(&mut self) -> Result<bool, BatchError> {
-        let Ok(mut len) = usize::try_from(self.number()?) else { return Ok(false) };
+    /// Skips a field that has a length prefix. Returns false if the field is null.
+    fn skip_field(&mut self) -> Result<bool, BatchError> {
+        let Ok(mut len) = usize::try_from(self.read_varint()?) else { return Ok(false) };
         while len > 0 {
-            let count = self.ahead()?.len().min(len);
-            self.pass(count);
+            let count = self.peek()?.len().min(len);
+            self.consume(count);
             len -= count;
         }
         Ok(true)

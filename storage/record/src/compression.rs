@@ -6,14 +6,14 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use crate::BatchError;
 
-/// The most that one batch's records may expand to.
+/// The maximum size of one batch's records after decompression.
 pub const MAX_EXPANDED_LEN: usize = 64 << 20;
 
-/// Java clients wrap snappy blocks in a framing that starts with this, then two version numbers.
+/// Java clients wrap snappy blocks in a framing format. It starts with these bytes, followed by two version numbers.
 const SNAPPY_FRAMING: &[u8] = b"\x82SNAPPY\0";
-/// No valid snappy block expands by more.
+/// No valid snappy block has a higher compression ratio than this.
 const SNAPPY_MAX_RATIO: usize = 32;
-/// The largest window that zstd takes unless told otherwise.
+/// zstd's default limit on the window size, as a power of two.
 const ZSTD_WINDOW_LOG: u32 = 27;
 
 /// How a batch's records are compressed.
@@ -40,65 +40,72 @@ impl Compression {
             .ok_or(BatchError::Malformed("it names an unknown compression codec"))
     }
 
-    pub(crate) fn compress(self, plain: &[u8], out: &mut BytesMut) -> io::Result<()> {
+    pub(crate) fn compress(self, uncompressed: &[u8], out: &mut BytesMut) -> io::Result<()> {
         let mut out = out.writer();
         match self {
-            Self::None => out.write_all(plain),
+            Self::None => out.write_all(uncompressed),
             Self::Gzip => {
                 let mut encoder = flate2::write::GzEncoder::new(out, flate2::Compression::default());
-                encoder.write_all(plain)?;
+                encoder.write_all(uncompressed)?;
                 encoder.finish().map(drop)
             }
-            Self::Snappy => out.write_all(&snap::raw::Encoder::new().compress_vec(plain)?),
+            Self::Snappy => out.write_all(&snap::raw::Encoder::new().compress_vec(uncompressed)?),
             Self::Lz4 => {
                 let blocks = lz4_flex::frame::FrameInfo::new().block_size(lz4_flex::frame::BlockSize::Max64KB);
                 let mut encoder = lz4_flex::frame::FrameEncoder::with_frame_info(blocks, out);
-                encoder.write_all(plain)?;
+                encoder.write_all(uncompressed)?;
                 encoder.finish().map(drop).map_err(io::Error::from)
             }
-            Self::Zstd => out.write_all(&zstd::bulk::compress(plain, zstd::DEFAULT_COMPRESSION_LEVEL)?),
+            Self::Zstd => out.write_all(&zstd::bulk::compress(uncompressed, zstd::DEFAULT_COMPRESSION_LEVEL)?),
         }
     }
 
-    pub(crate) fn expand(self, packed: &[u8]) -> Result<Bytes, BatchError> {
-        let (mut plain, decoder) = (Vec::new(), self.decoder(packed, MAX_EXPANDED_LEN, ZSTD_WINDOW_LOG)?);
-        decoder.take(MAX_EXPANDED_LEN as u64 + 1).read_to_end(&mut plain).map_err(failed)?;
-        if plain.len() > MAX_EXPANDED_LEN { Err(BatchError::ExpandsTooFar) } else { Ok(plain.into()) }
+    pub(crate) fn decompress(self, compressed: &[u8]) -> Result<Bytes, BatchError> {
+        let mut uncompressed = Vec::new();
+        let decoder = self.decoder(compressed, MAX_EXPANDED_LEN, ZSTD_WINDOW_LOG)?;
+        decoder.take(MAX_EXPANDED_LEN as u64 + 1).read_to_end(&mut uncompressed).map_err(decompress_error)?;
+        if uncompressed.len() > MAX_EXPANDED_LEN { Err(BatchError::ExpandsTooFar) } else { Ok(uncompressed.into()) }
     }
 
-    /// The limits bound what it holds at once: a snappy block, which cannot be read in parts, and zstd's window.
+    /// Returns a streaming decoder. The two limits bound its memory: `block_limit` applies to a snappy block, which
+    /// must be decompressed whole, and `window_log` to zstd's window.
     pub(crate) fn decoder(
         self,
-        packed: &[u8],
+        compressed: &[u8],
         block_limit: usize,
         window_log: u32,
     ) -> Result<Box<dyn Read + '_>, BatchError> {
         Ok(match self {
-            Self::None => Box::new(packed),
-            Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
+            Self::None => Box::new(compressed),
+            Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(compressed)),
             Self::Snappy => {
-                let framed = packed.starts_with(SNAPPY_FRAMING);
-                let rest = if framed { packed.get(SNAPPY_FRAMING.len() + 8..).ok_or_else(cut_short)? } else { packed };
+                let framed = compressed.starts_with(SNAPPY_FRAMING);
+                let rest = if framed {
+                    compressed.get(SNAPPY_FRAMING.len() + 8..).ok_or_else(truncated_block)?
+                } else {
+                    compressed
+                };
                 Box::new(SnappyBlocks { rest, framed, block_limit, block: Bytes::new() })
             }
-            Self::Lz4 => Box::new(lz4_flex::frame::FrameDecoder::new(packed)),
+            Self::Lz4 => Box::new(lz4_flex::frame::FrameDecoder::new(compressed)),
             Self::Zstd => {
-                let mut decoder = zstd::Decoder::with_buffer(packed).map_err(failed)?;
-                decoder.window_log_max(window_log).map_err(failed)?;
+                let mut decoder = zstd::Decoder::with_buffer(compressed).map_err(decompress_error)?;
+                decoder.window_log_max(window_log).map_err(decompress_error)?;
                 Box::new(decoder)
             }
         })
     }
 }
 
-pub(crate) fn failed(error: impl Into<io::Error>) -> BatchError {
+pub(crate) fn decompress_error(error: impl Into<io::Error>) -> BatchError {
     error.into().downcast().unwrap_or_else(|error| BatchError::Decompress(error.to_string()))
 }
 
-fn cut_short() -> BatchError {
-    BatchError::Decompress("a snappy block is cut short".into())
+fn truncated_block() -> BatchError {
+    BatchError::Decompress("a snappy block is truncated".into())
 }
 
+/// Decompresses snappy data one block at a time, with or without Java's framing.
 struct SnappyBlocks<'a> {
     rest: &'a [u8],
     framed: bool,
@@ -108,15 +115,16 @@ struct SnappyBlocks<'a> {
 
 impl SnappyBlocks<'_> {
     fn next_block(&mut self) -> Result<Bytes, BatchError> {
-        let mut packed = std::mem::take(&mut self.rest);
+        let mut compressed = std::mem::take(&mut self.rest);
         if self.framed {
-            let (len, after) = packed.split_first_chunk().ok_or_else(cut_short)?;
-            (packed, self.rest) = after.split_at_checked(u32::from_be_bytes(*len) as usize).ok_or_else(cut_short)?;
+            let (len, after) = compressed.split_first_chunk().ok_or_else(truncated_block)?;
+            (compressed, self.rest) =
+                after.split_at_checked(u32::from_be_bytes(*len) as usize).ok_or_else(truncated_block)?;
         }
-        match snap::raw::decompress_len(packed).map_err(failed)? {
+        match snap::raw::decompress_len(compressed).map_err(decompress_error)? {
             len if len > self.block_limit => Err(BatchError::ExpandsTooFar),
-            len if len > packed.len() * SNAPPY_MAX_RATIO => Err(cut_short()),
-            _ => snap::raw::Decoder::new().decompress_vec(packed).map(Bytes::from).map_err(failed),
+            len if len > compressed.len() * SNAPPY_MAX_RATIO => Err(truncated_block()),
+            _ => snap::raw::Decoder::new().decompress_vec(compressed).map(Bytes::from).map_err(decompress_error),
         }
     }
 }

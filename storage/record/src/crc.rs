@@ -1,5 +1,5 @@
-//! CRC-32C. The library folds with vector instructions, and is several times as fast on long input as the CRC
-//! instruction.
+//! CRC-32C. The `crc-fast` crate uses vector instructions, which on long input are several times as fast as the CPU's
+//! CRC instruction.
 
 use crc_fast::{CrcAlgorithm, Digest};
 
@@ -7,7 +7,8 @@ pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
-/// The CRC of whatever gave `before`, followed by `bytes`.
+/// Extends a CRC: `before` is the CRC of some earlier bytes, and the result is the CRC of those bytes followed by
+/// `bytes`.
 pub fn crc32c_append(before: u32, bytes: &[u8]) -> u32 {
     let mut digest = Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, (!before).into());
     digest.update(bytes);

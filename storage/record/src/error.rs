@@ -1,3 +1,5 @@
+//! The error for bytes that are not a valid record batch.
+
 /// Why some bytes are not a usable record batch.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -16,6 +18,6 @@ pub enum BatchError {
     ExpandsTooFar,
     #[error("the batch belongs to a transaction, and transactions are not supported")]
     Transactional,
-    #[error("the batch asks for the time of its append, and only timestamps from the producer are supported")]
+    #[error("the batch has the timestamp type LogAppendTime, but a producer must set its own timestamps")]
     AppendTime,
 }

@@ -1,4 +1,4 @@
-//! One type for each kind of number, so that an epoch cannot pass for an offset.
+//! A newtype for each kind of number, so that an epoch cannot be used as an offset by mistake.
 
 use std::fmt;
 
@@ -41,23 +41,25 @@ number!(
     LeaderEpoch(u32), "{}"
 );
 number!(
-    /// Rises on every change to a partition's metadata, and is the token that proposals must match.
+    /// The version of a partition's metadata. It rises on every change, and a proposed change must name the current
+    /// version.
     PartitionEpoch(u64), "{}"
 );
 number!(
-    /// Given out in rising order and never reused, so a recreated topic cannot inherit an old log.
+    /// A topic's id. Ids are assigned in rising order and never reused, so a recreated topic cannot inherit an old log.
     TopicId(u64), "{}"
 );
 number!(
-    /// Names one idempotent producer. Never reused.
+    /// The id of one idempotent producer. Ids are never reused.
     ProducerId(u64), "{}"
 );
 number!(
-    /// Drawn at random when a cluster is founded.
+    /// A cluster's id, chosen at random when the cluster is created.
     ClusterId(u64), "{:016x}"
 );
 number!(
-    /// Drawn at random when a data directory is first used, so a replaced disk is told from the old one.
+    /// A data directory's id, chosen at random when the directory is first used. It distinguishes a replaced disk from
+    /// the old one.
     DirectoryId(u64), "{:016x}"
 );
 
@@ -67,7 +69,7 @@ impl Offset {
         Offset(self.0.saturating_add(count))
     }
 
-    /// How many offsets this one lies past `earlier`, or 0 if it does not.
+    /// The distance from `earlier` to this offset, or 0 if `earlier` is greater.
     pub fn past(self, earlier: Offset) -> u64 {
         self.0.saturating_sub(earlier.0)
     }
@@ -101,7 +103,7 @@ impl fmt::Display for PartitionId {
 }
 
 impl PartitionId {
-    /// Reads what `Display` writes, and no other spelling of it.
+    /// Parses exactly the text that `Display` writes. Other spellings, such as leading zeros, are rejected.
     pub fn parse(text: &str) -> Option<PartitionId> {
         let (topic, index) = text.split_once('-')?;
         let id = PartitionId { topic: TopicId(topic.parse().ok()?), index: index.parse().ok()? };

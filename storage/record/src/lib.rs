@@ -1,7 +1,7 @@
 //! Internal to Abreast, apart from what `abreast-client` re-exports: the record batch format and the id types.
 //!
-//! Batches have Kafka's v2 layout, and are stored and sent exactly as the producer encoded them. No function here
-//! panics on any input bytes.
+//! Batches have Kafka's v2 layout, and are stored and sent exactly as the producer encoded them. No function in this
+//! crate panics, whatever bytes it is given.
 
 mod batch;
 mod builder;
@@ -9,9 +9,9 @@ mod check;
 mod compression;
 mod crc;
 mod error;
+mod filter;
 mod ids;
 mod record;
-mod thin;
 mod varint;
 
 pub use batch::{BatchHeader, HEADER_LEN, MAX_BATCH_LEN, ProducerStamp, batches, stamp};
@@ -20,11 +20,11 @@ pub use check::{Checked, check_produced, check_within};
 pub use compression::{Compression, MAX_EXPANDED_LEN};
 pub use crc::{crc32c, crc32c_append};
 pub use error::BatchError;
+pub use filter::RecordRef;
 pub use ids::{
     ClusterId, DirectoryId, LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionEpoch, PartitionId, ProducerId, TopicId,
 };
 pub use record::{Header, Record, Records};
-pub use thin::Entry;
 
 /// Milliseconds since the Unix epoch, the unit of record timestamps.
 pub fn unix_millis(time: std::time::SystemTime) -> i64 {

@@ -18,6 +18,7 @@ impl Header {
     }
 }
 
+/// One decoded record.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     pub offset: Offset,
@@ -27,39 +28,40 @@ pub struct Record {
     pub headers: Vec<Header>,
 }
 
-/// One record, borrowed from its batch.
-pub(crate) struct Fields<'a> {
+/// The fields of one encoded record, borrowed from its batch.
+pub(crate) struct RecordFields<'a> {
     pub timestamp_delta: i64,
     pub offset_delta: i64,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
 }
 
-impl Fields<'_> {
-    /// Its offset and timestamp.
+impl RecordFields<'_> {
+    /// The record's absolute offset and timestamp.
     #[inline]
-    pub fn place_in(&self, batch: &BatchHeader) -> Result<(Offset, i64), BatchError> {
+    pub fn offset_and_timestamp(&self, batch: &BatchHeader) -> Result<(Offset, i64), BatchError> {
         let delta = u64::try_from(self.offset_delta).ok().filter(|&delta| delta < batch.span.into());
-        let offset = batch.base_offset.plus(delta.ok_or(BatchError::Malformed("a record lies outside it"))?);
-        let own_time = batch.base_timestamp.wrapping_add(self.timestamp_delta);
-        Ok((offset, if batch.append_time { batch.max_timestamp } else { own_time }))
+        let offset =
+            batch.base_offset.plus(delta.ok_or(BatchError::Malformed("a record's offset is outside the batch"))?);
+        let create_time = batch.base_timestamp.wrapping_add(self.timestamp_delta);
+        Ok((offset, if batch.append_time { batch.max_timestamp } else { create_time }))
     }
 }
 
 #[inline]
 fn take_bytes<'a>(input: &mut &'a [u8]) -> Result<Option<&'a [u8]>, BatchError> {
     let Ok(len) = usize::try_from(varint::take(input)?) else { return Ok(None) };
-    input.split_off(..len).map(Some).ok_or(BatchError::Malformed("a length inside it runs past its end"))
+    input.split_off(..len).map(Some).ok_or(BatchError::Malformed("a record or one of its fields is truncated"))
 }
 
 #[inline]
 pub(crate) fn take_record<'a>(
     input: &mut &'a [u8],
-    mut each_header: impl FnMut(&'a [u8], Option<&'a [u8]>),
-) -> Result<Fields<'a>, BatchError> {
+    mut on_header: impl FnMut(&'a [u8], Option<&'a [u8]>),
+) -> Result<RecordFields<'a>, BatchError> {
     let record = take_bytes(input)?.and_then(<[u8]>::split_first);
     let (_attributes, mut body) = record.ok_or(BatchError::Malformed("a record has no length"))?;
-    let fields = Fields {
+    let fields = RecordFields {
         timestamp_delta: varint::take(&mut body)?,
         offset_delta: varint::take(&mut body)?,
         key: take_bytes(&mut body)?,
@@ -68,7 +70,7 @@ pub(crate) fn take_record<'a>(
     let header_count = varint::take(&mut body)?;
     for _ in 0..header_count {
         let name = take_bytes(&mut body)?.ok_or(BatchError::Malformed("a record header has no name"))?;
-        each_header(name, take_bytes(&mut body)?);
+        on_header(name, take_bytes(&mut body)?);
     }
     if header_count < 0 || !body.is_empty() {
         return Err(BatchError::Malformed("a record's fields do not add up to its length"));
@@ -76,12 +78,13 @@ pub(crate) fn take_record<'a>(
     Ok(fields)
 }
 
-/// The records of one batch. Keys and values share the batch's memory. It stops after the first error.
+/// An iterator over the records of one batch. Keys and values share the batch's memory. The iterator ends after the
+/// first error.
 pub struct Records {
     header: BatchHeader,
     pub(crate) body: Bytes,
     position: usize,
-    left: u32,
+    remaining: u32,
 }
 
 impl Records {
@@ -90,9 +93,9 @@ impl Records {
         let header = BatchHeader::parse_checked(bytes)?;
         let body = match header.compression {
             Compression::None => bytes.slice(HEADER_LEN..header.len),
-            codec => codec.expand(&bytes[HEADER_LEN..header.len])?,
+            codec => codec.decompress(&bytes[HEADER_LEN..header.len])?,
         };
-        Ok(Records { header, body, position: 0, left: header.record_count })
+        Ok(Records { header, body, position: 0, remaining: header.record_count })
     }
 
     pub fn header(&self) -> &BatchHeader {
@@ -106,7 +109,7 @@ impl Records {
         let fields = take_record(&mut rest, |name, value| {
             headers.push(Header::new(String::from_utf8_lossy(name), value.map(share)));
         })?;
-        let (offset, timestamp) = fields.place_in(&self.header)?;
+        let (offset, timestamp) = fields.offset_and_timestamp(&self.header)?;
         let record = Record { offset, timestamp, key: fields.key.map(share), value: fields.value.map(share), headers };
         self.position = self.body.len() - rest.len();
         Ok(record)
@@ -117,7 +120,7 @@ impl Iterator for Records {
     type Item = Result<Record, BatchError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.left = self.left.checked_sub(1)?;
-        Some(self.take().inspect_err(|_| self.left = 0))
+        self.remaining = self.remaining.checked_sub(1)?;
+        Some(self.take().inspect_err(|_| self.remaining = 0))
     }
 }

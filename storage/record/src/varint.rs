@@ -35,5 +35,5 @@ pub fn take(input: &mut &[u8]) -> Result<i64, BatchError> {
             return Ok((raw >> 1) as i64 ^ -((raw & 1) as i64));
         }
     }
-    Err(BatchError::Malformed("a number inside a record does not end"))
+    Err(BatchError::Malformed("a varint in a record is truncated or too long"))
 }

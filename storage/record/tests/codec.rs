@@ -1,3 +1,5 @@
+//! Tests of encoding, validating, decoding and filtering record batches.
+
 use abreast_record::*;
 use bytes::{Bytes, BytesMut};
 use proptest::collection::vec;
@@ -25,11 +27,12 @@ fn records() -> impl Strategy<Value = Vec<Record>> {
 fn encode(records: &[Record], codec: Compression) -> BytesMut {
     let mut builder = BatchBuilder::with_capacity(0);
     for record in records {
-        let (key, value) = (record.key.as_deref(), record.value.as_deref());
-        let most = builder.size() + BatchBuilder::room_for(key, value, &record.headers);
+        let key = record.key.as_deref();
+        let value = record.value.as_deref();
+        let max_size = builder.size() + BatchBuilder::room_for(key, value, &record.headers);
         builder.push(record.timestamp, key, value, &record.headers);
-        assert!(builder.size() <= most);
-        assert!(builder.count() > 1 || builder.size() == BatchBuilder::len_alone(most - HEADER_LEN));
+        assert!(builder.size() <= max_size);
+        assert!(builder.count() > 1 || builder.size() == BatchBuilder::len_alone(max_size - HEADER_LEN));
     }
     builder.finish(codec, None)
 }
@@ -73,7 +76,7 @@ proptest! {
     }
 
     #[test]
-    fn a_batch_cut_short_is_refused(records in records(), at: prop::sample::Index) {
+    fn a_truncated_batch_is_refused(records in records(), at: prop::sample::Index) {
         let mut batch = encode(&records, Compression::None);
         batch.truncate(at.index(batch.len()));
         let result = check_produced(&mut batch);
@@ -96,7 +99,7 @@ proptest! {
     }
 
     #[test]
-    fn records_are_judged_alike_whether_compressed_or_not(
+    fn validation_gives_the_same_result_with_and_without_compression(
         records in records(), damage in vec(any::<(prop::sample::Index, u8)>(), 0..3),
     ) {
         let good = encode(&records, Compression::None);
@@ -117,7 +120,8 @@ proptest! {
         records in records(), codec in 0..5usize, max_timestamp in -1..3i64, append_time: bool,
     ) {
         let good = encode(&records, CODECS[codec]);
-        let (header, mut batch) = (BatchHeader::parse(&good).unwrap(), good.clone());
+        let header = BatchHeader::parse(&good).unwrap();
+        let mut batch = good.clone();
         BatchHeader { max_timestamp, append_time, ..header }.write(&mut batch);
         let checked = check_within(&mut batch, MAX_EXPANDED_LEN);
         if append_time && max_timestamp == -1 {
@@ -129,15 +133,16 @@ proptest! {
     }
 
     #[test]
-    fn a_thinned_batch_keeps_its_offsets_and_codec_and_the_chosen_records(
+    fn a_filtered_batch_keeps_its_offsets_and_codec_and_the_chosen_records(
         mut records in records(), codec in 0..5usize, chosen: u32,
     ) {
         let mut batch = encode(&records, CODECS[codec]);
         stamp(&mut batch, Offset(70), LeaderEpoch(3));
-        let (before, batch) = (BatchHeader::parse(&batch).unwrap(), batch.freeze());
+        let before = BatchHeader::parse(&batch).unwrap();
+        let batch = batch.freeze();
         let is_chosen = |offset: Offset| chosen >> (offset.0 - 70) & 1 == 1;
-        let thinned = Records::open(&batch).unwrap().retain(|entry| is_chosen(entry.offset)).unwrap();
-        let (header, bytes) = thinned.unwrap_or((before, batch));
+        let filtered = Records::open(&batch).unwrap().retain(|entry| is_chosen(entry.offset)).unwrap();
+        let (header, bytes) = filtered.unwrap_or((before, batch));
         records.retain(|record| is_chosen(record.offset));
         assert_eq!(BatchHeader::parse_checked(&bytes), Ok(header));
         assert_eq!((header.base_offset, header.span, header.leader_epoch), (Offset(70), before.span, LeaderEpoch(3)));

@@ -1,5 +1,5 @@
-//! A disk in memory, for tests. It knows which bytes and names were synced, and can lose the rest, fill up, stop
-//! at a chosen write, or rot.
+//! An in-memory disk for tests. It tracks which bytes and directory entries are synced. A test can make it lose
+//! unsynced data, become full, halt at a chosen write, or corrupt a file.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,27 +10,30 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_util::FutureExt;
 
-use super::{Disk, DiskFile, Io, Open};
+use super::{Disk, DiskFile, IoFuture, OpenMode};
 
-/// The unit that a power cut keeps or loses whole.
-const SECTOR: usize = 512;
+/// A power cut keeps or loses each sector as a whole.
+const SECTOR_BYTES: usize = 512;
 
+/// A file's bytes as they are now, and as they were at the last sync.
 #[derive(Clone, Default)]
-struct Contents {
+struct FileContents {
     current: Vec<u8>,
     synced: Vec<u8>,
 }
 
+/// What a path refers to.
 #[derive(Clone)]
-enum Entry {
+enum DirEntry {
     Directory,
-    File(Rc<RefCell<Contents>>),
+    File(Rc<RefCell<FileContents>>),
 }
 
+/// The directory tree, now and as it is synced, and the faults that are switched on.
 #[derive(Default)]
-struct State {
-    names: BTreeMap<PathBuf, Entry>,
-    synced_names: BTreeMap<PathBuf, Entry>,
+struct DiskState {
+    names: BTreeMap<PathBuf, DirEntry>,
+    synced_names: BTreeMap<PathBuf, DirEntry>,
     changes: u64,
     halt_at: Option<u64>,
     full: bool,
@@ -38,9 +41,9 @@ struct State {
     bytes_read: u64,
 }
 
-/// Its root, `/`, always exists.
+/// An in-memory disk that injects faults. Clones share the same contents. The root directory, `/`, always exists.
 #[derive(Clone, Default)]
-pub struct FaultyDisk(Rc<RefCell<State>>);
+pub struct FaultyDisk(Rc<RefCell<DiskState>>);
 
 impl FaultyDisk {
     /// How many changes have been made, syncs included.
@@ -52,12 +55,12 @@ impl FaultyDisk {
         self.0.borrow().bytes_read
     }
 
-    /// Once this many changes have been made, no further one ever finishes.
+    /// Halts the disk once [`changes`](Self::changes) reaches this number. No later change ever finishes.
     pub fn halt_at(&self, changes: u64) {
         self.0.borrow_mut().halt_at = Some(changes);
     }
 
-    /// While full, no file can be made or grow.
+    /// While the disk is full, no file can be created or grow.
     pub fn set_full(&self, full: bool) {
         self.0.borrow_mut().full = full;
     }
@@ -71,64 +74,71 @@ impl FaultyDisk {
         self.0.borrow().names.keys().filter(|path| path.to_string_lossy().ends_with(suffix)).cloned().collect()
     }
 
-    /// Changes a file behind its owner's back.
+    /// Changes a file's bytes directly and durably, as corruption of the disk would.
     pub fn tamper(&self, path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
-        let Some(Entry::File(contents)) = self.0.borrow().names.get(path).cloned() else { panic!("no file {path:?}") };
+        let Some(DirEntry::File(contents)) = self.0.borrow().names.get(path).cloned() else {
+            panic!("no file {path:?}")
+        };
         let contents = &mut *contents.borrow_mut();
         change(&mut contents.current);
         contents.synced.clone_from(&contents.current);
     }
 
-    /// What a new process finds after this one is killed: everything written, and no more of it synced.
+    /// Returns the disk as a new process would find it after this process is killed. Everything written is still there,
+    /// and unsynced data is still unsynced.
     pub fn after_kill(&self) -> FaultyDisk {
         let state = self.0.borrow();
         let mut copies = BTreeMap::new();
-        let mut copy = |names: &BTreeMap<PathBuf, Entry>| {
-            let each = names.iter().map(|(path, entry)| match entry {
-                Entry::Directory => (path.clone(), Entry::Directory),
-                Entry::File(contents) => {
+        let mut copy = |names: &BTreeMap<PathBuf, DirEntry>| {
+            let entries = names.iter().map(|(path, entry)| match entry {
+                DirEntry::Directory => (path.clone(), DirEntry::Directory),
+                DirEntry::File(contents) => {
                     let copy = copies.entry(Rc::as_ptr(contents)).or_insert_with(|| Rc::new((**contents).clone()));
-                    (path.clone(), Entry::File(copy.clone()))
+                    (path.clone(), DirEntry::File(copy.clone()))
                 }
             });
-            each.collect()
+            entries.collect()
         };
-        let (names, synced_names) = (copy(&state.names), copy(&state.synced_names));
-        FaultyDisk(Rc::new(RefCell::new(State { names, synced_names, full: state.full, ..State::default() })))
+        let names = copy(&state.names);
+        let synced_names = copy(&state.synced_names);
+        FaultyDisk(Rc::new(RefCell::new(DiskState { names, synced_names, full: state.full, ..DiskState::default() })))
     }
 
-    /// What a new process finds after a power cut. The seed decides which unsynced names and sectors survive.
+    /// Returns the disk as a new process would find it after a power cut. The seed decides which unsynced directory
+    /// entries and sectors survive.
     pub fn after_power_cut(&self, seed: u64) -> FaultyDisk {
         let mut random = fastrand::Rng::with_seed(seed);
-        let survival = [0.0, 0.5, 0.95][random.usize(..3)];
+        let survival_rate = [0.0, 0.5, 0.95][random.usize(..3)];
         let state = self.0.borrow();
         let mut names = BTreeMap::new();
         for path in state.names.keys().chain(state.synced_names.keys()).collect::<BTreeSet<_>>() {
-            let source = if random.f64() < survival { &state.names } else { &state.synced_names };
+            let source = if random.f64() < survival_rate { &state.names } else { &state.synced_names };
             let entry = match source.get(path).filter(|_| has_parent(&names, path)) {
                 None => continue,
-                Some(Entry::Directory) => Entry::Directory,
-                Some(Entry::File(contents)) => {
-                    let bytes = contents.borrow().torn(&mut random, survival);
-                    Entry::File(Rc::new(RefCell::new(Contents { current: bytes.clone(), synced: bytes })))
+                Some(DirEntry::Directory) => DirEntry::Directory,
+                Some(DirEntry::File(contents)) => {
+                    let bytes = contents.borrow().after_power_cut(&mut random, survival_rate);
+                    DirEntry::File(Rc::new(RefCell::new(FileContents { current: bytes.clone(), synced: bytes })))
                 }
             };
             names.insert(path.clone(), entry);
         }
-        FaultyDisk(Rc::new(RefCell::new(State { synced_names: names.clone(), names, ..State::default() })))
+        FaultyDisk(Rc::new(RefCell::new(DiskState { synced_names: names.clone(), names, ..DiskState::default() })))
     }
 
-    fn look<T: 'static>(&self, look: impl FnOnce(&mut State) -> io::Result<T> + 'static) -> Io<T> {
+    /// Runs an operation on the disk's state, after yielding once so that other tasks can run.
+    fn access<T: 'static>(&self, access: impl FnOnce(&mut DiskState) -> io::Result<T> + 'static) -> IoFuture<T> {
         let disk = self.clone();
         async move {
             tokio::task::yield_now().await;
-            look(&mut disk.0.borrow_mut())
+            access(&mut disk.0.borrow_mut())
         }
         .boxed_local()
     }
 
-    fn change<T: 'static>(&self, change: impl FnOnce(&mut State) -> io::Result<T> + 'static) -> Io<T> {
-        let attempt = self.look(|state| {
+    /// Like [`access`](Self::access), but counts as a change, and never finishes if the disk has halted.
+    fn change<T: 'static>(&self, change: impl FnOnce(&mut DiskState) -> io::Result<T> + 'static) -> IoFuture<T> {
+        let attempt = self.access(|state| {
             if state.halt_at.is_some_and(|at| state.changes >= at) {
                 return Ok(None);
             }
@@ -145,17 +155,18 @@ impl FaultyDisk {
     }
 }
 
-fn has_parent(names: &BTreeMap<PathBuf, Entry>, path: &Path) -> bool {
+fn has_parent(names: &BTreeMap<PathBuf, DirEntry>, path: &Path) -> bool {
     path.parent().is_some_and(|parent| parent == Path::new("/") || names.contains_key(parent))
 }
 
-impl Contents {
-    fn torn(&self, random: &mut fastrand::Rng, survival: f64) -> Vec<u8> {
-        let (old, new) = (self.synced.len(), self.current.len());
+impl FileContents {
+    fn after_power_cut(&self, random: &mut fastrand::Rng, survival_rate: f64) -> Vec<u8> {
+        let old = self.synced.len();
+        let new = self.current.len();
         let mut bytes = self.synced.clone();
         bytes.resize([old, new, random.usize(old.min(new)..=old.max(new))][random.usize(..3)], 0);
-        for (kept, written) in bytes.chunks_mut(SECTOR).zip(self.current.chunks(SECTOR)) {
-            if random.f64() < survival {
+        for (kept, written) in bytes.chunks_mut(SECTOR_BYTES).zip(self.current.chunks(SECTOR_BYTES)) {
+            if random.f64() < survival_rate {
                 let len = kept.len().min(written.len());
                 kept[..len].copy_from_slice(&written[..len]);
             }
@@ -164,17 +175,17 @@ impl Contents {
     }
 }
 
-impl State {
-    fn room(&self) -> io::Result<()> {
+impl DiskState {
+    fn check_space(&self) -> io::Result<()> {
         if self.full { Err(ErrorKind::StorageFull.into()) } else { Ok(()) }
     }
 
-    fn create(&mut self, path: &Path, entry: Entry) -> io::Result<()> {
+    fn create(&mut self, path: &Path, entry: DirEntry) -> io::Result<()> {
         if !has_parent(&self.names, path) {
             return Err(ErrorKind::NotFound.into());
         }
         if !self.names.contains_key(path) {
-            self.room()?;
+            self.check_space()?;
             self.names.insert(path.to_owned(), entry);
         }
         Ok(())
@@ -186,43 +197,43 @@ impl State {
 }
 
 impl Disk for FaultyDisk {
-    fn open(&self, path: PathBuf, how: Open) -> Io<Rc<dyn DiskFile>> {
+    fn open(&self, path: PathBuf, mode: OpenMode) -> IoFuture<Rc<dyn DiskFile>> {
         let disk = self.clone();
-        let open = move |state: &mut State| {
-            if how == Open::OrCreate {
-                state.create(&path, Entry::File(Rc::default()))?;
+        let open = move |state: &mut DiskState| {
+            if mode == OpenMode::OrCreate {
+                state.create(&path, DirEntry::File(Rc::default()))?;
             }
-            let Some(Entry::File(contents)) = state.names.get(&path).cloned() else {
+            let Some(DirEntry::File(contents)) = state.names.get(&path).cloned() else {
                 return Err(ErrorKind::NotFound.into());
             };
             Ok(Rc::new(FaultyFile { disk, contents }) as Rc<dyn DiskFile>)
         };
-        if how == Open::OrCreate { self.change(open) } else { self.look(open) }
+        if mode == OpenMode::OrCreate { self.change(open) } else { self.access(open) }
     }
 
-    fn list(&self, directory: PathBuf) -> Io<Vec<(String, u64)>> {
-        self.look(move |state| {
+    fn list(&self, directory: PathBuf) -> IoFuture<Vec<(String, u64)>> {
+        self.access(move |state| {
             if !has_parent(&state.names, &directory.join("any")) {
                 return Err(ErrorKind::NotFound.into());
             }
             let inside = state.names.iter().filter(|(path, _)| path.parent() == Some(&directory));
             let named = inside.map(|(path, entry)| {
-                let len = if let Entry::File(contents) = entry { contents.borrow().current.len() } else { 0 };
+                let len = if let DirEntry::File(contents) = entry { contents.borrow().current.len() } else { 0 };
                 (path.file_name().unwrap_or_default().to_string_lossy().into_owned(), len as u64)
             });
             Ok(named.collect())
         })
     }
 
-    fn create_dir(&self, path: PathBuf) -> Io<()> {
-        self.change(move |state| state.create(&path, Entry::Directory))
+    fn create_dir(&self, path: PathBuf) -> IoFuture<()> {
+        self.change(move |state| state.create(&path, DirEntry::Directory))
     }
 
-    fn remove_file(&self, path: PathBuf) -> Io<()> {
+    fn remove_file(&self, path: PathBuf) -> IoFuture<()> {
         self.change(move |state| state.names.remove(&path).map(drop).ok_or(ErrorKind::NotFound.into()))
     }
 
-    fn remove_dir(&self, path: PathBuf) -> Io<()> {
+    fn remove_dir(&self, path: PathBuf) -> IoFuture<()> {
         self.change(move |state| {
             state.names.remove(&path).ok_or(ErrorKind::NotFound)?;
             state.names.retain(|name, _| !name.starts_with(&path));
@@ -230,7 +241,7 @@ impl Disk for FaultyDisk {
         })
     }
 
-    fn rename(&self, from: PathBuf, to: PathBuf) -> Io<()> {
+    fn rename(&self, from: PathBuf, to: PathBuf) -> IoFuture<()> {
         self.change(move |state| {
             let entry = state.names.remove(&from).ok_or(ErrorKind::NotFound)?;
             let inside: Vec<_> = state.names.extract_if(.., |name, _| name.starts_with(&from)).collect();
@@ -242,7 +253,7 @@ impl Disk for FaultyDisk {
         })
     }
 
-    fn sync_dir(&self, path: PathBuf) -> Io<()> {
+    fn sync_dir(&self, path: PathBuf) -> IoFuture<()> {
         self.change(move |state| {
             state.sync()?;
             state.synced_names.retain(|name, _| name.parent() != Some(&path));
@@ -253,14 +264,15 @@ impl Disk for FaultyDisk {
     }
 }
 
+/// An open file of a [`FaultyDisk`].
 struct FaultyFile {
     disk: FaultyDisk,
-    contents: Rc<RefCell<Contents>>,
+    contents: Rc<RefCell<FileContents>>,
 }
 
 impl DiskFile for FaultyFile {
-    fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
-        self.disk.clone().look(move |state| {
+    fn read(self: Rc<Self>, position: u64, len: usize) -> IoFuture<Bytes> {
+        self.disk.clone().access(move |state| {
             let contents = self.contents.borrow();
             let rest = contents.current.get(position as usize..).unwrap_or_default();
             state.bytes_read += rest.len().min(len) as u64;
@@ -268,12 +280,13 @@ impl DiskFile for FaultyFile {
         })
     }
 
-    fn write(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> Io<()> {
+    fn write(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> IoFuture<()> {
         self.disk.clone().change(move |state| {
-            let (bytes, current) = (parts.concat(), &mut self.contents.borrow_mut().current);
+            let bytes = parts.concat();
+            let current = &mut self.contents.borrow_mut().current;
             let range = position as usize..position as usize + bytes.len();
             if range.end > current.len() {
-                state.room()?;
+                state.check_space()?;
                 current.resize(range.end, 0);
             }
             current[range].copy_from_slice(&bytes);
@@ -281,22 +294,22 @@ impl DiskFile for FaultyFile {
         })
     }
 
-    fn reserve(self: Rc<Self>, _: u64, _: u64) -> Io<()> {
-        self.disk.look(|state| state.room())
+    fn preallocate(self: Rc<Self>, _: u64, _: u64) -> IoFuture<()> {
+        self.disk.access(|state| state.check_space())
     }
 
-    fn uncache(self: Rc<Self>) -> Io<()> {
-        self.disk.look(|_| Ok(()))
+    fn drop_page_cache(self: Rc<Self>) -> IoFuture<()> {
+        self.disk.access(|_| Ok(()))
     }
 
-    fn set_len(self: Rc<Self>, len: u64) -> Io<()> {
+    fn set_len(self: Rc<Self>, len: u64) -> IoFuture<()> {
         self.disk.clone().change(move |_| {
             self.contents.borrow_mut().current.resize(len as usize, 0);
             Ok(())
         })
     }
 
-    fn sync(self: Rc<Self>) -> Io<()> {
+    fn sync(self: Rc<Self>) -> IoFuture<()> {
         self.disk.clone().change(move |state| {
             state.sync()?;
             let contents = &mut *self.contents.borrow_mut();

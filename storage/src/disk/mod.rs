@@ -1,4 +1,4 @@
-//! The interface between logs and what they are stored on.
+//! The interface between logs and the file system. Tests replace the real file system with [`FaultyDisk`].
 
 mod faulty;
 mod real;
@@ -15,40 +15,44 @@ use futures_util::future::LocalBoxFuture;
 pub use real::{Engine, run};
 pub use sync_tracking::{SyncTrackingDisk, discard_unsynced};
 
-/// An operation that begins when it is first polled.
-pub type Io<T> = LocalBoxFuture<'static, io::Result<T>>;
+/// A disk operation. It starts when it is first polled.
+pub type IoFuture<T> = LocalBoxFuture<'static, io::Result<T>>;
 
+/// How [`Disk::open`] opens a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Open {
+pub enum OpenMode {
     Existing,
     OrCreate,
-    /// An existing file, past the page cache. A write must be of one part, in whole blocks and aligned memory.
+    /// An existing file, for direct I/O. Each write must have one part, consist of whole blocks, and be aligned in
+    /// memory.
     Direct,
 }
 
-/// Names become durable only through `sync_dir`, and contents only through [`DiskFile::sync`].
+/// A file system. Directory entries become durable only through [`sync_dir`](Self::sync_dir), and file contents only
+/// through [`DiskFile::sync`].
 pub trait Disk {
-    fn open(&self, path: PathBuf, how: Open) -> Io<Rc<dyn DiskFile>>;
+    fn open(&self, path: PathBuf, mode: OpenMode) -> IoFuture<Rc<dyn DiskFile>>;
     /// The names in a directory, each with its length in bytes.
-    fn list(&self, directory: PathBuf) -> Io<Vec<(String, u64)>>;
+    fn list(&self, directory: PathBuf) -> IoFuture<Vec<(String, u64)>>;
     /// Succeeds if the directory is already there.
-    fn create_dir(&self, path: PathBuf) -> Io<()>;
-    fn remove_file(&self, path: PathBuf) -> Io<()>;
-    /// Removes a directory with all that is in it.
-    fn remove_dir(&self, path: PathBuf) -> Io<()>;
-    fn rename(&self, from: PathBuf, to: PathBuf) -> Io<()>;
-    fn sync_dir(&self, path: PathBuf) -> Io<()>;
+    fn create_dir(&self, path: PathBuf) -> IoFuture<()>;
+    fn remove_file(&self, path: PathBuf) -> IoFuture<()>;
+    /// Removes a directory and everything in it.
+    fn remove_dir(&self, path: PathBuf) -> IoFuture<()>;
+    fn rename(&self, from: PathBuf, to: PathBuf) -> IoFuture<()>;
+    fn sync_dir(&self, path: PathBuf) -> IoFuture<()>;
 }
 
+/// An open file on a [`Disk`]. It closes when the last reference to it is dropped.
 pub trait DiskFile {
     /// Returns fewer than `len` bytes only at the end of the file.
-    fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes>;
-    /// Writes all the parts, end to end.
-    fn write(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> Io<()>;
-    /// Sets blocks aside without changing the file's length.
-    fn reserve(self: Rc<Self>, position: u64, len: u64) -> Io<()>;
-    fn set_len(self: Rc<Self>, len: u64) -> Io<()>;
-    fn sync(self: Rc<Self>) -> Io<()>;
-    /// Lets the page cache drop what is synced.
-    fn uncache(self: Rc<Self>) -> Io<()>;
+    fn read(self: Rc<Self>, position: u64, len: usize) -> IoFuture<Bytes>;
+    /// Writes all the parts, one directly after another.
+    fn write(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> IoFuture<()>;
+    /// Allocates disk blocks without changing the file's length.
+    fn preallocate(self: Rc<Self>, position: u64, len: u64) -> IoFuture<()>;
+    fn set_len(self: Rc<Self>, len: u64) -> IoFuture<()>;
+    fn sync(self: Rc<Self>) -> IoFuture<()>;
+    /// Advises the kernel to drop the file's synced pages from the page cache.
+    fn drop_page_cache(self: Rc<Self>) -> IoFuture<()>;
 }

@@ -14,11 +14,12 @@ use nix::fcntl::{FallocateFlags, PosixFadviseAdvice, fallocate, posix_fadvise};
 use tokio::sync::Semaphore;
 
 use super::uring::{self, UringFile};
-use super::{Disk, DiskFile, Io, Open};
+use super::{Disk, DiskFile, IoFuture, OpenMode};
 
-/// The most blocking threads that one disk keeps busy.
-const POOL_THREADS: usize = 16;
+/// The maximum number of blocking threads that one disk uses at a time.
+const MAX_POOL_THREADS: usize = 16;
 
+/// How file contents are read, written and synced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
     IoUring,
@@ -34,10 +35,10 @@ impl Engine {
     }
 }
 
-/// Runs `work` on this thread, with local tasks and a disk. If io_uring is wanted and forbidden, it warns and uses
-/// the pool; `work` is told which it got.
+/// Runs `work` on this thread, in a runtime that supports local tasks. `work` is given a disk and the engine that the
+/// disk uses. If io_uring is wanted but not available, this logs a warning and uses the blocking pool.
 pub fn run<T>(wanted: Engine, work: impl AsyncFnOnce(Rc<dyn Disk>, Engine) -> T) -> io::Result<T> {
-    let disk = |engine| Rc::new(RealDisk { engine, pool: Pool(Rc::new(Semaphore::new(POOL_THREADS))) });
+    let disk = |engine| Rc::new(RealDisk { engine, pool: BlockingPool(Rc::new(Semaphore::new(MAX_POOL_THREADS))) });
     if wanted == Engine::IoUring {
         match uring::runtime() {
             Ok(runtime) => return Ok(runtime.block_on(work(disk(Engine::IoUring), Engine::IoUring))),
@@ -51,32 +52,35 @@ pub fn run<T>(wanted: Engine, work: impl AsyncFnOnce(Rc<dyn Disk>, Engine) -> T)
     Ok(tokio::task::LocalSet::new().block_on(&runtime, work(disk(Engine::BlockingPool), Engine::BlockingPool)))
 }
 
+/// Runs blocking calls on tokio's blocking threads, at most [`MAX_POOL_THREADS`] at a time.
 #[derive(Clone)]
-pub(super) struct Pool(Rc<Semaphore>);
+pub(super) struct BlockingPool(Rc<Semaphore>);
 
-impl Pool {
-    pub fn run<T: Send + 'static>(&self, call: impl FnOnce() -> io::Result<T> + Send + 'static) -> Io<T> {
-        let threads = self.0.clone();
+impl BlockingPool {
+    pub fn run<T: Send + 'static>(&self, call: impl FnOnce() -> io::Result<T> + Send + 'static) -> IoFuture<T> {
+        let permits = self.0.clone();
         async move {
-            let _thread = threads.acquire().await;
+            let _permit = permits.acquire().await;
             tokio::task::spawn_blocking(call).await?
         }
         .boxed_local()
     }
 }
 
+/// The real file system.
 struct RealDisk {
     engine: Engine,
-    pool: Pool,
+    pool: BlockingPool,
 }
 
 impl Disk for RealDisk {
-    fn open(&self, path: PathBuf, how: Open) -> Io<Rc<dyn DiskFile>> {
-        let (engine, pool) = (self.engine, self.pool.clone());
-        let create = how == Open::OrCreate;
+    fn open(&self, path: PathBuf, mode: OpenMode) -> IoFuture<Rc<dyn DiskFile>> {
+        let engine = self.engine;
+        let pool = self.pool.clone();
+        let create = mode == OpenMode::OrCreate;
         let mut options = File::options();
         options.read(true).write(true).create(create).truncate(false);
-        options.custom_flags(if how == Open::Direct { libc::O_DIRECT } else { 0 });
+        options.custom_flags(if mode == OpenMode::Direct { libc::O_DIRECT } else { 0 });
         let opened = pool.run(move || options.open(path));
         async move {
             Ok(match engine {
@@ -87,7 +91,7 @@ impl Disk for RealDisk {
         .boxed_local()
     }
 
-    fn list(&self, directory: PathBuf) -> Io<Vec<(String, u64)>> {
+    fn list(&self, directory: PathBuf) -> IoFuture<Vec<(String, u64)>> {
         self.pool.run(move || {
             let mut names = Vec::new();
             for entry in std::fs::read_dir(directory)? {
@@ -102,39 +106,41 @@ impl Disk for RealDisk {
         })
     }
 
-    fn create_dir(&self, path: PathBuf) -> Io<()> {
+    fn create_dir(&self, path: PathBuf) -> IoFuture<()> {
         self.pool.run(move || std::fs::create_dir_all(path))
     }
 
-    fn remove_file(&self, path: PathBuf) -> Io<()> {
+    fn remove_file(&self, path: PathBuf) -> IoFuture<()> {
         self.pool.run(move || std::fs::remove_file(path))
     }
 
-    fn remove_dir(&self, path: PathBuf) -> Io<()> {
+    fn remove_dir(&self, path: PathBuf) -> IoFuture<()> {
         self.pool.run(move || std::fs::remove_dir_all(path))
     }
 
-    fn rename(&self, from: PathBuf, to: PathBuf) -> Io<()> {
+    fn rename(&self, from: PathBuf, to: PathBuf) -> IoFuture<()> {
         self.pool.run(move || std::fs::rename(from, to))
     }
 
-    fn sync_dir(&self, path: PathBuf) -> Io<()> {
+    fn sync_dir(&self, path: PathBuf) -> IoFuture<()> {
         self.pool.run(move || File::open(path)?.sync_all())
     }
 }
 
+/// A file whose operations all run on the blocking pool.
 struct PoolFile {
     file: Arc<File>,
-    pool: Pool,
+    pool: BlockingPool,
 }
 
 impl PoolFile {
-    fn run<T: Send + 'static>(&self, call: impl FnOnce(&File) -> io::Result<T> + Send + 'static) -> Io<T> {
+    fn run<T: Send + 'static>(&self, call: impl FnOnce(&File) -> io::Result<T> + Send + 'static) -> IoFuture<T> {
         let file = self.file.clone();
         self.pool.run(move || call(&file))
     }
 }
 
+/// Reads a file from a given position, without using the file's own cursor.
 struct ReadAt<'a>(&'a File, u64);
 
 impl Read for ReadAt<'_> {
@@ -144,7 +150,7 @@ impl Read for ReadAt<'_> {
 }
 
 impl DiskFile for PoolFile {
-    fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
+    fn read(self: Rc<Self>, position: u64, len: usize) -> IoFuture<Bytes> {
         self.run(move |file| {
             let mut buffer = Vec::with_capacity(len);
             ReadAt(file, position).take(len as u64).read_to_end(&mut buffer)?;
@@ -152,30 +158,30 @@ impl DiskFile for PoolFile {
         })
     }
 
-    fn write(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> Io<()> {
+    fn write(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> IoFuture<()> {
         self.run(move |file| match parts.as_slice() {
             [only] => file.write_all_at(only, position),
             many => file.write_all_at(&many.concat(), position),
         })
     }
 
-    fn reserve(self: Rc<Self>, position: u64, len: u64) -> Io<()> {
+    fn preallocate(self: Rc<Self>, position: u64, len: u64) -> IoFuture<()> {
         self.run(move |file| Ok(fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, position as _, len as _)?))
     }
 
-    fn set_len(self: Rc<Self>, len: u64) -> Io<()> {
+    fn set_len(self: Rc<Self>, len: u64) -> IoFuture<()> {
         self.run(move |file| file.set_len(len))
     }
 
-    fn sync(self: Rc<Self>) -> Io<()> {
+    fn sync(self: Rc<Self>) -> IoFuture<()> {
         self.run(File::sync_data)
     }
 
-    fn uncache(self: Rc<Self>) -> Io<()> {
-        self.run(uncache)
+    fn drop_page_cache(self: Rc<Self>) -> IoFuture<()> {
+        self.run(drop_page_cache)
     }
 }
 
-pub(super) fn uncache(file: &File) -> io::Result<()> {
+pub(super) fn drop_page_cache(file: &File) -> io::Result<()> {
     Ok(posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
 }

@@ -1,39 +1,44 @@
 //! The two files that let a restart skip most of a log.
 //!
-//! The *checkpoint* says where the log starts and how far it is synced: a bad batch before that point is damage, and
-//! one after it is a torn tail. It is rewritten in place, which works on a full disk, as two copies in two sectors.
-//! The *summary* holds all that a scan up to some synced point would find, and can be rebuilt by that scan.
+//! The *checkpoint* has the log's start offset and the offset up to which the log is synced. A bad batch before the
+//! synced offset is damage, and a bad batch after it is a torn write. The file is overwritten in place, which works on
+//! a full disk, and holds two copies in separate sectors.
+//!
+//! The *summary* has everything that a scan of the log would find, up to an offset that is synced. If the summary is
+//! lost, that scan rebuilds it.
 
 use abreast_record::Offset;
 use bytes::{Buf, BufMut, Bytes};
 use serde::{Deserialize, Serialize};
 
-use super::Shared;
-use super::compaction::Marks;
+use super::LogInner;
+use super::compaction::CleanerCheckpoints;
 use super::segment::Segment;
-use crate::disk::Open;
-use crate::error::{Context, optional};
+use crate::disk::OpenMode;
+use crate::error::{IoContext, ignore_not_found};
 use crate::{FIRST_FORMAT, LogMetadata, NEWEST_FORMAT, StorageError, sealed};
 
-pub(super) const CHECKPOINT: &str = "checkpoint";
-pub(super) const SUMMARY: &str = "summary";
+pub(super) const CHECKPOINT_FILE: &str = "checkpoint";
+pub(super) const SUMMARY_FILE: &str = "summary";
 const COPY_LEN: usize = 512;
-const SUMMARY_MAX_LEN: u64 = 256 << 20;
+const MAX_SUMMARY_LEN: u64 = 256 << 20;
 
+/// The contents of a log's checkpoint file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Checkpoint {
     pub start: Offset,
     pub synced: Offset,
     pub high_watermark: Offset,
-    /// A batch has been appended past a gap. Until one has, a gap is damage.
-    pub gaps: bool,
-    /// Nothing unsynced has been acknowledged.
+    /// A batch has been appended with a gap in the offsets before it. While this is false, a gap counts as damage.
+    pub has_gaps: bool,
+    /// The log's owner has acknowledged only synced records.
     pub strict: bool,
-    /// Damage that a restart would not find again, because it lies before the summary's end.
+    /// The offset of damage that a read found. Recovery does not scan the part of the log that the summary covers, so
+    /// it would not find the damage again.
     pub damaged_at: Option<Offset>,
-    /// The offsets of segments that compaction may or may not have replaced.
-    pub swapping: Option<(Offset, Offset)>,
-    pub marks: Marks,
+    /// The offset range of a swap in progress. Compaction may or may not have replaced the segments in this range.
+    pub swap_range: Option<(Offset, Offset)>,
+    pub cleaner_checkpoints: CleanerCheckpoints,
 }
 
 impl Checkpoint {
@@ -41,11 +46,11 @@ impl Checkpoint {
         let mut copy = Vec::with_capacity(COPY_LEN);
         copy.put_u32(FIRST_FORMAT);
         [self.start, self.synced, self.high_watermark].iter().for_each(|offset| copy.put_u64(offset.0));
-        copy.extend([u8::from(self.gaps), u8::from(self.strict)]);
+        copy.extend([u8::from(self.has_gaps), u8::from(self.strict)]);
         copy.put_u64(self.damaged_at.map_or(0, |at| at.0 + 1));
-        let (base, end) = self.swapping.unwrap_or_default();
+        let (base, end) = self.swap_range.unwrap_or_default();
         [base, end].iter().for_each(|offset| copy.put_u64(offset.0));
-        self.marks.put(&mut copy);
+        self.cleaner_checkpoints.encode(&mut copy);
         copy.resize(COPY_LEN - 4, 0);
         copy.put_u32(abreast_record::crc32c(&copy));
         copy.repeat(2).into()
@@ -56,32 +61,48 @@ impl Checkpoint {
         (abreast_record::crc32c(fields) == u32::from_be_bytes(crc)).then(|| {
             let version = fields.get_u32();
             let [start, synced, high_watermark] = [(); 3].map(|()| Offset(fields.get_u64()));
-            let (gaps, strict) = (fields.get_u8() != 0, fields.get_u8() != 0);
+            let has_gaps = fields.get_u8() != 0;
+            let strict = fields.get_u8() != 0;
             let damaged_at = fields.get_u64().checked_sub(1).map(Offset);
-            let swapping = Some((Offset(fields.get_u64()), Offset(fields.get_u64()))).filter(|(base, end)| base < end);
-            let marks = Marks::take(&mut fields);
-            (version, Checkpoint { start, synced, high_watermark, gaps, strict, damaged_at, swapping, marks })
+            let swap_range =
+                Some((Offset(fields.get_u64()), Offset(fields.get_u64()))).filter(|(base, end)| base < end);
+            let cleaner_checkpoints = CleanerCheckpoints::decode(&mut fields);
+            (
+                version,
+                Checkpoint {
+                    start,
+                    synced,
+                    high_watermark,
+                    has_gaps,
+                    strict,
+                    damaged_at,
+                    swap_range,
+                    cleaner_checkpoints,
+                },
+            )
         })
     }
 
-    /// Either copy will do: one is older only if the newer write was never synced, and so never relied on.
-    pub async fn read(log: &Shared) -> Result<Option<Checkpoint>, StorageError> {
-        let path = log.directory.join(CHECKPOINT);
-        let Some(bytes) = read_file(log, CHECKPOINT, 2 * COPY_LEN as u64).await? else { return Ok(None) };
+    /// Reads the first valid copy. The copies differ only if the last write was never synced, and nothing relies on an
+    /// unsynced checkpoint, so either copy is correct.
+    pub async fn read(log: &LogInner) -> Result<Option<Checkpoint>, StorageError> {
+        let path = log.directory.join(CHECKPOINT_FILE);
+        let Some(bytes) = read_file(log, CHECKPOINT_FILE, 2 * COPY_LEN as u64).await? else { return Ok(None) };
         match bytes.chunks_exact(COPY_LEN).find_map(Checkpoint::parse) {
             Some((found, _)) if found > NEWEST_FORMAT => Err(StorageError::NewerFormat { path, found }),
             found => Ok(found.map(|(_, checkpoint)| checkpoint)),
         }
     }
 
-    pub async fn write(&self, log: &Shared, durably: bool) -> Result<(), StorageError> {
-        let path = log.directory.join(CHECKPOINT);
-        let file = log.store.file(log.checkpoint_key, Open::OrCreate, || path.clone()).await?;
-        file.clone().write(0, vec![self.encode()]).await.doing("write", &path)?;
-        if durably { file.sync().await.doing("sync", &path) } else { Ok(()) }
+    pub async fn write(&self, log: &LogInner, durably: bool) -> Result<(), StorageError> {
+        let path = log.directory.join(CHECKPOINT_FILE);
+        let file = log.store.file(log.checkpoint_key, OpenMode::OrCreate, || path.clone()).await?;
+        file.clone().write(0, vec![self.encode()]).await.context("write", &path)?;
+        if durably { file.sync().await.context("sync", &path) } else { Ok(()) }
     }
 }
 
+/// The contents of a log's summary file: a snapshot of the log's metadata and segments.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Summary {
     #[serde(rename = "ledger")]
@@ -90,36 +111,38 @@ pub(super) struct Summary {
 }
 
 impl Summary {
-    /// `None` if it is missing or damaged.
-    pub async fn read(log: &Shared, len: u64) -> Result<Option<Summary>, StorageError> {
-        let Some(bytes) = read_file(log, SUMMARY, len.min(SUMMARY_MAX_LEN)).await? else { return Ok(None) };
-        match sealed::decode(&bytes, &log.directory.join(SUMMARY)) {
+    /// Returns `None` if the summary is missing or damaged.
+    pub async fn read(log: &LogInner, len: u64) -> Result<Option<Summary>, StorageError> {
+        let Some(bytes) = read_file(log, SUMMARY_FILE, len.min(MAX_SUMMARY_LEN)).await? else { return Ok(None) };
+        match sealed::decode(&bytes, &log.directory.join(SUMMARY_FILE)) {
             Err(StorageError::Corrupt { .. }) => Ok(None),
             other => other.map(Some),
         }
     }
 
-    /// Atomic, but a power cut brings back the previous summary until the directory is synced.
-    pub async fn write(&self, log: &Shared) -> Result<(), StorageError> {
-        let (disk, path) = (&log.store.disk, log.directory.join(SUMMARY));
-        let (draft, bytes) = (path.with_extension("new"), Bytes::from(sealed::encode(FIRST_FORMAT, self)));
-        optional(disk.remove_file(draft.clone()).await.doing("remove", &draft))?;
-        let file = disk.open(draft.clone(), Open::OrCreate).await.doing("create", &draft)?;
-        file.clone().write(0, vec![bytes]).await.doing("write", &draft)?;
-        file.sync().await.doing("sync", &draft)?;
-        disk.rename(draft, path.clone()).await.doing("replace", path)
+    /// Replaces the summary atomically. Until the directory is synced, a power cut can bring back the previous summary.
+    pub async fn write(&self, log: &LogInner) -> Result<(), StorageError> {
+        let disk = &log.store.disk;
+        let path = log.directory.join(SUMMARY_FILE);
+        let temporary = path.with_extension("new");
+        let bytes = Bytes::from(sealed::encode(FIRST_FORMAT, self));
+        ignore_not_found(disk.remove_file(temporary.clone()).await.context("remove", &temporary))?;
+        let file = disk.open(temporary.clone(), OpenMode::OrCreate).await.context("create", &temporary)?;
+        file.clone().write(0, vec![bytes]).await.context("write", &temporary)?;
+        file.sync().await.context("sync", &temporary)?;
+        disk.rename(temporary, path.clone()).await.context("replace", path)
     }
 
-    pub async fn remove(log: &Shared) -> Result<(), StorageError> {
-        let path = log.directory.join(SUMMARY);
-        optional(log.store.disk.remove_file(path.clone()).await.doing("remove", path)).map(drop)
+    pub async fn remove(log: &LogInner) -> Result<(), StorageError> {
+        let path = log.directory.join(SUMMARY_FILE);
+        ignore_not_found(log.store.disk.remove_file(path.clone()).await.context("remove", path)).map(drop)
     }
 }
 
-async fn read_file(log: &Shared, name: &str, len: u64) -> Result<Option<Bytes>, StorageError> {
+async fn read_file(log: &LogInner, name: &str, len: u64) -> Result<Option<Bytes>, StorageError> {
     let path = log.directory.join(name);
-    match optional(log.store.disk.open(path.clone(), Open::Existing).await.doing("open", &path))? {
-        Some(file) => file.read(0, len as usize).await.doing("read", path).map(Some),
+    match ignore_not_found(log.store.disk.open(path.clone(), OpenMode::Existing).await.context("open", &path))? {
+        Some(file) => file.read(0, len as usize).await.context("read", path).map(Some),
         None => Ok(None),
     }
 }

@@ -1,81 +1,115 @@
-//! Large appends that nobody is expected to read go past the page cache, for under half the CPU.
+//! Direct I/O for large appends that no consumer is expected to read. Bypassing the page cache takes less than half the
+//! CPU time.
 //!
-//! Only whole blocks can. The ragged ends take the usual way, so the file is the same as without this, and it is synced
-//! as any other. Such a write waits for the device, so after a slow one the page cache is used for a while.
+//! Direct I/O needs whole blocks, so the partial blocks at both ends of an append go through the page cache. The file
+//! has the same contents as with buffered I/O, and is synced in the same way. A direct write waits for the device, so
+//! after a slow direct write all appends use the page cache for a while.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
+use abreast_record::PartitionId;
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::time::Instant;
 
-use super::Shared;
+use super::LogInner;
 use super::segment::SegmentFiles;
 use crate::StorageError;
 use crate::disk::DiskFile;
-use crate::error::Context;
+use crate::error::IoContext;
 
-const BLOCK: usize = 4096;
-/// Below this, three writes cost more than the page cache does.
-const LEAST_BYTES: usize = 128 << 10;
-/// A fifth of the default stall limit.
-const SLOW: Duration = Duration::from_millis(50);
-const FIRST_REST: Duration = Duration::from_secs(5);
-const LONGEST_REST: Duration = Duration::from_secs(640);
+const BLOCK_BYTES: usize = 4096;
+/// A direct append takes three writes. For a smaller append, they cost more than bypassing the page cache saves.
+const MIN_DIRECT_WRITE_BYTES: usize = 128 << 10;
+/// One fifth of the default of `replica.stall.time.max.ms`.
+const SLOW_WRITE_THRESHOLD: Duration = Duration::from_millis(50);
+const MIN_PAUSE: Duration = Duration::from_secs(5);
+const MAX_PAUSE: Duration = Duration::from_secs(640);
+const PAUSE_BACKOFF: ExponentialBuilder =
+    ExponentialBuilder::new().with_factor(2.0).with_min_delay(MIN_PAUSE).with_max_delay(MAX_PAUSE).without_max_times();
 
-/// Whether a shard's disk is fit for direct writes.
-pub(crate) struct Fitness {
+/// A circuit breaker for the direct writes of one shard. It pauses them after a slow or failed write, and turns them
+/// off if the file system does not support them.
+pub(crate) struct DirectIoBreaker {
     allowed: Cell<bool>,
-    /// The last rest: when it ends, and its length.
-    rest: Cell<Option<(Instant, Duration)>>,
+    last_pause: Cell<Option<Pause>>,
+    /// Yields the length of the next pause.
+    backoff: RefCell<ExponentialBackoff>,
 }
 
-impl Fitness {
-    pub fn new(allowed: bool) -> Fitness {
-        Fitness { allowed: allowed.into(), rest: Cell::new(None) }
+/// A period without direct writes.
+#[derive(Clone, Copy)]
+struct Pause {
+    until: Instant,
+    length: Duration,
+}
+
+impl DirectIoBreaker {
+    pub fn new(allowed: bool) -> DirectIoBreaker {
+        DirectIoBreaker {
+            allowed: allowed.into(),
+            last_pause: Cell::new(None),
+            backoff: RefCell::new(PAUSE_BACKOFF.build()),
+        }
     }
 
-    fn is_resting(&self, now: Instant) -> bool {
-        self.rest.get().is_some_and(|(until, _)| now < until)
+    fn is_paused(&self, now: Instant) -> bool {
+        self.last_pause.get().is_some_and(|pause| now < pause.until)
     }
 
-    /// A disk that is slow again within the length of its last rest gets twice as long.
-    fn note_slow(&self, now: Instant) {
-        let length = match self.rest.get() {
-            Some((until, _)) if now < until => return,
-            Some((until, length)) if now < until + length => (2 * length).min(LONGEST_REST),
-            _ => FIRST_REST,
-        };
-        self.rest.set(Some((now + length, length)));
+    /// Starts a pause, unless one is in progress. If less time has passed since the last pause than that pause lasted,
+    /// the new pause is twice as long. Otherwise the back-off starts again from its minimum.
+    fn on_slow_write(&self, now: Instant) {
+        let mut backoff = self.backoff.borrow_mut();
+        match self.last_pause.get() {
+            Some(pause) if now < pause.until => return,
+            Some(pause) if now < pause.until + pause.length => {}
+            _ => *backoff = PAUSE_BACKOFF.build(),
+        }
+        let length = backoff.next().unwrap_or(MAX_PAUSE);
+        self.last_pause.set(Some(Pause { until: now + length, length }));
     }
 
-    fn note_failure(&self, error: &StorageError) {
-        let is_refusal = matches!(error, StorageError::Io { cause, .. } if cause.kind() == io::ErrorKind::InvalidInput);
-        if is_refusal && self.allowed.replace(false) {
-            tracing::info!("{error}; this file system takes no direct writes, so all go through the page cache");
-        } else if !is_refusal && !error.is_disk_full() {
-            tracing::warn!("{error}; writing it again through the page cache");
-            self.note_slow(Instant::now());
+    fn on_failure(&self, id: PartitionId, error: &StorageError) {
+        let is_unsupported =
+            matches!(error, StorageError::Io { cause, .. } if cause.kind() == io::ErrorKind::InvalidInput);
+        if is_unsupported && self.allowed.replace(false) {
+            tracing::info!(
+                topic_id = id.topic.0,
+                partition = id.index,
+                "{error}; this file system does not support direct I/O, so all writes go through the page cache"
+            );
+        } else if !is_unsupported && !error.is_disk_full() {
+            tracing::warn!(
+                topic_id = id.topic.0,
+                partition = id.index,
+                "{error}; retrying the direct write through the page cache"
+            );
+            self.on_slow_write(Instant::now());
         }
     }
 }
 
-/// Writes `parts` to `file`, which is the segment opened in the usual way.
+/// Writes `parts` to a segment, with direct I/O if that is allowed and useful. `file` is the segment, opened for
+/// buffered I/O.
 pub(super) async fn append(
-    log: &Shared,
-    (files, file): (SegmentFiles, Rc<dyn DiskFile>),
+    log: &LogInner,
+    files: SegmentFiles,
+    file: Rc<dyn DiskFile>,
     position: u64,
     parts: Vec<Bytes>,
 ) -> io::Result<()> {
-    let (len, fitness) = (parts.iter().map(Bytes::len).sum::<usize>(), &log.store.direct);
+    let len = parts.iter().map(Bytes::len).sum::<usize>();
+    let breaker = &log.store.direct_io;
     let is_wanted = {
         let state = log.state.borrow();
-        // A strict log waits for the device in any case.
-        !state.tail.is_caching() && (state.strict || !fitness.is_resting(Instant::now()))
+        // A strict log waits for the device on every sync anyway, so it ignores the pause.
+        !state.tail.is_caching() && (state.strict || !breaker.is_paused(Instant::now()))
     };
-    if len < LEAST_BYTES || !fitness.allowed.get() || !is_wanted {
+    if len < MIN_DIRECT_WRITE_BYTES || !breaker.allowed.get() || !is_wanted {
         return file.write(position, parts).await;
     }
     let [head, blocks, tail] = split_at_blocks(position, &parts, len);
@@ -85,30 +119,31 @@ pub(super) async fn append(
     file.clone().write(position, vec![head]).await?;
     let began = Instant::now();
     let written = match files.open_direct(log).await {
-        Ok(direct) => direct.write(blocks_at, vec![blocks.clone()]).await.doing("write", files.path(log)),
+        Ok(direct) => direct.write(blocks_at, vec![blocks.clone()]).await.context("write", files.path(log)),
         Err(error) => Err(error),
     };
-    if began.elapsed() > SLOW {
-        fitness.note_slow(Instant::now());
+    if began.elapsed() > SLOW_WRITE_THRESHOLD {
+        breaker.on_slow_write(Instant::now());
     }
-    match written.inspect_err(|error| fitness.note_failure(error)) {
+    match written.inspect_err(|error| breaker.on_failure(log.id, error)) {
         Ok(()) => file.write(tail_at, vec![tail]).await,
-        // If the fault is the disk's, this write or the next sync reports it.
+        // Retry through the page cache. If the disk is faulty, this write or the next sync reports the error.
         Err(_) => file.write(blocks_at, vec![blocks, tail]).await,
     }
 }
 
-/// Copies the parts to memory that is aligned as `position` is, and cuts them at the first and last block boundary.
+/// Copies the parts into memory that has the same block alignment as `position`. Returns the bytes before the first
+/// block boundary, the whole blocks, and the bytes after the last block boundary.
 fn split_at_blocks(position: u64, parts: &[Bytes], len: usize) -> [Bytes; 3] {
-    let head_len = (position.next_multiple_of(BLOCK as u64) - position) as usize;
-    let mut copy = BytesMut::with_capacity(len + BLOCK);
-    let padding = (copy.as_ptr().addr() + head_len).wrapping_neg() % BLOCK;
+    let head_len = (position.next_multiple_of(BLOCK_BYTES as u64) - position) as usize;
+    let mut copy = BytesMut::with_capacity(len + BLOCK_BYTES);
+    let padding = (copy.as_ptr().addr() + head_len).wrapping_neg() % BLOCK_BYTES;
     copy.resize(padding, 0);
     parts.iter().for_each(|part| copy.extend_from_slice(part));
     let mut rest = copy.freeze();
     rest.advance(padding);
     let head = rest.split_to(head_len);
-    let blocks = rest.split_to(rest.len() / BLOCK * BLOCK);
+    let blocks = rest.split_to(rest.len() / BLOCK_BYTES * BLOCK_BYTES);
     [head, blocks, rest]
 }
 
@@ -117,22 +152,37 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_disk_that_stays_slow_rests_for_longer() {
-        let (fitness, start) = (Fitness::new(true), Instant::now());
+    fn the_pause_doubles_while_the_disk_stays_slow() {
+        let breaker = DirectIoBreaker::new(true);
+        let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        for (slow, resting_until) in [(0, 5), (1, 5), (6, 16), (16, 36), (100, 105)] {
-            fitness.note_slow(at(slow));
-            assert!(fitness.is_resting(at(resting_until - 1)) && !fitness.is_resting(at(resting_until)), "{slow}");
+        for (slow, paused_until) in [(0, 5), (1, 5), (6, 16), (16, 36), (100, 105)] {
+            breaker.on_slow_write(at(slow));
+            assert!(breaker.is_paused(at(paused_until - 1)) && !breaker.is_paused(at(paused_until)), "{slow}");
+        }
+    }
+
+    #[test]
+    fn the_pause_stops_doubling_at_its_maximum() {
+        let breaker = DirectIoBreaker::new(true);
+        let mut now = Instant::now();
+        for seconds in [5, 10, 20, 40, 80, 160, 320, 640, 640, 640] {
+            breaker.on_slow_write(now);
+            let until = breaker.last_pause.get().unwrap().until;
+            assert_eq!(until - now, Duration::from_secs(seconds));
+            now = until;
         }
     }
 
     #[test]
     fn the_middle_is_whole_blocks_in_the_file_and_in_memory() {
-        let bytes: Bytes = std::iter::repeat_with(|| fastrand::u8(..)).take(5 * BLOCK).collect();
-        for (position, lens) in [(0, [0, 5 * BLOCK, 0]), (1, [4095, 4 * BLOCK, 1]), (12_287, [1, 4 * BLOCK, 4095])] {
+        let bytes: Bytes = std::iter::repeat_with(|| fastrand::u8(..)).take(5 * BLOCK_BYTES).collect();
+        for (position, lens) in
+            [(0, [0, 5 * BLOCK_BYTES, 0]), (1, [4095, 4 * BLOCK_BYTES, 1]), (12_287, [1, 4 * BLOCK_BYTES, 4095])]
+        {
             let pieces = split_at_blocks(position, &[bytes.slice(..7), bytes.slice(7..)], bytes.len());
             assert_eq!(pieces.each_ref().map(Bytes::len), lens);
-            assert_eq!(pieces[1].as_ptr().addr() % BLOCK, 0);
+            assert_eq!(pieces[1].as_ptr().addr() % BLOCK_BYTES, 0);
             assert_eq!(pieces.concat(), bytes);
         }
     }

@@ -1,11 +1,11 @@
-//! One partition's log. Its owner queues changes without waiting and hears of their progress through a callback.
+//! One partition's log. Its owner queues changes without waiting, and a callback reports their progress.
 //!
-//! Two tasks do the work, and each lives only while it has some: `writer` appends and cuts, and `syncer` makes what
-//! is written durable. An accepted batch is never dropped except by a cut; on a full disk it waits.
+//! Two tasks do the work, and each runs only while it has work to do: `writer` appends and truncates, and `syncer`
+//! makes written batches durable. While the log is open, only a truncation drops a queued batch. On a full disk the
+//! batch stays queued until there is space.
 
 mod checkpoint;
 mod compaction;
-mod cut;
 mod direct;
 mod index;
 mod reader;
@@ -14,7 +14,8 @@ mod scanner;
 mod segment;
 mod syncer;
 mod tail;
-mod times;
+mod timestamps;
+mod truncation;
 mod writer;
 
 use std::cell::RefCell;
@@ -26,18 +27,19 @@ use std::time::Duration;
 use abreast_record::{BatchHeader, Compression, HEADER_LEN, LeaderEpoch, Offset, PartitionId, ProducerStamp};
 use bytes::Bytes;
 pub use compaction::{CompactError, Compaction};
-pub(crate) use direct::Fitness;
+pub(crate) use direct::DirectIoBreaker;
 pub use reader::ReadError;
 pub use recovery::Recovered;
 use tokio::sync::{Mutex, Notify, RwLock};
+use tokio::time::Instant;
 
 use self::checkpoint::Checkpoint;
-use self::compaction::Marks;
-use self::cut::Cut;
+use self::compaction::CleanerCheckpoints;
 use self::segment::Segment;
 use self::tail::Tail;
-use crate::error::{Context, optional};
-use crate::store::{FileKey, REMOVED};
+use self::truncation::Truncation;
+use crate::error::{IoContext, ignore_not_found};
+use crate::store::{FileKey, REMOVED_EXTENSION};
 use crate::{Damage, LogMetadata, Producers, StorageError, Store};
 
 /// One whole batch, with its header parsed.
@@ -48,7 +50,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// One that takes up `span` offsets and holds no record.
+    /// Returns a batch that covers `span` offsets and holds no records.
     pub fn empty(base_offset: Offset, span: u32, leader_epoch: LeaderEpoch, producer: Option<ProducerStamp>) -> Batch {
         let header = BatchHeader {
             base_offset,
@@ -68,7 +70,11 @@ impl Batch {
         Batch { header, bytes: bytes.into() }
     }
 
-    /// One filler stands for many batches, so a reader may start or stop inside it, and is given just its own part.
+    /// If this batch is a filler, returns the part of it that is within `offsets`. Other batches are returned
+    /// unchanged.
+    ///
+    /// A filler is the empty batch with which compaction replaces a series of batches. So a read may start or end
+    /// inside a filler, at the boundary of one of the original batches.
     fn clipped(self, offsets: &Range<Offset>) -> Batch {
         let header = &self.header;
         if header.record_count > 0 || header.producer.is_some() {
@@ -82,6 +88,7 @@ impl Batch {
     }
 }
 
+/// The topic settings that control a log's segments and syncs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LogConfig {
     pub segment_bytes: u64,
@@ -89,7 +96,8 @@ pub struct LogConfig {
     pub index_interval_bytes: u64,
     /// How long written records wait for the background sync.
     pub sync_interval: Duration,
-    /// Sync at once when this many records are unsynced. With 1 the log is *strict*: see [`Progress::strict`].
+    /// The log syncs at once when this many records are unsynced. A value of 1 makes the log *strict*: see
+    /// [`Progress::strict`].
     pub sync_records: u64,
 }
 
@@ -105,98 +113,121 @@ impl Default for LogConfig {
     }
 }
 
+/// The limits on a log's age and size. `None` means no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Retention {
     pub age: Option<Duration>,
     pub bytes: Option<u64>,
 }
 
+/// How far the log has got with the changes that its owner queued.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
-    /// How many of the truncations and resets asked for are done and durable.
+    /// How many of the requested truncations and resets are finished and durable.
     pub cuts: u64,
+    /// The end offset of the batches that are written to the files.
     pub written: Offset,
+    /// The end offset of the batches that are synced to disk.
     pub synced: Offset,
-    /// The log may say on disk that its owner acknowledges only synced records. While this is set, it must.
+    /// While this is true, the owner must acknowledge only synced records, because the checkpoint on disk may promise
+    /// that it does.
     pub strict: bool,
 }
 
+/// An event that the log passes to its owner's callback.
 #[derive(Debug)]
 pub enum Report {
     Progress(Progress),
-    /// A read or a cut met damage.
+    /// A read or a truncation found damage.
     Damaged(Damage),
     /// The disk failed, and the log does nothing more.
     Failed(StorageError),
 }
 
-struct State {
+/// The mutable state of a log. It is never borrowed across an `await`.
+struct LogState {
     config: LogConfig,
-    /// Of what is written. Queued batches are only in `tail`.
+    /// The metadata of the written batches. Queued batches are only in `tail`.
     log_metadata: LogMetadata,
     segments: Vec<Segment>,
-    /// Segment files past a damaged batch. They stay until a cut removes them.
-    strays: Vec<Offset>,
+    /// The base offsets of segment files that are no longer part of the log, such as those after a damaged batch. The
+    /// files stay until a truncation removes them.
+    orphan_segments: Vec<Offset>,
     tail: Tail,
     synced: Offset,
     high_watermark: Offset,
-    gaps: bool,
-    marks: Marks,
-    /// The offsets of the segments that compaction is replacing.
-    swapping: Option<(Offset, Offset)>,
-    /// Where a read has met damage that no cut has yet removed.
+    /// See [`Checkpoint::has_gaps`].
+    has_gaps: bool,
+    cleaner_checkpoints: CleanerCheckpoints,
+    /// The offset range of the segments that compaction is replacing.
+    swap_range: Option<(Offset, Offset)>,
+    /// The offset at which a read found damage, until a truncation removes the damage.
     damaged_at: Option<Offset>,
     strict: bool,
-    /// As last written. `None` until the first one is durable.
+    /// The checkpoint that was last written. `None` until the first checkpoint is durable.
     checkpoint: Option<Checkpoint>,
     has_directory: bool,
-    unsynced_names: bool,
+    /// A segment file has been created since the directory was last synced.
+    directory_dirty: bool,
     unsynced_bytes: u64,
-    /// Bytes that a restart would have to scan, and when the first of them was written.
-    unsummarized: Option<(u64, tokio::time::Instant)>,
-    pending_cut: Option<Cut>,
-    cuts_asked: u64,
-    cuts_done: u64,
+    /// `None` while the summary is up to date.
+    unsummarized: Option<Unsummarized>,
+    pending_truncation: Option<Truncation>,
+    truncations_requested: u64,
+    truncations_done: u64,
     resume_points: reader::ResumePoints,
-    sync_wanted: bool,
-    roll_wanted: bool,
+    sync_requested: bool,
+    roll_requested: bool,
     writer_running: bool,
-    /// The writer is between tries on a full disk, and holds on to no segment.
-    writer_resting: bool,
+    /// The disk is full and the writer is waiting to retry. It is not using any segment, so even the last one may be
+    /// deleted.
+    writer_waiting_for_space: bool,
     syncer_running: bool,
-    /// Closed, removed or failed.
-    ended: bool,
+    /// The log has been closed or removed, or has failed.
+    stopped: bool,
     failed: bool,
 }
 
-impl State {
-    /// Whether it is open, with no known damage and no cut outstanding.
-    fn is_sound(&self) -> bool {
+/// The changes that are not in the summary yet, which a restart would have to scan.
+#[derive(Clone, Copy)]
+struct Unsummarized {
+    bytes: u64,
+    /// The time of the first change.
+    since: Instant,
+}
+
+impl LogState {
+    /// Whether the log is open, and has no known damage and no pending truncation.
+    fn is_healthy(&self) -> bool {
         let damaged =
             self.synced > self.log_metadata.end || self.damaged_at.is_some_and(|at| at >= self.log_metadata.start);
-        !self.ended && !damaged && self.pending_cut.is_none()
+        !self.stopped && !damaged && self.pending_truncation.is_none()
     }
 
-    fn note_unsummarized(&mut self, bytes: u64) {
-        self.unsummarized.get_or_insert_with(|| (0, tokio::time::Instant::now())).0 += bytes;
+    fn add_unsummarized(&mut self, bytes: u64) {
+        self.unsummarized.get_or_insert_with(|| Unsummarized { bytes: 0, since: Instant::now() }).bytes += bytes;
     }
 }
 
-pub(crate) struct Shared {
+/// The part of a log that its [`Log`] handles, its writer task and its syncer task share.
+pub(crate) struct LogInner {
     store: Rc<Store>,
+    id: PartitionId,
     directory: PathBuf,
     checkpoint_key: FileKey,
-    state: RefCell<State>,
+    state: RefCell<LogState>,
     report: Box<dyn Fn(Report)>,
-    /// Held through a sync, a cut or a swap of segments. Appends and reads do not take it.
-    upkeep: Mutex<()>,
-    /// Shared by reads from the files, and held alone for the rename that gives a segment's name to another file.
-    layout: RwLock<()>,
+    /// Held during a sync, a truncation or a swap of segments, so that these never overlap. Appends and reads do not
+    /// take it.
+    maintenance_lock: Mutex<()>,
+    /// Reads from segment files hold this shared. Compaction holds it exclusively while it renames a new file over a
+    /// segment.
+    rename_lock: RwLock<()>,
     wake_syncer: Notify,
     writer_stopped: Notify,
 }
 
-impl Shared {
+impl LogInner {
     pub(crate) fn evict(&self, end: Offset) {
         self.state.borrow_mut().tail.evict(end);
     }
@@ -205,7 +236,7 @@ impl Shared {
         let progress = {
             let state = self.state.borrow();
             Progress {
-                cuts: state.cuts_done,
+                cuts: state.truncations_done,
                 written: state.log_metadata.end,
                 synced: state.synced,
                 strict: state.strict,
@@ -217,7 +248,8 @@ impl Shared {
     fn fail(&self, error: StorageError) {
         {
             let mut state = self.state.borrow_mut();
-            (state.ended, state.failed) = (true, true);
+            state.stopped = true;
+            state.failed = true;
         }
         (self.report)(Report::Failed(error));
     }
@@ -228,30 +260,38 @@ impl Shared {
         }
     }
 
-    /// Stops both tasks, dropping what is unwritten, and lets go of the files.
-    async fn end(&self) {
-        self.state.borrow_mut().ended = true;
+    /// Stops the writer and the syncer, drops the unwritten batches, and closes the files.
+    async fn stop(&self) {
+        self.state.borrow_mut().stopped = true;
         self.wake_syncer.notify_one();
         self.writer_idle().await;
-        let _upkeep = self.upkeep.lock().await;
+        let _maintenance_guard = self.maintenance_lock.lock().await;
         let mut state = self.state.borrow_mut();
-        self.store.count_unwritten(-(state.tail.truncate(Offset(0)) as isize));
+        self.store.adjust_unwritten_bytes(-(state.tail.truncate(Offset(0)) as isize));
         state.segments.iter().for_each(|segment| segment.close(&self.store));
         self.store.close_file(self.checkpoint_key);
     }
 }
 
+/// A handle to one partition's log, which owns the partition's directory and segment files. Clones refer to the same
+/// log.
+///
+/// Call [`open`](Self::open), then [`configure`](Self::configure). If [`Recovered::damage`] is set, truncate or reset
+/// the log before appending. [`append`](Self::append), [`truncate`](Self::truncate) and [`reset`](Self::reset) only
+/// queue their work, and the callback receives a [`Progress`] when it is done. Finish with [`close`](Self::close) or
+/// [`remove`](Self::remove).
 #[derive(Clone)]
-pub struct Log(Rc<Shared>);
+pub struct Log(Rc<LogInner>);
 
 impl Log {
-    /// Opens a partition's log and cuts a torn tail. One that was never written to has nothing on disk.
+    /// Opens a partition's log, and truncates a torn write at its end. Nothing is created on disk until the log is
+    /// first written to.
     pub async fn open(
         store: &Rc<Store>,
         id: PartitionId,
         report: impl Fn(Report) + 'static,
     ) -> Result<(Log, Recovered), StorageError> {
-        let (shared, recovered) = recovery::open(store, store.root.join(id.to_string()), Box::new(report)).await?;
+        let (shared, recovered) = recovery::open(store, id, Box::new(report)).await?;
         Ok((Log(shared), recovered))
     }
 
@@ -261,51 +301,60 @@ impl Log {
         }
     }
 
-    /// Whether written batches stay in memory for readers. Queued ones always do.
+    /// Sets whether written batches stay in memory for readers. Queued batches are always in memory.
     pub fn cache_tail(&self, on: bool) {
         self.0.state.borrow_mut().tail.set_caching(on);
     }
 
-    /// Drops the cached batches that end at or before `end`. Memory that is reused soon is still in the CPU's cache.
+    /// Drops the cached batches that end at or before `end`. Freeing them early lets their memory be reused while it is
+    /// still in the CPU's cache.
     pub fn uncache_before(&self, end: Offset) {
         self.0.evict(end);
     }
 
-    /// Queues a batch that follows the last one queued. No cut may be outstanding.
+    /// Queues a batch, which must follow the last queued batch. Must not be called while a truncation or reset is
+    /// pending.
     pub fn append(&self, batch: Batch) {
-        self.0.store.count_unwritten(batch.bytes.len() as isize);
+        self.0.store.adjust_unwritten_bytes(batch.bytes.len() as isize);
         self.0.state.borrow_mut().tail.push(batch);
         writer::wake(&self.0);
     }
 
-    /// Durably removes every batch that reaches past `end`. Below the start, that is a [`reset`](Self::reset).
+    /// Durably removes every batch that ends after `end`. If `end` is below the start offset, this does a
+    /// [`reset`](Self::reset).
     pub fn truncate(&self, end: Offset) {
         let below_start = end < self.0.state.borrow().log_metadata.start;
-        if below_start { self.reset(end, Producers::default()) } else { self.ask_cut(Cut::To(end), end) }
+        if below_start {
+            self.reset(end, Producers::default())
+        } else {
+            self.request_truncation(Truncation::To(end), end)
+        }
     }
 
-    /// Durably empties the log, which then starts at `start`, after what `producers` wrote.
+    /// Durably empties the log and moves its start offset to `start`. `producers` is the producer state from the
+    /// batches before `start`.
     pub fn reset(&self, start: Offset, producers: Producers) {
-        self.ask_cut(Cut::Reset(start, producers), Offset(0));
+        self.request_truncation(Truncation::Reset(start, producers), Offset(0));
     }
 
-    fn ask_cut(&self, cut: Cut, keep_below: Offset) {
+    fn request_truncation(&self, truncation: Truncation, keep_below: Offset) {
         {
             let mut state = self.0.state.borrow_mut();
-            self.0.store.count_unwritten(-(state.tail.truncate(keep_below) as isize));
-            state.pending_cut = Some(cut);
-            state.cuts_asked += 1;
+            self.0.store.adjust_unwritten_bytes(-(state.tail.truncate(keep_below) as isize));
+            state.pending_truncation = Some(truncation);
+            state.truncations_requested += 1;
         }
         writer::wake(&self.0);
     }
 
-    /// Makes records below `start` unreadable now, and soon deletes the segments that hold nothing else.
+    /// Makes the records below `start` unreadable at once. Segments that hold only such records are deleted soon after.
     pub fn advance_start(&self, start: Offset) {
         self.0.state.borrow_mut().log_metadata.advance_start(start);
         self.sync();
     }
 
-    /// Remembers a high watermark for the next start. It is a hint, and never a place to cut.
+    /// Stores a high watermark for the next start. The stored value is only a hint, and the log must never be truncated
+    /// to it.
     pub fn note_high_watermark(&self, high_watermark: Offset) {
         self.0.state.borrow_mut().high_watermark = high_watermark;
         syncer::wake(&self.0);
@@ -313,11 +362,12 @@ impl Log {
 
     /// Syncs what is written without waiting for the interval.
     pub fn sync(&self) {
-        self.0.state.borrow_mut().sync_wanted = true;
+        self.0.state.borrow_mut().sync_requested = true;
         syncer::wake(&self.0);
     }
 
-    /// Where the log could start if `retention` were applied now, deleting no segment that reaches past `limit`.
+    /// The start offset that the log would have if `retention` were applied now. No segment that ends after `limit`
+    /// counts as expired.
     pub fn retention_point(&self, retention: Retention, now_millis: i64, limit: Offset) -> Offset {
         let state = self.0.state.borrow();
         let mut size = state.segments.iter().map(|segment| segment.len).sum::<u64>();
@@ -334,31 +384,33 @@ impl Log {
         self.0.state.borrow().segments.iter().map(|segment| segment.len).sum()
     }
 
-    /// Writes and syncs what is queued, as far as the disk has room, and returns where the log then ends.
+    /// Writes and syncs the queued batches, as far as disk space allows, and returns the log's end offset.
     pub async fn close(&self) -> Result<Offset, StorageError> {
         while self.0.state.borrow().writer_running && !self.0.store.is_full() {
-            let _ = tokio::time::timeout(writer::FULL_RETRY, self.0.writer_stopped.notified()).await;
+            let _ = tokio::time::timeout(writer::DISK_FULL_RETRY_INTERVAL, self.0.writer_stopped.notified()).await;
         }
-        self.0.end().await;
-        let _upkeep = self.0.upkeep.lock().await;
+        self.0.stop().await;
+        let _maintenance_guard = self.0.maintenance_lock.lock().await;
         if self.0.state.borrow().failed {
-            // A second sync could succeed over the very pages that the first one lost.
-            return Err(std::io::Error::other("an earlier write or sync failed")).doing("close", &self.0.directory);
+            // Do not sync again. The kernel may have dropped the pages that it failed to write, and a second sync would
+            // then succeed without them.
+            return Err(std::io::Error::other("an earlier write or sync failed")).context("close", &self.0.directory);
         }
-        syncer::round(&self.0, syncer::Depth::Summary).await?;
+        syncer::sync(&self.0, syncer::SyncLevel::Summary).await?;
         Ok(self.0.state.borrow().synced)
     }
 
     /// Deletes the log's files.
     pub async fn remove(&self) -> Result<(), StorageError> {
-        self.0.end().await;
-        let (store, removed) = (&self.0.store, self.0.directory.with_extension(REMOVED));
-        optional(store.disk.remove_dir(removed.clone()).await.doing("remove", &removed))?;
+        self.0.stop().await;
+        let store = &self.0.store;
+        let removed = self.0.directory.with_extension(REMOVED_EXTENSION);
+        ignore_not_found(store.disk.remove_dir(removed.clone()).await.context("remove", &removed))?;
         let renamed =
-            store.disk.rename(self.0.directory.clone(), removed.clone()).await.doing("rename", &self.0.directory);
-        if optional(renamed)?.is_some() {
-            store.disk.sync_dir(store.root.clone()).await.doing("sync", &store.root)?;
-            store.disk.remove_dir(removed.clone()).await.doing("remove", &removed)?;
+            store.disk.rename(self.0.directory.clone(), removed.clone()).await.context("rename", &self.0.directory);
+        if ignore_not_found(renamed)?.is_some() {
+            store.disk.sync_dir(store.root.clone()).await.context("sync", &store.root)?;
+            store.disk.remove_dir(removed.clone()).await.context("remove", &removed)?;
         }
         Ok(())
     }

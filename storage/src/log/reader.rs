@@ -1,47 +1,51 @@
-//! Reading batches back, from the tail cache or from a segment.
+//! Reading batches from the tail cache or from a segment.
 
 use std::ops::Range;
 use std::rc::Rc;
 
 use abreast_record::Offset;
 
-use super::index::{Point, Search};
+use super::index::{Boundary, IndexSearch};
 use super::scanner::{ScanError, Scanner};
 use super::segment::SegmentFiles;
-use super::{Batch, Log, Report, Shared};
+use super::{Batch, Log, LogInner, Report};
 use crate::{Damage, StorageError};
 
+/// Why a read failed.
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
-    #[error("the records were deleted or cut during the read")]
+    #[error("the records were deleted or truncated during the read")]
     Moved,
-    /// The log's owner is told as well.
+    /// The damage is also reported to the log's owner.
     #[error(transparent)]
     Damaged(Damage),
     #[error(transparent)]
     Disk(StorageError),
 }
 
-/// Where the last few reads ended, which spares a reader that goes straight on the search of the index.
+/// The boundaries at which the last few reads ended. A sequential reader continues from one of them, and so needs no
+/// index search.
 #[derive(Default)]
-pub(super) struct ResumePoints(Vec<(SegmentFiles, Point)>);
+pub(super) struct ResumePoints(Vec<(SegmentFiles, Boundary)>);
+
+const MAX_RESUME_POINTS: usize = 8;
 
 impl ResumePoints {
-    fn take(&mut self, files: SegmentFiles, from: Offset) -> Option<Point> {
-        let found = self.0.iter().position(|&(known, point)| known == files && point.offset == from)?;
+    fn take(&mut self, files: SegmentFiles, from: Offset) -> Option<Boundary> {
+        let found = self.0.iter().position(|&(known, boundary)| known == files && boundary.offset == from)?;
         Some(self.0.remove(found).1)
     }
 
-    fn put(&mut self, files: SegmentFiles, point: Point) {
-        if self.0.len() >= 8 {
+    fn put(&mut self, files: SegmentFiles, boundary: Boundary) {
+        if self.0.len() >= MAX_RESUME_POINTS {
             self.0.remove(0);
         }
-        self.0.push((files, point));
+        self.0.push((files, boundary));
     }
 }
 
 impl Log {
-    /// Like [`read`](Self::read), if memory holds the answer.
+    /// Like [`read`](Self::read), but only from memory. Returns `None` if the read needs the disk.
     pub fn read_cached(&self, offsets: Range<Offset>, max_bytes: usize) -> Option<Vec<Batch>> {
         let state = self.0.state.borrow();
         let mut total = 0;
@@ -54,18 +58,21 @@ impl Log {
         Some(batches.collect())
     }
 
-    /// Whole batches from the one that holds `offsets.start`, none reaching past `offsets.end`. They come to at most
-    /// `max_bytes`, except that the first is returned whatever its size. Queued batches count as part of the log.
-    /// A cut that is asked for after this call fails the read.
+    /// Reads whole batches, starting with the batch that contains `offsets.start`. No returned batch ends after
+    /// `offsets.end`. Their total size is at most `max_bytes`, except that the first batch is returned whatever its
+    /// size. Queued batches count as part of the log.
+    ///
+    /// The read fails if a truncation is requested between this call and the end of the read.
     pub fn read(
         &self,
         offsets: Range<Offset>,
         max_bytes: usize,
     ) -> impl Future<Output = Result<Vec<Batch>, ReadError>> + use<> {
-        let (log, cuts) = (self.clone(), self.0.state.borrow().cuts_done);
+        let log = self.clone();
+        let truncations_done = self.0.state.borrow().truncations_done;
         async move {
-            let _slot = log.0.store.reads.acquire().await;
-            conclude(&log.0, cuts, offsets.start, Ok(()))?;
+            let _permit = log.0.store.read_permits.acquire().await;
+            finish_read(&log.0, truncations_done, offsets.start, Ok(()))?;
             match log.read_cached(offsets.clone(), max_bytes) {
                 Some(batches) => Ok(batches),
                 None => log.scan(offsets, max_bytes).await,
@@ -73,40 +80,42 @@ impl Log {
         }
     }
 
-    /// Like [`read`](Self::read), but always from the files, and so only of what is written.
+    /// Like [`read`](Self::read), but always from the files. So it does not return queued batches.
     pub async fn read_stored(&self, offsets: Range<Offset>, max_bytes: usize) -> Result<Vec<Batch>, ReadError> {
-        let _slot = self.0.store.reads.acquire().await;
+        let _permit = self.0.store.read_permits.acquire().await;
         self.scan(offsets, max_bytes).await
     }
 
     async fn scan(&self, offsets: Range<Offset>, max_bytes: usize) -> Result<Vec<Batch>, ReadError> {
-        let (log, from) = (&self.0, offsets.start);
-        let cuts = log.state.borrow().cuts_done;
-        let _layout = log.layout.read().await;
-        conclude(log, cuts, from, Ok(()))?;
-        let (files, len, slack, start) = {
+        let log = &self.0;
+        let from = offsets.start;
+        let truncations_done = log.state.borrow().truncations_done;
+        let _rename_guard = log.rename_lock.read().await;
+        finish_read(log, truncations_done, from, Ok(()))?;
+        let (files, len, extra_bytes, start) = {
             let state = &mut *log.state.borrow_mut();
             let Some(segment) = state.segments.get(state.segments.partition_point(|segment| segment.end <= from))
             else {
                 return Ok(Vec::new());
             };
             let resumed = state.resume_points.take(segment.files(), from);
-            let start = resumed.ok_or_else(|| Search::begin(segment, move |point| point.offset <= from));
-            let slack = if resumed.is_some() { 0 } else { state.config.index_interval_bytes as usize };
-            (segment.files(), segment.len, slack, start)
+            let start = resumed.ok_or_else(|| IndexSearch::begin(segment, move |boundary| boundary.offset <= from));
+            let extra_bytes = if resumed.is_some() { 0 } else { state.config.index_interval_bytes as usize };
+            (segment.files(), segment.len, extra_bytes, start)
         };
-        let mut point = match start {
-            Ok(point) => point,
-            Err(search) => search.finish(log).await.point,
+        let mut boundary = match start {
+            Ok(boundary) => boundary,
+            Err(search) => search.finish(log).await.boundary,
         };
-        let mut scanner = Scanner::new(log, files, point, len, max_bytes + slack);
-        let (mut batches, mut total) = (Vec::new(), 0);
+        let mut scanner = Scanner::new(log, files, boundary, len, max_bytes + extra_bytes);
+        let mut batches = Vec::new();
+        let mut total = 0;
         let mut outcome = Ok(());
         while batches.is_empty() || scanner.has_buffered() {
             let batch = match next_verified(log, &mut scanner).await {
                 Ok(Some(batch)) => batch.clipped(&offsets),
                 Ok(None) => break,
-                // What came before the damage is good. The next read reports it.
+                // Return the good batches before the error. The next read reports the error.
                 Err(_) if !batches.is_empty() => break,
                 Err(error) => {
                     outcome = Err(error);
@@ -120,40 +129,45 @@ impl Log {
                 }
                 batches.push(batch);
             }
-            point = scanner.point;
+            boundary = scanner.boundary;
         }
-        conclude(log, cuts, from, outcome)?;
-        log.state.borrow_mut().resume_points.put(files, point);
+        finish_read(log, truncations_done, from, outcome)?;
+        log.state.borrow_mut().resume_points.put(files, boundary);
         Ok(batches)
     }
 }
 
-/// Also checks the batch's leader epoch, which its CRC does not cover, against the epoch table.
-pub(super) async fn next_verified(log: &Shared, scanner: &mut Scanner<'_>) -> Result<Option<Batch>, ScanError> {
-    let offset = scanner.point.offset;
+/// Returns the scanner's next batch, after checking its leader epoch against the epoch table. The batch's CRC does not
+/// cover the epoch.
+pub(super) async fn next_verified(log: &LogInner, scanner: &mut Scanner<'_>) -> Result<Option<Batch>, ScanError> {
+    let offset = scanner.boundary.offset;
     let Some(batch) = scanner.next().await? else { return Ok(None) };
-    let (state, header) = (log.state.borrow(), &batch.header);
+    let state = log.state.borrow();
+    let header = &batch.header;
     let last = Offset(header.end_offset().0 - 1);
     if last >= state.log_metadata.start && state.log_metadata.epochs.at(last) != Some(header.leader_epoch) {
-        let detail = format!("in {:?}, a batch claims leader epoch {}", log.directory, header.leader_epoch);
+        let detail = format!("in {:?}, a batch has the unexpected leader epoch {}", log.directory, header.leader_epoch);
         return Err(ScanError::Damaged(Damage { offset, detail }));
     }
     Ok(Some(batch))
 }
 
-/// A read that overlapped a cut or a deletion may have seen anything, so neither its bytes nor its errors count.
-pub(super) fn conclude<T>(
-    log: &Rc<Shared>,
-    cuts_done: u64,
+/// Turns the outcome of a scan into the result of a read, and records and reports any damage.
+///
+/// A read that overlapped a truncation or a deletion may have seen arbitrary bytes. So its batches and its errors are
+/// both discarded, and the result is [`ReadError::Moved`].
+pub(super) fn finish_read<T>(
+    log: &Rc<LogInner>,
+    truncations_done: u64,
     from: Offset,
     outcome: Result<T, ScanError>,
 ) -> Result<T, ReadError> {
-    let moved = {
+    let is_stale = {
         let state = log.state.borrow();
-        state.cuts_asked != cuts_done || from < state.log_metadata.start || state.ended
+        state.truncations_requested != truncations_done || from < state.log_metadata.start || state.stopped
     };
     match outcome {
-        _ if moved => Err(ReadError::Moved),
+        _ if is_stale => Err(ReadError::Moved),
         Ok(value) => Ok(value),
         Err(ScanError::Disk(error)) => Err(ReadError::Disk(error)),
         Err(ScanError::Damaged(damage)) => {
@@ -163,8 +177,8 @@ pub(super) fn conclude<T>(
                     .damaged_at
                     .filter(|&at| at >= state.log_metadata.start)
                     .map_or(damage.offset, |at| at.min(damage.offset));
-                let noted = Some(earliest.max(state.log_metadata.start));
-                state.sync_wanted |= std::mem::replace(&mut state.damaged_at, noted) != noted;
+                let damaged_at = Some(earliest.max(state.log_metadata.start));
+                state.sync_requested |= std::mem::replace(&mut state.damaged_at, damaged_at) != damaged_at;
             }
             super::syncer::wake(log);
             (log.report)(Report::Damaged(damage.clone()));

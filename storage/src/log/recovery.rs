@@ -1,94 +1,98 @@
-//! Opening a log: trust the summary, scan what follows it, and cut a torn tail.
+//! Opening a log: load the summary, scan the batches after it, and truncate a torn write at the end.
 //!
-//! A log that ends before its synced point is damaged. It is opened as far as it is good and its files are left alone.
+//! A log whose good batches end before its synced offset is damaged. Such a log is opened up to the damage, and its
+//! files are not changed.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::rc::Rc;
 
-use abreast_record::Offset;
+use abreast_record::{Offset, PartitionId};
 use tokio::sync::{Mutex, Notify, RwLock};
 
-use super::checkpoint::{Checkpoint, SUMMARY, Summary};
+use super::checkpoint::{Checkpoint, SUMMARY_FILE, Summary};
 use super::compaction::swap;
-use super::index::POINT_LEN;
+use super::index::ENTRY_LEN;
 use super::scanner::{ScanError, Scanner};
 use super::segment::{self, Segment, now_millis};
-use super::syncer::{self, Depth};
-use super::{LogConfig, Report, Shared, State, cut};
-use crate::error::{Context, optional};
+use super::syncer::{self, SyncLevel};
+use super::{LogConfig, LogInner, LogState, Report, truncation};
+use crate::error::{IoContext, ignore_not_found};
 use crate::{Damage, LogMetadata, StorageError, Store};
 
 const SCAN_BYTES: usize = 1 << 20;
 
+/// What [`Log::open`](super::Log::open) found on disk.
 #[derive(Clone, Debug, Default)]
 pub struct Recovered {
-    /// All of it is synced.
+    /// The metadata of the recovered batches, all of which are synced.
     pub log_metadata: LogMetadata,
     pub high_watermark: Offset,
-    /// The log says on disk that its owner acknowledges only synced records.
+    /// The checkpoint says that the log's owner acknowledged only synced records.
     pub strict: bool,
-    /// Bytes that did not make a whole batch were cut from the end.
+    /// The log ended in a torn write, which recovery removed.
     pub torn: bool,
     /// If set, the log must be truncated or reset before anything is appended.
     pub damage: Option<Damage>,
-    /// Damage that a read met before the restart. The log is usable around it.
+    /// Damage that a read found before the restart. The rest of the log is usable.
     pub known_damage: Option<Damage>,
 }
 
 pub(super) async fn open(
     store: &Rc<Store>,
-    directory: PathBuf,
+    id: PartitionId,
     report: Box<dyn Fn(Report)>,
-) -> Result<(Rc<Shared>, Recovered), StorageError> {
-    let listing = optional(store.disk.list(directory.clone()).await.doing("list", &directory))?;
-    // A full disk can leave a directory in which nothing was ever written.
-    let listing = listing.filter(|files| files.iter().any(|(name, len)| *len > 0 || segment::base_of(name).is_some()));
-    let state = State {
+) -> Result<(Rc<LogInner>, Recovered), StorageError> {
+    let directory = store.root.join(id.to_string());
+    let listing = ignore_not_found(store.disk.list(directory.clone()).await.context("list", &directory))?;
+    // A full disk can leave a directory with no data in it. Treat such a directory as missing.
+    let listing =
+        listing.filter(|files| files.iter().any(|(name, len)| *len > 0 || segment::parse_base_offset(name).is_some()));
+    let state = LogState {
         config: LogConfig::default(),
         log_metadata: LogMetadata::default(),
         segments: Vec::new(),
-        strays: Vec::new(),
+        orphan_segments: Vec::new(),
         tail: Default::default(),
         synced: Offset(0),
         high_watermark: Offset(0),
-        gaps: false,
-        marks: Default::default(),
-        swapping: None,
+        has_gaps: false,
+        cleaner_checkpoints: Default::default(),
+        swap_range: None,
         damaged_at: None,
         strict: false,
         checkpoint: None,
         has_directory: listing.is_some(),
-        unsynced_names: false,
+        directory_dirty: false,
         unsynced_bytes: 0,
         unsummarized: None,
-        pending_cut: None,
-        cuts_asked: 0,
-        cuts_done: 0,
+        pending_truncation: None,
+        truncations_requested: 0,
+        truncations_done: 0,
         resume_points: Default::default(),
-        sync_wanted: false,
-        roll_wanted: false,
+        sync_requested: false,
+        roll_requested: false,
         writer_running: false,
-        writer_resting: false,
+        writer_waiting_for_space: false,
         syncer_running: false,
-        ended: false,
+        stopped: false,
         failed: false,
     };
-    let log = Rc::new(Shared {
+    let log = Rc::new(LogInner {
         store: store.clone(),
+        id,
         directory,
         checkpoint_key: store.new_key(),
         state: RefCell::new(state),
         report,
-        upkeep: Mutex::new(()),
-        layout: RwLock::new(()),
+        maintenance_lock: Mutex::new(()),
+        rename_lock: RwLock::new(()),
         wake_syncer: Notify::new(),
         writer_stopped: Notify::new(),
     });
     let recovered = match listing {
         Some(listing) => {
-            let _slot = store.reads.acquire().await;
+            let _permit = store.read_permits.acquire().await;
             recover(&log, listing.into_iter().collect()).await?
         }
         None => Recovered::default(),
@@ -96,34 +100,37 @@ pub(super) async fn open(
     Ok((log, recovered))
 }
 
-async fn recover(log: &Shared, mut files: BTreeMap<String, u64>) -> Result<Recovered, StorageError> {
+async fn recover(log: &LogInner, mut files: BTreeMap<String, u64>) -> Result<Recovered, StorageError> {
     let found = Checkpoint::read(log).await?;
     let checkpoint = found.unwrap_or_default();
-    log.state.borrow_mut().gaps = checkpoint.gaps;
+    log.state.borrow_mut().has_gaps = checkpoint.has_gaps;
     if swap::resume(log, checkpoint, &files).await? {
-        files = log.store.disk.list(log.directory.clone()).await.doing("list", &log.directory)?.into_iter().collect();
+        files = log.store.disk.list(log.directory.clone()).await.context("list", &log.directory)?.into_iter().collect();
     }
-    let summary = Summary::read(log, files.get(SUMMARY).copied().unwrap_or(0)).await?;
+    let summary = Summary::read(log, files.get(SUMMARY_FILE).copied().unwrap_or(0)).await?;
     let summary =
         summary.filter(|summary| !summary.segments.is_empty() || summary.log_metadata.end == checkpoint.start);
     let synced = checkpoint.synced.max(summary.as_ref().map_or(Offset(0), |summary| summary.log_metadata.end));
     let mut segments: Vec<(Offset, u64)> =
-        files.iter().filter_map(|(name, &len)| Some((segment::base_of(name)?, len))).collect();
+        files.iter().filter_map(|(name, &len)| Some((segment::parse_base_offset(name)?, len))).collect();
     let expired = segments.partition_point(|&(base, _)| base <= checkpoint.start).saturating_sub(1);
     let expired: Vec<Offset> = segments.drain(..expired).map(|(base, _)| base).collect();
     {
         let state = &mut *log.state.borrow_mut();
-        (state.marks, state.strict) = (checkpoint.marks, checkpoint.strict);
+        state.cleaner_checkpoints = checkpoint.cleaner_checkpoints;
+        state.strict = checkpoint.strict;
         state.config.sync_records = if checkpoint.strict { 1 } else { u64::MAX };
         state.log_metadata =
             LogMetadata::empty_at(segments.first().map_or(checkpoint.start, |&(base, _)| base.min(checkpoint.start)));
-        if let Some(summary) = summary.and_then(|summary| usable(summary, checkpoint.start, &segments, &files)) {
+        if let Some(summary) =
+            summary.and_then(|summary| validate_summary(summary, checkpoint.start, &segments, &files))
+        {
             state.log_metadata = summary.log_metadata;
-            state.segments = summary.segments.into_iter().map(|segment| segment.keyed(&log.store)).collect();
+            state.segments = summary.segments.into_iter().map(|segment| segment.with_file_keys(&log.store)).collect();
         }
     }
 
-    let stop = scan(log, &segments).await?;
+    let scan_error = scan(log, &segments).await?;
     let recovered = {
         let state = &mut *log.state.borrow_mut();
         if state.log_metadata.end < checkpoint.start {
@@ -131,39 +138,46 @@ async fn recover(log: &Shared, mut files: BTreeMap<String, u64>) -> Result<Recov
             state.log_metadata = LogMetadata::empty_at(checkpoint.start);
         }
         state.log_metadata.advance_start(checkpoint.start);
-        state.strays = segments[state.segments.len()..].iter().map(|&(base, _)| base).collect();
+        state.orphan_segments = segments[state.segments.len()..].iter().map(|&(base, _)| base).collect();
         let end = state.log_metadata.end;
-        state.marks.truncate(end);
-        // The checkpoint is durable before a second segment is made or the start moves.
-        let lost_checkpoint = found.is_none() && !state.strays.is_empty();
+        state.cleaner_checkpoints.truncate(end);
+        // The checkpoint is made durable before a second segment is created or the start offset moves. So orphan
+        // segments without a checkpoint mean that the checkpoint was lost.
+        let lost_checkpoint = found.is_none() && !state.orphan_segments.is_empty();
         let damage = (end < synced || lost_checkpoint).then(|| {
-            let missing = || format!("{:?} ends there, and was synced further", log.directory);
-            Damage { offset: end, detail: stop.as_ref().map_or_else(missing, |stop| stop.detail.clone()) }
+            let missing = || format!("{:?} ends at this offset, but was synced up to a later one", log.directory);
+            Damage {
+                offset: end,
+                detail: scan_error.as_ref().map_or_else(missing, |scan_error| scan_error.detail.clone()),
+            }
         });
         state.synced = if damage.is_some() { synced.max(end.plus(1)) } else { synced };
         state.high_watermark = checkpoint.high_watermark.clamp(state.log_metadata.start, end);
-        let (log_metadata, high_watermark) = (state.log_metadata.clone(), state.high_watermark);
+        let log_metadata = state.log_metadata.clone();
+        let high_watermark = state.high_watermark;
         state.damaged_at = checkpoint.damaged_at.filter(|&at| at < end);
-        let known_damage = state
-            .damaged_at
-            .map(|offset| Damage { offset, detail: format!("in {:?}, as found earlier", log.directory) });
-        let torn = damage.is_none() && stop.is_some();
+        let known_damage = state.damaged_at.map(|offset| Damage {
+            offset,
+            detail: format!("in {:?}, as a read found before the restart", log.directory),
+        });
+        let torn = damage.is_none() && scan_error.is_some();
         Recovered { log_metadata, high_watermark, strict: checkpoint.strict, torn, damage, known_damage }
     };
     if recovered.damage.is_some() {
         return Ok(recovered);
     }
-    // After a kill, any of what was just read may be in the page cache alone.
-    cut::trim_files(log).await?;
-    syncer::round(log, Depth::Summary).await?;
+    // If the last process was killed, the batches that were just scanned may be only in the page cache, so sync them.
+    truncation::truncate_files(log).await?;
+    syncer::sync(log, SyncLevel::Summary).await?;
     for base in expired {
         segment::remove(log, base).await?;
     }
     Ok(recovered)
 }
 
-/// The part of the summary that retention has left, if the files bear it out.
-fn usable(
+/// Removes from the summary the segments that retention has deleted. Returns `None` if the rest does not match the
+/// files.
+fn validate_summary(
     mut summary: Summary,
     start: Offset,
     segments: &[(Offset, u64)],
@@ -171,16 +185,17 @@ fn usable(
 ) -> Option<Summary> {
     let first = Some(segments.first().map_or(start, |&(first, _)| first)).filter(|&first| first <= start)?;
     summary.segments.retain(|segment| segment.base >= first);
-    let borne_out = summary.segments.iter().zip(segments).all(|(known, &(base, len))| {
+    let matches_files = summary.segments.iter().zip(segments).all(|(known, &(base, len))| {
         let index_len = files.get(&segment::index_name(base)).copied().unwrap_or(0);
-        known.base == base && known.len <= len && known.index.stored.saturating_mul(POINT_LEN) <= index_len
+        known.base == base && known.len <= len && known.index.stored.saturating_mul(ENTRY_LEN) <= index_len
     });
-    let joins_up = !summary.segments.is_empty() || summary.log_metadata.end == first;
-    (borne_out && joins_up && summary.segments.len() <= segments.len()).then_some(summary)
+    let is_contiguous = !summary.segments.is_empty() || summary.log_metadata.end == first;
+    (matches_files && is_contiguous && summary.segments.len() <= segments.len()).then_some(summary)
 }
 
-/// Takes in every good batch past what the log already knows. Returns why it stopped early, if it did.
-async fn scan(log: &Shared, files: &[(Offset, u64)]) -> Result<Option<Damage>, StorageError> {
+/// Scans the batches that the summary does not cover, and adds them to the log's state. Returns the damage that stopped
+/// the scan early, if any.
+async fn scan(log: &LogInner, files: &[(Offset, u64)]) -> Result<Option<Damage>, StorageError> {
     let known = log.state.borrow().segments.len();
     for (position, &(base, len)) in files.iter().enumerate().skip(known.saturating_sub(1)) {
         let (files, from, last_epoch) = {
@@ -191,18 +206,22 @@ async fn scan(log: &Shared, files: &[(Offset, u64)]) -> Result<Option<Damage>, S
                     return Ok(Some(Damage { offset: state.log_metadata.end, detail }));
                 }
                 state.segments.push(Segment::new(&log.store, base, now_millis()));
-                state.note_unsummarized(0);
+                state.add_unsummarized(0);
             }
-            (state.segments[position].files(), state.segments[position].end_point(), state.log_metadata.epochs.latest())
+            (
+                state.segments[position].files(),
+                state.segments[position].end_boundary(),
+                state.log_metadata.epochs.latest(),
+            )
         };
-        let mut scanner = Scanner::new(log, files, from, len, SCAN_BYTES).not_before_epoch(last_epoch);
+        let mut scanner = Scanner::new(log, files, from, len, SCAN_BYTES).with_min_epoch(last_epoch);
         loop {
             match scanner.next().await {
                 Ok(Some(batch)) => {
                     let state = &mut *log.state.borrow_mut();
                     state.segments[position].record(&batch.header, &state.config);
                     state.log_metadata.record(&batch.header);
-                    state.note_unsummarized(0);
+                    state.add_unsummarized(0);
                 }
                 Ok(None) => break,
                 Err(ScanError::Damaged(damage)) => return Ok(Some(damage)),

@@ -1,7 +1,7 @@
-//! One segment: a file of batches laid end to end, and its index.
+//! One segment: a file of consecutive batches, and its index.
 //!
-//! A segment is named for the offset at which the one before it ended. So a missing segment, or one that lost its
-//! tail, shows as a break in the names even where there are gaps between batches.
+//! A segment's file is named after the end offset of the previous segment. So recovery can detect a missing or
+//! shortened segment by comparing offsets with file names, even in a log that has gaps between batches.
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -10,30 +10,34 @@ use std::time::Duration;
 use abreast_record::{BatchHeader, Offset};
 use serde::{Deserialize, Serialize};
 
-use super::index::{Index, Point};
-use super::{LogConfig, Shared};
-use crate::disk::{DiskFile, Open};
-use crate::error::{Context, optional};
+use super::index::{Boundary, Index};
+use super::{LogConfig, LogInner};
+use crate::disk::{DiskFile, OpenMode};
+use crate::error::{IoContext, ignore_not_found};
 use crate::store::FileKey;
 use crate::{StorageError, Store};
 
+/// The metadata of one segment. The summary stores it as JSON.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Segment {
     pub base: Offset,
     pub end: Offset,
     pub len: u64,
     pub max_timestamp: i64,
+    /// When the segment was created or its first batch was written, in milliseconds since the Unix epoch.
     pub created: i64,
     pub index: Index,
     #[serde(skip)]
     pub key: FileKey,
+    /// The file position up to which disk space is preallocated.
     #[serde(skip)]
-    pub reserved: u64,
+    pub preallocated: u64,
+    /// The file has changed since its last sync.
     #[serde(skip)]
     pub dirty: bool,
 }
 
-/// What it takes to open a segment's files, without borrowing the log's state.
+/// A handle that opens a segment's log file and index file without borrowing the log's state.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct SegmentFiles {
     pub base: Offset,
@@ -43,13 +47,15 @@ pub(super) struct SegmentFiles {
 
 impl Segment {
     pub fn new(store: &Store, base: Offset, created: i64) -> Segment {
-        let (index, key) = (Index::default(), FileKey::default());
-        Segment { base, end: base, len: 0, max_timestamp: -1, created, index, key, reserved: 0, dirty: true }
-            .keyed(store)
+        let index = Index::default();
+        let key = FileKey::default();
+        Segment { base, end: base, len: 0, max_timestamp: -1, created, index, key, preallocated: 0, dirty: true }
+            .with_file_keys(store)
     }
 
-    pub fn keyed(mut self, store: &Store) -> Segment {
-        (self.key, self.index.key) = (store.new_key(), store.new_key());
+    pub fn with_file_keys(mut self, store: &Store) -> Segment {
+        self.key = store.new_key();
+        self.index.key = store.new_key();
         self
     }
 
@@ -57,31 +63,33 @@ impl Segment {
         SegmentFiles { base: self.base, key: self.key, index_key: self.index.key }
     }
 
-    pub fn start_point(&self) -> Point {
-        Point { offset: self.base, position: 0, max_timestamp: -1 }
+    pub fn start_boundary(&self) -> Boundary {
+        Boundary { offset: self.base, position: 0, max_timestamp: -1 }
     }
 
-    pub fn end_point(&self) -> Point {
-        Point { offset: self.end, position: self.len, max_timestamp: self.max_timestamp }
+    pub fn end_boundary(&self) -> Boundary {
+        Boundary { offset: self.end, position: self.len, max_timestamp: self.max_timestamp }
     }
 
     pub fn record(&mut self, batch: &BatchHeader, config: &LogConfig) {
-        self.index.offer(self.end_point(), config.index_interval_bytes);
-        self.move_end(self.end_point().after(batch));
+        self.index.maybe_append(self.end_boundary(), config.index_interval_bytes);
+        self.move_end(self.end_boundary().after(batch));
     }
 
-    pub fn move_end(&mut self, point: Point) {
-        (self.end, self.len, self.max_timestamp) = (point.offset, point.position, point.max_timestamp);
+    pub fn move_end(&mut self, boundary: Boundary) {
+        self.end = boundary.offset;
+        self.len = boundary.position;
+        self.max_timestamp = boundary.max_timestamp;
         self.dirty = true;
     }
 
-    /// The time of its newest record, or of the segment itself if no record has a timestamp.
-    pub fn newest(&self) -> i64 {
+    /// The greatest timestamp in the segment, or the segment's creation time if no record has a timestamp.
+    pub fn newest_timestamp(&self) -> i64 {
         if self.max_timestamp < 0 { self.created } else { self.max_timestamp }
     }
 
     pub fn age(&self, now_millis: i64) -> Duration {
-        elapsed(self.newest(), now_millis)
+        elapsed(self.newest_timestamp(), now_millis)
     }
 
     /// Whether a batch of `len` bytes belongs in a new segment.
@@ -92,7 +100,7 @@ impl Segment {
 
     pub fn close(&self, store: &Store) {
         store.close_file(self.key);
-        store.close_file(self.key.twin());
+        store.close_file(self.key.for_direct_io());
         store.close_file(self.index.key);
     }
 }
@@ -113,37 +121,37 @@ pub(super) fn index_name(base: Offset) -> String {
     format!("{:020}.index", base.0)
 }
 
-pub(super) fn base_of(name: &str) -> Option<Offset> {
+pub(super) fn parse_base_offset(name: &str) -> Option<Offset> {
     let digits = name.strip_suffix(".log").filter(|digits| digits.len() == 20 && !digits.starts_with('+'))?;
     digits.parse().ok().map(Offset)
 }
 
-/// The removal is durable only once the directory is synced.
-pub(super) async fn remove(log: &Shared, base: Offset) -> Result<(), StorageError> {
+/// Removes a segment's files. The removal is durable only after the directory is synced.
+pub(super) async fn remove(log: &LogInner, base: Offset) -> Result<(), StorageError> {
     for path in [log.directory.join(index_name(base)), log_path(&log.directory, base)] {
-        optional(log.store.disk.remove_file(path.clone()).await.doing("remove", path))?;
+        ignore_not_found(log.store.disk.remove_file(path.clone()).await.context("remove", path))?;
     }
     Ok(())
 }
 
 impl SegmentFiles {
-    pub fn path(self, log: &Shared) -> PathBuf {
+    pub fn path(self, log: &LogInner) -> PathBuf {
         log_path(&log.directory, self.base)
     }
 
-    pub async fn open(self, log: &Shared, how: Open) -> Result<Rc<dyn DiskFile>, StorageError> {
-        log.store.file(self.key, how, || self.path(log)).await
+    pub async fn open(self, log: &LogInner, mode: OpenMode) -> Result<Rc<dyn DiskFile>, StorageError> {
+        log.store.file(self.key, mode, || self.path(log)).await
     }
 
-    pub async fn open_direct(self, log: &Shared) -> Result<Rc<dyn DiskFile>, StorageError> {
-        log.store.file(self.key.twin(), Open::Direct, || self.path(log)).await
+    pub async fn open_direct(self, log: &LogInner) -> Result<Rc<dyn DiskFile>, StorageError> {
+        log.store.file(self.key.for_direct_io(), OpenMode::Direct, || self.path(log)).await
     }
 
-    pub fn index_path(self, log: &Shared) -> PathBuf {
+    pub fn index_path(self, log: &LogInner) -> PathBuf {
         log.directory.join(index_name(self.base))
     }
 
-    pub async fn open_index(self, log: &Shared, how: Open) -> Result<Rc<dyn DiskFile>, StorageError> {
-        log.store.file(self.index_key, how, || self.index_path(log)).await
+    pub async fn open_index(self, log: &LogInner, mode: OpenMode) -> Result<Rc<dyn DiskFile>, StorageError> {
+        log.store.file(self.index_key, mode, || self.index_path(log)).await
     }
 }

@@ -1,6 +1,6 @@
-//! The task that makes a log durable, records how far, and deletes segments that lie before its start.
+//! The task that syncs a log, writes its checkpoint and summary, and deletes the segments below its start offset.
 //!
-//! Appends go on during a sync, and the next sync covers all of them: that is the group commit of a strict log.
+//! Appends continue during a sync, and the next sync covers all of them. For a strict log, this is group commit.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -8,73 +8,82 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::checkpoint::{Checkpoint, Summary};
-use super::index::POINT_LEN;
+use super::index::ENTRY_LEN;
 use super::segment::{self, Segment, SegmentFiles};
-use super::{Shared, State};
+use super::{LogInner, LogState, Unsummarized};
 use crate::StorageError;
-use crate::disk::Open;
-use crate::error::Context;
+use crate::disk::OpenMode;
+use crate::error::IoContext;
 
-/// A summary is written after this many bytes or this long, which bounds what a restart scans.
-const SUMMARY_BYTES: u64 = 64 << 20;
+/// A summary is written after this many bytes, or after [`SUMMARY_INTERVAL`]. This limits how much a restart must scan.
+const MAX_UNSUMMARIZED_BYTES: u64 = 64 << 20;
 const SUMMARY_INTERVAL: Duration = Duration::from_secs(30);
-/// This much is synced without waiting for the interval, so that the disk gets no bursts to queue other writes behind.
-const BURST_BYTES: u64 = 8 << 20;
+/// When this many bytes are unsynced, the log is synced without waiting for the interval. Otherwise the disk would
+/// receive large bursts, and other writes would queue behind them.
+const MAX_UNSYNCED_BYTES: u64 = 8 << 20;
 
-/// How much a round does. Each includes those before it.
+/// How much one call of [`sync`] does. Each level includes the levels before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Depth {
-    /// Sync the batches, and write the checkpoint only if something depends on it.
+pub(super) enum SyncLevel {
+    /// Sync the batches. Write the checkpoint only if a field that recovery depends on has changed.
     Data,
-    /// Write the checkpoint, and leave it to the kernel to sync.
-    Hint,
+    /// Write the checkpoint if it has changed, but let the kernel write it back later.
+    WriteCheckpoint,
     /// Sync the checkpoint.
-    Checkpoint,
+    SyncCheckpoint,
+    /// Write the summary if it is out of date.
     Summary,
 }
 
-impl State {
-    fn wanted_checkpoint(&self) -> Checkpoint {
-        let (start, high_watermark, gaps) = (self.log_metadata.start, self.high_watermark, self.gaps);
+impl LogState {
+    fn current_checkpoint(&self) -> Checkpoint {
+        let start = self.log_metadata.start;
+        let high_watermark = self.high_watermark;
+        let has_gaps = self.has_gaps;
         Checkpoint {
             start,
             synced: self.log_metadata.end,
             high_watermark,
-            gaps,
+            has_gaps,
             damaged_at: self.damaged_at.filter(|&at| at >= start),
             strict: self.config.sync_records == 1,
-            swapping: self.swapping,
-            marks: self.marks,
+            swap_range: self.swap_range,
+            cleaner_checkpoints: self.cleaner_checkpoints,
         }
     }
 
-    /// A damaged log is left exactly as it was found, until it is cut.
-    fn has_upkeep(&self) -> bool {
-        self.has_directory && !self.ended && self.pending_cut.is_none() && self.synced <= self.log_metadata.end
+    /// Whether the syncer may change the log's files. A log that recovery found damaged stays unchanged until it is
+    /// truncated.
+    fn allows_maintenance(&self) -> bool {
+        self.has_directory && !self.stopped && self.pending_truncation.is_none() && self.synced <= self.log_metadata.end
     }
 
-    fn has_expired(&self) -> bool {
+    fn has_expired_segment(&self) -> bool {
         self.segments.first().is_some_and(|first| first.len > 0 && first.end <= self.log_metadata.start)
     }
 
     fn is_urgent(&self) -> bool {
-        self.sync_wanted
+        self.sync_requested
             || self.log_metadata.end.past(self.synced) >= self.config.sync_records
             || self.strict != (self.config.sync_records == 1)
     }
 
     fn has_burst(&self) -> bool {
-        self.unsynced_bytes >= BURST_BYTES
+        self.unsynced_bytes >= MAX_UNSYNCED_BYTES
     }
 
     fn summary_due(&self) -> Option<Instant> {
-        self.unsummarized.map(|(bytes, since)| if bytes >= SUMMARY_BYTES { since } else { since + SUMMARY_INTERVAL })
+        self.unsummarized.map(
+            |Unsummarized { bytes, since }| {
+                if bytes >= MAX_UNSUMMARIZED_BYTES { since } else { since + SUMMARY_INTERVAL }
+            },
+        )
     }
 }
 
-pub(super) fn wake(log: &Rc<Shared>) {
+pub(super) fn wake(log: &Rc<LogInner>) {
     let mut state = log.state.borrow_mut();
-    if !state.has_upkeep() {
+    if !state.allows_maintenance() {
         return;
     }
     if !std::mem::replace(&mut state.syncer_running, true) {
@@ -84,93 +93,97 @@ pub(super) fn wake(log: &Rc<Shared>) {
     }
 }
 
-async fn run(log: Rc<Shared>) {
+async fn run(log: Rc<LogInner>) {
     let mut last_background = Instant::now();
     loop {
         let (urgent, burst, changed, due, summary_due) = {
             let state = log.state.borrow();
-            let changed = state.has_expired() || state.checkpoint != Some(state.wanted_checkpoint());
-            if !state.has_upkeep() || !(changed || state.is_urgent() || state.unsummarized.is_some()) {
+            let changed = state.has_expired_segment() || state.checkpoint != Some(state.current_checkpoint());
+            if !state.allows_maintenance() || !(changed || state.is_urgent() || state.unsummarized.is_some()) {
                 break;
             }
             let due = last_background + state.config.sync_interval;
             (state.is_urgent(), state.has_burst(), changed, due, state.summary_due())
         };
         let now = Instant::now();
-        let mut depth = Depth::Data;
+        let mut level = SyncLevel::Data;
         if now >= due {
             last_background = now;
-            depth = if summary_due.is_some_and(|at| now >= at) { Depth::Summary } else { Depth::Hint };
-            if !(urgent || changed || depth == Depth::Summary) {
+            level =
+                if summary_due.is_some_and(|at| now >= at) { SyncLevel::Summary } else { SyncLevel::WriteCheckpoint };
+            if !(urgent || changed || level == SyncLevel::Summary) {
                 continue;
             }
         } else if burst && !urgent {
-            depth = Depth::Hint;
+            level = SyncLevel::WriteCheckpoint;
         } else if !urgent {
             let _ = tokio::time::timeout_at(due, log.wake_syncer.notified()).await;
             continue;
         }
-        let _turn = tokio::select! {
+        let _permit = tokio::select! {
             biased;
             () = until_urgent(&log) => None,
-            turn = log.store.background_syncs.acquire() => Some(turn),
+            permit = log.store.background_sync_permits.acquire() => Some(permit),
         };
-        let _upkeep = log.upkeep.lock().await;
-        if !log.state.borrow().has_upkeep() {
+        let _maintenance_guard = log.maintenance_lock.lock().await;
+        if !log.state.borrow().allows_maintenance() {
             break;
         }
-        if let Err(error) = round(&log, depth).await {
+        if let Err(error) = sync(&log, level).await {
             log.fail(error);
         }
     }
     log.state.borrow_mut().syncer_running = false;
 }
 
-async fn until_urgent(log: &Shared) {
+async fn until_urgent(log: &LogInner) {
     while !log.state.borrow().is_urgent() {
         log.wake_syncer.notified().await;
     }
 }
 
-/// Syncs all that is written now. The caller holds `upkeep`.
-pub(super) async fn round(log: &Shared, depth: Depth) -> Result<(), StorageError> {
-    let _slot = log.store.syncs.acquire().await;
-    let (checkpoint, previous, dirty, names, summary) = {
+/// Syncs everything that has been written so far. The caller must hold `maintenance_lock`.
+pub(super) async fn sync(log: &LogInner, level: SyncLevel) -> Result<(), StorageError> {
+    let _permit = log.store.sync_permits.acquire().await;
+    let (checkpoint, previous, dirty, directory_dirty, summary) = {
         let state = &mut *log.state.borrow_mut();
         if !state.has_directory || state.synced > state.log_metadata.end {
             return Ok(());
         }
-        (state.sync_wanted, state.unsynced_bytes) = (false, 0);
-        let checkpoint = state.wanted_checkpoint();
+        state.sync_requested = false;
+        state.unsynced_bytes = 0;
+        let checkpoint = state.current_checkpoint();
         state.strict |= checkpoint.strict;
         let dirty =
             state.segments.iter_mut().filter_map(|segment| std::mem::take(&mut segment.dirty).then(|| segment.files()));
         let dirty: Vec<SegmentFiles> = dirty.collect();
-        // Before segments are deleted, what they say of their producers has to be in the summary.
-        let summary = ((depth == Depth::Summary || state.has_expired()) && state.unsummarized.take().is_some())
-            .then(|| Summary { log_metadata: state.log_metadata.clone(), segments: state.segments.clone() });
-        (checkpoint, state.checkpoint, dirty, std::mem::take(&mut state.unsynced_names), summary)
+        // The summary must have the producer state from a segment before that segment is deleted.
+        let summary = ((level == SyncLevel::Summary || state.has_expired_segment())
+            && state.unsummarized.take().is_some())
+        .then(|| Summary { log_metadata: state.log_metadata.clone(), segments: state.segments.clone() });
+        (checkpoint, state.checkpoint, dirty, std::mem::take(&mut state.directory_dirty), summary)
     };
     if checkpoint.strict && previous.is_none_or(|previous| !previous.strict) {
         log.report_progress();
     }
 
     for &files in &dirty {
-        files.open(log, Open::Existing).await?.sync().await.doing("sync", files.path(log))?;
+        files.open(log, OpenMode::Existing).await?.sync().await.context("sync", files.path(log))?;
     }
-    if names || previous.is_none() {
-        sync_names(log).await?;
+    if directory_dirty || previous.is_none() {
+        sync_directory(log).await?;
     }
     if previous.is_none() {
-        log.store.disk.sync_dir(log.store.root.clone()).await.doing("sync", &log.store.root)?;
+        log.store.disk.sync_dir(log.store.root.clone()).await.context("sync", &log.store.root)?;
     }
     log.state.borrow_mut().synced = checkpoint.synced;
     log.report_progress();
 
-    let binding =
-        |checkpoint: Checkpoint| (checkpoint.start, checkpoint.gaps, checkpoint.strict, checkpoint.damaged_at);
-    let durably = depth >= Depth::Checkpoint || previous.map(binding) != Some(binding(checkpoint));
-    if durably || (depth >= Depth::Hint && previous != Some(checkpoint)) {
+    let critical_fields =
+        |checkpoint: Checkpoint| (checkpoint.start, checkpoint.has_gaps, checkpoint.strict, checkpoint.damaged_at);
+    let durably =
+        level >= SyncLevel::SyncCheckpoint || previous.map(critical_fields) != Some(critical_fields(checkpoint));
+    if durably || (level >= SyncLevel::WriteCheckpoint && previous != Some(checkpoint)) {
         checkpoint.write(log, durably).await?;
         let was_strict = {
             let mut state = log.state.borrow_mut();
@@ -182,29 +195,30 @@ pub(super) async fn round(log: &Shared, depth: Depth) -> Result<(), StorageError
         }
     }
     if let Some(summary) = summary {
-        if !summarize(log, summary).await? && checkpoint.swapping.is_some() {
-            // The one that is there may tell of files that have been replaced.
+        if !write_summary(log, summary).await? && checkpoint.swap_range.is_some() {
+            // The old summary may describe files that compaction has replaced.
             Summary::remove(log).await?;
         }
-        if log.state.borrow().has_expired() {
-            sync_names(log).await?;
+        if log.state.borrow().has_expired_segment() {
+            sync_directory(log).await?;
         }
     }
-    if depth >= Depth::Hint && !log.state.borrow().tail.is_caching() {
-        // Nobody reads this log. Its pages are better spent on those that are read, and on the next writes.
+    if level >= SyncLevel::WriteCheckpoint && !log.state.borrow().tail.is_caching() {
+        // No consumer reads this log. Free its pages in the page cache for the logs that are read, and for later
+        // writes.
         for files in dirty {
-            let _ = files.open(log, Open::Existing).await?.uncache().await;
+            let _ = files.open(log, OpenMode::Existing).await?.drop_page_cache().await;
         }
     }
     delete_expired(log).await
 }
 
-pub(super) async fn sync_names(log: &Shared) -> Result<(), StorageError> {
-    log.store.disk.sync_dir(log.directory.clone()).await.doing("sync", &log.directory)
+pub(super) async fn sync_directory(log: &LogInner) -> Result<(), StorageError> {
+    log.store.disk.sync_dir(log.directory.clone()).await.context("sync", &log.directory)
 }
 
-/// Stores the indexes, then the summary that counts on them. Returns false if the disk is too full for that.
-pub(super) async fn summarize(log: &Shared, mut summary: Summary) -> Result<bool, StorageError> {
+/// Writes the indexes, and then the summary, which refers to them. Returns false if the disk is full.
+pub(super) async fn write_summary(log: &LogInner, mut summary: Summary) -> Result<bool, StorageError> {
     let attempt = async {
         for segment in &mut summary.segments {
             store_index(log, segment).await?;
@@ -217,18 +231,19 @@ pub(super) async fn summarize(log: &Shared, mut summary: Summary) -> Result<bool
     }
 }
 
-async fn store_index(log: &Shared, copy: &mut Segment) -> Result<(), StorageError> {
-    let (points, files) = (copy.index.encode_recent(), copy.files());
-    if points.is_empty() {
+async fn store_index(log: &LogInner, copy: &mut Segment) -> Result<(), StorageError> {
+    let entries = copy.index.encode_recent();
+    let files = copy.files();
+    if entries.is_empty() {
         return Ok(());
     }
-    let position = copy.index.stored * POINT_LEN;
-    let stored = copy.index.stored + points.len() as u64 / POINT_LEN;
-    let file = files.open_index(log, Open::OrCreate).await?;
-    file.clone().write(position, vec![points]).await.doing("write", files.index_path(log))?;
-    file.sync().await.doing("sync", files.index_path(log))?;
+    let position = copy.index.stored * ENTRY_LEN;
+    let stored = copy.index.stored + entries.len() as u64 / ENTRY_LEN;
+    let file = files.open_index(log, OpenMode::OrCreate).await?;
+    file.clone().write(position, vec![entries]).await.context("write", files.index_path(log))?;
+    file.sync().await.context("sync", files.index_path(log))?;
     if position == 0 {
-        sync_names(log).await?;
+        sync_directory(log).await?;
     }
     copy.index.mark_stored(stored);
     if let Some(live) = log.state.borrow_mut().segments.iter_mut().rfind(|live| live.files() == files) {
@@ -237,11 +252,12 @@ async fn store_index(log: &Shared, copy: &mut Segment) -> Result<(), StorageErro
     Ok(())
 }
 
-async fn delete_expired(log: &Shared) -> Result<(), StorageError> {
+async fn delete_expired(log: &LogInner) -> Result<(), StorageError> {
     let expired: Vec<Segment> = {
         let state = &mut *log.state.borrow_mut();
         let start = state.checkpoint.unwrap_or_default().start;
-        let deletable = state.segments.len().saturating_sub((state.writer_running && !state.writer_resting).into());
+        let deletable =
+            state.segments.len().saturating_sub((state.writer_running && !state.writer_waiting_for_space).into());
         let count = state.segments[..deletable].iter().take_while(|old| old.len > 0 && old.end <= start).count();
         state.segments.drain(..count).collect()
     };

@@ -1,4 +1,4 @@
-//! The newest batches of a log, in memory: those waiting to be written, and before them those cached for readers.
+//! The newest batches of a log, in memory.
 
 use std::collections::VecDeque;
 
@@ -6,15 +6,25 @@ use abreast_record::Offset;
 
 use super::Batch;
 
-/// What a batch costs in memory beyond its bytes.
+/// The estimated memory that a cached batch uses in addition to its bytes.
 const BATCH_OVERHEAD: usize = 256;
 
+/// A log's write queue and tail cache in one deque. The written batches that are cached for readers come first, and the
+/// batches that wait to be written follow them.
 #[derive(Default)]
 pub(super) struct Tail {
     batches: VecDeque<Batch>,
-    /// How many at the front are written.
+    /// How many batches at the front are written.
     written: usize,
     caching: bool,
+}
+
+/// How a finished write changes the store's memory budgets.
+pub(super) struct WrittenBytes {
+    /// The bytes that left the write queue.
+    pub dequeued: usize,
+    /// The bytes that entered the tail cache, including their overhead.
+    pub cached: usize,
 }
 
 impl Tail {
@@ -37,17 +47,16 @@ impl Tail {
         self.batches.range(self.written..)
     }
 
-    /// Notes that the log is written up to `end`. Returns the bytes that this frees from the queue, and what they
-    /// now cost the cache.
-    pub fn mark_written(&mut self, end: Offset) -> (usize, usize) {
+    /// Records that the log is written up to `end`.
+    pub fn mark_written(&mut self, end: Offset) -> WrittenBytes {
         let done = self.unwritten().take_while(|batch| batch.header.end_offset() <= end);
         let (count, bytes) = done.fold((0, 0), |(count, bytes), batch| (count + 1, bytes + batch.bytes.len()));
         self.written += count;
         if self.caching {
-            return (bytes, bytes + count * BATCH_OVERHEAD);
+            return WrittenBytes { dequeued: bytes, cached: bytes + count * BATCH_OVERHEAD };
         }
         self.evict(end);
-        (bytes, 0)
+        WrittenBytes { dequeued: bytes, cached: 0 }
     }
 
     pub fn evict(&mut self, end: Offset) {
@@ -59,7 +68,7 @@ impl Tail {
         }
     }
 
-    /// Drops the batches that reach past `end`, and returns how many of their bytes were unwritten.
+    /// Drops the batches that end after `end`, and returns how many of their bytes were unwritten.
     pub fn truncate(&mut self, end: Offset) -> usize {
         let kept = self.count_below(end);
         let unwritten = self.batches.range(kept.max(self.written)..).map(|batch| batch.bytes.len()).sum();
@@ -68,7 +77,7 @@ impl Tail {
         unwritten
     }
 
-    /// The batches from the one that holds or follows `from`, unless the disk may have an earlier one.
+    /// The batches that end after `from`. Returns `None` if the first such batch may be on disk only.
     pub fn starting_at(&self, from: Offset, written_end: Offset) -> Option<impl Iterator<Item = &Batch>> {
         let covered = from >= written_end || self.batches.front().is_some_and(|first| first.header.base_offset <= from);
         covered.then(|| self.batches.range(self.count_below(from)..))

@@ -1,12 +1,15 @@
-//! Where each leader epoch begins in a log. Two logs with the same epoch at the same offset are equal up to there.
+//! The offset at which each leader epoch begins in a log. If two logs have the same epoch at the same offset, they are
+//! equal up to that offset.
 
 use abreast_record::{LeaderEpoch, Offset};
 use serde::{Deserialize, Serialize};
 
-/// Epochs and their first offsets, both rising.
+/// Each leader epoch with its first offset, like Kafka's leader epoch cache. Epochs and offsets are both in rising
+/// order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EpochTable(Vec<(LeaderEpoch, Offset)>);
 
+/// A leader epoch, and the first offset after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EpochEnd {
     pub epoch: LeaderEpoch,
@@ -26,7 +29,7 @@ impl EpochTable {
         self.0.last().map(|&(epoch, _)| epoch)
     }
 
-    /// Notes that `epoch` is in force at `offset`. An earlier epoch in which nothing was written is dropped.
+    /// Records that `epoch` is the current epoch at `offset`. An earlier epoch that has no records is removed.
     pub fn begin(&mut self, epoch: LeaderEpoch, offset: Offset) {
         if self.latest() != Some(epoch) {
             self.truncate(offset);
@@ -40,7 +43,8 @@ impl EpochTable {
         self.0[..self.0.partition_point(|&(_, start)| start <= offset)].last().map(|&(epoch, _)| epoch)
     }
 
-    /// The greatest known epoch that is not above `epoch`, and where it ends. `None` if every known one is above.
+    /// The greatest known epoch that is not above `epoch`, with its end offset. `None` if all known epochs are above
+    /// `epoch`.
     pub fn end_of(&self, epoch: LeaderEpoch, log_end: Offset) -> Option<EpochEnd> {
         let next = self.0.partition_point(|&(known, _)| known <= epoch);
         let &(epoch, _) = self.0[..next].last()?;
@@ -51,8 +55,9 @@ impl EpochTable {
         self.0.truncate(self.0.partition_point(|&(_, start)| start < end));
     }
 
-    /// Keeps the epoch of the record just before `start`, which a follower that ends at `start` will name.
-    pub(super) fn forget_before(&mut self, start: Offset) {
+    /// Removes the epochs before `start`, except the epoch of the record just before `start`. A follower whose log ends
+    /// at `start` will ask about that epoch.
+    pub(super) fn truncate_start(&mut self, start: Offset) {
         let before = self.0.partition_point(|&(_, first)| first < start);
         self.0.drain(..before.saturating_sub(1));
     }

@@ -1,5 +1,4 @@
-//! What can be known about a log from its batch headers alone. Pure: the replication rules keep one for what they
-//! have accepted, and the log keeps one for what it has written.
+//! The state of a log that follows from its batch headers alone. This module does no I/O.
 
 mod epochs;
 mod producers;
@@ -9,9 +8,13 @@ pub use epochs::{EpochEnd, EpochTable};
 pub use producers::{Producers, Sequenced};
 use serde::{Deserialize, Serialize};
 
+/// A log's start and end offsets, leader epochs and idempotent producers.
+///
+/// The replication core keeps one for the batches that it has accepted, and the log keeps one for the batches that it
+/// has written. Each calls [`record`](Self::record) for every batch, in offset order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogMetadata {
-    /// The first offset that may be read. It can fall inside a batch.
+    /// The log start offset: the first offset that may be read. It can be inside a batch.
     pub start: Offset,
     /// The log end offset (LEO): the next offset to write.
     pub end: Offset,
@@ -24,12 +27,12 @@ impl LogMetadata {
         LogMetadata { start, end: start, ..LogMetadata::default() }
     }
 
-    /// An empty log that still knows what the producers wrote before its start.
+    /// The metadata of an empty log, with the producer state from the batches before `start`.
     pub fn resuming_at(start: Offset, producers: Producers) -> LogMetadata {
         LogMetadata { producers, ..LogMetadata::empty_at(start) }
     }
 
-    /// The epoch of the last batch, unless the log is empty.
+    /// The leader epoch of the last batch, or `None` if the log is empty.
     pub fn last_epoch(&self) -> Option<LeaderEpoch> {
         (self.end > self.start).then(|| self.epochs.at(Offset(self.end.0 - 1))).flatten()
     }
@@ -40,7 +43,7 @@ impl LogMetadata {
         self.end = batch.end_offset();
     }
 
-    /// Forgets everything from `end` on. At or below the start, that leaves an empty log at `end`.
+    /// Forgets everything from `end` on. If `end` is at or below the start offset, the result is an empty log at `end`.
     pub fn truncate(&mut self, end: Offset) {
         if end < self.start {
             *self = LogMetadata::empty_at(end);
@@ -52,6 +55,6 @@ impl LogMetadata {
 
     pub fn advance_start(&mut self, start: Offset) {
         self.start = self.start.max(start.min(self.end));
-        self.epochs.forget_before(self.start);
+        self.epochs.truncate_start(self.start);
     }
 }

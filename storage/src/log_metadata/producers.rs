@@ -1,49 +1,68 @@
-//! The last few batches of each idempotent producer, by which a retry is told from a new batch.
+//! The last few batches of each idempotent producer. The leader uses them to tell a retry from a new batch.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
 
 use abreast_record::{BatchHeader, LeaderEpoch, Offset, ProducerId, ProducerStamp};
-use serde::{Deserialize, Serialize};
+use lru::LruCache;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::Batch;
 
-/// A producer has at most five batches unanswered. The sixth from last was therefore acked, and under `acks=all` no
-/// truncation removes it: so a truncation needs no replay of the log to know the producer's next sequence.
-const REMEMBERED: usize = 6;
-/// Past this many, the quarter that wrote longest ago is forgotten.
+/// A producer has at most five batches in flight. So its sixth batch from the end was acked, and under `acks=all` no
+/// truncation removes that batch. The producer's next sequence number is therefore still known after a truncation,
+/// without a replay of the log.
+const MAX_BATCHES_PER_PRODUCER: usize = 6;
+/// Above this limit, the producer whose last batch has the lowest offset is evicted.
 const MAX_PRODUCERS: usize = 10_000;
 
+/// The header fields of a batch that are needed to recognise a retry of the batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Remembered {
+struct RecentBatch {
+    /// The producer's epoch.
     epoch: u16,
+    /// The sequence number of the first record.
     sequence: u32,
     span: u32,
+    /// The base offset.
     offset: Offset,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Producers(BTreeMap<ProducerId, VecDeque<Remembered>>);
+/// One producer's last batches, oldest first.
+type RecentBatches = VecDeque<RecentBatch>;
 
+/// The state of the idempotent producers of one partition.
+///
+/// The LRU order is always the order of the offsets of the producers' last batches. Eviction therefore depends only on
+/// the log, and is the same on every replica. To keep this true, lookups use `peek`, and every change other than an
+/// append goes through `from_entries`.
+///
+/// It is serialized as a map in order of producer id.
+#[derive(Clone)]
+pub struct Producers(
+    // The cache is unbounded, and `evict_excess` applies the limit. Cloning a bounded cache would allocate its whole
+    // capacity, for every partition.
+    LruCache<ProducerId, RecentBatches>,
+);
+
+/// The result of checking a batch's sequence number against the producer's earlier batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sequenced {
-    /// The batch follows on, or nothing is known against it.
+    /// The batch may be appended: it has the next sequence number, or its producer is unknown or not idempotent.
     Next,
-    /// The batch is already in the log, from this offset.
+    /// The batch is already in the log, with this base offset.
     Duplicate(Offset),
-    OutOfOrder {
-        expected: u32,
-    },
-    StaleEpoch {
-        current: u16,
-    },
+    /// The batch does not start at the `expected` sequence number.
+    OutOfOrder { expected: u32 },
+    /// The batch's producer epoch is older than the `current` one.
+    StaleEpoch { current: u16 },
 }
 
 impl Producers {
     pub fn check(&self, batch: &BatchHeader) -> Sequenced {
         let Some(stamp) = batch.producer else { return Sequenced::Next };
-        let Some((recent, last)) = self.0.get(&stamp.id).and_then(|recent| Some((recent, recent.back()?))) else {
-            return Sequenced::Next;
-        };
+        let Some(recent) = self.0.peek(&stamp.id) else { return Sequenced::Next };
+        let Some(last) = recent.back() else { return Sequenced::Next };
         if stamp.epoch < last.epoch {
             return Sequenced::StaleEpoch { current: last.epoch };
         }
@@ -55,59 +74,193 @@ impl Producers {
         if stamp.first_sequence == expected { Sequenced::Next } else { Sequenced::OutOfOrder { expected } }
     }
 
-    /// Only what is known of the batches that end at or before `offset`.
+    /// Returns a copy with only the batches that end at or before `offset`.
     pub fn before(&self, offset: Offset) -> Producers {
-        let mut earlier = self.clone();
-        earlier.keep(|known| known.offset.plus(known.span.into()) <= offset);
-        earlier
+        self.filtered(|batch| batch.offset.plus(batch.span.into()) <= offset)
     }
 
-    /// Batches with no records, from which [`from_markers`](Self::from_markers) makes the same again.
+    /// Encodes the state as batches with no records, in order of producer id. [`from_markers`](Self::from_markers)
+    /// decodes them.
     pub fn to_markers(&self) -> Vec<Batch> {
-        let marker = |id, known: &Remembered| {
-            let stamp = ProducerStamp { id, epoch: known.epoch, first_sequence: known.sequence };
-            Batch::empty(known.offset, known.span, LeaderEpoch(0), Some(stamp))
+        let marker = |id, batch: &RecentBatch| {
+            let stamp = ProducerStamp { id, epoch: batch.epoch, first_sequence: batch.sequence };
+            Batch::empty(batch.offset, batch.span, LeaderEpoch(0), Some(stamp))
         };
-        self.0.iter().flat_map(|(&id, recent)| recent.iter().map(move |known| marker(id, known))).collect()
+        self.by_id().into_iter().flat_map(|(id, recent)| recent.iter().map(move |batch| marker(id, batch))).collect()
     }
 
     pub fn from_markers(markers: &[Batch]) -> Producers {
-        let mut producers = Producers::default();
-        markers.iter().for_each(|marker| producers.record(&marker.header));
-        producers
+        let mut by_id = BTreeMap::<ProducerId, RecentBatches>::new();
+        for Batch { header, .. } in markers {
+            if let Some(stamp) = header.producer {
+                push_batch(by_id.entry(stamp.id).or_default(), stamp, header);
+            }
+        }
+        Producers::from_entries(by_id)
     }
 
-    /// Where the remembered batches begin, in order.
+    /// The base offsets of all the remembered batches, sorted.
     pub(crate) fn offsets(&self) -> Vec<Offset> {
-        let mut offsets: Vec<_> = self.0.values().flatten().map(|known| known.offset).collect();
+        let mut offsets: Vec<_> = self.0.iter().flat_map(|(_, recent)| recent).map(|batch| batch.offset).collect();
         offsets.sort_unstable();
         offsets
     }
 
+    /// Records a batch that was appended to the log. Batches must be recorded in offset order.
     pub(super) fn record(&mut self, batch: &BatchHeader) {
         let Some(stamp) = batch.producer else { return };
-        let recent = self.0.entry(stamp.id).or_default();
-        if recent.len() >= REMEMBERED {
-            recent.pop_front();
-        }
-        let (epoch, sequence) = (stamp.epoch, stamp.first_sequence);
-        recent.push_back(Remembered { epoch, sequence, span: batch.span, offset: batch.base_offset });
-        if self.0.len() > MAX_PRODUCERS {
-            let last_write = |recent: &VecDeque<Remembered>| recent.back().map(|last| last.offset);
-            let mut writes: Vec<_> = self.0.values().map(last_write).collect();
-            let (_, &mut oldest_kept, _) = writes.select_nth_unstable(MAX_PRODUCERS / 4);
-            self.0.retain(|_, recent| last_write(recent) >= oldest_kept);
-        }
+        push_batch(self.0.get_or_insert_mut(stamp.id, VecDeque::new), stamp, batch);
+        self.evict_excess();
     }
 
+    /// Forgets the batches that start at or after `end`.
     pub(super) fn truncate(&mut self, end: Offset) {
-        self.keep(|known| known.offset < end);
+        let newest = self.0.peek_mru().and_then(|(_, recent)| last_offset(recent));
+        if newest >= Some(end) {
+            *self = self.filtered(|batch| batch.offset < end);
+        }
     }
 
-    fn keep(&mut self, wanted: impl Fn(&Remembered) -> bool) {
-        self.0.retain(|_, recent| {
-            recent.retain(&wanted);
-            !recent.is_empty()
-        });
+    /// Builds the cache in LRU order, whatever the order of `entries`.
+    fn from_entries(entries: impl IntoIterator<Item = (ProducerId, RecentBatches)>) -> Producers {
+        let mut entries: Vec<_> = entries.into_iter().filter(|(_, recent)| !recent.is_empty()).collect();
+        entries.sort_unstable_by_key(|(id, recent)| (last_offset(recent), *id));
+        let mut producers = Producers::default();
+        for (id, recent) in entries {
+            producers.0.put(id, recent);
+        }
+        producers.evict_excess();
+        producers
+    }
+
+    /// Returns a copy with only the batches for which `keep` is true.
+    fn filtered(&self, keep: impl Fn(&RecentBatch) -> bool) -> Producers {
+        Producers::from_entries(self.0.iter().map(|(&id, recent)| (id, recent.iter().copied().filter(&keep).collect())))
+    }
+
+    fn evict_excess(&mut self) {
+        while self.0.len() > MAX_PRODUCERS {
+            self.0.pop_lru();
+        }
+    }
+
+    fn by_id(&self) -> BTreeMap<ProducerId, &RecentBatches> {
+        self.0.iter().map(|(&id, recent)| (id, recent)).collect()
+    }
+}
+
+fn push_batch(recent: &mut RecentBatches, stamp: ProducerStamp, batch: &BatchHeader) {
+    if recent.len() >= MAX_BATCHES_PER_PRODUCER {
+        recent.pop_front();
+    }
+    recent.push_back(RecentBatch {
+        epoch: stamp.epoch,
+        sequence: stamp.first_sequence,
+        span: batch.span,
+        offset: batch.base_offset,
+    });
+}
+
+fn last_offset(recent: &RecentBatches) -> Option<Offset> {
+    recent.back().map(|batch| batch.offset)
+}
+
+impl Default for Producers {
+    fn default() -> Producers {
+        Producers(LruCache::unbounded())
+    }
+}
+
+impl PartialEq for Producers {
+    fn eq(&self, other: &Producers) -> bool {
+        self.0.len() == other.0.len() && self.0.iter().all(|(id, recent)| other.0.peek(id) == Some(recent))
+    }
+}
+
+impl Eq for Producers {}
+
+impl fmt::Debug for Producers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Producers").field(&self.by_id()).finish()
+    }
+}
+
+impl Serialize for Producers {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.by_id().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Producers {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Producers, D::Error> {
+        BTreeMap::deserialize(deserializer).map(Producers::from_entries)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMIT: u64 = MAX_PRODUCERS as u64;
+
+    /// The header of a batch of one record.
+    fn header(id: u64, sequence: u32, offset: u64) -> BatchHeader {
+        let stamp = ProducerStamp { id: ProducerId(id), epoch: 3, first_sequence: sequence };
+        Batch::empty(Offset(offset), 1, LeaderEpoch(0), Some(stamp)).header
+    }
+
+    /// Appends a batch from a new producer, and returns the ids of the producers that this evicts.
+    fn evicted_by_new_producer(producers: &mut Producers, offset: u64) -> Vec<u64> {
+        let before: Vec<ProducerId> = producers.by_id().into_keys().collect();
+        producers.record(&header(1_000_000 + offset, 0, offset));
+        before.into_iter().filter(|id| !producers.0.contains(id)).map(|id| id.0).collect()
+    }
+
+    #[test]
+    fn the_producer_whose_last_batch_has_the_lowest_offset_is_evicted() {
+        // Ids fall as offsets rise, so the order of the JSON and of the markers is the reverse of the LRU order.
+        let mut original = Producers::default();
+        (0..LIMIT).for_each(|offset| original.record(&header(LIMIT - offset, 0, offset)));
+        // The oldest producer writes again, so it becomes the newest.
+        original.record(&header(LIMIT, 1, LIMIT));
+        // A retry from the next oldest producer is not in the log, so it must not change the order.
+        assert_eq!(original.check(&header(LIMIT - 1, 0, 0)), Sequenced::Duplicate(Offset(1)));
+
+        let mut truncated = original.clone();
+        truncated.record(&header(LIMIT - 1, 1, LIMIT + 1));
+        let before = truncated.before(Offset(LIMIT + 1));
+        truncated.truncate(Offset(LIMIT + 1));
+        let copies = [
+            ("clone", original.clone()),
+            ("JSON", serde_json::from_slice(&serde_json::to_vec(&original).unwrap()).unwrap()),
+            ("markers", Producers::from_markers(&original.to_markers())),
+            ("truncate", truncated),
+            ("before", before),
+        ];
+        for (name, mut copy) in copies {
+            assert!(copy == original, "{name}");
+            assert_eq!(evicted_by_new_producer(&mut copy, LIMIT + 1), [LIMIT - 1], "{name}");
+            assert_eq!(evicted_by_new_producer(&mut copy, LIMIT + 2), [LIMIT - 2], "{name}");
+            assert!(copy != original, "{name}");
+        }
+        assert_eq!(evicted_by_new_producer(&mut original, LIMIT + 1), [LIMIT - 1]);
+    }
+
+    #[test]
+    fn the_json_and_the_markers_are_in_order_of_producer_id() {
+        let mut producers = Producers::default();
+        assert_eq!(serde_json::to_string(&producers).unwrap(), "{}");
+        for (id, sequence, offset) in [(10, 0, 5), (200, 0, 6), (9, 4, 7), (10, 1, 8)] {
+            producers.record(&header(id, sequence, offset));
+        }
+        let json = concat!(
+            r#"{"9":[{"epoch":3,"sequence":4,"span":1,"offset":7}],"#,
+            r#""10":[{"epoch":3,"sequence":0,"span":1,"offset":5},{"epoch":3,"sequence":1,"span":1,"offset":8}],"#,
+            r#""200":[{"epoch":3,"sequence":0,"span":1,"offset":6}]}"#,
+        );
+        assert_eq!(serde_json::to_string(&producers).unwrap(), json);
+        assert_eq!(serde_json::from_str::<Producers>(json).unwrap(), producers);
+        let markers: Vec<BatchHeader> = producers.to_markers().iter().map(|marker| marker.header).collect();
+        assert_eq!(markers, [header(9, 4, 7), header(10, 0, 5), header(10, 1, 8), header(200, 0, 6)]);
     }
 }

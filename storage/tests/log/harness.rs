@@ -1,3 +1,5 @@
+//! Helpers that the log tests share.
+
 use std::cell::RefCell;
 use std::path::Path;
 use std::rc::Rc;
@@ -31,33 +33,35 @@ pub fn batch(base: Offset, epoch: u32, count: u32, size: usize, time: i64) -> Ba
     Batch { header: BatchHeader::parse(&bytes).unwrap(), bytes: bytes.freeze() }
 }
 
+/// What a log has reported through its callback.
 #[derive(Default)]
-pub struct Heard {
+pub struct Reports {
     pub progress: Progress,
     pub damage: Vec<Damage>,
     pub failure: Option<StorageError>,
 }
 
-pub struct Opened {
+/// An open log, with its store, the result of its recovery, and its reports.
+pub struct TestLog {
     pub store: Rc<Store>,
     pub log: Log,
     pub recovered: Recovered,
-    pub heard: Rc<RefCell<Heard>>,
+    pub reports: Rc<RefCell<Reports>>,
 }
 
-impl Opened {
-    pub async fn on(disk: &FaultyDisk) -> Opened {
-        Opened::at(Rc::new(disk.clone()), Path::new("/")).await
+impl TestLog {
+    pub async fn on(disk: &FaultyDisk) -> TestLog {
+        TestLog::at(Rc::new(disk.clone()), Path::new("/")).await
     }
 
-    pub async fn at(disk: Rc<dyn Disk>, root: &Path) -> Opened {
+    pub async fn at(disk: Rc<dyn Disk>, root: &Path) -> TestLog {
         let store = Store::new(
             disk,
             root,
             StoreLimits { open_files: 3, tail_cache_bytes: 3000, unwritten_bytes: 5000, direct_writes: true },
         );
-        let heard = Rc::new(RefCell::new(Heard::default()));
-        let sink = heard.clone();
+        let reports = Rc::new(RefCell::new(Reports::default()));
+        let sink = reports.clone();
         let report = move |report| match report {
             Report::Progress(progress) => sink.borrow_mut().progress = progress,
             Report::Damaged(damage) => sink.borrow_mut().damage.push(damage),
@@ -67,16 +71,16 @@ impl Opened {
         log.configure(small_segments());
         log.cache_tail(true);
         let end = recovered.log_metadata.end;
-        heard.borrow_mut().progress = Progress { cuts: 0, written: end, synced: end, strict: recovered.strict };
-        Opened { store, log, recovered, heard }
+        reports.borrow_mut().progress = Progress { cuts: 0, written: end, synced: end, strict: recovered.strict };
+        TestLog { store, log, recovered, reports }
     }
 
     pub fn progress(&self) -> Progress {
-        self.heard.borrow().progress
+        self.reports.borrow().progress
     }
 
-    /// False if the condition has not come true within a minute.
-    pub async fn reaches(&self, condition: impl Fn(Progress) -> bool) -> bool {
+    /// Waits until the log's progress meets `condition`. Returns false if that takes more than a minute.
+    pub async fn wait_for(&self, condition: impl Fn(Progress) -> bool) -> bool {
         for _ in 0..6000 {
             if condition(self.progress()) {
                 return true;
@@ -91,7 +95,7 @@ impl Opened {
         let start = self.progress().written;
         let batches: Vec<_> = (0..count).map(|n| batch(start.plus(2 * n), 1, 2, 200, 1000 * n as i64)).collect();
         batches.iter().for_each(|batch| self.log.append(batch.clone()));
-        assert!(self.reaches(|progress| progress.synced == start.plus(2 * count)).await);
+        assert!(self.wait_for(|progress| progress.synced == start.plus(2 * count)).await);
         batches
     }
 

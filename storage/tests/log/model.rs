@@ -1,4 +1,4 @@
-//! The log against a plain list of batches, with and without crashes.
+//! Compares the log with a plain list of batches, with and without crashes.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use proptest::test_runner::RngSeed;
 
 use crate::harness::*;
 
+/// One operation that is applied to both the log and the model.
 #[derive(Clone, Debug)]
 enum Step {
     Append { count: u32, size: usize, time: i64, gap: u64 },
@@ -24,7 +25,7 @@ enum Step {
     Reopen,
 }
 
-fn steps(most: usize) -> impl Strategy<Value = Vec<Step>> {
+fn steps(max_steps: usize) -> impl Strategy<Value = Vec<Step>> {
     let gap = prop_oneof![30 => Just(0u64), 1 => 1..5u64];
     let step = prop_oneof![
         16 => (1..5u32, 0..500usize, 0..1000i64, gap).prop_map(|(count, size, time, gap)| Step::Append { count, size, time, gap }),
@@ -38,9 +39,10 @@ fn steps(most: usize) -> impl Strategy<Value = Vec<Step>> {
         2 => (0..1000i64).prop_map(Step::FindTime),
         1 => Just(Step::Reopen),
     ];
-    proptest::collection::vec(step, 1..most)
+    proptest::collection::vec(step, 1..max_steps)
 }
 
+/// What the log should contain.
 #[derive(Clone, Debug, Default)]
 struct Model {
     start: Offset,
@@ -57,53 +59,62 @@ impl Model {
     }
 }
 
-struct Run {
+/// A log and its model, to which the same steps are applied.
+struct ModelRun {
     disk: FaultyDisk,
-    opened: Opened,
+    test_log: TestLog,
     model: Model,
-    /// The log as it was before a cut that has not been reported done.
-    before_cut: Option<Model>,
+    /// The model as it was before a truncation that the log has not yet reported as done.
+    before_truncation: Option<Model>,
     /// Everything from the start up to here must survive a power cut.
     durable: Offset,
     epoch: u32,
 }
 
-impl Run {
+impl ModelRun {
     /// Stops early if the disk halts.
-    async fn play(disk: &FaultyDisk, steps: &[Step]) -> Run {
-        let opened = Opened::on(disk).await;
-        let mut run =
-            Run { disk: disk.clone(), opened, model: Model::default(), before_cut: None, durable: Offset(0), epoch: 0 };
+    async fn play(disk: &FaultyDisk, steps: &[Step]) -> ModelRun {
+        let test_log = TestLog::on(disk).await;
+        let mut run = ModelRun {
+            disk: disk.clone(),
+            test_log,
+            model: Model::default(),
+            before_truncation: None,
+            durable: Offset(0),
+            epoch: 0,
+        };
         for step in steps {
             if tokio::time::timeout(Duration::from_secs(3600), run.step(step)).await != Ok(true) {
                 break;
             }
         }
-        if run.before_cut.is_none() {
-            run.durable = run.opened.progress().synced;
+        if run.before_truncation.is_none() {
+            run.durable = run.test_log.progress().synced;
         }
-        assert!(run.opened.heard.borrow().damage.is_empty() && run.opened.heard.borrow().failure.is_none());
+        assert!(run.test_log.reports.borrow().damage.is_empty() && run.test_log.reports.borrow().failure.is_none());
         run
     }
 
-    async fn cut(&mut self, after: Model, ask: impl FnOnce(&Log)) -> bool {
-        let before = self.opened.progress();
+    async fn truncate(&mut self, after: Model, request: impl FnOnce(&Log)) -> bool {
+        let before = self.test_log.progress();
         self.durable = if after.batches.is_empty() { Offset(0) } else { before.synced.min(after.end()) };
-        self.before_cut = Some(std::mem::replace(&mut self.model, after));
-        ask(&self.opened.log);
-        let done = self.opened.reaches(|progress| progress.cuts > before.cuts).await;
+        self.before_truncation = Some(std::mem::replace(&mut self.model, after));
+        request(&self.test_log.log);
+        let done = self.test_log.wait_for(|progress| progress.cuts > before.cuts).await;
         if done {
             assert_eq!(
-                (self.opened.progress().written, self.opened.progress().synced),
+                (self.test_log.progress().written, self.test_log.progress().synced),
                 (self.model.end(), self.model.end())
             );
-            self.before_cut = None;
+            self.before_truncation = None;
         }
         done
     }
 
     async fn step(&mut self, step: &Step) -> bool {
-        let (log, start, end) = (self.opened.log.clone(), self.model.start, self.model.end());
+        let log = self.test_log.log.clone();
+        let start = self.model.start;
+        let end = self.model.end();
         match *step {
             Step::Append { count, size, time, gap } => {
                 self.model.batches.push(batch(end.plus(gap), self.epoch, count, size, time));
@@ -115,18 +126,18 @@ impl Run {
                 let mut after = Model { start: start.min(to), batches: self.model.batches.clone() };
                 after.batches.retain(|batch| to >= start && batch.header.end_offset() <= to);
                 self.epoch += 1;
-                return self.cut(after, |log| log.truncate(to)).await;
+                return self.truncate(after, |log| log.truncate(to)).await;
             }
             Step::Reset(to) => {
                 self.epoch += 1;
                 return self
-                    .cut(Model { start: Offset(to), batches: Vec::new() }, |log| {
+                    .truncate(Model { start: Offset(to), batches: Vec::new() }, |log| {
                         log.reset(Offset(to), Producers::default())
                     })
                     .await;
             }
             Step::AdvanceStart(by) => {
-                self.model.start = start.plus(by).min(self.opened.progress().written);
+                self.model.start = start.plus(by).min(self.test_log.progress().written);
                 log.advance_start(self.model.start);
             }
             Step::Sync => log.sync(),
@@ -139,7 +150,7 @@ impl Run {
             }
             Step::Read { .. } => {}
             Step::FindTime(time) => {
-                let limit = self.opened.progress().written;
+                let limit = self.test_log.progress().written;
                 let records =
                     self.model.batches.iter().flat_map(|batch| Records::open(&batch.bytes).unwrap().flatten());
                 let expected = records
@@ -159,8 +170,8 @@ impl Run {
             }
             Step::Reopen => {
                 assert_eq!(log.close().await.unwrap(), end);
-                self.opened = Opened::on(&self.disk).await;
-                let recovered = &self.opened.recovered;
+                self.test_log = TestLog::on(&self.disk).await;
+                let recovered = &self.test_log.recovered;
                 assert_eq!(
                     (recovered.log_metadata.start, recovered.log_metadata.end, recovered.torn),
                     (start, end, false)
@@ -175,23 +186,23 @@ impl Run {
     }
 
     async fn check_survivor(&self, disk: FaultyDisk) {
-        let opened = Opened::on(&disk).await;
-        let log_metadata = &opened.recovered.log_metadata;
-        assert_eq!(opened.recovered.damage, None);
-        let found = opened.read_all(log_metadata.start).await.unwrap();
+        let test_log = TestLog::on(&disk).await;
+        let log_metadata = &test_log.recovered.log_metadata;
+        assert_eq!(test_log.recovered.damage, None);
+        let found = test_log.read_all(log_metadata.start).await.unwrap();
         let fits = |model: &Model| {
             // Records before the start can come back, so compare from the later of the two starts.
             let from = log_metadata.start.max(model.start);
             let found: Vec<_> = found.iter().filter(|batch| batch.header.end_offset() > from).cloned().collect();
             log_metadata.start <= model.start && model.from(from).starts_with(&found)
         };
-        assert!(fits(&self.model) || self.before_cut.as_ref().is_some_and(fits), "{log_metadata:?}");
+        assert!(fits(&self.model) || self.before_truncation.as_ref().is_some_and(fits), "{log_metadata:?}");
         assert!(log_metadata.end >= self.durable, "ends at {}, but {} was synced", log_metadata.end, self.durable);
 
         let next = batch(log_metadata.end, 1000, 1, 10, 0);
-        opened.log.append(next.clone());
-        assert!(opened.reaches(|progress| progress.synced == next.header.end_offset()).await);
-        let again = Opened::on(&disk.after_power_cut(0)).await;
+        test_log.log.append(next.clone());
+        assert!(test_log.wait_for(|progress| progress.synced == next.header.end_offset()).await);
+        let again = TestLog::on(&disk.after_power_cut(0)).await;
         assert_eq!(again.read_all(log_metadata.start).await.unwrap(), [found, vec![next]].concat());
     }
 }
@@ -211,9 +222,9 @@ proptest! {
     #[test]
     fn the_log_behaves_like_a_list(steps in steps(120)) {
         simulate(async {
-            let run = Run::play(&FaultyDisk::default(), &steps).await;
-            assert!(run.opened.reaches(|progress| progress.synced == run.model.end()).await);
-            assert_eq!(run.opened.read_all(run.model.start).await.unwrap(), run.model.from(run.model.start));
+            let run = ModelRun::play(&FaultyDisk::default(), &steps).await;
+            assert!(run.test_log.wait_for(|progress| progress.synced == run.model.end()).await);
+            assert_eq!(run.test_log.read_all(run.model.start).await.unwrap(), run.model.from(run.model.start));
         });
     }
 }
@@ -223,15 +234,16 @@ proptest! {
     #[test]
     fn a_crash_at_any_write_leaves_a_prefix_with_all_that_was_synced(steps in steps(50), seed: u64) {
         let whole = FaultyDisk::default();
-        simulate(Run::play(&whole, &steps));
+        simulate(ModelRun::play(&whole, &steps));
         for changes in 0..=whole.changes() {
             simulate(async {
                 let disk = FaultyDisk::default();
                 disk.halt_at(changes);
-                let run = Run::play(&disk, &steps).await;
-                let (killed, cut) = (disk.after_kill(), disk.after_power_cut(seed ^ changes));
+                let run = ModelRun::play(&disk, &steps).await;
+                let killed = disk.after_kill();
+let powered_off = disk.after_power_cut(seed ^ changes);
                 run.check_survivor(killed).await;
-                run.check_survivor(cut).await;
+                run.check_survivor(powered_off).await;
             });
         }
     }

@@ -1,12 +1,13 @@
-//! Compaction: rewriting closed segments without the records that a later one of the same key supersedes.
+//! Compaction: rewriting closed segments without the records that are superseded by a later record with the same key.
 //!
-//! A pass notes where each key last occurs in the uncompacted part, as far as memory allows, and then sifts the log
-//! from its start up to there. Records are decoded only on a blocking thread.
+//! Each pass builds a map from key to last offset for as much of the dirty (uncompacted) part of the log as fits in
+//! memory. It then filters the log from its start to the end of that map. Records are decoded only on a blocking
+//! thread.
 
-mod draft;
-mod keys;
-mod marks;
-mod sieve;
+mod cleaned_segment;
+mod cleaner_checkpoints;
+mod filter;
+mod offset_map;
 pub(super) mod swap;
 
 use std::rc::Rc;
@@ -15,36 +16,38 @@ use std::time::Duration;
 use abreast_record::{BatchError, Offset};
 use tokio::time::Instant;
 
-use self::draft::Draft;
-use self::keys::Keys;
-pub(super) use self::marks::Marks;
-use self::sieve::Sieve;
-use super::index::Search;
-use super::reader::{conclude, next_verified};
+use self::cleaned_segment::CleanedSegment;
+pub(super) use self::cleaner_checkpoints::CleanerCheckpoints;
+use self::filter::CompactionFilter;
+use self::offset_map::OffsetMap;
+use super::index::IndexSearch;
+use super::reader::{finish_read, next_verified};
 use super::scanner::Scanner;
 use super::segment::{Segment, elapsed};
-use super::{Batch, Log, ReadError, Shared, State, writer};
+use super::{Batch, Log, LogInner, LogState, ReadError, writer};
 use crate::StorageError;
 
-const STEP_BYTES: usize = 256 << 10;
+const SCAN_BYTES: usize = 256 << 10;
 
-/// The terms of one compaction.
+/// The parameters of one compaction.
 #[derive(Clone, Copy, Debug)]
 pub struct Compaction {
-    /// Nothing from here on is removed, or supersedes anything.
+    /// The high watermark. Records at or after this offset are not removed, and do not supersede earlier records.
     pub committed: Offset,
-    /// Every replica is compacted up to here. A later tombstone stays, since one of them may still need it.
+    /// The offset up to which every replica is compacted. Later tombstones are kept, because a replica may still need
+    /// them.
     pub all_cleaned: Offset,
     pub tombstone_retention: Duration,
     pub min_lag: Duration,
     pub max_lag: Duration,
     pub dirty_ratio: f64,
-    /// Segments are merged only within one such stretch of time, so that retention by age still finds old ones.
+    /// Segments are merged only if their newest records fall in the same time window of this length. Otherwise merging
+    /// would put old records in new segments, and retention by age would not delete them.
     pub merge_window: Option<Duration>,
     pub memory_bytes: usize,
 }
 
-/// Why a compaction stopped early. What it had done by then stands.
+/// Why a compaction stopped early. The segments that it had already replaced stay compacted.
 #[derive(Debug, thiserror::Error)]
 pub enum CompactError {
     #[error(transparent)]
@@ -56,33 +59,43 @@ pub enum CompactError {
 }
 
 impl Log {
-    /// No record below this offset is superseded by another below it.
+    /// The offset up to which the log is compacted. Below this offset, each key occurs at most once.
     pub fn cleaned(&self) -> Offset {
-        self.0.state.borrow().marks.end()
+        self.0.state.borrow().cleaner_checkpoints.end()
     }
 
-    /// Compacts the log if that is due, and returns whether it was. One that is idle has its last segment closed when
-    /// that is old enough, for the next time. A cut that is asked for after this call stops it. Calls must not overlap.
+    /// Compacts the log if a compaction is due, and returns whether it was due. Also rolls the last segment if it is
+    /// old enough, so that a later call can compact an idle log to its end.
+    ///
+    /// The compaction stops if a truncation is requested after this call. Calls must not overlap.
     pub fn compact(
         &self,
-        terms: Compaction,
+        params: Compaction,
         now_millis: i64,
     ) -> impl Future<Output = Result<bool, CompactError>> + use<> {
-        let plan = plan(&self.0.state.borrow(), &terms, now_millis);
-        let (log, cuts, began) = (self.0.clone(), self.0.state.borrow().cuts_done, Instant::now());
+        let plan = plan(&self.0.state.borrow(), &params, now_millis);
+        let log = self.0.clone();
+        let truncations_done = self.0.state.borrow().truncations_done;
+        let began = Instant::now();
         writer::roll_if_old(&log, now_millis);
         async move {
-            let Some((end, horizon)) = plan else { return Ok(false) };
-            let run = Run { log, cuts, terms, end, horizon };
+            let Some(CompactionPlan { end, delete_horizon }) = plan else { return Ok(false) };
+            let job = CompactionJob { log, truncations_done, params, end, delete_horizon };
             loop {
-                let sieve = run.pass().await?;
-                let (reached, tombstones_from) = (sieve.end(), sieve.tombstones_from);
-                // Giving back a large map takes milliseconds.
-                tokio::task::spawn_blocking(|| drop(sieve));
-                run.check(end)?;
+                let filter = job.pass().await?;
+                let reached = filter.end();
+                let first_tombstone = filter.first_tombstone;
+                // Freeing a large map takes milliseconds, so do it on another thread.
+                tokio::task::spawn_blocking(|| drop(filter));
+                job.ensure_not_stale(end)?;
                 let now = now_millis.saturating_add(began.elapsed().as_millis() as i64);
-                run.log.state.borrow_mut().marks.advance(reached, tombstones_from, now, terms.tombstone_retention);
-                super::syncer::wake(&run.log);
+                job.log.state.borrow_mut().cleaner_checkpoints.advance(
+                    reached,
+                    first_tombstone,
+                    now,
+                    params.tombstone_retention,
+                );
+                super::syncer::wake(&job.log);
                 if reached >= end {
                     return Ok(true);
                 }
@@ -91,102 +104,128 @@ impl Log {
     }
 }
 
-/// If a compaction is due: where it ends, and the offset below which it drops tombstones.
-fn plan(state: &State, terms: &Compaction, now: i64) -> Option<(Offset, Offset)> {
-    let (_, closed) = state.segments.split_last().filter(|_| state.is_sound())?;
-    let limit = terms.committed.min(state.synced);
-    let ripe = closed.iter().take_while(|segment| segment.end <= limit && segment.age(now) >= terms.min_lag);
-    let ripe = &closed[..ripe.count()];
-    let end = ripe.last()?.end;
-    let dirty = &ripe[ripe.partition_point(|segment| segment.end <= state.marks.end())..];
+/// Returns `None` unless a compaction is due.
+fn plan(state: &LogState, params: &Compaction, now: i64) -> Option<CompactionPlan> {
+    let (_, closed) = state.segments.split_last().filter(|_| state.is_healthy())?;
+    let limit = params.committed.min(state.synced);
+    let cleanable = closed.iter().take_while(|segment| segment.end <= limit && segment.age(now) >= params.min_lag);
+    let cleanable = &closed[..cleanable.count()];
+    let end = cleanable.last()?.end;
+    let dirty = &cleanable[cleanable.partition_point(|segment| segment.end <= state.cleaner_checkpoints.end())..];
     let bytes = |segments: &[Segment]| segments.iter().map(|segment| segment.len).sum::<u64>() as f64;
     let is_dirty = dirty.first().is_some_and(|oldest| {
-        bytes(dirty) >= bytes(ripe) * terms.dirty_ratio || elapsed(oldest.created, now) >= terms.max_lag
+        bytes(dirty) >= bytes(cleanable) * params.dirty_ratio || elapsed(oldest.created, now) >= params.max_lag
     });
-    let horizon = state.marks.older_than(terms.tombstone_retention, now).min(terms.all_cleaned).min(end);
-    (is_dirty || state.marks.tombstones_from < horizon).then_some((end, horizon))
+    let delete_horizon =
+        state.cleaner_checkpoints.older_than(params.tombstone_retention, now).min(params.all_cleaned).min(end);
+    (is_dirty || state.cleaner_checkpoints.first_tombstone < delete_horizon)
+        .then_some(CompactionPlan { end, delete_horizon })
 }
 
-struct Run {
-    log: Rc<Shared>,
-    cuts: u64,
-    terms: Compaction,
+/// The extent of a compaction that is due.
+struct CompactionPlan {
+    /// The log is compacted up to this offset.
     end: Offset,
-    horizon: Offset,
+    /// Tombstones below this offset are removed.
+    delete_horizon: Offset,
 }
 
-impl Run {
-    /// Fails if the log has been cut or closed, or retention has taken all that lies before `end`.
-    fn check(&self, end: Offset) -> Result<(), ReadError> {
-        conclude(&self.log, self.cuts, Offset(end.0 - 1), Ok(()))
+/// One compaction in progress. It makes passes over the log until the log is compacted up to `end`.
+struct CompactionJob {
+    log: Rc<LogInner>,
+    truncations_done: u64,
+    params: Compaction,
+    end: Offset,
+    delete_horizon: Offset,
+}
+
+impl CompactionJob {
+    /// Fails if the log has been truncated or closed, or if retention has deleted everything before `end`.
+    fn ensure_not_stale(&self, end: Offset) -> Result<(), ReadError> {
+        finish_read(&self.log, self.truncations_done, Offset(end.0 - 1), Ok(()))
     }
 
-    async fn pass(&self) -> Result<Sieve, CompactError> {
+    async fn pass(&self) -> Result<CompactionFilter, CompactError> {
         let (segments, from) = {
             let state = self.log.state.borrow();
             let wanted = |segment: &&Segment| segment.end > state.log_metadata.start && segment.base < self.end;
-            (state.segments.iter().filter(wanted).cloned().collect::<Vec<_>>(), state.marks.end())
+            (state.segments.iter().filter(wanted).cloned().collect::<Vec<_>>(), state.cleaner_checkpoints.end())
         };
-        let keys = self.find_keys(&segments, from).await?;
-        let mut sieve = Sieve::new(keys, self.horizon, self.log.state.borrow().log_metadata.producers.offsets());
-        let mut left = &segments[..segments.partition_point(|segment| segment.base < sieve.end())];
-        while !left.is_empty() {
-            let outcome = self.rewrite(&mut left, sieve).await;
+        let offset_map = self.build_offset_map(&segments, from).await?;
+        let mut filter = CompactionFilter::new(
+            offset_map,
+            self.delete_horizon,
+            self.log.state.borrow().log_metadata.producers.offsets(),
+        );
+        let mut remaining = &segments[..segments.partition_point(|segment| segment.base < filter.end())];
+        while !remaining.is_empty() {
+            let outcome = self.rewrite(&mut remaining, filter).await;
             if outcome.is_err() {
-                // Once the log is removed, any step may fail.
-                let _ = Draft::discard(&self.log).await;
-                self.check(self.end)?;
+                // If the log was removed, any step can fail. In that case, report `Moved` and not the step's own error.
+                let _ = CleanedSegment::discard(&self.log).await;
+                self.ensure_not_stale(self.end)?;
             }
-            sieve = outcome?;
+            filter = outcome?;
         }
-        Ok(sieve)
+        Ok(filter)
     }
 
-    async fn find_keys(&self, segments: &[Segment], from: Offset) -> Result<Keys, CompactError> {
-        let mut keys = Keys::new(from..self.end, self.terms.memory_bytes);
+    async fn build_offset_map(&self, segments: &[Segment], from: Offset) -> Result<OffsetMap, CompactError> {
+        let mut offset_map = OffsetMap::new(from..self.end, self.params.memory_bytes);
         for segment in segments.iter().filter(|segment| segment.end > from) {
-            let point = Search::begin(segment, move |point| point.offset <= from).finish(&self.log).await.point;
-            let mut scanner = Scanner::new(&self.log, segment.files(), point, segment.len, STEP_BYTES);
-            while scanner.point.offset < keys.end()
+            let boundary =
+                IndexSearch::begin(segment, move |boundary| boundary.offset <= from).finish(&self.log).await.boundary;
+            let mut scanner = Scanner::new(&self.log, segment.files(), boundary, segment.len, SCAN_BYTES);
+            while scanner.boundary.offset < offset_map.end()
                 && let Some(batches) = self.read(&mut scanner, segment).await?
             {
-                (keys, ()) =
-                    off_thread(keys, move |keys| batches.iter().try_for_each(|batch| keys.note(batch))).await?;
+                (offset_map, ()) = run_blocking(offset_map, move |offset_map| {
+                    batches.iter().try_for_each(|batch| offset_map.insert_batch(batch))
+                })
+                .await?;
             }
         }
-        Ok(keys)
+        Ok(offset_map)
     }
 
-    /// Replaces as many segments from the front of `left` as go into one.
-    async fn rewrite(&self, left: &mut &[Segment], mut sieve: Sieve) -> Result<Sieve, CompactError> {
-        let (all, removed_before) = (*left, sieve.removed);
-        let mut draft = Draft::begin(&self.log, &all[0]).await?;
+    /// Compacts as many segments from the front of `remaining` as fit in one new segment, and removes them from
+    /// `remaining`.
+    async fn rewrite(
+        &self,
+        remaining: &mut &[Segment],
+        mut filter: CompactionFilter,
+    ) -> Result<CompactionFilter, CompactError> {
+        let all = *remaining;
+        let removed_before = filter.removed;
+        let mut cleaned = CleanedSegment::begin(&self.log, &all[0]).await?;
         let window = |segment: &Segment| {
-            self.terms.merge_window.map(|window| segment.newest().max(0) as u128 / window.as_millis().max(1))
+            self.params.merge_window.map(|window| segment.newest_timestamp().max(0) as u128 / window.as_millis().max(1))
         };
-        while let [segment, later @ ..] = *left
-            && (segment.base == all[0].base || (draft.has_room_for(segment) && window(segment) == window(&all[0])))
+        while let [segment, later @ ..] = *remaining
+            && (segment.base == all[0].base || (cleaned.can_merge(segment) && window(segment) == window(&all[0])))
         {
-            let mut scanner = Scanner::new(&self.log, segment.files(), segment.start_point(), segment.len, STEP_BYTES);
+            let mut scanner =
+                Scanner::new(&self.log, segment.files(), segment.start_boundary(), segment.len, SCAN_BYTES);
             while let Some(batches) = self.read(&mut scanner, segment).await? {
                 let kept;
-                (sieve, kept) = off_thread(sieve, |sieve| sieve.sift(batches)).await?;
-                draft.append(kept).await?;
+                (filter, kept) = run_blocking(filter, |filter| filter.filter_batches(batches)).await?;
+                cleaned.append(kept).await?;
             }
-            *left = later;
+            *remaining = later;
         }
-        draft.append(sieve.take_filler().into_iter().collect()).await?;
-        let old = &all[..all.len() - left.len()];
-        if matches!(old, [only] if only.len == draft.len() && sieve.removed == removed_before) {
-            drop(draft);
-            Draft::discard(&self.log).await?;
+        cleaned.append(filter.take_filler().into_iter().collect()).await?;
+        let old = &all[..all.len() - remaining.len()];
+        if matches!(old, [only] if only.len == cleaned.len() && filter.removed == removed_before) {
+            drop(cleaned);
+            CleanedSegment::discard(&self.log).await?;
         } else {
-            swap::perform(&self.log, self.cuts, old, draft.finish(old[old.len() - 1].created).await?).await?;
+            swap::perform(&self.log, self.truncations_done, old, cleaned.finish(old[old.len() - 1].created).await?)
+                .await?;
         }
-        Ok(sieve)
+        Ok(filter)
     }
 
-    /// The batches that one read of the file gives. `None` at the segment's end.
+    /// Returns the batches from one read of the file, or `None` at the end of the segment.
     async fn read(&self, scanner: &mut Scanner<'_>, segment: &Segment) -> Result<Option<Vec<Batch>>, ReadError> {
         let reading = async {
             let mut batches = Vec::new();
@@ -197,11 +236,12 @@ impl Run {
             }
             Ok(Some(batches).filter(|batches| !batches.is_empty()))
         };
-        conclude(&self.log, self.cuts, Offset(segment.end.0 - 1), reading.await)
+        finish_read(&self.log, self.truncations_done, Offset(segment.end.0 - 1), reading.await)
     }
 }
 
-async fn off_thread<S: Send + 'static, T: Send + 'static>(
+/// Runs `work` on a blocking thread, and returns `state` together with the result.
+async fn run_blocking<S: Send + 'static, T: Send + 'static>(
     mut state: S,
     work: impl FnOnce(&mut S) -> Result<T, CompactError> + Send + 'static,
 ) -> Result<(S, T), CompactError> {
@@ -209,7 +249,7 @@ async fn off_thread<S: Send + 'static, T: Send + 'static>(
     working.await.expect("decoding records never panics")
 }
 
-fn unusable(batch: &Batch) -> impl Fn(BatchError) -> CompactError {
+fn batch_error(batch: &Batch) -> impl Fn(BatchError) -> CompactError {
     let offset = batch.header.base_offset;
     move |cause| CompactError::Batch { offset, cause }
 }

@@ -1,6 +1,7 @@
-//! Where each key last occurs in a stretch of a log, in bounded memory.
+//! The last offset of each key in a range of a log, in bounded memory.
 //!
-//! A key is known by 128 bits of SipHash under a secret that is drawn for each pass, so nobody can make two collide.
+//! A key is identified by a 128-bit SipHash digest. Each pass uses a new random secret, so a producer cannot choose
+//! keys that collide.
 
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
@@ -8,27 +9,31 @@ use std::ops::Range;
 use abreast_record::{Offset, Records};
 use rustc_hash::FxHashMap;
 
-use super::{CompactError, unusable};
+use super::{CompactError, batch_error};
 use crate::Batch;
 
+/// The hash that identifies a key.
 type Digest = [u64; 2];
 
-/// A slot and its tag byte, and half as much again for the table that the map has just outgrown.
+/// The memory for one slot of the hash table: the entry and its control byte, plus 50% for the old table, which still
+/// exists while the map grows.
 const SLOT_BYTES: usize = (size_of::<(Digest, Offset)>() + 1) * 3 / 2 + 1;
 
-pub(super) struct Keys {
+/// A map from the digest of each key to the offset of the key's last record, like Kafka's offset map.
+pub(super) struct OffsetMap {
     secret: RandomState,
     latest: FxHashMap<Digest, Offset>,
-    most: usize,
-    /// Ends early, at the first key that does not fit.
+    max_keys: usize,
+    /// The offsets that the map covers. When the map is full, the range is shortened to end at the first key that does
+    /// not fit.
     offsets: Range<Offset>,
 }
 
-impl Keys {
-    pub fn new(offsets: Range<Offset>, memory_bytes: usize) -> Keys {
+impl OffsetMap {
+    pub fn new(offsets: Range<Offset>, memory_bytes: usize) -> OffsetMap {
         // The map doubles when seven eighths of its slots are taken.
         let slots = 1 << (memory_bytes / SLOT_BYTES).max(8).ilog2();
-        Keys { secret: RandomState::new(), latest: FxHashMap::default(), most: slots / 8 * 7 - 1, offsets }
+        OffsetMap { secret: RandomState::new(), latest: FxHashMap::default(), max_keys: slots / 8 * 7 - 1, offsets }
     }
 
     pub fn end(&self) -> Offset {
@@ -39,15 +44,15 @@ impl Keys {
         [0u8, 1].map(|half| self.secret.hash_one((half, key)))
     }
 
-    pub fn note(&mut self, batch: &Batch) -> Result<(), CompactError> {
+    pub fn insert_batch(&mut self, batch: &Batch) -> Result<(), CompactError> {
         if batch.header.end_offset() <= self.offsets.start || batch.header.base_offset >= self.offsets.end {
             return Ok(());
         }
-        for entry in Records::open(&batch.bytes).map_err(unusable(batch))?.entries() {
-            let entry = entry.map_err(unusable(batch))?;
+        for entry in Records::open(&batch.bytes).map_err(batch_error(batch))?.entries() {
+            let entry = entry.map_err(batch_error(batch))?;
             let Some(key) = entry.key.filter(|_| self.offsets.contains(&entry.offset)) else { continue };
             let digest = self.digest(key);
-            if self.latest.len() < self.most || self.latest.contains_key(&digest) {
+            if self.latest.len() < self.max_keys || self.latest.contains_key(&digest) {
                 self.latest.insert(digest, entry.offset);
             } else {
                 self.offsets.end = entry.offset;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use abreast_net::api::{GetMetadata, Metadata};
 use abreast_net::rpc::Request;
 use abreast_record::ClusterId;
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
@@ -14,6 +15,8 @@ use crate::error::from_net;
 use crate::streams::{Connections, Streams, Target, lock};
 use crate::topic::Watchers;
 use crate::{Error, ErrorCode, ErrorKind};
+
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 
 /// How many nodes are asked at first, and how long before one more is.
 #[derive(Clone, Copy)]
@@ -28,15 +31,17 @@ impl Fanout {
     pub const QUICK: Fanout = Fanout { at_once: 1, then_every: Duration::from_millis(100) };
 }
 
-/// Waits that double, from 5 ms to half a second.
-#[derive(Default)]
-pub(crate) struct Backoff(u32);
+/// The delays between retries. They start at 5 ms and double up to half a second, and they never run out.
+pub(crate) fn retry_backoff() -> ExponentialBackoff {
+    ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(5))
+        .with_max_delay(MAX_RETRY_DELAY)
+        .without_max_times()
+        .build()
+}
 
-impl Backoff {
-    pub fn next(&mut self) -> Duration {
-        self.0 = (self.0 + 1).min(8);
-        Duration::from_micros(2500 << self.0).min(Duration::from_millis(500))
-    }
+pub(crate) fn next_delay(backoff: &mut ExponentialBackoff) -> Duration {
+    backoff.next().unwrap_or(MAX_RETRY_DELAY)
 }
 
 /// A deadline that cannot overflow, however long the caller is willing to wait.
@@ -166,7 +171,7 @@ impl Cluster {
         fanout: Fanout,
         check: impl Fn(&R::Reply) -> Result<(), Error>,
     ) -> Result<R::Reply, Error> {
-        let (deadline, mut backoff) = (deadline_in(self.request_timeout), Backoff::default());
+        let (deadline, mut backoff) = (deadline_in(self.request_timeout), retry_backoff());
         let mut last_error =
             Error::new(ErrorKind::TimedOut, format!("no node answered in {} ms", self.request_timeout.as_millis()));
         while let Ok(outcome) = timeout_at(deadline, self.ask_once(request, fanout, &check)).await {
@@ -176,7 +181,7 @@ impl Cluster {
                 }
                 outcome => return outcome,
             }
-            if timeout_at(deadline, sleep(backoff.next())).await.is_err() {
+            if timeout_at(deadline, sleep(next_delay(&mut backoff))).await.is_err() {
                 break;
             }
         }
@@ -218,5 +223,18 @@ impl Cluster {
             next_at = Instant::now() + fanout.then_every;
         }
         Err(most_telling.or(unreachable).unwrap_or_else(|| Error::new(ErrorKind::Unreachable, "no node is known")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::retry_backoff;
+
+    #[test]
+    fn retry_delays_double_from_5_ms_to_half_a_second_and_never_run_out() {
+        // backon multiplies in `f32`, so a delay can be some nanoseconds off.
+        let millis: Vec<f64> = retry_backoff().take(1000).map(|delay| (delay.as_secs_f64() * 1e3).round()).collect();
+        assert_eq!(millis[..7], [5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0]);
+        assert_eq!(millis[7..], [500.0; 993]);
     }
 }

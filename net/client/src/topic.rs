@@ -10,7 +10,7 @@ use abreast_record::{LeaderEpoch, NodeId, PartitionId};
 use rustc_hash::FxHashMap;
 use tokio::sync::watch;
 
-use crate::cluster::{Backoff, Cluster, Fanout};
+use crate::cluster::{Cluster, Fanout, next_delay, retry_backoff};
 use crate::streams::{Target, lock};
 use crate::{Error, ErrorCode};
 
@@ -127,17 +127,17 @@ impl Cluster {
     }
 
     async fn follow(self: Arc<Self>, name: Arc<str>, sender: watch::Sender<Arc<TopicView>>) {
-        let mut backoff = Backoff::default();
+        let mut backoff = retry_backoff();
         loop {
             let min_version = sender.borrow().version + 1;
             let request = GetMetadata { topics: Some(vec![name.to_string()]), min_version, max_wait: PARKED_MILLIS };
             tokio::select! {
                 reply = self.ask_once(&request, WATCHING, |metadata| self.learn(metadata)) => match reply {
                     Ok(metadata) => {
-                        backoff = Backoff::default();
+                        backoff = retry_backoff();
                         publish(&sender, TopicView::new(name.clone(), metadata));
                     }
-                    Err(_) => tokio::time::sleep(backoff.next()).await,
+                    Err(_) => tokio::time::sleep(next_delay(&mut backoff)).await,
                 },
                 () = sender.closed() => {
                     let mut watchers = lock(&self.watchers.0);

@@ -14,7 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, sleep};
 
 use super::Position;
-use crate::cluster::{Backoff, Cluster, deadline_in};
+use crate::cluster::{Cluster, deadline_in, next_delay, retry_backoff};
 use crate::error::from_net;
 use crate::streams::Streams;
 use crate::topic::{Leader, TopicWatch, leader_change, nearest_change};
@@ -67,7 +67,7 @@ impl Source {
         partition: u32,
         request: impl Fn(&Leader) -> R,
     ) -> Result<(R::Reply, Frame), Error> {
-        let (mut view, mut backoff, mut deadline) = (self.view.clone(), Backoff::default(), None);
+        let (mut view, mut backoff, mut deadline) = (self.view.clone(), retry_backoff(), None);
         loop {
             let leader = view.borrow().leader(partition);
             let known = leader.as_ref().ok().cloned();
@@ -97,7 +97,7 @@ impl Source {
                 return Err(error);
             }
             tokio::select! {
-                () = sleep(backoff.next().min(left)) => {}
+                () = sleep(next_delay(&mut backoff).min(left)) => {}
                 () = leader_change(&mut view, partition, known.as_ref()) => {}
             }
         }

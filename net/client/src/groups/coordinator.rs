@@ -9,7 +9,7 @@ use abreast_net::rpc::Request;
 use abreast_record::{NodeId, Offset};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::cluster::{Backoff, Cluster, Fanout, deadline_in};
+use crate::cluster::{Cluster, Fanout, deadline_in, next_delay, retry_backoff};
 use crate::error::from_net;
 use crate::streams::Streams;
 use crate::topic::{TopicWatch, leader_change};
@@ -26,14 +26,14 @@ pub(crate) struct Coordinator {
 impl Coordinator {
     /// Has the offsets topic made, if there is none.
     pub async fn find(cluster: &Arc<Cluster>, group: String) -> Result<Coordinator, Error> {
-        let (deadline, mut backoff) = (deadline_in(cluster.request_timeout), Backoff::default());
+        let (deadline, mut backoff) = (deadline_in(cluster.request_timeout), retry_backoff());
         loop {
             match Coordinator::existing(cluster, &group).await {
                 Err(error) if error.code() == Some(ErrorCode::GroupIdNotFound) && Instant::now() < deadline => {}
                 found => return found,
             }
             cluster.ask(&api::FindCoordinator { group: group.clone() }, Fanout::PATIENT, |_| Ok(())).await?;
-            sleep(backoff.next()).await;
+            sleep(next_delay(&mut backoff)).await;
         }
     }
 
@@ -67,7 +67,7 @@ impl Coordinator {
 
     /// Gives up after `limit`, or once errors have gone on for the request timeout.
     pub async fn ask_within<R: Request>(&self, limit: Duration, request: &R) -> Result<R::Reply, Error> {
-        let (mut view, mut backoff, mut give_up) = (self.view.clone(), Backoff::default(), None);
+        let (mut view, mut backoff, mut give_up) = (self.view.clone(), retry_backoff(), None);
         let mut last_error = Error::new(ErrorKind::TimedOut, "the coordinator did not answer");
         let asking = async {
             loop {
@@ -89,7 +89,7 @@ impl Coordinator {
                     return Err(last_error.clone());
                 }
                 tokio::select! {
-                    () = sleep(backoff.next()) => {}
+                    () = sleep(next_delay(&mut backoff)) => {}
                     () = leader_change(&mut view, index, known.as_ref()) => {}
                 }
             }

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 pub(crate) use self::coordinator::Coordinator;
 use self::coordinator::no_such_group;
-use crate::cluster::{Backoff, deadline_in};
+use crate::cluster::{deadline_in, next_delay, retry_backoff};
 use crate::topic::shard_target;
 use crate::{Admin, ConsumerBuilder, Error, ErrorCode, Position};
 
@@ -90,7 +90,7 @@ impl GroupPartition {
 impl Admin {
     /// All groups, in order of name. It fails, and gives no partial list, if some have no coordinator.
     pub async fn list_groups(&self) -> Result<Vec<GroupSummary>, Error> {
-        let (deadline, mut backoff) = (deadline_in(self.cluster.request_timeout), Backoff::default());
+        let (deadline, mut backoff) = (deadline_in(self.cluster.request_timeout), retry_backoff());
         loop {
             let metadata = self.cluster.metadata(Some(vec![OFFSETS_TOPIC.into()])).await?;
             let partitions = metadata.topics.first().map_or(&[][..], |topic| &topic.partitions);
@@ -114,7 +114,7 @@ impl Admin {
                 let message = format!("no coordinator answered for {missing} of the partitions of {OFFSETS_TOPIC}");
                 return Err(Error::refused(ErrorCode::CoordinatorNotAvailable, message));
             }
-            sleep(backoff.next()).await;
+            sleep(next_delay(&mut backoff)).await;
         }
     }
 

@@ -10,6 +10,7 @@ use abreast_net::api::{Acks, Produce, Produced};
 use abreast_net::frame::Outgoing;
 use abreast_net::rpc::Caller;
 use abreast_record::{BatchHeader, ProducerStamp};
+use backon::ExponentialBackoff;
 use bytes::{Bytes, BytesMut};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -19,7 +20,7 @@ use tokio::time::{Instant, sleep_until};
 use super::Shared;
 use super::queue::{Gathered, Next, Queue};
 use super::record::Outcome;
-use crate::cluster::{Backoff, millis};
+use crate::cluster::{millis, next_delay, retry_backoff};
 use crate::error::from_net;
 use crate::streams::lock;
 use crate::topic::{Leader, TopicWatch, leader_change};
@@ -56,7 +57,7 @@ pub(super) struct Sender {
     is_known: bool,
     /// Set by a failure, and cleared by sending again.
     retry_at: Option<Instant>,
-    backoff: Backoff,
+    backoff: ExponentialBackoff,
     last_error: Option<Error>,
     /// A batch was given up that may yet land, and could let those behind it land too.
     has_loose_end: bool,
@@ -64,19 +65,18 @@ pub(super) struct Sender {
 
 impl Sender {
     pub fn spawn(shared: Arc<Shared>, queue: Arc<Queue>, view: TopicWatch, partition: u32) {
-        let (flights, stamp, route, retry_at, backoff, last_error) = Default::default();
         let sender = Sender {
             shared,
             queue,
             view,
             partition,
-            flights,
-            stamp,
-            route,
+            flights: VecDeque::new(),
+            stamp: None,
+            route: None,
             is_known: false,
-            retry_at,
-            backoff,
-            last_error,
+            retry_at: None,
+            backoff: retry_backoff(),
+            last_error: None,
             has_loose_end: false,
         };
         tokio::spawn(sender.run());
@@ -229,7 +229,7 @@ impl Sender {
             Ok(offset) => {
                 self.flights.iter_mut().take(at).for_each(|earlier| earlier.overtaken = true);
                 (self.is_known, self.has_loose_end) = (true, false);
-                (self.backoff, self.last_error) = (Backoff::default(), None);
+                (self.backoff, self.last_error) = (retry_backoff(), None);
                 return self.resolve(at, Ok(offset));
             }
             Err(error) => error,
@@ -260,7 +260,7 @@ impl Sender {
 
     fn retry_later(&mut self, error: Error) {
         if self.retry_at.is_none() {
-            self.retry_at = Some(Instant::now() + self.backoff.next());
+            self.retry_at = Some(Instant::now() + next_delay(&mut self.backoff));
             self.last_error = Some(error);
             self.queue.wake.notify_one();
         }

@@ -1,15 +1,16 @@
-//! Who may do what, in Kafka's model. The client exposes these types.
+//! ACLs, as in Kafka's model of authorization. `abreast-client` re-exports these types.
 
 use std::fmt;
 use std::net::IpAddr;
 
 use rkyv::{Archive, Deserialize, Serialize};
 
-/// As a user, a host or the name of a resource, it stands for all.
+/// Matches every user, every host or every resource name.
 pub const WILDCARD: &str = "*";
-/// What Kafka's tools call the cluster.
+/// The resource name of the cluster in Kafka's tools.
 pub const CLUSTER_NAME: &str = "kafka-cluster";
 
+/// Derives the traits of a type that is both sent on the wire and stored in the cluster's metadata.
 macro_rules! stored {
     ($($item:item)*) => {$(
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Archive, Serialize, Deserialize)]
@@ -29,15 +30,15 @@ stored! {
         Read,
         /// Writing to a topic.
         Write,
-        /// Creating a topic, or on the cluster, any topic.
+        /// Creating a topic. On the cluster: creating any topic.
         Create,
         /// Deleting a topic or its records, or a group or its offsets.
         Delete,
-        /// Adding partitions to a topic. On the cluster: elections, moves, nodes, users and ACLs.
+        /// Adding partitions to a topic. On the cluster: holding elections, and changing moves, nodes, users and ACLs.
         Alter,
         /// Seeing the resource and its offsets. Allowing `Read`, `Write`, `Delete` or `Alter` allows this too.
         Describe,
-        /// Taken from Kafka's tools, and grants nothing: only a node's certificate gives a node's rights.
+        /// Accepted because Kafka's tools use it, but grants nothing. Only a node's certificate gives a node's rights.
         ClusterAction,
         /// Seeing settings. Allowing `AlterConfigs` allows this too.
         DescribeConfigs,
@@ -47,7 +48,7 @@ stored! {
         IdempotentWrite,
     }
 
-    /// What a [`Resource`] is.
+    /// The type of a [`Resource`].
     #[derive(Copy)]
     pub enum ResourceKind {
         /// A topic.
@@ -58,33 +59,34 @@ stored! {
         Cluster,
     }
 
-    /// What an [`Acl`] is about.
+    /// The topics, groups or cluster that an [`Acl`] applies to.
     pub struct Resource {
         /// A topic, a group or the cluster.
         pub kind: ResourceKind,
-        /// Its name, or `*` for all.
+        /// The resource's name, or `*` for every resource of this kind.
         pub name: String,
-        /// It stands for all whose names begin with `name`.
+        /// If true, `name` is a prefix, and matches every resource whose name starts with it.
         pub prefixed: bool,
     }
 
-    /// One rule of access. What no rule allows is refused, and one that denies outweighs all that allow.
+    /// One access control entry. An operation is refused unless an ACL allows it, and an ACL that denies it overrides
+    /// every ACL that allows it.
     pub struct Acl {
-        /// What it is about.
+        /// The resource that the ACL applies to.
         pub resource: Resource,
-        /// The user's name, or `*` for all.
+        /// The user's name, or `*` for every user.
         pub user: String,
-        /// The client's IP address, or `*` for all.
+        /// The client's IP address, or `*` for every address.
         pub host: String,
-        /// What the user does.
+        /// The operation that is allowed or denied.
         pub operation: Operation,
-        /// False if it denies.
+        /// True if the ACL allows the operation, and false if it denies the operation.
         pub allows: bool,
     }
 }
 
 impl Operation {
-    /// In the order of Kafka's numbers, which begin at 2.
+    /// Every operation, in the order of Kafka's codes, which start at 2.
     #[doc(hidden)]
     pub const EACH: &[Operation] = {
         use Operation::*;
@@ -121,12 +123,12 @@ impl fmt::Display for ResourceKind {
 }
 
 impl Resource {
-    /// One topic, or with `*`, all.
+    /// One topic, or every topic if the name is `*`.
     pub fn topic(name: impl Into<String>) -> Resource {
         Resource { kind: ResourceKind::Topic, name: name.into(), prefixed: false }
     }
 
-    /// One group, or with `*`, all.
+    /// One group, or every group if the name is `*`.
     pub fn group(name: impl Into<String>) -> Resource {
         Resource { kind: ResourceKind::Group, name: name.into(), prefixed: false }
     }
@@ -136,30 +138,30 @@ impl Resource {
         Resource { kind: ResourceKind::Cluster, name: CLUSTER_NAME.into(), prefixed: false }
     }
 
-    /// Makes it stand for all whose names begin with this one's.
+    /// Treats the name as a prefix, which matches every resource whose name starts with it.
     #[must_use]
     pub fn prefixed(self) -> Resource {
         Resource { prefixed: true, ..self }
     }
 
-    /// Whether it stands for the resource of its kind with this name.
+    /// Whether this matches the resource of the same kind that has this name.
     pub fn covers(&self, name: &str) -> bool {
         if self.prefixed { name.starts_with(&self.name) } else { self.name == name || self.name == WILDCARD }
     }
 }
 
 impl Acl {
-    /// Lets a user, or with `*` all users, do this from any address.
+    /// Allows a user the operation, from any address. The user `*` means every user.
     pub fn allow(user: impl Into<String>, operation: Operation, resource: Resource) -> Acl {
         Acl { resource, user: user.into(), host: WILDCARD.into(), operation, allows: true }
     }
 
-    /// Forbids it, whatever other rules allow.
+    /// Denies a user the operation, even if other ACLs allow it.
     pub fn deny(user: impl Into<String>, operation: Operation, resource: Resource) -> Acl {
         Acl { allows: false, ..Acl::allow(user, operation, resource) }
     }
 
-    /// Narrows it to clients at one address.
+    /// Limits the ACL to clients at one IP address.
     #[must_use]
     pub fn at(self, host: IpAddr) -> Acl {
         Acl { host: host.to_canonical().to_string(), ..self }

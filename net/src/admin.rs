@@ -1,4 +1,5 @@
-//! What operators ask of a node: changes, which it passes on to the active controller, and the cluster's state.
+//! The administrative requests and their replies. A node forwards changes to the active controller. Times are in
+//! milliseconds.
 
 use abreast_record::{NodeId, PartitionId, TopicId};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -18,16 +19,18 @@ requests! {
 }
 
 wire! {
+    /// Requests one change to the cluster's metadata.
     pub struct Administer {
-        /// Drawn at random, and kept on a retry, so that a change whose answer was lost is not then refused.
+        /// A random number that stays the same on a retry. If the change was made and only its reply was lost, the
+        /// retry is then not refused.
         pub token: u64,
         pub timeout: u32,
-        /// Only checks the change.
+        /// Validates the change without making it.
         pub dry_run: bool,
         pub change: AdminChange,
     }
 
-    /// In `settings`, a name with no value goes back to its default.
+    /// A change to the cluster's metadata. In `settings`, a name with no value resets that setting to its default.
     pub enum AdminChange {
         CreateTopic {
             name: String,
@@ -39,103 +42,111 @@ wire! {
         AlterTopic {
             name: String,
             partitions: Option<u32>,
-            /// For all partitions, those that exist included.
+            /// The replicas of every partition, including the partitions that already exist.
             assignment: Vec<Vec<NodeId>>,
             settings: Vec<(String, Option<String>)>,
         },
-        /// With `id`, a later topic of the same name is left alone.
+        /// If `id` is given, a newer topic with the same name is not deleted.
         DeleteTopic { name: String, id: Option<TopicId> },
         AlterCluster { settings: Vec<(String, Option<String>)> },
         AlterNode { node: NodeId, settings: Vec<(String, Option<String>)> },
-        /// Moves leadership to the preferred replicas, or with `unclean`, gives offline partitions the best live one.
+        /// Moves leadership to the preferred replicas. With `unclean`, it instead elects the best live replica of each
+        /// offline partition.
         Elect { topic: Option<String>, partition: Option<u32>, unclean: bool },
-        /// `throttle` is in bytes a second for each node. It holds for all moves, until none is left.
+        /// `throttle` is in bytes a second for each node. It applies to all moves, until the last move has ended.
         Reassign { plan: Plan, throttle: Option<u64> },
         RemoveNode { node: NodeId },
         SetVoters { voters: Vec<NodeId> },
         AlterAcls { add: Vec<Acl>, remove: Vec<Acl> },
-        /// A user with no password left is no more.
+        /// A user whose last password is deleted no longer exists.
         AlterUser { name: String, set: Vec<Verifier>, delete: Vec<Mechanism> },
     }
 
+    /// Which replicas a reassignment moves.
     pub enum Plan {
-        /// Topic, partition, and the nodes that are to hold it.
+        /// Each entry is a topic, a partition, and the nodes that should hold that partition.
         Partitions(Vec<(String, u32, Vec<NodeId>)>),
         Factor { topic: String, factor: u32 },
         Rebalance,
-        /// The node takes no new replicas from then on.
+        /// Moves every replica off the node. The node gets no new replicas afterwards.
         Drain(NodeId),
-        /// Lets it take replicas again, and cancels the moves that would drop it.
+        /// Lets the node get replicas again, and cancels the moves that would remove replicas from it.
         Undrain(NodeId),
-        /// Of one partition, or of all.
+        /// Cancels the move of one partition, or with `None`, all moves.
         Cancel(Option<(String, u32)>),
     }
 
+    /// The reply to [`Administer`].
     pub struct Administered {
         /// Metadata of this version shows the change.
         pub version: u64,
-        /// Those that it began, or in a dry run would begin.
+        /// The moves that the change started, or in a dry run would start.
         pub moves: Vec<Move>,
     }
 
+    /// The reassignment of one partition from one set of replicas to another.
     pub struct Move {
         pub topic: String,
         pub partition: PartitionId,
         pub from: Vec<NodeId>,
         pub to: Vec<NodeId>,
         pub leader: Option<NodeId>,
-                /// Which shard holds it on each of those nodes.
+        /// The shard that holds the partition on each of these nodes.
         pub shards: Vec<(NodeId, u16)>,
     }
 
+    /// Requests the moves that are in progress.
     pub struct GetMoves;
 
+    /// The reply to [`GetMoves`].
     pub struct Moves {
         pub version: u64,
         pub moves: Vec<Move>,
     }
 
-    /// The active controller answers, or if there is none, the node itself.
+    /// Requests the cluster's health. The active controller answers. If there is none, the receiving node answers.
     pub struct GetHealth {
-        /// The node to give `objections` for.
+        /// A node that the operator wants to stop. The reply's `objections` are about this node.
         pub stopping: Option<NodeId>,
     }
 
+    /// The reply to [`GetHealth`].
     pub struct Health {
         pub controller: Option<NodeId>,
         pub nodes: Vec<NodeHealth>,
         pub partitions: PartitionCounts,
         pub possible_losses: u64,
-        /// Bytes a second, for a node that has no rate of its own.
+        /// The rate limit of moves in bytes a second, for a node that has no limit of its own.
         pub throttle: u64,
         /// What is wrong, the worst first.
         pub problems: Vec<String>,
-        /// Why the node should not be stopped now.
+        /// The reasons why the node in [`GetHealth::stopping`] should not be stopped now.
         pub objections: Vec<String>,
     }
 
-    /// How a node is, as the controller sees it.
+    /// A node's state, as the controller sees it.
     #[derive(Copy, Hash, serde::Serialize)]
     #[serde(rename_all = "lowercase")]
     #[non_exhaustive]
     pub enum NodeState {
-        /// It serves.
+        /// The node serves requests.
         Active,
-        /// It has registered, and does not serve yet.
+        /// The node has registered, but does not serve requests yet.
         Starting,
-        /// It was asked to stop.
+        /// The node was shut down on request.
         Stopped,
-        /// Its heartbeats have ceased.
+        /// The controller no longer receives the node's heartbeats.
         Silent,
     }
 
+    /// One node in [`Health`].
     #[derive(serde::Serialize)]
     pub struct NodeHealth {
         pub id: NodeId,
         pub address: String,
         pub state: NodeState,
         pub broker: bool,
-        /// Where its controller listens, if it is a voter.
+        /// The address of the node's controller listener, if the node is a voter.
         pub voter: Option<String>,
         pub draining: bool,
         pub replicas: u32,
@@ -143,30 +154,35 @@ wire! {
         pub out_of_sync: u32,
     }
 
-    /// Replicas that a move is adding are not missed from the ISR.
+    /// The number of partitions in each condition. A replica that a move is adding does not make its partition
+    /// under-replicated.
     #[derive(Copy, Default, serde::Serialize)]
     pub struct PartitionCounts {
         pub total: u32,
         pub offline: u32,
         pub under_minimum: u32,
-        /// Under-replicated, and one more loss would refuse writes.
+        /// Under-replicated partitions that would refuse writes if one more replica left the ISR.
         pub at_minimum: u32,
         pub under_replicated: u32,
         pub moving: u32,
     }
 
+    /// Requests all ACLs.
     pub struct ListAcls;
 
+    /// The reply to [`ListAcls`].
     pub struct Acls {
         pub version: u64,
         pub acls: Vec<Acl>,
     }
 
+    /// Requests the users that have a password.
     pub struct ListUsers;
 
+    /// The reply to [`ListUsers`].
     pub struct Users {
         pub version: u64,
-        /// Each with its passwords' mechanisms and iterations.
+        /// Each user's name, with the mechanism and iteration count of each of the user's passwords.
         pub users: Vec<(String, Vec<(Mechanism, u32)>)>,
     }
 }

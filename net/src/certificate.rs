@@ -1,4 +1,4 @@
-//! What a certificate says of its holder. Whether it is to be believed is for the TLS handshake to decide.
+//! Reads a certificate's names and expiry. Nothing here verifies the certificate: the TLS handshake does that.
 
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
@@ -8,13 +8,15 @@ use x509_parser::extensions::GeneralName;
 
 use crate::tls::{TlsError, certificates, node_name, unusable};
 
+/// Whom a certificate was issued to, and when it expires.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CertificateSubject {
-    /// The subject's common name, which for a client is its user.
+    /// The subject's common name. In a client's certificate, this is the user's name.
     pub name: Option<String>,
-    /// Set only by the name that nodes check, and never by the subject.
+    /// The node id. It is read only from the subject alternative name that nodes verify, and never from the common
+    /// name.
     pub node: Option<NodeId>,
-    /// The names and addresses that it is valid for.
+    /// The host names and IP addresses that the certificate is valid for.
     pub hosts: Vec<String>,
     pub expires: SystemTime,
 }
@@ -23,14 +25,14 @@ fn host(name: &GeneralName<'_>) -> Option<String> {
     match *name {
         GeneralName::DNSName(name) => Some(name.to_ascii_lowercase()),
         GeneralName::IPAddress(bytes) => {
-            let four = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-            Some(four.or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()?.to_string())
+            let ipv4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+            Some(ipv4.or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()?.to_string())
         }
         _ => None,
     }
 }
 
-fn node_named(host: &str) -> Option<NodeId> {
+fn parse_node_name(host: &str) -> Option<NodeId> {
     let id = NodeId(host.strip_prefix("node-")?.split('.').next()?.parse().ok()?);
     (node_name(id) == host).then_some(id)
 }
@@ -43,13 +45,13 @@ impl CertificateSubject {
         let seconds = u64::try_from(parsed.validity().not_after.timestamp()).unwrap_or(0);
         Some(CertificateSubject {
             name: parsed.subject().iter_common_name().next().and_then(|name| name.as_str().ok()).map(str::to_owned),
-            node: hosts.iter().find_map(|host| node_named(host)),
+            node: hosts.iter().find_map(|host| parse_node_name(host)),
             expires: SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))?,
             hosts,
         })
     }
 
-    /// Of the first certificate in a file.
+    /// Reads the first certificate in a PEM file.
     pub fn in_pem(pem: &[u8]) -> Result<CertificateSubject, TlsError> {
         CertificateSubject::of(&certificates(pem, "certificate")?[0])
             .ok_or_else(|| unusable("certificate")("it is not X.509"))

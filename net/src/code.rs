@@ -1,14 +1,14 @@
-//! The ways in which a node says no.
+//! Error codes, and the reply that carries one.
 
 use std::fmt;
 
 macro_rules! codes {
     ($($(#[$doc:meta])* $name:ident = $number:literal,)*) => {
-        /// Why a node refused a request. Where Kafka has the error, it has the same number.
+        /// Why a node refused a request. An error that Kafka also has uses Kafka's number.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum ErrorCode {
-            /// An error that a later version of the node has and this library does not know.
+            /// An error code from a newer node, which this library does not know.
             Unknown,
             $($(#[$doc])* $name,)*
         }
@@ -44,21 +44,21 @@ codes! {
     LeaderNotAvailable = 5,
     /// The node does not lead the partition. Nothing was written.
     NotLeaderOrFollower = 6,
-    /// The request was not done in the time it allowed. It may still take effect.
+    /// The request did not finish within its timeout. It may still take effect.
     RequestTimedOut = 7,
     /// The batch is larger than the topic's `max.message.bytes`.
     MessageTooLarge = 10,
-    /// The note beside a committed offset is longer than `offset.metadata.max.bytes`.
+    /// The metadata of a committed offset is longer than `offset.metadata.max.bytes`.
     OffsetMetadataTooLarge = 12,
     /// The group's coordinator is still reading its groups from the log.
     CoordinatorLoadInProgress = 14,
-    /// The group has no coordinator, or it cannot write. A change may still take effect.
+    /// The group has no coordinator, or the coordinator cannot write. A change may still take effect.
     CoordinatorNotAvailable = 15,
     /// The node is not, or is no longer, the group's coordinator.
     NotCoordinator = 16,
-    /// The name is not one that a topic may have.
+    /// The topic name is not valid.
     InvalidTopic = 17,
-    /// Fewer than `min.insync.replicas` are in sync. Nothing was written.
+    /// Fewer than `min.insync.replicas` replicas are in sync. Nothing was written.
     NotEnoughReplicas = 19,
     /// The batch was written, and then the in-sync replicas fell below `min.insync.replicas`.
     NotEnoughReplicasAfterAppend = 20,
@@ -66,9 +66,9 @@ codes! {
     InvalidRequiredAcks = 21,
     /// The group has rebalanced since the member last joined it.
     IllegalGeneration = 22,
-    /// The member has no way of assigning in common with the others.
+    /// The member supports no assignor that the group's other members support.
     InconsistentGroupProtocol = 23,
-    /// The name is not one that a group may have.
+    /// The group name is not valid.
     InvalidGroupId = 24,
     /// The group has no such member.
     UnknownMemberId = 25,
@@ -76,25 +76,25 @@ codes! {
     InvalidSessionTimeout = 26,
     /// The group is rebalancing, and the member must join it again.
     RebalanceInProgress = 27,
-    /// The offsets are more than one write can hold.
+    /// The offsets to commit are too large for one write.
     InvalidCommitOffsetSize = 28,
-    /// The user lacks the right to do this to the topic.
+    /// The user is not allowed this operation on the topic.
     TopicAuthorizationFailed = 29,
-    /// The user lacks the right to do this to the group.
+    /// The user is not allowed this operation on the group.
     GroupAuthorizationFailed = 30,
-    /// The user lacks the right to do this to the cluster, or only a node may.
+    /// The user is not allowed this operation on the cluster, or only a node may perform it.
     ClusterAuthorizationFailed = 31,
-    /// A record's timestamp is not one that the topic accepts.
+    /// The topic does not accept a record's timestamp.
     InvalidTimestamp = 32,
-    /// The way of logging in is not SCRAM-SHA-256 or SCRAM-SHA-512.
+    /// The SASL mechanism is neither SCRAM-SHA-256 nor SCRAM-SHA-512.
     UnsupportedSaslMechanism = 33,
-    /// A step of logging in came out of turn.
+    /// A login message arrived in the wrong order.
     IllegalSaslState = 34,
     /// The node is too old for the request, or the request needs a higher feature level than the cluster has.
     UnsupportedVersion = 35,
     /// A topic of this name exists.
     TopicAlreadyExists = 36,
-    /// The number of partitions is not one that the topic may have.
+    /// The number of partitions is not valid for the topic.
     InvalidPartitions = 37,
     /// The replication factor is out of range, or above the number of nodes.
     InvalidReplicationFactor = 38,
@@ -102,21 +102,21 @@ codes! {
     InvalidReplicaAssignment = 39,
     /// A setting is unknown, or cannot have this value.
     InvalidConfig = 40,
-    /// The node is not the active controller, or none could be reached.
+    /// The node is not the active controller, or no active controller could be reached.
     NotController = 41,
     /// The request is malformed or over a limit.
     InvalidRequest = 42,
     /// The request is well formed, but not allowed.
     PolicyViolation = 44,
-    /// An idempotent producer's batch does not follow its last one.
+    /// An idempotent producer's batch does not have the sequence number that follows its previous batch.
     OutOfOrderSequenceNumber = 45,
-    /// An idempotent producer has since written in a later epoch.
+    /// The idempotent producer has already written with a newer epoch.
     InvalidProducerEpoch = 47,
     /// The producer may not use this transactional id.
     TransactionalIdAuthorizationFailed = 53,
     /// The disk is full, or the records on it are damaged.
     StorageError = 56,
-    /// The client has not logged in, or its name or password is wrong.
+    /// The client has not logged in, or its user name or password is wrong.
     SaslAuthenticationFailed = 58,
     /// The change has to wait until replicas have been moved.
     ReassignmentInProgress = 60,
@@ -132,15 +132,15 @@ codes! {
     UnknownLeaderEpoch = 75,
     /// The request's version is too old for the batch's codec.
     UnsupportedCompressionType = 76,
-    /// A later process has registered under this node's id.
+    /// A newer process has registered with this node's id.
     StaleBrokerEpoch = 77,
     /// A new leader does not yet know how far the partition is committed.
     OffsetNotAvailable = 78,
-    /// The member must join again, under the id that it has just been given.
+    /// The member must join again, with the id that it has just been given.
     MemberIdRequired = 79,
     /// The partition's first replica is not in sync.
     PreferredLeaderNotAvailable = 80,
-    /// The group can take no more members.
+    /// The group already has the maximum number of members.
     GroupMaxSizeReached = 81,
     /// Another process has joined the group under this instance id.
     FencedInstanceId = 82,
@@ -158,7 +158,7 @@ codes! {
     ResourceNotFound = 91,
     /// The request names a user twice.
     DuplicateResource = 92,
-    /// The name or the password's parameters are not ones that a user may have.
+    /// The user name or the password's parameters are not valid.
     UnacceptableCredential = 93,
     /// The feature level cannot be raised, because a node is too old or is not running.
     FeatureUpdateFailed = 96,
@@ -170,7 +170,8 @@ codes! {
     BrokerIdNotRegistered = 102,
     /// The node belongs to another cluster.
     InconsistentClusterId = 104,
-    /// The batch was written, and the node stopped leading before it was committed. It may or may not survive.
+    /// The batch was written, but the node lost leadership before the batch was committed. The batch may or may not
+    /// survive.
     LeadershipLost = 1000,
     /// Records that the consumer has read are no longer in the log, as after an unclean election.
     LogTruncated = 1001,

@@ -1,4 +1,4 @@
-//! Rules about consumers that the node and the native client both apply, and so must apply in the same way.
+//! Calculations for consumers that both the node and the native client make. They are here so that the two agree.
 
 use abreast_record::{NodeId, Offset};
 

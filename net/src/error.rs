@@ -1,15 +1,23 @@
+//! The error type of connections, streams and frames.
+
 use crate::Refusal;
 
+/// Why a connection, a stream or one request failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NetError {
+    /// The connection or stream could not be opened, or has ended. A request on it may still have been carried out.
     #[error("the connection was lost: {0}")]
     Lost(String),
+    /// The TLS handshake failed, or the other side could not prove its identity.
     #[error("the secure connection failed: {0}")]
     Untrusted(String),
+    /// A frame arrived, but its content is not valid.
     #[error("a frame is malformed: {0}")]
     Malformed(String),
+    /// A frame's prefix gives a length that is over the stream's [`Limits`](crate::frame::Limits).
     #[error("a frame's {part} of {len} bytes is over the limit of {limit}")]
     Oversized { part: &'static str, len: usize, limit: usize },
+    /// The request was answered with an error code.
     #[error(transparent)]
     Refused(#[from] Refusal),
 }
@@ -27,7 +35,7 @@ impl From<quinn::ConnectionError> for NetError {
             quinn::ConnectionError::ConnectionClosed(close) => u64::from(close.error_code),
             _ => 0,
         };
-        // QUIC carries TLS alerts in this range of codes.
+        // QUIC reports TLS alerts with the error codes in this range.
         if (0x100..0x200).contains(&code) { NetError::Untrusted(error.to_string()) } else { NetError::lost(error) }
     }
 }

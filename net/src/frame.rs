@@ -1,7 +1,8 @@
 //! Frames: a 16-byte prefix, an rkyv header, then raw bytes.
 //!
-//! The prefix is big-endian: header length (4), payload length (4), kind (2), version (2), request id (4). rkyv has
-//! no schema evolution, so a released message never changes; a new version of its kind is added beside it.
+//! The prefix is big-endian: header length (4), payload length (4), kind (2), version (2), request id (4). rkyv has no
+//! schema evolution, so a released message never changes: a new version of its kind is added instead. The tests in
+//! `tests/golden/` pin the bytes of every message.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use rkyv::api::high::{HighDeserializer, HighSerializer, HighValidator};
@@ -13,6 +14,7 @@ use crate::{ErrorCode, NetError, Refusal};
 
 pub const PREFIX_LEN: usize = 16;
 
+/// The largest header and the largest payload, in bytes, that a stream accepts.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub header: usize,
@@ -20,14 +22,15 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// For a stream whose hello has not been accepted yet, and for a login stream.
     pub const HELLO: Limits = Limits { header: 4 << 10, payload: 0 };
-    /// What a node takes from a client: the largest batch that any topic allows.
+    /// For frames from a client. The payload limit is the largest batch that any topic allows.
     pub const REQUEST: Limits = Limits { header: 4 << 20, payload: abreast_record::MAX_BATCH_LEN };
-    /// What is taken from a node: the metadata of the largest cluster.
+    /// For frames from a node. The header limit fits the metadata of the largest cluster.
     pub const FROM_NODE: Limits = Limits { header: 64 << 20, payload: 256 << 20 };
 }
 
-/// A frame's header.
+/// A type that can be the header of a frame.
 pub trait Message:
     Sized
     + rkyv::Archive<
@@ -36,9 +39,10 @@ pub trait Message:
     > + for<'a> rkyv::Serialize<HighSerializer<Vec<u8>, ArenaHandle<'a>, rancor::BoxedError>>
 {
     const KIND: u16;
-    /// The version of this kind of message. A kind and a version together name one layout, for good.
+    /// The version of this kind of message. A kind and a version together identify one layout, which never changes.
     const VERSION: u16 = 1;
-    /// The first protocol version that has this message. It is never sent on a stream that agreed on an older one.
+    /// The first protocol version that has this message. The message is never sent on a stream that agreed on an older
+    /// version.
     const SINCE: u16 = 1;
 }
 
@@ -46,7 +50,8 @@ impl Message for Refusal {
     const KIND: u16 = 0;
 }
 
-/// A frame that has arrived.
+/// A received frame. Its header is validated only when it is read, by [`access`](Self::access) or
+/// [`decode`](Self::decode).
 #[derive(Debug, PartialEq, Eq)]
 pub struct Frame {
     pub kind: u16,
@@ -65,7 +70,8 @@ impl Frame {
         (self.kind, self.version) == (M::KIND, M::VERSION)
     }
 
-    /// Validates the header and reads it in place. A refusal in its stead becomes the error.
+    /// Validates the header and reads it in place. If the frame holds a [`Refusal`] instead of `M`, that refusal is
+    /// returned as the error.
     pub fn access<M: Message>(&self) -> Result<&M::Archived, NetError> {
         if self.is::<M>() {
             rkyv::access::<M::Archived, rancor::BoxedError>(&self.header).map_err(malformed)
@@ -80,8 +86,9 @@ impl Frame {
         rkyv::deserialize::<M, rancor::BoxedError>(self.access::<M>()?).map_err(malformed)
     }
 
+    /// The reply to a frame whose kind or version the receiver does not handle.
     pub fn unsupported(&self) -> Refusal {
-        let message = format!("version {} of message kind {} is not known here", self.version, self.kind);
+        let message = format!("version {} of message kind {} is not supported", self.version, self.kind);
         Refusal::new(ErrorCode::UnsupportedVersion, message)
     }
 }
@@ -90,9 +97,10 @@ fn malformed(error: rancor::BoxedError) -> NetError {
     NetError::Malformed(error.to_string().lines().next().unwrap_or_default().to_owned())
 }
 
-/// A frame ready to send. The payload is shared with whoever gave it, and never copied.
+/// An encoded frame that is ready to send. The payload's buffers are shared with the caller, and never copied.
 #[derive(Clone, Debug)]
 pub struct Outgoing {
+    /// The prefix and the header.
     head: Vec<u8>,
     payload: Vec<Bytes>,
     /// The oldest protocol version whose readers understand the frame.
@@ -103,9 +111,9 @@ impl Outgoing {
     pub fn new<M: Message>(message: &M, payload: Vec<Bytes>) -> Outgoing {
         let mut head = Vec::with_capacity(96);
         head.resize(PREFIX_LEN, 0);
-        // rkyv's pointers are relative, so the prefix before them does no harm.
-        let mut head =
-            rkyv::api::high::to_bytes_in::<_, rancor::BoxedError>(message, head).expect("a Vec takes any message");
+        // rkyv's pointers are relative, so the archive stays valid with the prefix in front of it.
+        let mut head = rkyv::api::high::to_bytes_in::<_, rancor::BoxedError>(message, head)
+            .expect("serializing into a Vec cannot fail");
         let header_len = head.len() - PREFIX_LEN;
         let mut prefix = &mut head[..PREFIX_LEN];
         prefix.put_u32(header_len as u32);
@@ -119,7 +127,8 @@ impl Outgoing {
         Outgoing::new(message, Vec::new())
     }
 
-    /// For a frame whose payload holds something that is newer than its kind of message.
+    /// Raises the protocol version that the frame needs. Use this when the payload holds something that is newer than
+    /// the frame's kind of message.
     pub fn needing_version(self, version: u16) -> Outgoing {
         Outgoing { since: self.since.max(version), ..self }
     }
@@ -130,8 +139,8 @@ impl Outgoing {
             return Ok(());
         }
         let message = format!(
-            "this needs version {} of the protocol, and the other side runs an older Abreast that speaks version \
-             {agreed}; upgrade that side",
+            "the message needs version {} of the protocol, and the other side runs an older Abreast that speaks \
+             version {agreed}; upgrade that side",
             self.since
         );
         Err(Refusal::new(ErrorCode::UnsupportedVersion, message))
@@ -152,7 +161,7 @@ pub async fn write(stream: &mut quinn::SendStream, frames: impl IntoIterator<Ite
     Ok(stream.write_all_chunks(&mut parts).await?)
 }
 
-/// Gathers frames from chunks of any size, with one copy.
+/// Assembles frames from chunks of any size, and copies each byte once. It does no I/O.
 pub struct Decoder {
     limits: Limits,
     prefix: Vec<u8>,
@@ -160,8 +169,9 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// A frame is given this much memory on the word of its prefix. A larger one earns the rest by arriving.
-    const TRUSTED_LEN: usize = 2 << 20;
+    /// The most memory that is allocated only because a prefix asks for it. The buffer of a larger frame grows as its
+    /// bytes arrive.
+    const MAX_PREALLOCATION: usize = 2 << 20;
 
     pub fn new(limits: Limits) -> Decoder {
         Decoder { limits, prefix: Vec::with_capacity(PREFIX_LEN), body: BytesMut::new() }
@@ -176,7 +186,8 @@ impl Decoder {
             return Ok(None);
         }
         let mut prefix = &self.prefix[..];
-        let (header_len, payload_len) = (prefix.get_u32() as usize, prefix.get_u32() as usize);
+        let header_len = prefix.get_u32() as usize;
+        let payload_len = prefix.get_u32() as usize;
         for (part, len, limit) in
             [("header", header_len, self.limits.header), ("payload", payload_len, self.limits.payload)]
         {
@@ -186,7 +197,7 @@ impl Decoder {
         }
         let len = header_len + payload_len;
         if self.body.is_empty() {
-            self.body.reserve(len.min(Decoder::TRUSTED_LEN));
+            self.body.reserve(len.min(Decoder::MAX_PREALLOCATION));
         }
         let count = input.len().min(len - self.body.len());
         self.body.extend_from_slice(&input[..count]);
@@ -202,10 +213,12 @@ impl Decoder {
     }
 }
 
+/// Reads frames from the receiving half of a QUIC stream.
 pub struct FrameReader {
     stream: quinn::RecvStream,
     decoder: Decoder,
     chunks: Box<[Bytes; 32]>,
+    /// The indexes of the `chunks` that still hold bytes for the decoder.
     unread: std::ops::Range<usize>,
 }
 
@@ -218,7 +231,7 @@ impl FrameReader {
         self.decoder.limits = limits;
     }
 
-    /// Cancel safe. The end of the stream is an error like any other loss of it.
+    /// Reads the next frame. This is cancel safe. A clean end of the stream is also reported as [`NetError::Lost`].
     pub async fn next(&mut self) -> Result<Frame, NetError> {
         loop {
             while !self.unread.is_empty() {

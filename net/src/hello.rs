@@ -1,4 +1,5 @@
-//! The first frame of every stream, and its answer. Neither message will ever change.
+//! The handshake that opens every stream, and the SCRAM login. [`Hello`] and [`Welcome`] never change, because they are
+//! read before a version is agreed.
 
 use abreast_record::{ClusterId, NodeEpoch, NodeId};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -15,17 +16,18 @@ pub const VERSIONS: std::ops::RangeInclusive<u16> = FeatureLevel::FIRST.0..=Feat
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Purpose {
     Requests = 1,
-    /// Replication of partitions that are in sync.
+    /// Replication to followers that are in sync.
     Replication = 2,
-    /// Replication of the others, at a lower priority.
+    /// Replication to followers that are out of sync, at a lower priority.
     CatchUp = 3,
-    /// Replication of those that a move is adding, which is throttled.
+    /// Replication to the replicas that a move is adding. This traffic is throttled.
     Move = 4,
-    /// Two [`LoginStep`]s from the client, each answered with a [`LoginReply`]. Later streams are that user's.
+    /// A login: two [`LoginStep`]s from the client, each answered with a [`LoginReply`]. Streams that the connection
+    /// opens afterwards belong to that user.
     Login = 5,
 }
 
-/// Who a node says it is. Its certificate has to agree.
+/// The identity that a node claims in its hello. The node id must match the node's certificate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
 pub struct Claim {
     pub cluster: ClusterId,
@@ -33,15 +35,18 @@ pub struct Claim {
     pub epoch: NodeEpoch,
 }
 
+/// The first frame of a stream, from the side that opens it.
 #[derive(Clone, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
 pub struct Hello {
     pub oldest_version: u16,
     pub newest_version: u16,
+    /// The number of a [`Purpose`].
     pub purpose: u16,
-    /// `None` from a client.
+    /// `None` if the sender is a client.
     pub claim: Option<Claim>,
 }
 
+/// The reply to an accepted [`Hello`]: the agreed protocol version, and the identity of the node that replies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
 pub struct Welcome {
     pub version: u16,
@@ -57,11 +62,12 @@ impl Message for Welcome {
     const KIND: u16 = 2;
 }
 
-/// One of SCRAM's messages.
+/// A SCRAM message from the client.
 #[derive(Archive, Serialize, Deserialize)]
 pub struct LoginStep(pub Vec<u8>);
 
-/// The node chooses the mechanism, from those that the user has a password for.
+/// A SCRAM message from the node, with the mechanism in use. The node chooses a mechanism for which the user has a
+/// password.
 #[derive(Archive, Serialize, Deserialize)]
 pub struct LoginReply(pub Mechanism, pub Vec<u8>);
 
@@ -82,7 +88,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// Tells the other side why the stream ends, unless it is already gone.
+    /// Ends the stream, and sends the other side the reason unless the connection is already lost.
     pub async fn refuse(mut self, error: &NetError) {
         let refusal = match error {
             NetError::Refused(refusal) => refusal.clone(),
@@ -93,6 +99,7 @@ impl Stream {
     }
 }
 
+/// Opens a stream and exchanges the hello. A node passes its `claim`, and a client passes `None`.
 pub async fn open(
     connection: &quinn::Connection,
     purpose: Purpose,
@@ -110,19 +117,20 @@ pub async fn open(
     Ok((Stream { send, frames, version: welcome.version }, welcome))
 }
 
+/// Logs a connection in with SCRAM, and checks that the node knows the password too.
 pub async fn log_in(connection: &quinn::Connection, password: &Password) -> Result<(), NetError> {
     let (mut stream, _) = open(connection, Purpose::Login, None).await?;
-    let mut say = async |message: &str| {
+    let mut exchange = async |message: &str| {
         frame::write(&mut stream.send, [Outgoing::of(&LoginStep(message.into()))]).await?;
         stream.frames.next().await?.decode::<LoginReply>()
     };
-    let greeting = password.greet();
-    let LoginReply(mechanism, challenge) = say(&greeting).await?;
-    let unreadable = || NetError::Malformed("the node's challenge is not SCRAM's".into());
-    let (proof, expected) = password.prove(mechanism, &greeting, &challenge).ok_or_else(unreadable)?;
-    match say(&proof).await?.1 == expected.as_bytes() {
+    let client_first = password.greet();
+    let LoginReply(mechanism, challenge) = exchange(&client_first).await?;
+    let malformed = || NetError::Malformed("the node's challenge is not a valid SCRAM message".into());
+    let (proof, expected) = password.prove(mechanism, &client_first, &challenge).ok_or_else(malformed)?;
+    match exchange(&proof).await?.1 == expected.as_bytes() {
         true => Ok(()),
-        false => Err(NetError::Untrusted("the node did not show that it knows the password".into())),
+        false => Err(NetError::Untrusted("the node did not prove that it knows the password".into())),
     }
 }
 
@@ -137,14 +145,14 @@ pub async fn accept(
     admit: impl FnOnce(Purpose, Option<Claim>, u16) -> Result<(), Refusal>,
 ) -> Result<(Stream, Purpose, Option<Claim>), NetError> {
     let mut stream = Stream { send, frames: FrameReader::new(receive, Limits::HELLO), version: *VERSIONS.start() };
-    let judged = async {
+    let validation = async {
         let hello: Hello = stream.frames.next().await?.decode()?;
-        let purpose = judge(&hello, connection, cluster)?;
+        let purpose = validate_hello(&hello, connection, cluster)?;
         stream.version = hello.newest_version.min(*VERSIONS.end());
         admit(purpose, hello.claim, stream.version)?;
         Ok::<_, NetError>((purpose, hello))
     };
-    match judged.await {
+    match validation.await {
         Ok((purpose, hello)) => {
             let welcome = Welcome { version: stream.version, cluster, node };
             frame::write(&mut stream.send, [Outgoing::of(&welcome)]).await?;
@@ -160,7 +168,8 @@ pub async fn accept(
     }
 }
 
-fn judge(hello: &Hello, connection: &quinn::Connection, cluster: ClusterId) -> Result<Purpose, Refusal> {
+/// Checks the hello's versions, purpose and claim. A client may open only request streams and login streams.
+fn validate_hello(hello: &Hello, connection: &quinn::Connection, cluster: ClusterId) -> Result<Purpose, Refusal> {
     if hello.oldest_version > *VERSIONS.end() || hello.newest_version < *VERSIONS.start() {
         let offered = hello.oldest_version..=hello.newest_version;
         let message = format!("this node speaks protocol versions {VERSIONS:?}, and was offered {offered:?}");
@@ -169,19 +178,21 @@ fn judge(hello: &Hello, connection: &quinn::Connection, cluster: ClusterId) -> R
     let mut known =
         [Purpose::Requests, Purpose::Replication, Purpose::CatchUp, Purpose::Move, Purpose::Login].into_iter();
     let purpose = known.find(|&purpose| purpose as u16 == hello.purpose);
-    let purpose =
-        purpose.ok_or_else(|| Refusal::new(ErrorCode::UnsupportedVersion, "the stream's purpose is not known here"))?;
+    let purpose = purpose.ok_or_else(|| {
+        Refusal::new(ErrorCode::UnsupportedVersion, "this node does not support the stream's purpose")
+    })?;
     match hello.claim {
         None if matches!(purpose, Purpose::Requests | Purpose::Login) => Ok(purpose),
-        Some(claim) if tls::is_node(connection, claim.node) => match claim.cluster == cluster {
+        Some(claim) if tls::peer_is_node(connection, claim.node) => match claim.cluster == cluster {
             true => Ok(purpose),
             false => Err(Refusal::new(
                 ErrorCode::InconsistentClusterId,
                 format!("this node is in cluster {cluster}, not {}; check cluster.id", claim.cluster),
             )),
         },
-        _ => {
-            Err(Refusal::new(ErrorCode::ClusterAuthorizationFailed, "this takes the certificate of the node that asks"))
-        }
+        _ => Err(Refusal::new(
+            ErrorCode::ClusterAuthorizationFailed,
+            "this stream needs the certificate of the node that opens it",
+        )),
     }
 }

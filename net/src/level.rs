@@ -80,6 +80,7 @@ wire! {
     /// Asks any node for the cluster's feature level. That node asks every broker and voter which release it runs.
     pub struct GetReleases;
 
+    /// The reply to [`GetReleases`].
     pub struct Releases {
         /// The version of the metadata that `level` comes from.
         pub version: u64,
@@ -94,6 +95,7 @@ wire! {
         pub timeout: u32,
     }
 
+    /// The reply to [`RaiseLevel`].
     pub struct LevelRaised {
         /// Metadata of this version shows the level.
         pub version: u64,

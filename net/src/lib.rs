@@ -1,7 +1,7 @@
-//! Internal to Abreast: messages, framing, QUIC and TLS.
+//! Abreast's wire protocol: messages, framing, QUIC and TLS. This crate is internal to Abreast.
 //!
-//! Every stream opens with a [`hello`] that agrees on a protocol version and says what the stream is for. After that
-//! it carries [`frame`]s: either requests and their replies ([`rpc`]), or a replication link ([`peer`]).
+//! Every stream opens with a [`hello`] that agrees on a protocol version and says what the stream is for. After the
+//! hello, the stream carries [`frame`]s: either requests and their replies ([`rpc`]), or replication ([`peer`]).
 
 #[macro_use]
 pub mod api;

@@ -1,5 +1,5 @@
-//! QUIC endpoints, tuned for bulk data. Packet size decides the cost per byte, so each connection gets the largest
-//! that its path may take.
+//! QUIC endpoints, tuned for bulk data. Larger packets cost less CPU for each byte, so each connection uses the largest
+//! packets that its path allows.
 
 use std::collections::HashMap;
 use std::io;
@@ -13,30 +13,32 @@ use aws_lc_rs::hmac;
 use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, Runtime, TransportConfig, VarInt};
 
 use crate::NetError;
-use crate::socket::Compact;
+use crate::socket::SingleSegmentSocket;
 use crate::tls::{self, Credentials, Trust};
 
-const LOOPBACK_PACKET: u16 = 65_000;
-/// The most that the kernel hands over at once, whether as one packet or as several joined.
-const LARGEST_DATAGRAM: u16 = 65_527;
-/// With segmentation offload, ten packets go to the kernel at once, and together they must fit in 64 KiB.
+const MAX_LOOPBACK_PACKET: u16 = 65_000;
+/// The most bytes that the kernel returns from one receive, as one packet or as several coalesced packets.
+const MAX_DATAGRAM: u16 = 65_527;
+/// The maximum packet size outside loopback. With segmentation offload, ten packets go to the kernel at once, and
+/// together they must fit in 64 KiB.
 pub const NETWORK_PACKET: u16 = 6_500;
-/// After a burst of loss that looked like a smaller path, large packets are tried again this soon.
-const RETRY_LARGE: Duration = Duration::from_secs(1);
+/// A burst of packet loss can look like a smaller path MTU. Large packets are tried again after this interval.
+const MTU_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 pub const SOCKET_BUFFER: usize = 4 << 20;
-/// How much of a stream may be unread before its sender has to wait.
+/// How many bytes of a stream may be unread before its sender has to wait.
 const STREAM_WINDOW: u32 = 4 << 20;
 const CONNECTION_WINDOW: u32 = 32 << 20;
-/// Until a caller is known to be welcome.
-const STRANGER_WINDOW: u32 = 64 << 10;
+/// The receive window of an incoming connection, until [`welcome`] raises it.
+const UNTRUSTED_WINDOW: u32 = 64 << 10;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Arrivals from one address. Only a quarter may come without proof that the address is theirs, which keeps a forger
-/// from using them up.
-const MAX_ARRIVALS: usize = 256;
+/// The maximum number of [`IncomingConnection`]s from one IP address. Only a quarter of them are accepted without
+/// address validation, so that a sender with a spoofed address cannot use them all.
+const MAX_INCOMING_PER_ADDRESS: usize = 256;
 pub const MAX_STREAMS: u32 = 256;
-/// UDP has no reset, so a dead peer is noticed by its silence. Callers that must know sooner keep their own timers.
+/// UDP has no reset, so a dead peer is detected only when nothing arrives for this long. Code that must know sooner has
+/// its own timer.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
-const KEEP_ALIVE: Duration = Duration::from_secs(2);
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(2);
 
 pub fn is_loopback(address: SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
@@ -45,12 +47,13 @@ pub fn is_loopback(address: SocketAddr) -> bool {
 fn transport(loopback: bool, window: u32) -> Arc<TransportConfig> {
     let mut discovery = MtuDiscoveryConfig::default();
     if loopback {
-        // One probe of the full size. A search takes a dozen, whose padding costs 10 ms of CPU for each connection.
-        discovery.upper_bound(LOOPBACK_PACKET).minimum_change(LOOPBACK_PACKET / 2).interval(RETRY_LARGE);
+        // Probe only the full size. A search needs a dozen probes, whose padding costs 10 ms of CPU for each
+        // connection.
+        discovery.upper_bound(MAX_LOOPBACK_PACKET).minimum_change(MAX_LOOPBACK_PACKET / 2).interval(MTU_RETRY_INTERVAL);
     } else {
         discovery.upper_bound(NETWORK_PACKET);
     }
-    discovery.black_hole_cooldown(RETRY_LARGE);
+    discovery.black_hole_cooldown(MTU_RETRY_INTERVAL);
     let mut config = TransportConfig::default();
     config
         .mtu_discovery_config(Some(discovery))
@@ -62,15 +65,15 @@ fn transport(loopback: bool, window: u32) -> Arc<TransportConfig> {
         .max_concurrent_bidi_streams(MAX_STREAMS.into())
         .max_concurrent_uni_streams(VarInt::from_u32(0))
         .datagram_receive_buffer_size(None)
-        .keep_alive_interval(Some(KEEP_ALIVE))
+        .keep_alive_interval(Some(KEEP_ALIVE_INTERVAL))
         .max_idle_timeout(IDLE_TIMEOUT.try_into().ok());
     Arc::new(config)
 }
 
-/// Needs no runtime, so that a port in use is found before anything else starts.
+/// Binds a UDP socket. This needs no runtime, so a port that is in use is detected before anything else starts.
 pub fn bind(address: SocketAddr) -> io::Result<std::net::UdpSocket> {
     let socket = socket2::Socket::new(socket2::Domain::for_address(address), socket2::Type::DGRAM, None)?;
-    // The kernel silently caps both at its own limits.
+    // The kernel silently caps both sizes at its own limits.
     socket.set_recv_buffer_size(SOCKET_BUFFER)?;
     socket.set_send_buffer_size(SOCKET_BUFFER)?;
     socket.bind(&address.into())?;
@@ -82,34 +85,43 @@ fn endpoint(
     mut config: EndpointConfig,
     server: Option<quinn::ServerConfig>,
 ) -> io::Result<Endpoint> {
-    config.max_udp_payload_size(LARGEST_DATAGRAM).map_err(io::Error::other)?;
+    config.max_udp_payload_size(MAX_DATAGRAM).map_err(io::Error::other)?;
     let runtime = Arc::new(quinn::TokioRuntime);
-    Endpoint::new_with_abstract_socket(config, server, Arc::new(Compact(runtime.wrap_udp_socket(socket)?)), runtime)
+    Endpoint::new_with_abstract_socket(
+        config,
+        server,
+        Arc::new(SingleSegmentSocket(runtime.wrap_udp_socket(socket)?)),
+        runtime,
+    )
 }
 
+/// Accepts QUIC connections on one socket, and limits them in total and for each IP address.
+///
+/// Call [`accept`](Self::accept), then [`IncomingConnection::handshake`], and then [`welcome`] once the other side is
+/// trusted.
 pub struct Listener {
     pub endpoint: Endpoint,
     config: quinn::ServerConfig,
     credentials: Credentials,
     max_connections: usize,
-    /// Each [`Arrival`] holds one count of its address's.
-    arrivals: Mutex<HashMap<IpAddr, Weak<()>>>,
+    /// For each IP address, a reference count of its [`IncomingConnection`]s. Each of those holds one strong reference.
+    incoming_by_address: Mutex<HashMap<IpAddr, Weak<()>>>,
 }
 
-/// A caller that counts against its address's limit until this is dropped.
-pub struct Arrival {
+/// A new connection. It counts against the limit of its IP address until this value is dropped.
+pub struct IncomingConnection {
     connecting: quinn::Connecting,
-    _counted: Arc<()>,
+    _slot: Arc<()>,
 }
 
-impl Arrival {
-    /// The connection takes little until it is [welcomed](welcome).
+impl IncomingConnection {
+    /// Completes the TLS handshake. The connection has a small receive window until [`welcome`] is called.
     pub async fn handshake(&mut self) -> Option<Connection> {
         tokio::time::timeout(HANDSHAKE_TIMEOUT, &mut self.connecting).await.ok()?.ok()
     }
 }
 
-/// Lets a caller send at full speed.
+/// Raises the connection's receive window, so that the other side can send at full speed.
 pub fn welcome(connection: &Connection) {
     connection.set_receive_window(CONNECTION_WINDOW.into());
 }
@@ -118,59 +130,66 @@ impl Listener {
     pub fn new(socket: std::net::UdpSocket, credentials: &Credentials, max_connections: usize) -> io::Result<Listener> {
         let mut config = quinn::ServerConfig::with_crypto(credentials.for_quic());
         config.max_incoming(1024).incoming_buffer_size(64 << 10);
-        // With a key that outlives the process, a restarted node can reset its predecessor's connections, whose other
-        // ends would otherwise wait out the idle timeout.
+        // The stateless reset key stays the same across restarts, so a restarted node can reset the connections of its
+        // previous process. Their other ends would otherwise wait for the idle timeout.
         let key = hmac::sign(&credentials.secret, format!("stateless reset {}", socket.local_addr()?).as_bytes());
-        let mut resetting = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, key.as_ref())));
-        resetting
+        let mut endpoint_config = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, key.as_ref())));
+        endpoint_config
             .cid_generator(|| Box::new(quinn_proto::RandomConnectionIdGenerator::new(8)))
             .min_reset_interval(Duration::ZERO);
-        let endpoint = endpoint(socket, resetting, Some(config.clone()))?;
-        Ok(Listener { endpoint, config, credentials: credentials.clone(), max_connections, arrivals: Mutex::default() })
+        let endpoint = endpoint(socket, endpoint_config, Some(config.clone()))?;
+        Ok(Listener {
+            endpoint,
+            config,
+            credentials: credentials.clone(),
+            max_connections,
+            incoming_by_address: Mutex::default(),
+        })
     }
 
-    fn count(&self, address: IpAddr) -> Arc<()> {
-        let mut arrivals = self.arrivals.lock().unwrap_or_else(PoisonError::into_inner);
-        if arrivals.len() >= 2 * self.max_connections {
-            arrivals.retain(|_, count| count.strong_count() > 0);
+    fn reserve_slot(&self, address: IpAddr) -> Arc<()> {
+        let mut incoming_by_address = self.incoming_by_address.lock().unwrap_or_else(PoisonError::into_inner);
+        if incoming_by_address.len() >= 2 * self.max_connections {
+            incoming_by_address.retain(|_, count| count.strong_count() > 0);
         }
-        let known = arrivals.entry(address).or_default();
-        let counted = known.upgrade().unwrap_or_default();
-        *known = Arc::downgrade(&counted);
-        counted
+        let entry = incoming_by_address.entry(address).or_default();
+        let slot = entry.upgrade().unwrap_or_default();
+        *entry = Arc::downgrade(&slot);
+        slot
     }
 
-    /// `None` once the endpoint is closed.
-    pub async fn accept(&self) -> Option<Arrival> {
+    /// Waits for a connection that is within the limits. Returns `None` once the endpoint is closed.
+    pub async fn accept(&self) -> Option<IncomingConnection> {
         loop {
             let incoming = self.endpoint.accept().await?;
-            let counted = self.count(incoming.remote_address().ip());
-            let (open, from_there) = (self.endpoint.open_connections(), Arc::strong_count(&counted));
-            if open >= self.max_connections || from_there > MAX_ARRIVALS {
+            let slot = self.reserve_slot(incoming.remote_address().ip());
+            let open = self.endpoint.open_connections();
+            let from_address = Arc::strong_count(&slot);
+            if open >= self.max_connections || from_address > MAX_INCOMING_PER_ADDRESS {
                 incoming.refuse();
                 continue;
             }
-            // Once places run short, one goes only to a client that has shown that its address is its own.
-            let is_short = open >= self.max_connections / 2 || from_there > MAX_ARRIVALS / 4;
-            if is_short && !incoming.remote_address_validated() {
+            // Near either limit, a client must first prove with a QUIC retry that it owns its address.
+            let is_near_limit = open >= self.max_connections / 2 || from_address > MAX_INCOMING_PER_ADDRESS / 4;
+            if is_near_limit && !incoming.remote_address_validated() {
                 let _ = incoming.retry();
                 continue;
             }
             let mut config = self.config.clone();
             config.crypto = self.credentials.for_quic();
-            config.transport_config(transport(is_loopback(incoming.remote_address()), STRANGER_WINDOW));
+            config.transport_config(transport(is_loopback(incoming.remote_address()), UNTRUSTED_WINDOW));
             if let Ok(connecting) = incoming.accept_with(Arc::new(config)) {
-                return Some(Arrival { connecting, _counted: counted });
+                return Some(IncomingConnection { connecting, _slot: slot });
             }
         }
     }
 }
 
-/// Makes outgoing connections.
+/// Opens outgoing connections. Clones share their UDP sockets.
 #[derive(Clone)]
 pub struct Dialer {
     trust: Trust,
-    /// One for each address family, made when first needed.
+    /// One endpoint for IPv4 and one for IPv6, each created when first needed.
     endpoints: Arc<[tokio::sync::OnceCell<Endpoint>; 2]>,
 }
 
@@ -179,7 +198,8 @@ impl Dialer {
         Dialer { trust, endpoints: Arc::default() }
     }
 
-    /// Connects to `HOST:PORT`, trying all of the host's addresses at once. With `node` given, only that node will do.
+    /// Connects to `HOST:PORT`, and tries all of the host's addresses at once. If `node` is given, the server's
+    /// certificate must be that node's.
     pub async fn connect(&self, address: &str, node: Option<NodeId>) -> Result<Connection, NetError> {
         let found =
             tokio::net::lookup_host(address).await.map_err(|error| NetError::lost(format!("{address}: {error}")))?;
@@ -197,14 +217,15 @@ impl Dialer {
     }
 
     async fn connect_to(&self, remote: SocketAddr, node: Option<NodeId>) -> Result<Connection, NetError> {
-        if !self.trust.verifies && !is_loopback(remote) {
+        if !self.trust.verifies_server && !is_loopback(remote) {
             return Err(NetError::Untrusted(format!(
-                "{remote} is not a loopback address, so it takes the cluster's CA certificate"
+                "{remote} is not a loopback address, so connecting to it needs the cluster's CA certificate"
             )));
         }
-        let made = self.endpoints[usize::from(remote.is_ipv6())]
-            .get_or_try_init(async || endpoint(bind(any_port_towards(remote))?, EndpointConfig::default(), None));
-        let endpoint = made.await.map_err(NetError::lost)?;
+        let initialized = self.endpoints[usize::from(remote.is_ipv6())].get_or_try_init(async || {
+            endpoint(bind(unspecified_address_for(remote))?, EndpointConfig::default(), None)
+        });
+        let endpoint = initialized.await.map_err(NetError::lost)?;
         let mut config = quinn::ClientConfig::new(self.trust.for_quic());
         config.transport_config(transport(is_loopback(remote), CONNECTION_WINDOW));
         let name = node.map_or(tls::ANY_NODE.to_owned(), tls::node_name);
@@ -215,7 +236,7 @@ impl Dialer {
         }
     }
 
-    /// Closes every connection, and gives the goodbyes a moment to leave.
+    /// Closes every connection, and waits briefly so that the close frames are sent.
     pub async fn close(&self) {
         for endpoint in self.endpoints.iter().filter_map(tokio::sync::OnceCell::get) {
             endpoint.close(VarInt::from_u32(0), b"");
@@ -224,11 +245,11 @@ impl Dialer {
     }
 }
 
-fn any_port_towards(remote: SocketAddr) -> SocketAddr {
+fn unspecified_address_for(remote: SocketAddr) -> SocketAddr {
     if remote.is_ipv6() { (Ipv6Addr::UNSPECIFIED, 0).into() } else { (Ipv4Addr::UNSPECIFIED, 0).into() }
 }
 
-/// Ends if nothing listens at any of the addresses of `HOST:PORT`, and never if that cannot be told.
+/// Resolves if nothing listens at any of the addresses of `HOST:PORT`. Never resolves if that cannot be determined.
 pub async fn until_closed(address: &str) {
     let remotes: Vec<_> = tokio::net::lookup_host(address).await.into_iter().flatten().take(8).collect();
     if futures_util::future::join_all(remotes.into_iter().map(port_closed)).await.is_empty() {
@@ -236,10 +257,11 @@ pub async fn until_closed(address: &str) {
     }
 }
 
-/// Ends if the host says that nothing listens on the port. Only a connected socket hears that, which QUIC's is not.
+/// Resolves if the host reports by ICMP that nothing listens on the port. Only a connected socket receives that error,
+/// and QUIC's socket is not connected, so this uses a socket of its own.
 async fn port_closed(remote: SocketAddr) {
     let probe = async {
-        let socket = tokio::net::UdpSocket::bind(any_port_towards(remote)).await?;
+        let socket = tokio::net::UdpSocket::bind(unspecified_address_for(remote)).await?;
         socket.connect(remote).await?;
         socket.send(&[0]).await?;
         socket.ready(tokio::io::Interest::ERROR).await?;

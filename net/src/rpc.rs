@@ -12,24 +12,29 @@ use crate::frame::{self, Frame, FrameReader, Message, Outgoing};
 use crate::hello::Stream;
 use crate::{NetError, Refusal};
 
-/// A node reads no more from a stream while this many of its requests are unanswered.
+/// A node stops reading from a stream while this many of the stream's requests are unanswered.
 pub const MAX_IN_FLIGHT: usize = 16_384;
-/// A long request counts as several.
+/// A request counts against [`MAX_IN_FLIGHT`] once, and once more for each this many bytes of its header.
 const HEADER_BYTES_PER_SLOT: usize = 256;
 const FRAMES_PER_WRITE: usize = 256;
 
+/// A message that is answered with a `Reply`, or with a [`Refusal`].
 pub trait Request: Message {
     type Reply: Message;
 }
 
-type Answer = oneshot::Sender<Result<Frame, NetError>>;
+/// Delivers a reply to the [`PendingReply`] that waits for it.
+type ReplySender = oneshot::Sender<Result<Frame, NetError>>;
 
+/// A request in a caller's queue.
 enum Call {
-    Answered(Outgoing, Answer),
+    WithReply(Outgoing, ReplySender),
+    /// A request with no reply. The channel signals that QUIC has accepted the frame.
     OneWay(Outgoing, oneshot::Sender<()>),
 }
 
-/// Sends requests. The stream closes when the last clone is dropped.
+/// The client end of a request stream. A background task owns the stream, writes the requests in order, and matches
+/// each reply to its request by id. The stream closes when the last clone is dropped.
 #[derive(Clone)]
 pub struct Caller {
     calls: mpsc::UnboundedSender<Call>,
@@ -38,14 +43,14 @@ pub struct Caller {
 
 impl Caller {
     pub fn spawn(stream: Stream) -> Caller {
-        Caller::spawn_paced(stream, None)
+        Caller::spawn_with_backpressure(stream, None)
     }
 
-    /// With `room`, no reply is read while it has no permit, which holds the node back in turn.
-    pub fn spawn_paced(stream: Stream, room: Option<Arc<Semaphore>>) -> Caller {
+    /// While `read_budget` has no permits, no reply is read. QUIC's flow control then stops the node from sending.
+    pub fn spawn_with_backpressure(stream: Stream, read_budget: Option<Arc<Semaphore>>) -> Caller {
         let (calls, queue) = mpsc::unbounded_channel();
         let version = stream.version;
-        tokio::spawn(drive_calls(stream, queue, room));
+        tokio::spawn(drive_calls(stream, queue, read_budget));
         Caller { calls, version }
     }
 
@@ -58,25 +63,27 @@ impl Caller {
         self.calls.is_closed()
     }
 
-    /// Queues the request at once, whether or not the reply is awaited. The caller bounds how many it has out.
+    /// Queues the request at once, before the reply is awaited. The queue is unbounded, so the caller must limit how
+    /// many requests it has in flight.
     ///
     /// A request that is newer than the stream's protocol version is not sent, and fails with `UnsupportedVersion`.
     pub fn send(&self, request: Outgoing) -> PendingReply {
-        let (answer, reply) = oneshot::channel();
+        let (reply_sender, reply) = oneshot::channel();
         match request.check_readable(self.version) {
-            Ok(()) => drop(self.calls.send(Call::Answered(request, answer))),
-            Err(refusal) => drop(answer.send(Err(refusal.into()))),
+            Ok(()) => drop(self.calls.send(Call::WithReply(request, reply_sender))),
+            Err(refusal) => drop(reply_sender.send(Err(refusal.into()))),
         }
         PendingReply(reply)
     }
 
-    /// Queues a request that has no reply. The future ends when QUIC has taken it.
+    /// Queues a request that has no reply. The future resolves when QUIC has accepted the frame.
     pub fn send_one_way(&self, request: Outgoing) -> impl Future<Output = Result<(), NetError>> + use<> {
-        let (taken, handed_over) = oneshot::channel();
-        let queued = request.check_readable(self.version).map(|()| drop(self.calls.send(Call::OneWay(request, taken))));
+        let (written, was_written) = oneshot::channel();
+        let queued =
+            request.check_readable(self.version).map(|()| drop(self.calls.send(Call::OneWay(request, written))));
         async {
             queued?;
-            handed_over.await.map_err(|_| NetError::lost("the stream is closed"))
+            was_written.await.map_err(|_| NetError::lost("the stream is closed"))
         }
     }
 
@@ -85,6 +92,7 @@ impl Caller {
     }
 }
 
+/// Resolves to the reply's frame. If this is dropped while the request is still queued, the request is not sent.
 pub struct PendingReply(oneshot::Receiver<Result<Frame, NetError>>);
 
 impl Future for PendingReply {
@@ -97,50 +105,53 @@ impl Future for PendingReply {
     }
 }
 
-async fn drive_calls(stream: Stream, mut queue: mpsc::UnboundedReceiver<Call>, room: Option<Arc<Semaphore>>) {
+async fn drive_calls(stream: Stream, mut queue: mpsc::UnboundedReceiver<Call>, read_budget: Option<Arc<Semaphore>>) {
     let Stream { mut send, mut frames, .. } = stream;
-    let (sent, mut newly_sent) = mpsc::unbounded_channel::<(u32, Answer)>();
-    let mut waiting = FxHashMap::<u32, Answer>::default();
+    let (sent, mut newly_sent) = mpsc::unbounded_channel::<(u32, ReplySender)>();
+    let mut pending = FxHashMap::<u32, ReplySender>::default();
     let writing = async {
-        let (mut calls, mut last_id) = (Vec::new(), 0u32);
+        let mut calls = Vec::new();
+        let mut last_id = 0u32;
         while queue.recv_many(&mut calls, FRAMES_PER_WRITE).await > 0 {
-            let (mut requests, mut one_way) = (Vec::new(), Vec::new());
+            let mut requests = Vec::new();
+            let mut one_way = Vec::new();
             for call in calls.drain(..) {
                 last_id = last_id.checked_add(1).unwrap_or(1);
                 match call {
-                    // It was given up while it queued.
-                    Call::Answered(_, answer) if answer.is_closed() => {}
-                    Call::Answered(request, answer) => {
-                        let _ = sent.send((last_id, answer));
+                    // The caller dropped the request while it was queued.
+                    Call::WithReply(_, reply_sender) if reply_sender.is_closed() => {}
+                    Call::WithReply(request, reply_sender) => {
+                        let _ = sent.send((last_id, reply_sender));
                         requests.push(request.with_id(last_id));
                     }
-                    Call::OneWay(request, taken) => {
-                        one_way.push(taken);
+                    Call::OneWay(request, written) => {
+                        one_way.push(written);
                         requests.push(request.with_id(last_id));
                     }
                 }
             }
             if frame::write(&mut send, requests).await.is_err() {
-                // The reading side learns the cause, which may be a refusal that is still on its way.
+                // Let the reading half report the cause, which may be a refusal that has not arrived yet.
                 return std::future::pending().await;
             }
-            one_way.into_iter().for_each(|taken| taken.send(()).unwrap_or(()));
+            one_way.into_iter().for_each(|written| written.send(()).unwrap_or(()));
         }
         Ok(())
     };
     let reading = async {
         loop {
-            if let Some(room) = &room {
-                drop(room.acquire().await);
+            if let Some(read_budget) = &read_budget {
+                drop(read_budget.acquire().await);
             }
             let frame = frames.next().await?;
+            // No request has id 0. A refusal with that id is about the whole stream.
             if frame.id == 0 {
                 return Err(frame.decode::<Refusal>()?.into());
             }
-            waiting.extend(std::iter::from_fn(|| newly_sent.try_recv().ok()));
-            if let Some(answer) = waiting.remove(&frame.id) {
-                let _ = answer.send(Ok(frame));
-                if room.is_some() {
+            pending.extend(std::iter::from_fn(|| newly_sent.try_recv().ok()));
+            if let Some(reply_sender) = pending.remove(&frame.id) {
+                let _ = reply_sender.send(Ok(frame));
+                if read_budget.is_some() {
                     tokio::task::yield_now().await;
                 }
             }
@@ -149,24 +160,27 @@ async fn drive_calls(stream: Stream, mut queue: mpsc::UnboundedReceiver<Call>, r
     let outcome: Result<(), NetError> = tokio::select! { done = writing => done, failed = reading => failed };
     queue.close();
     if let Err(error) = outcome {
-        // Even a refusal of the stream says nothing of what became of each request on it.
+        // A refusal of the whole stream does not say which requests were carried out, so each request is reported as
+        // lost.
         let error = if let NetError::Lost(_) = error { error } else { NetError::lost(error) };
-        waiting.extend(std::iter::from_fn(|| newly_sent.try_recv().ok()));
-        waiting.into_values().for_each(|answer| drop(answer.send(Err(error.clone()))));
+        pending.extend(std::iter::from_fn(|| newly_sent.try_recv().ok()));
+        pending.into_values().for_each(|reply_sender| drop(reply_sender.send(Err(error.clone()))));
     }
 }
 
-struct Reply {
+/// A reply in the queue of the task that writes replies.
+struct QueuedReply {
     frame: Outgoing,
     /// Released once the frame has been handed to QUIC.
-    _held: [Option<OwnedSemaphorePermit>; 2],
+    _permits: [Option<OwnedSemaphorePermit>; 2],
 }
 
-/// The right to answer one request.
+/// Sends the reply to one request. The request counts against [`MAX_IN_FLIGHT`] until its reply is written, or this is
+/// dropped.
 pub struct Responder {
     id: u32,
     version: u16,
-    replies: mpsc::UnboundedSender<Reply>,
+    replies: mpsc::UnboundedSender<QueuedReply>,
     slot: OwnedSemaphorePermit,
 }
 
@@ -187,15 +201,15 @@ impl Responder {
         self.reply_with(&refusal, Vec::new(), None);
     }
 
-    /// `budget` is held until the payload has left this queue.
+    /// Replies with a message and a payload. `budget` is released once the frame has been handed to QUIC.
     pub fn reply_with<M: Message>(self, message: &M, payload: Vec<Bytes>, budget: Option<OwnedSemaphorePermit>) {
         let frame = Outgoing::new(message, payload);
         let frame = frame.check_readable(self.version).map_or_else(|refusal| Outgoing::of(&refusal), |()| frame);
         let frame = frame.with_id(self.id);
-        let _ = self.replies.send(Reply { frame, _held: [Some(self.slot), budget] });
+        let _ = self.replies.send(QueuedReply { frame, _permits: [Some(self.slot), budget] });
     }
 
-    /// Answers nothing, for a request whose sender expects nothing.
+    /// Sends no reply. This is for a one-way request.
     pub fn skip(self) {}
 
     /// Resolves when the stream has ended, so that no reply can be delivered.
@@ -204,11 +218,12 @@ impl Responder {
     }
 }
 
-/// The serving end of a stream.
+/// The server end of a request stream. Call [`next`](Self::next) in a loop, and answer each request through its
+/// [`Responder`]. A background task writes the replies.
 pub struct Requests {
     frames: FrameReader,
     version: u16,
-    replies: mpsc::UnboundedSender<Reply>,
+    replies: mpsc::UnboundedSender<QueuedReply>,
     slots: Arc<Semaphore>,
     writer: tokio::task::AbortHandle,
 }
@@ -226,13 +241,14 @@ impl Requests {
         }
     }
 
-    /// `None` when the stream has ended. A frame that cannot be delimited ends it too, and the sender is told why.
+    /// Returns the next request, or `None` when the stream has ended. An oversized frame also ends the stream, and the
+    /// sender is sent the reason.
     pub async fn next(&mut self) -> Option<(Frame, Responder)> {
         let mut slot = self.slots.clone().acquire_owned().await.ok()?;
         match self.frames.next().await {
             Ok(frame) => {
-                let further = (frame.header_len() / HEADER_BYTES_PER_SLOT).min(MAX_IN_FLIGHT - 1);
-                slot.merge(self.slots.clone().acquire_many_owned(further as u32).await.ok()?);
+                let extra_slots = (frame.header_len() / HEADER_BYTES_PER_SLOT).min(MAX_IN_FLIGHT - 1);
+                slot.merge(self.slots.clone().acquire_many_owned(extra_slots as u32).await.ok()?);
                 let responder = Responder { id: frame.id, version: self.version, replies: self.replies.clone(), slot };
                 Some((frame, responder))
             }
@@ -249,11 +265,10 @@ impl Requests {
     }
 }
 
-async fn write_replies(mut send: quinn::SendStream, mut queue: mpsc::UnboundedReceiver<Reply>) {
+async fn write_replies(mut send: quinn::SendStream, mut queue: mpsc::UnboundedReceiver<QueuedReply>) {
     let mut replies = Vec::new();
     while queue.recv_many(&mut replies, FRAMES_PER_WRITE).await > 0 {
-        let (frames, _held): (Vec<_>, Vec<_>) =
-            replies.drain(..).map(|reply: Reply| (reply.frame, reply._held)).unzip();
+        let (frames, _permits): (Vec<_>, Vec<_>) = replies.drain(..).map(|reply| (reply.frame, reply._permits)).unzip();
         if frame::write(&mut send, frames).await.is_err() {
             return;
         }

@@ -1,6 +1,7 @@
-//! SCRAM (RFC 5802) as Kafka speaks it: with no channel binding, and passwords taken as the UTF-8 that they are.
+//! SCRAM (RFC 5802) as Kafka implements it: there is no channel binding, and passwords are used as plain UTF-8, without
+//! normalization.
 //!
-//! The password never travels, and a node stores only what checks it. No function here panics on any bytes.
+//! The password is never sent, and a node stores only a [`Verifier`]. No input makes a function here panic.
 
 use std::fmt;
 use std::num::NonZeroU32;
@@ -13,12 +14,13 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use rkyv::{Archive, Deserialize, Serialize};
 
-/// Kafka's bounds.
+/// The PBKDF2 iteration counts that Kafka allows.
 pub const ITERATIONS: RangeInclusive<u32> = 4096..=16_384;
-const USUAL_ITERATIONS: u32 = 8192;
+const DEFAULT_ITERATIONS: u32 = 8192;
 const SALT_LEN: usize = 24;
 const MAX_SALT_LEN: usize = 256;
 
+/// The hash function that SCRAM uses.
 #[derive(
     Clone,
     Copy,
@@ -67,8 +69,9 @@ impl Mechanism {
         hmac::sign(&hmac::Key::new(self.algorithms().1, key), message).as_ref().to_vec()
     }
 
-    fn stretch(self, password: &str, salt: &[u8], iterations: u32) -> Vec<u8> {
-        let (mut salted, rounds) = (vec![0; self.key_len()], NonZeroU32::new(iterations).unwrap_or(NonZeroU32::MIN));
+    fn salt_password(self, password: &str, salt: &[u8], iterations: u32) -> Vec<u8> {
+        let mut salted = vec![0; self.key_len()];
+        let rounds = NonZeroU32::new(iterations).unwrap_or(NonZeroU32::MIN);
         pbkdf2::derive(self.algorithms().2, rounds, salt, password.as_bytes(), &mut salted);
         salted
     }
@@ -76,24 +79,24 @@ impl Mechanism {
 
 fn random_bytes() -> [u8; SALT_LEN] {
     let mut bytes = [0; SALT_LEN];
-    aws_lc_rs::rand::fill(&mut bytes).expect("the kernel gives random bytes");
+    aws_lc_rs::rand::fill(&mut bytes).expect("the kernel provides random bytes");
     bytes
 }
 
-/// Fit for a nonce, or a password.
+/// A random string that is suitable as a nonce or a password.
 pub fn random_text() -> String {
     URL_SAFE_NO_PAD.encode(random_bytes())
 }
 
-fn is_same(one: &[u8], other: &[u8]) -> bool {
-    verify_slices_are_equal(one, other).is_ok()
+fn constant_time_eq(left: &[u8], right: &[u8]) -> bool {
+    verify_slices_are_equal(left, right).is_ok()
 }
 
-fn xor(one: &[u8], other: &[u8]) -> Vec<u8> {
-    one.iter().zip(other).map(|(one, other)| one ^ other).collect()
+fn xor(left: &[u8], right: &[u8]) -> Vec<u8> {
+    left.iter().zip(right).map(|(left, right)| left ^ right).collect()
 }
 
-/// What the salts of users who do not exist are made from.
+/// The secret from which the salts of [decoy verifiers](Verifier::decoy) are derived.
 #[derive(Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct DecoySecret([u8; SALT_LEN]);
 
@@ -109,7 +112,7 @@ impl fmt::Debug for DecoySecret {
     }
 }
 
-/// What a node keeps of a password.
+/// What a node stores in order to check a password: SCRAM's salt, iteration count, StoredKey and ServerKey.
 #[derive(Clone, PartialEq, Eq, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize)]
 pub struct Verifier {
     pub mechanism: Mechanism,
@@ -128,7 +131,12 @@ impl fmt::Debug for Verifier {
 impl Verifier {
     pub fn new(mechanism: Mechanism, password: &str) -> Verifier {
         let salt = random_bytes();
-        Verifier::from_salted(mechanism, USUAL_ITERATIONS, &salt, &mechanism.stretch(password, &salt, USUAL_ITERATIONS))
+        Verifier::from_salted(
+            mechanism,
+            DEFAULT_ITERATIONS,
+            &salt,
+            &mechanism.salt_password(password, &salt, DEFAULT_ITERATIONS),
+        )
     }
 
     pub fn from_salted(mechanism: Mechanism, iterations: u32, salt: &[u8], salted: &[u8]) -> Verifier {
@@ -142,10 +150,11 @@ impl Verifier {
         }
     }
 
-    /// For a user who does not exist. It looks like a real one, is the same each time, and accepts nothing.
+    /// A verifier for a user who does not exist, so that a login does not reveal which users exist. Its salt looks real
+    /// and is the same each time, and it accepts no password.
     pub fn decoy(mechanism: Mechanism, user: &str, secret: Option<&DecoySecret>) -> Verifier {
         let salt = &mechanism.sign(secret.map_or(&[], |secret| &secret.0), user.as_bytes())[..SALT_LEN];
-        Verifier::from_salted(mechanism, USUAL_ITERATIONS, salt, &random_bytes())
+        Verifier::from_salted(mechanism, DEFAULT_ITERATIONS, salt, &random_bytes())
     }
 
     pub fn is_well_formed(&self) -> bool {
@@ -154,17 +163,19 @@ impl Verifier {
             && [&self.stored_key, &self.server_key].iter().all(|key| key.len() == self.mechanism.key_len())
     }
 
-    /// Takes some milliseconds, by design.
+    /// Checks a plain password. This takes some milliseconds, because PBKDF2 is slow on purpose.
     pub fn accepts(&self, password: &str) -> bool {
-        let salted = self.mechanism.stretch(password, &self.salt, self.iterations);
-        is_same(&self.mechanism.sign(&salted, b"Server Key"), &self.server_key)
+        let salted = self.mechanism.salt_password(password, &self.salt, self.iterations);
+        constant_time_eq(&self.mechanism.sign(&salted, b"Server Key"), &self.server_key)
     }
 }
 
-/// A client's first message.
+/// SCRAM's client-first message, parsed.
 pub struct Greeting {
     pub user: String,
+    /// The GS2 header.
     header: String,
+    /// The message without its GS2 header.
     bare: String,
     nonce: String,
 }
@@ -172,10 +183,11 @@ pub struct Greeting {
 impl Greeting {
     pub fn parse(message: &[u8]) -> Option<Greeting> {
         let message = str::from_utf8(message).ok()?;
-        let (acting_as, bare) = message.strip_prefix("n,").or(message.strip_prefix("y,"))?.split_once(',')?;
+        let (authzid, bare) = message.strip_prefix("n,").or(message.strip_prefix("y,"))?.split_once(',')?;
         let mut fields = bare.split(',');
-        let (name, nonce) = (fields.next()?.strip_prefix("n=")?, fields.next()?.strip_prefix("r=")?);
-        (!nonce.is_empty() && (acting_as.is_empty() || acting_as.strip_prefix("a=") == Some(name))).then(|| Greeting {
+        let name = fields.next()?.strip_prefix("n=")?;
+        let nonce = fields.next()?.strip_prefix("r=")?;
+        (!nonce.is_empty() && (authzid.is_empty() || authzid.strip_prefix("a=") == Some(name))).then(|| Greeting {
             user: name.replace("=2C", ",").replace("=3D", "="),
             header: message[..message.len() - bare.len()].into(),
             bare: bare.into(),
@@ -187,14 +199,14 @@ impl Greeting {
         self.challenge_with(verifier, &random_text())
     }
 
-    fn challenge_with(self, verifier: Verifier, own_nonce: &str) -> Challenge {
-        let nonce = format!("{}{own_nonce}", self.nonce);
+    fn challenge_with(self, verifier: Verifier, server_nonce: &str) -> Challenge {
+        let nonce = format!("{}{server_nonce}", self.nonce);
         let message = format!("r={nonce},s={},i={}", STANDARD.encode(&verifier.salt), verifier.iterations);
         Challenge { greeting: self, verifier, nonce, message }
     }
 }
 
-/// The node's answer to a greeting, and what it needs to judge the proof.
+/// SCRAM's server-first message, and the state that the node needs in order to verify the client's proof.
 pub struct Challenge {
     pub greeting: Greeting,
     pub message: String,
@@ -203,32 +215,40 @@ pub struct Challenge {
 }
 
 impl Challenge {
-    /// The node's last message, if the proof is right.
+    /// Verifies the client-final message. Returns the server-final message if the proof is correct.
     pub fn judge(&self, message: &[u8]) -> Option<String> {
-        let (signed, proof) = str::from_utf8(message).ok()?.rsplit_once(",p=")?;
-        let mut fields = signed.split(',');
-        let (binding, nonce) = (fields.next()?.strip_prefix("c=")?, fields.next()?.strip_prefix("r=")?);
-        // librdkafka before 2.6.1 puts its own nonce in front once more.
+        let (without_proof, proof) = str::from_utf8(message).ok()?.rsplit_once(",p=")?;
+        let mut fields = without_proof.split(',');
+        let binding = fields.next()?.strip_prefix("c=")?;
+        let nonce = fields.next()?.strip_prefix("r=")?;
+        // librdkafka before 2.6.1 repeats the client nonce in front of the combined nonce.
         let is_fresh = nonce == self.nonce || nonce.strip_prefix(&self.greeting.nonce) == Some(&self.nonce);
         let Verifier { mechanism, stored_key, server_key, .. } = &self.verifier;
-        let exchange = format!("{},{},{signed}", self.greeting.bare, self.message);
-        let client_key = xor(&STANDARD.decode(proof).ok()?, &mechanism.sign(stored_key, exchange.as_bytes()));
+        let auth_message = format!("{},{},{without_proof}", self.greeting.bare, self.message);
+        let client_key = xor(&STANDARD.decode(proof).ok()?, &mechanism.sign(stored_key, auth_message.as_bytes()));
         (is_fresh
             && binding == STANDARD.encode(&self.greeting.header)
-            && is_same(&mechanism.hash(&client_key), stored_key))
-        .then(|| format!("v={}", STANDARD.encode(mechanism.sign(server_key, exchange.as_bytes()))))
+            && constant_time_eq(&mechanism.hash(&client_key), stored_key))
+        .then(|| format!("v={}", STANDARD.encode(mechanism.sign(server_key, auth_message.as_bytes()))))
     }
 }
 
-/// A client's name and password.
+/// The client side of SCRAM: a user name and password. Call [`greet`](Self::greet), and then [`prove`](Self::prove)
+/// with the node's challenge.
 pub struct Password {
     user: String,
     password: String,
-    /// The last stretching and what it came from, so that further connections cost nothing.
-    stretched: Mutex<Option<(Stretching, Vec<u8>)>>,
+    /// The last salted password and its parameters, so that further connections do not run PBKDF2 again.
+    salted_cache: Mutex<Option<(SaltParams, Vec<u8>)>>,
 }
 
-type Stretching = (Mechanism, Vec<u8>, u32);
+/// The inputs of PBKDF2, apart from the password.
+#[derive(Clone, PartialEq, Eq)]
+struct SaltParams {
+    mechanism: Mechanism,
+    salt: Vec<u8>,
+    iterations: u32,
+}
 
 impl fmt::Debug for Password {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -238,33 +258,37 @@ impl fmt::Debug for Password {
 
 impl Password {
     pub fn new(user: String, password: String) -> Password {
-        Password { user, password, stretched: Mutex::default() }
+        Password { user, password, salted_cache: Mutex::default() }
     }
 
+    /// Returns a client-first message with a new nonce.
     pub fn greet(&self) -> String {
         format!("n,,n={},r={}", self.user.replace('=', "=3D").replace(',', "=2C"), random_text())
     }
 
-    /// The proof, and the last message by which a node shows that it knows the password too.
+    /// Returns the client-final message, which holds the proof, and the server-final message to expect. Only a node
+    /// that has the password's verifier can send that message.
     pub fn prove(&self, mechanism: Mechanism, greeting: &str, challenge: &[u8]) -> Option<(String, String)> {
-        let (greeting, challenge) = (Greeting::parse(greeting.as_bytes())?, str::from_utf8(challenge).ok()?);
+        let greeting = Greeting::parse(greeting.as_bytes())?;
+        let challenge = str::from_utf8(challenge).ok()?;
         let mut fields = challenge.split(',');
         let mut field = |name: &str| fields.next()?.strip_prefix(name);
         let nonce = field("r=").filter(|nonce| nonce.starts_with(&greeting.nonce))?;
         let salt = STANDARD.decode(field("s=")?).ok()?;
         let iterations = field("i=")?.parse().ok().filter(|count| ITERATIONS.contains(count))?;
 
-        let (mut stretched, wanted) =
-            (self.stretched.lock().unwrap_or_else(PoisonError::into_inner), (mechanism, salt, iterations));
-        stretched.take_if(|(known, _)| *known != wanted);
-        let (_, salted) =
-            stretched.get_or_insert_with(|| (wanted.clone(), mechanism.stretch(&self.password, &wanted.1, iterations)));
-        let Verifier { stored_key, server_key, .. } = Verifier::from_salted(mechanism, iterations, &wanted.1, salted);
-        let signed = format!("c={},r={nonce}", STANDARD.encode(&greeting.header));
-        let exchange = format!("{},{challenge},{signed}", greeting.bare);
-        let proof = xor(&mechanism.sign(salted, b"Client Key"), &mechanism.sign(&stored_key, exchange.as_bytes()));
-        let expected = format!("v={}", STANDARD.encode(mechanism.sign(&server_key, exchange.as_bytes())));
-        Some((format!("{signed},p={}", STANDARD.encode(proof)), expected))
+        let mut salted_cache = self.salted_cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let params = SaltParams { mechanism, salt, iterations };
+        salted_cache.take_if(|(cached, _)| *cached != params);
+        let (_, salted) = salted_cache
+            .get_or_insert_with(|| (params.clone(), mechanism.salt_password(&self.password, &params.salt, iterations)));
+        let Verifier { stored_key, server_key, .. } =
+            Verifier::from_salted(mechanism, iterations, &params.salt, salted);
+        let without_proof = format!("c={},r={nonce}", STANDARD.encode(&greeting.header));
+        let auth_message = format!("{},{challenge},{without_proof}", greeting.bare);
+        let proof = xor(&mechanism.sign(salted, b"Client Key"), &mechanism.sign(&stored_key, auth_message.as_bytes()));
+        let expected = format!("v={}", STANDARD.encode(mechanism.sign(&server_key, auth_message.as_bytes())));
+        Some((format!("{without_proof},p={}", STANDARD.encode(proof)), expected))
     }
 }
 
@@ -274,8 +298,9 @@ mod tests {
 
     #[test]
     fn both_sides_give_the_values_of_rfc_7677() {
-        let (mechanism, salt) = (Mechanism::Sha256, STANDARD.decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap());
-        let verifier = Verifier::from_salted(mechanism, 4096, &salt, &mechanism.stretch("pencil", &salt, 4096));
+        let mechanism = Mechanism::Sha256;
+        let salt = STANDARD.decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap();
+        let verifier = Verifier::from_salted(mechanism, 4096, &salt, &mechanism.salt_password("pencil", &salt, 4096));
         let greeting = "n,,n=user,r=rOprNGfwEbeRWgbNEkqO";
         let challenge =
             Greeting::parse(greeting.as_bytes()).unwrap().challenge_with(verifier, "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0");
@@ -290,9 +315,10 @@ mod tests {
     #[test]
     fn a_proof_serves_for_one_password_and_one_challenge() {
         for mechanism in Mechanism::BOTH {
-            let (verifier, name) = (Verifier::new(mechanism, "rïght"), "a=2C,b");
-            let (right, wrong) =
-                (Password::new(name.into(), "rïght".into()), Password::new(name.into(), "wrong".into()));
+            let verifier = Verifier::new(mechanism, "rïght");
+            let name = "a=2C,b";
+            let right = Password::new(name.into(), "rïght".into());
+            let wrong = Password::new(name.into(), "wrong".into());
             let greeting = right.greet();
             let [first, second] =
                 [(); 2].map(|()| Greeting::parse(greeting.as_bytes()).unwrap().challenge(verifier.clone()));

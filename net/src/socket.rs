@@ -1,7 +1,8 @@
-//! A UDP socket that asks quinn for a smaller receive buffer.
+//! A wrapper around a UDP socket that makes quinn allocate a smaller receive buffer.
 //!
-//! quinn makes room for 64 of the largest packets in each of its 32 slots, which for ours is 133 MB an endpoint. The
-//! kernel never joins packets beyond 64 KiB, and with huge pages even the untouched rest would be resident.
+//! quinn allocates space for 64 packets of the maximum size in each of its 32 receive slots. With our packet size, that
+//! is 133 MB for each endpoint. The kernel never coalesces packets beyond 64 KiB, so most of that memory is never used,
+//! but with huge pages it would still be resident.
 
 use std::io::{self, IoSliceMut};
 use std::net::SocketAddr;
@@ -12,11 +13,13 @@ use std::task::{Context, Poll};
 use quinn::udp::{RecvMeta, Transmit};
 use quinn::{AsyncUdpSocket, UdpPoller};
 
+/// Forwards every call to the inner socket, but reports one segment for each receive.
 #[derive(Debug)]
-pub(crate) struct Compact(pub Arc<dyn AsyncUdpSocket>);
+pub(crate) struct SingleSegmentSocket(pub Arc<dyn AsyncUdpSocket>);
 
-impl AsyncUdpSocket for Compact {
-    /// The endpoint's largest packet is already as long as any that the kernel joins.
+impl AsyncUdpSocket for SingleSegmentSocket {
+    /// One segment is enough, because the endpoint's maximum packet size is already as large as anything that the
+    /// kernel coalesces.
     fn max_receive_segments(&self) -> usize {
         1
     }

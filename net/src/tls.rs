@@ -1,5 +1,5 @@
-//! Who is trusted. A node's certificate comes from the cluster's own authority and bears two names: one that all
-//! nodes share, which clients check, and one with its id, which other nodes check.
+//! TLS configuration. A node's certificate is issued by the cluster's own CA, and has two names. All nodes share the
+//! first name, and clients verify it. The second name contains the node's id, and other nodes verify it.
 
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -15,12 +15,15 @@ use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, S
 
 const ALPN: &[u8] = b"abreast";
 pub(crate) const DOMAIN: &str = "abreast.internal";
+/// The name that every node's certificate has.
 pub const ANY_NODE: &str = "node.abreast.internal";
 
+/// The name that only this node's certificate has.
 pub fn node_name(node: NodeId) -> String {
     format!("node-{node}.{DOMAIN}")
 }
 
+/// A certificate, key or host name that cannot be used, and the reason.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("the {what} cannot be used: {cause}")]
 pub struct TlsError {
@@ -35,38 +38,38 @@ pub(crate) fn unusable<E: ToString>(what: &'static str) -> impl Fn(E) -> TlsErro
 /// AES-128-GCM comes first, as the fastest suite on every CPU with AES instructions.
 fn provider() -> Arc<CryptoProvider> {
     use aws_lc_rs::cipher_suite::{TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256};
-    let fastest = if has_only_narrow_vaes() {
+    let fastest = if has_vaes_without_avx512() {
         rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256
     } else {
         TLS13_AES_128_GCM_SHA256
     };
     let mut cipher_suites = vec![fastest, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
-    // Some of Kafka's clients still default to TLS 1.2.
+    // Some Kafka clients still default to TLS 1.2.
     cipher_suites.extend(aws_lc_rs::DEFAULT_CIPHER_SUITES.iter().filter(|suite| suite.tls13().is_none()));
     Arc::new(CryptoProvider { cipher_suites, ..aws_lc_rs::default_provider() })
 }
 
-/// aws-lc uses the vector AES instructions only together with AVX-512. Without that, ring's use of them is faster.
-fn has_only_narrow_vaes() -> bool {
+/// aws-lc uses the vector AES instructions only together with AVX-512. On a CPU that has them without AVX-512, ring is
+/// faster.
+fn has_vaes_without_avx512() -> bool {
     #[cfg(target_arch = "x86_64")]
     return is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f");
     #[cfg(not(target_arch = "x86_64"))]
     false
 }
 
-fn without_mark(pem: &[u8]) -> &[u8] {
+fn strip_bom(pem: &[u8]) -> &[u8] {
     pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }
 
-/// The parser's own error may quote the key.
+/// The parser's error is discarded, because its text may quote the key.
 fn private_key(pem: &[u8], what: &'static str) -> Result<PrivateKeyDer<'static>, TlsError> {
-    PrivateKeyDer::from_pem_slice(without_mark(pem))
-        .map_err(|_| unusable(what)("it holds no unencrypted PEM private key"))
+    PrivateKeyDer::from_pem_slice(strip_bom(pem)).map_err(|_| unusable(what)("it holds no unencrypted PEM private key"))
 }
 
 pub(crate) fn certificates(pem: &[u8], what: &'static str) -> Result<Vec<CertificateDer<'static>>, TlsError> {
     let found: Vec<_> =
-        CertificateDer::pem_slice_iter(without_mark(pem)).collect::<Result<_, _>>().map_err(unusable(what))?;
+        CertificateDer::pem_slice_iter(strip_bom(pem)).collect::<Result<_, _>>().map_err(unusable(what))?;
     if found.is_empty() { Err(unusable(what)("it holds no PEM certificate")) } else { Ok(found) }
 }
 
@@ -78,7 +81,7 @@ fn roots(authority_pem: &[u8]) -> Result<Arc<RootCertStore>, TlsError> {
     Ok(Arc::new(roots))
 }
 
-fn bears_name(certificate: &CertificateDer<'_>, node: NodeId) -> bool {
+fn has_node_name(certificate: &CertificateDer<'_>, node: NodeId) -> bool {
     let (Ok(parsed), Ok(name)) = (webpki::EndEntityCert::try_from(certificate), ServerName::try_from(node_name(node)))
     else {
         return false;
@@ -86,16 +89,17 @@ fn bears_name(certificate: &CertificateDer<'_>, node: NodeId) -> bool {
     parsed.verify_is_valid_for_subject_name(&name).is_ok()
 }
 
-/// The one that the other side proved in the handshake to be its own.
+/// The certificate that the other side presented in the handshake, and proved that it has the key for.
 pub fn peer_certificate(connection: &quinn::Connection) -> Option<CertificateDer<'static>> {
     connection.peer_identity()?.downcast::<Vec<CertificateDer<'static>>>().ok()?.into_iter().next()
 }
 
-pub fn is_node(connection: &quinn::Connection, node: NodeId) -> bool {
-    peer_certificate(connection).is_some_and(|certificate| bears_name(&certificate, node))
+/// Whether the other side's certificate was issued to this node.
+pub fn peer_is_node(connection: &quinn::Connection, node: NodeId) -> bool {
+    peer_certificate(connection).is_some_and(|certificate| has_node_name(&certificate, node))
 }
 
-/// A value that all clones see replaced at once. It is read only when a connection is made.
+/// A shared value that can be replaced for all clones at once. It is read only when a connection is made.
 struct Renewable<T>(Arc<RwLock<Arc<T>>>);
 
 impl<T> Clone for Renewable<T> {
@@ -113,29 +117,30 @@ impl<T> Renewable<T> {
         self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    fn take_from(&self, newer: &Renewable<T>) {
+    fn replace_with(&self, newer: &Renewable<T>) {
         let value = newer.get();
         *self.0.write().unwrap_or_else(PoisonError::into_inner) = value;
     }
 }
 
-/// What the connecting side checks and presents.
+/// The TLS configuration of the side that connects: the CA that it trusts, and its own certificate if it has one.
 #[derive(Clone)]
 pub struct Trust {
     config: Renewable<QuicClientConfig>,
-    pub(crate) verifies: bool,
+    /// False if there is no CA. The server's certificate is then not verified, so only loopback addresses are allowed.
+    pub(crate) verifies_server: bool,
 }
 
 impl Trust {
-    /// Accepts any node of the authority, or with none, reaches only loopback addresses. `identity` is a certificate
-    /// and its key. All are in PEM.
+    /// Trusts every node whose certificate is from the CA `authority`. Without a CA, only loopback addresses can be
+    /// reached. `identity` is a certificate and its key. All three are in PEM.
     pub fn new(authority: Option<&[u8]>, identity: Option<(&[u8], &[u8])>) -> Result<Trust, TlsError> {
         let builder =
             ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&rustls::version::TLS13]);
         let builder = builder.map_err(unusable("TLS library"))?;
         let builder = match authority {
             Some(authority) => builder.with_root_certificates(roots(authority)?),
-            None => builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate(provider()))),
+            None => builder.dangerous().with_custom_certificate_verifier(Arc::new(AcceptAnyCertificate(provider()))),
         };
         let mut config = match identity {
             Some((certificate, key)) => builder
@@ -145,7 +150,7 @@ impl Trust {
         };
         config.alpn_protocols = vec![ALPN.to_vec()];
         let config = Renewable::new(config.try_into().map_err(unusable("TLS library"))?);
-        Ok(Trust { config, verifies: authority.is_some() })
+        Ok(Trust { config, verifies_server: authority.is_some() })
     }
 
     pub(crate) fn for_quic(&self) -> Arc<QuicClientConfig> {
@@ -158,19 +163,20 @@ impl Trust {
 pub struct Credentials {
     quic: Renewable<QuicServerConfig>,
     tcp: Renewable<ServerConfig>,
-    /// The same for every process of this node that starts with the same key, and known to no other.
+    /// Derived from the node's private key. So it stays the same when the node restarts, and no other node knows it.
     pub(crate) secret: hmac::Key,
     pub trust: Trust,
 }
 
 impl Credentials {
     pub fn from_pem(node: NodeId, authority: &[u8], certificate: &[u8], key: &[u8]) -> Result<Credentials, TlsError> {
-        let (chain, private) = (certificates(certificate, "node certificate")?, private_key(key, "node key")?);
+        let chain = certificates(certificate, "node certificate")?;
+        let private = private_key(key, "node key")?;
         let verifier =
             WebPkiClientVerifier::builder_with_provider(roots(authority)?, provider()).allow_unauthenticated();
         let verifier = verifier.build().map_err(unusable("CA certificate"))?;
         verifier.verify_client_cert(&chain[0], &chain[1..], UnixTime::now()).map_err(unusable("node certificate"))?;
-        if !bears_name(&chain[0], node) {
+        if !has_node_name(&chain[0], node) {
             return Err(unusable("node certificate")(format!("it was not issued to node {node}")));
         }
         let server = || {
@@ -188,11 +194,12 @@ impl Credentials {
         })
     }
 
-    /// New connections use the newer ones, through every clone. Those that are open carry on.
+    /// Replaces the certificate, key and CA in every clone. New connections use them, and open connections are not
+    /// affected.
     pub fn renew(&self, newer: &Credentials) {
-        self.quic.take_from(&newer.quic);
-        self.tcp.take_from(&newer.tcp);
-        self.trust.config.take_from(&newer.trust.config);
+        self.quic.replace_with(&newer.quic);
+        self.tcp.replace_with(&newer.tcp);
+        self.trust.config.replace_with(&newer.trust.config);
     }
 
     pub(crate) fn for_quic(&self) -> Arc<QuicServerConfig> {
@@ -204,10 +211,11 @@ impl Credentials {
     }
 }
 
+/// A verifier that accepts every server certificate. It is used only on loopback, when no CA is given.
 #[derive(Debug)]
-struct AnyCertificate(Arc<CryptoProvider>);
+struct AcceptAnyCertificate(Arc<CryptoProvider>);
 
-impl ServerCertVerifier for AnyCertificate {
+impl ServerCertVerifier for AcceptAnyCertificate {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,

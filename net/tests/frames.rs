@@ -1,3 +1,5 @@
+//! Tests that frames survive any chunking, and that damaged or oversized frames are refused.
+
 use abreast_net::api::*;
 use abreast_net::frame::*;
 use abreast_net::peer::*;
@@ -12,7 +14,8 @@ fn bytes_of(frame: Outgoing) -> Vec<u8> {
 }
 
 fn decode_all(wire: &[u8], chunk_len: usize) -> Result<Vec<Frame>, NetError> {
-    let (mut decoder, mut frames) = (Decoder::new(Limits::REQUEST), Vec::new());
+    let mut decoder = Decoder::new(Limits::REQUEST);
+    let mut frames = Vec::new();
     for chunk in wire.chunks(chunk_len) {
         let mut chunk = Bytes::copy_from_slice(chunk);
         while !chunk.is_empty() {

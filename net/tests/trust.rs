@@ -1,3 +1,5 @@
+//! Tests which certificates a node and a client accept, and the limit on new connections from one address.
+
 use std::time::SystemTime;
 
 use abreast_net::hello::{self, Claim, Purpose};
@@ -25,9 +27,9 @@ fn start_node_1(authority: &Authority) -> String {
         Listener::new(quic::bind("127.0.0.1:0".parse().unwrap()).unwrap(), &credentials(authority, 1), 100).unwrap();
     let address = listener.endpoint.local_addr().unwrap().to_string();
     tokio::spawn(async move {
-        while let Some(mut arrival) = listener.accept().await {
+        while let Some(mut incoming) = listener.accept().await {
             tokio::spawn(async move {
-                let Some(connection) = arrival.handshake().await else { return };
+                let Some(connection) = incoming.handshake().await else { return };
                 while let Ok(stream) = connection.accept_bi().await {
                     let _ = hello::accept(&connection, stream, CLUSTER, NodeId(1), |_, _, _| Ok(())).await;
                 }
@@ -37,7 +39,7 @@ fn start_node_1(authority: &Authority) -> String {
     address
 }
 
-async fn greet(
+async fn open_stream(
     address: &str,
     trust: &Trust,
     purpose: Purpose,
@@ -57,18 +59,18 @@ fn code(outcome: Result<NodeId, NetError>) -> ErrorCode {
 async fn only_a_nodes_own_certificate_gives_its_rights() {
     let authority = Authority::generate(CLUSTER).unwrap();
     let address = start_node_1(&authority);
-    let (node_2, client) =
-        (credentials(&authority, 2).trust, Trust::new(Some(authority.certificate.as_bytes()), None).unwrap());
-    assert_eq!(greet(&address, &node_2, Purpose::Replication, Some((CLUSTER, 2))).await, Ok(NodeId(1)));
-    assert_eq!(greet(&address, &client, Purpose::Requests, None).await, Ok(NodeId(1)));
+    let node_2 = credentials(&authority, 2).trust;
+    let client = Trust::new(Some(authority.certificate.as_bytes()), None).unwrap();
+    assert_eq!(open_stream(&address, &node_2, Purpose::Replication, Some((CLUSTER, 2))).await, Ok(NodeId(1)));
+    assert_eq!(open_stream(&address, &client, Purpose::Requests, None).await, Ok(NodeId(1)));
     for (trust, claim) in [(&node_2, Some((CLUSTER, 3))), (&client, Some((CLUSTER, 2))), (&client, None)] {
         assert_eq!(
-            code(greet(&address, trust, Purpose::Replication, claim).await),
+            code(open_stream(&address, trust, Purpose::Replication, claim).await),
             ErrorCode::ClusterAuthorizationFailed
         );
     }
     assert_eq!(
-        code(greet(&address, &node_2, Purpose::Requests, Some((ClusterId(6), 2))).await),
+        code(open_stream(&address, &node_2, Purpose::Requests, Some((ClusterId(6), 2))).await),
         ErrorCode::InconsistentClusterId
     );
 }
@@ -77,8 +79,8 @@ async fn only_a_nodes_own_certificate_gives_its_rights() {
 async fn a_node_of_another_authority_or_id_is_not_trusted() {
     let authority = Authority::generate(CLUSTER).unwrap();
     let address = start_node_1(&authority);
-    let stranger = credentials(&Authority::generate(CLUSTER).unwrap(), 2).trust;
-    assert!(matches!(greet(&address, &stranger, Purpose::Requests, None).await, Err(NetError::Untrusted(_))));
+    let other_ca = credentials(&Authority::generate(CLUSTER).unwrap(), 2).trust;
+    assert!(matches!(open_stream(&address, &other_ca, Purpose::Requests, None).await, Err(NetError::Untrusted(_))));
     let wrong_node = Dialer::new(credentials(&authority, 2).trust).connect(&address, Some(NodeId(3))).await;
     assert!(matches!(wrong_node, Err(NetError::Untrusted(_))));
 }
@@ -87,23 +89,23 @@ async fn a_node_of_another_authority_or_id_is_not_trusted() {
 async fn without_an_authority_a_client_reaches_only_loopback() {
     let address = start_node_1(&Authority::generate(CLUSTER).unwrap());
     let unchecked = Trust::new(None, None).unwrap();
-    assert_eq!(greet(&address, &unchecked, Purpose::Requests, None).await, Ok(NodeId(1)));
+    assert_eq!(open_stream(&address, &unchecked, Purpose::Requests, None).await, Ok(NodeId(1)));
     // The unspecified address is not loopback by the rule, and would lead to this very listener without it.
     let elsewhere = address.replace("127.0.0.1", "0.0.0.0");
-    let outcome = greet(&elsewhere, &unchecked, Purpose::Requests, None).await;
+    let outcome = open_stream(&elsewhere, &unchecked, Purpose::Requests, None).await;
     assert!(matches!(outcome, Err(NetError::Untrusted(why)) if why.contains("not a loopback address")));
 }
 
 #[tokio::test]
-async fn one_address_has_only_so_many_arrivals() {
+async fn incoming_connections_from_one_address_are_limited() {
     let authority = Authority::generate(CLUSTER).unwrap();
     let socket = quic::bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let listener = Listener::new(socket, &credentials(&authority, 1), 10_000).unwrap();
     let address = listener.endpoint.local_addr().unwrap().to_string();
-    let (kept, mut arrivals) = tokio::sync::mpsc::unbounded_channel();
+    let (sender, mut accepted) = tokio::sync::mpsc::unbounded_channel();
     tokio::spawn(async move {
-        while let Some(arrival) = listener.accept().await {
-            kept.send(arrival).ok().unwrap();
+        while let Some(incoming) = listener.accept().await {
+            sender.send(incoming).ok().unwrap();
         }
     });
     let dialer = Dialer::new(Trust::new(Some(authority.certificate.as_bytes()), None).unwrap());
@@ -111,6 +113,6 @@ async fn one_address_has_only_so_many_arrivals() {
         dialer.connect(&address, None).await.unwrap();
     }
     assert!(dialer.connect(&address, None).await.is_err());
-    drop(arrivals.recv().await);
+    drop(accepted.recv().await);
     dialer.connect(&address, None).await.unwrap();
 }

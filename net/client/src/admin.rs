@@ -1,4 +1,4 @@
-//! Managing topics and settings, and looking at the cluster.
+//! The [`Admin`] handle, with its calls that manage topics and settings and that describe the cluster.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,10 +19,10 @@ use crate::{
     ClusterDescription, Error, ErrorCode, ErrorKind, EventPage, NodeDescription, PartitionDescription, TopicDescription,
 };
 
-/// How long a description waits for each node's own part of it.
-const NODE_WAIT: Duration = Duration::from_secs(1);
+/// How long a description waits for each node's reply.
+const NODE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A topic to create. What is not given comes from the cluster's settings.
+/// A topic to create. Values that are not set come from the cluster's settings.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct NewTopic {
@@ -32,12 +32,12 @@ pub struct NewTopic {
 }
 
 impl NewTopic {
-    /// A name has up to 249 ASCII letters, digits, dots, underscores and hyphens.
+    /// Starts with the topic's name, which has up to 249 ASCII letters, digits, dots, underscores and hyphens.
     pub fn new(name: impl Into<String>) -> NewTopic {
         NewTopic { name: name.into(), replication_factor: None, change: TopicChange::new() }
     }
 
-    /// From 1 to 10,000.
+    /// The number of partitions, from 1 to 10,000.
     pub fn partitions(self, count: u32) -> Self {
         NewTopic { change: self.change.partitions(count), ..self }
     }
@@ -47,12 +47,12 @@ impl NewTopic {
         NewTopic { replication_factor: Some(factor), ..self }
     }
 
-    /// Chooses the nodes of each partition, the preferred leader first.
+    /// Chooses the nodes of each partition. The first node of a partition is its preferred leader.
     pub fn assignment(self, replicas: Vec<Vec<NodeId>>) -> Self {
         NewTopic { change: self.change.assignment(replicas), ..self }
     }
 
-    /// Gives the topic its own value of a setting.
+    /// Overrides a setting for this topic.
     pub fn set(self, name: impl Into<String>, value: impl ToString) -> Self {
         NewTopic { change: self.change.set(name, value), ..self }
     }
@@ -68,28 +68,28 @@ pub struct TopicChange {
 }
 
 impl TopicChange {
-    /// No change yet.
+    /// Starts with no changes.
     pub fn new() -> TopicChange {
         TopicChange::default()
     }
 
-    /// Raises the number of partitions to this. Keys will then map to other partitions than before.
+    /// Raises the number of partitions to `count`. Keys will then map to different partitions than before.
     pub fn partitions(self, count: u32) -> Self {
         TopicChange { partitions: Some(count), ..self }
     }
 
-    /// The nodes of every partition: those that exist as they are, then the new ones.
+    /// The nodes of every partition. List the existing partitions first, unchanged, and then the new partitions.
     pub fn assignment(self, replicas: Vec<Vec<NodeId>>) -> Self {
         TopicChange { assignment: replicas, ..self }
     }
 
-    /// Gives the topic its own value of a setting.
+    /// Overrides a setting for this topic.
     pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
         self.settings.push((name.into(), Some(value.to_string())));
         self
     }
 
-    /// Makes the topic take a setting from the cluster again.
+    /// Removes the topic's override of a setting, so that the cluster's value applies again.
     pub fn unset(mut self, name: impl Into<String>) -> Self {
         self.settings.push((name.into(), None));
         self
@@ -100,13 +100,14 @@ impl TopicChange {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Election {
-    /// Each partition's first replica leads, if it is in sync.
+    /// Elects each partition's first replica, if that replica is in sync.
     Preferred,
-    /// An offline partition is given to its best live replica. Committed records that this one lacks are lost.
+    /// Elects the best live replica of each offline partition. Committed records that this replica lacks are lost.
     Unclean,
 }
 
-/// Changes go through the active controller, and so need a majority of the voters. Looking needs any one node.
+/// A handle for managing and inspecting a cluster. Changes go through the active controller, and so need a majority of
+/// the voters. Calls that only read need just one live node.
 ///
 /// ```no_run
 /// # use abreast_client::{Client, NewTopic};
@@ -129,13 +130,15 @@ impl Admin {
     }
 
     pub(crate) async fn administer(&self, change: AdminChange, dry_run: bool) -> Result<Administered, Error> {
-        // A little short of the client's own deadline, so that the node's account of the wait arrives.
+        // The node's timeout is a little shorter than the client's, so that the node's own timeout error arrives in
+        // time.
         let timeout = millis(self.cluster.request_timeout.mul_f32(0.9));
         let request = Administer { token: fastrand::u64(..), timeout, dry_run, change };
-        let reply = self.cluster.ask(&request, Fanout::PATIENT, |_| Ok(())).await;
-        let done = reply.map_err(|error| error.clone().landed_if(!dry_run && !error.is_definite()))?;
-        self.cluster.require_version(done.version);
-        Ok(done)
+        let reply = self.cluster.call(&request, Fanout::FORWARDED, |_| Ok(())).await;
+        let reply =
+            reply.map_err(|error| error.clone().with_may_have_landed(!dry_run && !error.is_definite_failure()))?;
+        self.cluster.require_version(reply.version);
+        Ok(reply)
     }
 
     pub(crate) async fn change(&self, change: AdminChange) -> Result<(), Error> {
@@ -159,15 +162,17 @@ impl Admin {
         self.change(AdminChange::DeleteTopic { name: name.into(), id: None }).await
     }
 
-    /// Deletes a partition's records below an offset, or all that are committed, from every in-sync replica. Returns
-    /// where the log then starts.
+    /// Deletes a partition's records below the offset `before` from every in-sync replica. With `None`, it deletes all
+    /// committed records. Returns the new log start offset.
     pub async fn delete_records(&self, topic: &str, partition: u32, before: Option<Offset>) -> Result<Offset, Error> {
-        let (view, patience) = (self.cluster.watch(topic).await?, self.cluster.request_timeout);
+        let view = self.cluster.watch(topic).await?;
+        let timeout = self.cluster.request_timeout;
         let leader = view.borrow().leader(partition)?;
-        let request =
-            api::DeleteRecords { partition: leader.partition, before, timeout: millis(patience.mul_f32(0.9)) };
-        let outcome = self.cluster.streams.call(&leader.target, &request, patience).await;
-        outcome.map(|deleted| deleted.log_start).map_err(|error| error.clone().landed_if(!error.is_definite()))
+        let request = api::DeleteRecords { partition: leader.partition, before, timeout: millis(timeout.mul_f32(0.9)) };
+        let outcome = self.cluster.streams.call(&leader.target, &request, timeout).await;
+        outcome
+            .map(|deleted| deleted.log_start)
+            .map_err(|error| error.clone().with_may_have_landed(!error.is_definite_failure()))
     }
 
     /// Changes cluster settings, and the defaults of topic settings. `None` removes a value.
@@ -178,7 +183,7 @@ impl Admin {
         self.change(AdminChange::AlterCluster { settings: settings.into_iter().collect() }).await
     }
 
-    /// Holds an election in every partition, or in those of one topic, or in one of them.
+    /// Holds an election in every partition of the cluster, in every partition of one topic, or in one partition.
     pub async fn elect(&self, election: Election, topic: Option<&str>, partition: Option<u32>) -> Result<(), Error> {
         self.change(AdminChange::Elect {
             topic: topic.map(str::to_owned),
@@ -205,12 +210,13 @@ impl Admin {
         Ok(self.describe(self.cluster.metadata(None).await?).await)
     }
 
-    /// Has each replica of a topic read its committed records from disk, and compares their checksums.
+    /// Makes each replica of a topic read its committed records from disk, and compares the replicas' checksums.
     pub async fn verify_topic(&self, name: &str) -> Result<Vec<crate::Verification>, Error> {
         self.cluster.verify(name).await
     }
 
-    /// `None` if the node that answers can reach no active controller. Leaders and ISRs cannot change without one.
+    /// The active controller, or `None` if the answering node cannot reach one. Leaders and ISRs cannot change without
+    /// an active controller.
     pub async fn active_controller(&self) -> Result<Option<NodeId>, Error> {
         Ok(self.cluster.metadata(Some(Vec::new())).await?.controller)
     }
@@ -219,14 +225,15 @@ impl Admin {
     pub async fn describe_cluster(&self) -> Result<ClusterDescription, Error> {
         let metadata = self.cluster.metadata(Some(Vec::new())).await?;
         let nodes = metadata.nodes.iter().map(async |node| {
-            let status = match self.ask_shard(shard_target(&metadata.nodes, (node.id, 0)), api::GetNodeStatus).await {
+            let status = match self.call_shard(shard_target(&metadata.nodes, (node.id, 0)), api::GetNodeStatus).await {
                 Err(error) if error.code() == Some(ErrorCode::ClusterAuthorizationFailed) => return Err(error),
                 other => other.ok(),
             };
             let active = !node.fenced && status.as_ref().is_some_and(|status| status.serving);
             let voting = status.as_ref().and_then(|status| status.voting);
             let (version, disk_engine) = status.map(|status| (status.version, status.disk_engine)).unzip();
-            let (address, rack) = (node.shards.first().cloned().unwrap_or_default(), node.rack.clone());
+            let address = node.shards.first().cloned().unwrap_or_default();
+            let rack = node.rack.clone();
             Ok(NodeDescription {
                 id: node.id,
                 address,
@@ -239,7 +246,8 @@ impl Admin {
             })
         });
         let nodes = join_all(nodes.collect::<Vec<_>>()).await.into_iter().collect::<Result<_, _>>()?;
-        let (id, settings) = (metadata.cluster.to_string(), metadata.settings.map(BTreeMap::from_iter));
+        let id = metadata.cluster.to_string();
+        let settings = metadata.settings.map(BTreeMap::from_iter);
         Ok(ClusterDescription {
             id,
             controller: metadata.controller,
@@ -249,20 +257,23 @@ impl Admin {
         })
     }
 
-    /// The events from number `from` on, of the latest 10,000. If there are none yet, it waits up to `wait` for one.
+    /// Returns the events numbered `from` or later. The cluster keeps the latest 10,000 events. If there are none yet,
+    /// the call waits up to `wait` for one.
     pub async fn events(&self, topic: Option<&str>, from: u64, wait: Duration) -> Result<EventPage, Error> {
         let wait = wait.min(self.cluster.request_timeout / 2);
         let request = api::GetEvents { topic: topic.map(str::to_owned), from, max_wait: millis(wait) };
-        let fanout = if wait.is_zero() { Fanout::QUICK } else { Fanout { at_once: 3, then_every: wait + NODE_WAIT } };
-        self.cluster.ask(&request, fanout, |_| Ok(())).await.map(event_page)
+        let fanout =
+            if wait.is_zero() { Fanout::DIRECT } else { Fanout { initial: 3, hedge_delay: wait + NODE_TIMEOUT } };
+        self.cluster.call(&request, fanout, |_| Ok(())).await.map(event_page)
     }
 
-    pub(crate) async fn ask_shard<R: Request>(&self, target: Option<Target>, request: R) -> Result<R::Reply, Error> {
+    pub(crate) async fn call_shard<R: Request>(&self, target: Option<Target>, request: R) -> Result<R::Reply, Error> {
         let target = target.ok_or_else(|| Error::new(ErrorKind::Unreachable, "the node is not known"))?;
-        self.cluster.streams.call(&target, &request, NODE_WAIT).await
+        self.cluster.streams.call(&target, &request, NODE_TIMEOUT).await
     }
 
-    /// Of those replicas, each given with its node and shard, whose nodes tell in time.
+    /// Gets the log state of each replica, which is given as its node and shard, and its partition. A replica whose
+    /// node does not answer in time is left out.
     pub(crate) async fn log_states(
         &self,
         nodes: &[NodeMetadata],
@@ -270,13 +281,13 @@ impl Admin {
     ) -> FxHashMap<(NodeId, PartitionId), LogState> {
         let mut by_shard = FxHashMap::<(NodeId, u16), Vec<PartitionId>>::default();
         replicas.into_iter().for_each(|(shard, id)| by_shard.entry(shard).or_default().push(id));
-        let (holders, asked): (Vec<_>, Vec<_>) = (by_shard.into_iter())
+        let (node_ids, calls): (Vec<_>, Vec<_>) = (by_shard.into_iter())
             .map(|(shard, partitions)| {
-                (shard.0, self.ask_shard(shard_target(nodes, shard), api::GetLogStates { partitions }))
+                (shard.0, self.call_shard(shard_target(nodes, shard), api::GetLogStates { partitions }))
             })
             .unzip();
         let mut logs = FxHashMap::default();
-        for (node, reply) in holders.into_iter().zip(join_all(asked).await) {
+        for (node, reply) in node_ids.into_iter().zip(join_all(calls).await) {
             logs.extend(reply.into_iter().flat_map(|reply| reply.logs).map(|log| ((node, log.partition), log)));
         }
         logs
@@ -294,7 +305,7 @@ impl Admin {
         let describe_topic = |topic: api::TopicMetadata| {
             let partitions = topic.partitions.into_iter().zip(0..).map(|(state, index)| {
                 let log_on = |node| logs.get(&(node, PartitionId { topic: topic.id, index }));
-                let leaders = state.leader.and_then(log_on);
+                let leader_log = state.leader.and_then(log_on);
                 PartitionDescription {
                     partition: index,
                     leader: state.leader,
@@ -305,10 +316,10 @@ impl Admin {
                     isr: state.isr,
                     eligible_leaders: state.eligible,
                     min_in_sync: state.min_isr,
-                    log_start: leaders.map(|log| log.start),
-                    high_watermark: leaders.map(|log| log.high_watermark),
+                    log_start: leader_log.map(|log| log.start),
+                    high_watermark: leader_log.map(|log| log.high_watermark),
                     log_ends: state.replicas.iter().map(|&(node, _)| (node, log_on(node).map(|log| log.end))).collect(),
-                    size_bytes: leaders.map(|log| log.size_bytes),
+                    size_bytes: leader_log.map(|log| log.size_bytes),
                 }
             });
             TopicDescription {

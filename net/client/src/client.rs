@@ -1,4 +1,4 @@
-//! Connecting to a cluster.
+//! The [`Client`], and the builder that connects it to a cluster.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +22,7 @@ pub struct Client {
 #[must_use]
 pub struct ClientBuilder {
     bootstrap: String,
-    authority: Option<Vec<u8>>,
+    ca_certificate: Option<Vec<u8>>,
     /// A certificate and its key.
     identity: Option<(Vec<u8>, Vec<u8>)>,
     password: Option<Arc<Password>>,
@@ -36,56 +36,57 @@ impl Client {
         Client::builder(bootstrap).connect().await
     }
 
-    /// `bootstrap` is one or more `HOST:PORT`, separated by commas. One live node among them is enough.
+    /// Starts building a client. `bootstrap` is one or more `HOST:PORT`, separated by commas. One live node among them
+    /// is enough.
     pub fn builder(bootstrap: impl Into<String>) -> ClientBuilder {
-        let (connect_timeout, request_timeout) = (Duration::from_secs(5), Duration::from_secs(30));
         ClientBuilder {
             bootstrap: bootstrap.into(),
-            authority: None,
+            ca_certificate: None,
             identity: None,
             password: None,
-            connect_timeout,
-            request_timeout,
+            connect_timeout: Duration::from_secs(5),
+            request_timeout: Duration::from_secs(30),
         }
     }
 
-    /// Begins a [`Producer`](crate::Producer).
+    /// Starts building a [`Producer`](crate::Producer).
     pub fn producer(&self) -> ProducerBuilder {
         ProducerBuilder::new(self.cluster.clone())
     }
 
-    /// Begins a [`Consumer`](crate::Consumer) of one topic.
+    /// Starts building a [`Consumer`](crate::Consumer) of one topic.
     pub fn consumer(&self, topic: impl Into<String>) -> ConsumerBuilder {
         ConsumerBuilder::new(self.cluster.clone(), topic.into())
     }
 
-    /// For topics, settings and the state of the cluster.
+    /// Returns a handle for managing topics and settings, and for inspecting the cluster.
     pub fn admin(&self) -> Admin {
         Admin::new(self.cluster.clone())
     }
 
-    /// Closes the connections at once, for every clone. Nodes otherwise notice a vanished client after ten seconds.
-    /// Close producers first.
+    /// Closes the connections at once, for every clone. Close all producers first. Without this call, nodes notice only
+    /// after ten seconds that the client has gone.
     pub async fn close(self) {
         self.cluster.close().await;
     }
 }
 
 impl ClientBuilder {
-    /// The cluster's CA certificate, in PEM. Without it the client checks nothing, and reaches only loopback addresses.
+    /// The cluster's CA certificate, in PEM. Without it, the client does not verify the nodes' certificates, and
+    /// connects only to loopback addresses.
     pub fn ca_certificate(mut self, pem: impl Into<Vec<u8>>) -> Self {
-        self.authority = Some(pem.into());
+        self.ca_certificate = Some(pem.into());
         self
     }
 
-    /// Logs in with a certificate from the cluster's CA, whose common name is the user. Both are in PEM, and a file that
-    /// holds the two can be given for each.
+    /// Logs in with a certificate from the cluster's CA. The certificate's common name is the user's name. The
+    /// certificate and the key are in PEM. If one file holds both, pass its content as both arguments.
     pub fn client_certificate(mut self, certificate: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
         self.identity = Some((certificate.into(), key.into()));
         self
     }
 
-    /// Logs in by SCRAM, so the password itself is never sent. It takes the place of a client certificate.
+    /// Logs in with SCRAM, so the password itself is never sent. Use this instead of a client certificate.
     pub fn password(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
         self.password = Some(Arc::new(Password::new(user.into(), password.into())));
         self
@@ -97,16 +98,17 @@ impl ClientBuilder {
         self
     }
 
-    /// How long any other call keeps trying, deliveries apart. The default is 30 seconds.
+    /// How long every other call keeps retrying. The default is 30 seconds. Records use the producer's
+    /// [`delivery_timeout`](ProducerBuilder::delivery_timeout) instead.
     pub fn request_timeout(mut self, timeout: Duration) -> Self {
         self.request_timeout = timeout;
         self
     }
 
-    /// Returns once a node has answered.
+    /// Connects, and returns once a node has answered.
     pub async fn connect(self) -> Result<Client, Error> {
         let trust = Trust::new(
-            self.authority.as_deref(),
+            self.ca_certificate.as_deref(),
             self.identity.as_ref().map(|(certificate, key)| (&**certificate, &**key)),
         );
         let trust = trust.map_err(|error| Error::new(ErrorKind::Untrusted, error))?;
@@ -121,7 +123,7 @@ impl ClientBuilder {
 }
 
 fn check_address(address: &str) -> Result<String, Error> {
-    // Kafka's tools take a listener's name in front, as in `PLAINTEXT://`.
+    // Kafka's tools accept a listener name before the address, as in `PLAINTEXT://`.
     let address = address.split_once("://").map_or(address, |(_, rest)| rest);
     match address.rsplit_once(':') {
         Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok_and(|port| port > 0) => {
@@ -137,7 +139,7 @@ impl std::fmt::Debug for Client {
     }
 }
 
-/// It shows no key and no password.
+/// Leaves out the key and the password.
 impl std::fmt::Debug for ClientBuilder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("ClientBuilder").field("bootstrap", &self.bootstrap).finish_non_exhaustive()

@@ -1,4 +1,5 @@
-//! Asking whichever node answers first, so that no dead or frozen one holds a call up.
+//! Sends the requests that any node can answer. When a node is slow, the request also goes to the next node, so a dead
+//! or frozen node does not block a call.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -18,17 +19,20 @@ use crate::{Error, ErrorCode, ErrorKind};
 
 const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 
-/// How many nodes are asked at first, and how long before one more is.
+/// How a request is spread over the nodes.
 #[derive(Clone, Copy)]
 pub(crate) struct Fanout {
-    pub at_once: usize,
-    pub then_every: Duration,
+    /// How many nodes get the request at the start.
+    pub initial: usize,
+    /// How long to wait for a reply before one more node gets the request.
+    pub hedge_delay: Duration,
 }
 
 impl Fanout {
-    /// For what a node passes on to the controller.
-    pub const PATIENT: Fanout = Fanout { at_once: 1, then_every: Duration::from_millis(500) };
-    pub const QUICK: Fanout = Fanout { at_once: 1, then_every: Duration::from_millis(100) };
+    /// For requests that a node forwards to the controller.
+    pub const FORWARDED: Fanout = Fanout { initial: 1, hedge_delay: Duration::from_millis(500) };
+    /// For requests that a node usually answers at once.
+    pub const DIRECT: Fanout = Fanout { initial: 1, hedge_delay: Duration::from_millis(100) };
 }
 
 /// The delays between retries. They start at 5 ms and double up to half a second, and they never run out.
@@ -44,7 +48,7 @@ pub(crate) fn next_delay(backoff: &mut ExponentialBackoff) -> Duration {
     backoff.next().unwrap_or(MAX_RETRY_DELAY)
 }
 
-/// A deadline that cannot overflow, however long the caller is willing to wait.
+/// The deadline after `timeout`. A very long timeout is capped at ten years, so that the sum cannot overflow.
 pub(crate) fn deadline_in(timeout: Duration) -> Instant {
     Instant::now() + timeout.min(Duration::from_secs(10 * 365 * 86_400))
 }
@@ -53,28 +57,32 @@ pub(crate) fn millis(duration: Duration) -> u32 {
     duration.as_millis().try_into().unwrap_or(u32::MAX)
 }
 
-fn check_version(version: u64, least: u64) -> Result<(), Error> {
-    let behind = || Error::refused(ErrorCode::NotController, "the nodes that answer have fallen behind the controller");
-    if version < least { Err(behind()) } else { Ok(()) }
+fn check_version(version: u64, min_version: u64) -> Result<(), Error> {
+    let behind =
+        || Error::refused(ErrorCode::NotController, "the nodes that answered have older metadata than the controller");
+    if version < min_version { Err(behind()) } else { Ok(()) }
 }
 
+/// What the client has learned about the cluster from replies.
 #[derive(Default)]
-struct Known {
+struct ClusterState {
     cluster: Option<ClusterId>,
-    /// Of the newest metadata seen, or change made. Nothing older is accepted afterwards.
+    /// The newest metadata version that this client has seen, or has caused by a change. Older replies are rejected.
     version: u64,
-    /// The order in which to ask.
+    /// The nodes, in the order in which to try them.
     targets: Vec<Target>,
 }
 
+/// The state that a [`Client`](crate::Client) and everything made from it share: the connections, the list of nodes,
+/// and the watched topics.
 pub(crate) struct Cluster {
     pub connections: Arc<Connections>,
-    /// For requests that are small and answered at once, or parked.
+    /// For small requests, which are either answered at once or long-polled.
     pub streams: Streams,
     pub request_timeout: Duration,
     pub watchers: Watchers,
     seeds: Vec<Target>,
-    known: Mutex<Known>,
+    state: Mutex<ClusterState>,
 }
 
 impl Cluster {
@@ -84,22 +92,23 @@ impl Cluster {
         timeout: Duration,
         request_timeout: Duration,
     ) -> Result<Arc<Cluster>, Error> {
-        let (streams, listed) = (Streams::new(connections.clone(), None), seeds.join(","));
+        let streams = Streams::new(connections.clone(), None);
+        let bootstrap_list = seeds.join(",");
         let seeds: Vec<Target> =
             seeds.into_iter().map(|address| Target { address: address.into(), epoch: None }).collect();
-        let known = Mutex::new(Known { targets: seeds.clone(), ..Known::default() });
-        let cluster = Cluster { connections, streams, request_timeout, watchers: Watchers::default(), seeds, known };
+        let state = Mutex::new(ClusterState { targets: seeds.clone(), ..ClusterState::default() });
+        let cluster = Cluster { connections, streams, request_timeout, watchers: Watchers::default(), seeds, state };
         let request = GetMetadata { topics: Some(Vec::new()), min_version: 1, max_wait: millis(timeout.mul_f32(0.8)) };
-        let asking =
-            cluster.ask_once(&request, Fanout { at_once: 8, ..Fanout::QUICK }, |metadata| cluster.learn(metadata));
-        let silent = |_| Err(Error::new(ErrorKind::Unreachable, format!("no answer in {} ms", timeout.as_millis())));
-        match timeout_at(deadline_in(timeout), asking).await.unwrap_or_else(silent) {
+        let attempts = cluster
+            .try_nodes(&request, Fanout { initial: 8, ..Fanout::DIRECT }, |metadata| cluster.update_nodes(metadata));
+        let timed_out = |_| Err(Error::new(ErrorKind::Unreachable, format!("no answer in {} ms", timeout.as_millis())));
+        match timeout_at(deadline_in(timeout), attempts).await.unwrap_or_else(timed_out) {
             Ok(_) => Ok(Arc::new(cluster)),
             Err(error) if error.kind() == ErrorKind::Unreachable => {
                 let remedy = "check the address, and list several nodes in case one is down";
                 Err(Error::new(
                     error.kind(),
-                    format!("no Abreast node answers at {listed} ({}); {remedy}", error.message()),
+                    format!("no Abreast node answers at {bootstrap_list} ({}); {remedy}", error.message()),
                 ))
             }
             Err(error) => Err(error),
@@ -111,24 +120,24 @@ impl Cluster {
     }
 
     pub fn version(&self) -> u64 {
-        lock(&self.known).version
+        lock(&self.state).version
     }
 
     pub fn require_version(&self, version: u64) {
-        let mut known = lock(&self.known);
-        known.version = known.version.max(version);
+        let mut state = lock(&self.state);
+        state.version = state.version.max(version);
     }
 
-    /// Takes the list of nodes from a reply, if it is of this cluster.
-    pub fn learn(&self, metadata: &Metadata) -> Result<(), Error> {
-        let mut known = lock(&self.known);
-        if *known.cluster.get_or_insert(metadata.cluster) != metadata.cluster {
-            return Err(Error::new(ErrorKind::Unreachable, "the address now belongs to another cluster"));
+    /// Updates the list of nodes from a reply. Fails if the reply is from another cluster.
+    pub fn update_nodes(&self, metadata: &Metadata) -> Result<(), Error> {
+        let mut state = lock(&self.state);
+        if *state.cluster.get_or_insert(metadata.cluster) != metadata.cluster {
+            return Err(Error::new(ErrorKind::Unreachable, "the node at this address now belongs to another cluster"));
         }
-        if metadata.version < known.version || metadata.nodes.is_empty() {
+        if metadata.version < state.version || metadata.nodes.is_empty() {
             return Ok(());
         }
-        known.version = metadata.version;
+        state.version = metadata.version;
         let mut nodes: Vec<_> = metadata.nodes.iter().collect();
         fastrand::shuffle(&mut nodes);
         nodes.sort_by_key(|node| node.fenced);
@@ -139,44 +148,46 @@ impl Cluster {
         let others: Vec<_> =
             self.seeds.iter().filter(|seed| targets.iter().all(|node| node.address != seed.address)).cloned().collect();
         targets.extend(others);
-        // Those that were asked first stay first, so that their connections are used again.
-        targets.sort_by_key(|target| known.targets.iter().take(3).position(|old| old == target).unwrap_or(3));
-        known.targets = targets;
+        // The first three nodes keep their order, so that their connections are used again.
+        targets.sort_by_key(|target| state.targets.iter().take(3).position(|old| old == target).unwrap_or(3));
+        state.targets = targets;
         Ok(())
     }
 
-    /// The latest metadata that any node has at hand, and none older than this client has already seen.
+    /// Gets metadata from any node. The result is never older than what this client has already seen.
     pub async fn metadata(&self, topics: Option<Vec<String>>) -> Result<Metadata, Error> {
         let request = GetMetadata { topics, min_version: self.version(), max_wait: 1000 };
         let check = |metadata: &Metadata| {
-            check_version(metadata.version, request.min_version).and_then(|()| self.learn(metadata))
+            check_version(metadata.version, request.min_version).and_then(|()| self.update_nodes(metadata))
         };
-        self.ask(&request, Fanout::QUICK, check).await
+        self.call(&request, Fanout::DIRECT, check).await
     }
 
-    /// Asks for a part of the metadata, and takes no reply that is older than what this client has seen.
-    pub async fn ask_current<R: Request>(
+    /// Requests a part of the metadata, and rejects replies that are older than what this client has already seen.
+    pub async fn call_fresh<R: Request>(
         &self,
         request: &R,
         version_of: fn(&R::Reply) -> u64,
     ) -> Result<R::Reply, Error> {
-        let least = self.version();
-        self.ask(request, Fanout::QUICK, |reply| check_version(version_of(reply), least)).await
+        let min_version = self.version();
+        self.call(request, Fanout::DIRECT, |reply| check_version(version_of(reply), min_version)).await
     }
 
-    /// Keeps asking until the request timeout. The request must bear being carried out more than once.
-    pub async fn ask<R: Request>(
+    /// Sends a request, and retries it until the request timeout. The request must be safe to carry out more than once.
+    /// `check` can reject a reply.
+    pub async fn call<R: Request>(
         &self,
         request: &R,
         fanout: Fanout,
         check: impl Fn(&R::Reply) -> Result<(), Error>,
     ) -> Result<R::Reply, Error> {
-        let (deadline, mut backoff) = (deadline_in(self.request_timeout), retry_backoff());
+        let deadline = deadline_in(self.request_timeout);
+        let mut backoff = retry_backoff();
         let mut last_error =
             Error::new(ErrorKind::TimedOut, format!("no node answered in {} ms", self.request_timeout.as_millis()));
-        while let Ok(outcome) = timeout_at(deadline, self.ask_once(request, fanout, &check)).await {
+        while let Ok(outcome) = timeout_at(deadline, self.try_nodes(request, fanout, &check)).await {
             match outcome {
-                Err(error) if error.is_passing() && error.code() != Some(ErrorCode::RequestTimedOut) => {
+                Err(error) if error.is_retriable() && error.code() != Some(ErrorCode::RequestTimedOut) => {
                     last_error = error
                 }
                 outcome => return outcome,
@@ -188,41 +199,41 @@ impl Cluster {
         Err(last_error)
     }
 
-    /// Asks each node at most once.
-    pub async fn ask_once<R: Request>(
+    /// Sends the request to each node at most once, and returns the first reply that passes `check`.
+    pub async fn try_nodes<R: Request>(
         &self,
         request: &R,
         fanout: Fanout,
         check: impl Fn(&R::Reply) -> Result<(), Error>,
     ) -> Result<R::Reply, Error> {
-        let mut targets = lock(&self.known).targets.clone().into_iter();
-        let ask = |target: Target| async move {
+        let mut targets = lock(&self.state).targets.clone().into_iter();
+        let call_node = |target: Target| async move {
             let reply = async { self.streams.get(&target).await?.call(request).await.map_err(from_net) }.await;
             (target, reply)
         };
-        let mut asked: FuturesUnordered<_> = targets.by_ref().take(fanout.at_once).map(ask).collect();
-        let mut next_at = Instant::now() + fanout.then_every;
-        let mut most_telling = None;
+        let mut in_flight: FuturesUnordered<_> = targets.by_ref().take(fanout.initial).map(call_node).collect();
+        let mut next_hedge_at = Instant::now() + fanout.hedge_delay;
+        let mut best_error = None;
         let mut unreachable = None;
-        while !asked.is_empty() {
+        while !in_flight.is_empty() {
             tokio::select! {
-                Some((target, reply)) = asked.next() => match reply.and_then(|reply| check(&reply).map(|()| reply)) {
+                Some((target, reply)) = in_flight.next() => match reply.and_then(|reply| check(&reply).map(|()| reply)) {
                     Ok(reply) => {
-                        lock(&self.known).targets.sort_by_key(|other| *other != target);
+                        lock(&self.state).targets.sort_by_key(|other| *other != target);
                         return Ok(reply);
                     }
                     // During a rolling upgrade, another node may be new enough for the request.
-                    Err(error) if error.code() == Some(ErrorCode::UnsupportedVersion) => drop(most_telling.get_or_insert(error)),
+                    Err(error) if error.code() == Some(ErrorCode::UnsupportedVersion) => drop(best_error.get_or_insert(error)),
                     Err(error) if error.code().is_some_and(|code| code != ErrorCode::NotController) => return Err(error),
                     Err(error) if error.kind() == ErrorKind::Unreachable => drop(unreachable.get_or_insert(error)),
-                    Err(error) => most_telling = Some(error),
+                    Err(error) => best_error = Some(error),
                 },
-                () = sleep_until(next_at), if targets.len() > 0 => {}
+                () = sleep_until(next_hedge_at), if targets.len() > 0 => {}
             }
-            asked.extend(targets.next().map(ask));
-            next_at = Instant::now() + fanout.then_every;
+            in_flight.extend(targets.next().map(call_node));
+            next_hedge_at = Instant::now() + fanout.hedge_delay;
         }
-        Err(most_telling.or(unreachable).unwrap_or_else(|| Error::new(ErrorKind::Unreachable, "no node is known")))
+        Err(best_error.or(unreachable).unwrap_or_else(|| Error::new(ErrorKind::Unreachable, "no node is known")))
     }
 }
 

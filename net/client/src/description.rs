@@ -1,4 +1,4 @@
-//! What [`Admin`](crate::Admin) reports.
+//! The types in which [`Admin`](crate::Admin) describes topics, nodes and events.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -10,29 +10,29 @@ use abreast_record::{NodeId, Offset};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TopicDescription {
-    /// Its name.
+    /// The topic's name.
     pub name: String,
-    /// The settings that it does not take from the cluster. `None` for a user who may not see them.
+    /// The settings that the topic overrides. `None` if the user may not see them.
     pub settings: Option<BTreeMap<String, String>>,
-    /// In order, from 0.
+    /// The partitions, in order from 0.
     pub partitions: Vec<PartitionDescription>,
 }
 
-/// Where a partition lives and how far each copy has got. What a node did not tell in time is `None`.
+/// A partition's replicas and their offsets. A value is `None` if the node that has it did not answer in time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PartitionDescription {
-    /// Its number within the topic.
+    /// The partition's number.
     pub partition: u32,
-    /// `None` while the partition is offline.
+    /// The leader. `None` while the partition is offline.
     pub leader: Option<NodeId>,
     /// Rises each time the leader changes.
     pub leader_epoch: u32,
-    /// In assignment order. The first is the preferred leader.
+    /// The replicas, in assignment order. The first is the preferred leader.
     pub replicas: Vec<NodeId>,
-    /// Those of `replicas` that a move is bringing in.
+    /// The replicas that a move is adding.
     pub adding: Vec<NodeId>,
-    /// Those that it will then drop.
+    /// The replicas that the move will remove when it ends.
     pub removing: Vec<NodeId>,
     /// The in-sync replicas.
     pub isr: Vec<NodeId>,
@@ -40,18 +40,18 @@ pub struct PartitionDescription {
     pub eligible_leaders: Vec<NodeId>,
     /// The `min.insync.replicas` in force.
     pub min_in_sync: u32,
-    /// The leader's first offset.
+    /// The leader's log start offset.
     pub log_start: Option<Offset>,
-    /// Records below it are committed.
+    /// The leader's high watermark. Records below this offset are committed.
     pub high_watermark: Option<Offset>,
     /// The next offset that each replica will write.
     pub log_ends: BTreeMap<NodeId, Option<Offset>>,
-    /// What the leader's copy takes on disk.
+    /// The size of the leader's log on disk.
     pub size_bytes: Option<u64>,
 }
 
 impl PartitionDescription {
-    /// Whether fewer are in sync than it has replicas, leaving aside those that a move is adding.
+    /// Whether any replica is out of sync. Replicas that a move is adding are not counted.
     pub fn is_under_replicated(&self) -> bool {
         self.replicas.iter().any(|node| !self.isr.contains(node) && !self.adding.contains(node))
     }
@@ -61,37 +61,38 @@ impl PartitionDescription {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ClusterDescription {
-    /// Its `cluster.id`.
+    /// The cluster's `cluster.id`.
     pub id: String,
-    /// The active controller. `None` if the node that answered can reach none, and so may be out of date.
+    /// The active controller. `None` if the answering node cannot reach one; this description may then be out of date.
     pub controller: Option<NodeId>,
-    /// How many elections there have been that may have lost committed records.
+    /// The number of elections that may have lost committed records.
     pub possible_losses: u64,
     /// The nodes that hold partitions.
     pub nodes: Vec<NodeDescription>,
-    /// The cluster settings that have been set. `None` for a user who may not see them.
+    /// The cluster settings that have been set. `None` if the user may not see them.
     pub settings: Option<BTreeMap<String, String>>,
 }
 
-/// A node that holds partitions. What it did not tell in time is `None`.
+/// A node that holds partitions. `voting`, `version` and `disk_engine` are `None` if the node did not answer in time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NodeDescription {
-    /// Its `node.id`.
+    /// The node's `node.id`.
     pub id: NodeId,
-    /// Where clients reach it.
+    /// The node's address for clients.
     pub address: String,
-    /// Its `broker.rack`.
+    /// The node's `broker.rack`.
     pub rack: Option<String>,
-    /// The UDP address of each thread that it spreads its partitions over.
+    /// The UDP address of each shard. A shard is a thread that holds some of the node's partitions.
     pub shards: Vec<String>,
-    /// False while it is starting, stopping or silent.
+    /// False while the node is starting or stopping, or does not answer.
     pub active: bool,
-    /// For a controller voter, whether its vote counts. It does not while it refills after losing its disk.
+    /// For a controller voter, whether its vote counts. After a voter loses its disk, its vote does not count until it
+    /// has caught up.
     pub voting: Option<bool>,
-    /// The version of Abreast that it runs.
+    /// The version of Abreast that the node runs.
     pub version: Option<String>,
-    /// `io_uring`, or `blocking` where that is forbidden.
+    /// `io_uring`, or `blocking` on a host that forbids io_uring.
     pub disk_engine: Option<String>,
 }
 
@@ -99,33 +100,33 @@ pub struct NodeDescription {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Event {
-    /// Counts the cluster's events from 0.
+    /// The event's number. The cluster numbers its events from 0.
     pub number: u64,
-    /// By the controller's clock.
+    /// When the event happened, by the controller's clock.
     pub time: SystemTime,
-    /// The topic and partition, if it concerns one.
+    /// The topic and partition, if the event concerns one.
     pub partition: Option<(String, u32)>,
-    /// The node that it concerns.
+    /// The node, if the event concerns one.
     pub node: Option<NodeId>,
     /// What changed, such as `isr_leave` or `leader`.
     pub kind: String,
     /// Why, such as `lagged` or `fenced`.
     pub reason: String,
-    /// Both, in a sentence.
+    /// The change and its reason, as a sentence.
     pub text: String,
 }
 
-/// A run of events.
+/// A page of consecutive events.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct EventPage {
-    /// Oldest first.
+    /// The events, oldest first.
     pub events: Vec<Event>,
-    /// The number to ask from for those that follow.
+    /// The value to pass as `from` to get the next page.
     pub next: u64,
 }
 
-pub(crate) fn time_of(unix_millis: i64) -> SystemTime {
+pub(crate) fn from_unix_millis(unix_millis: i64) -> SystemTime {
     let distance = Duration::from_millis(unix_millis.unsigned_abs());
     let time = if unix_millis < 0 {
         SystemTime::UNIX_EPOCH.checked_sub(distance)
@@ -137,7 +138,7 @@ pub(crate) fn time_of(unix_millis: i64) -> SystemTime {
 
 pub(crate) fn event_page(reply: api::Events) -> EventPage {
     let events = reply.events.into_iter().map(|api::Event { number, time, partition, node, kind, reason, text }| {
-        Event { number, time: time_of(time), partition, node, kind, reason, text }
+        Event { number, time: from_unix_millis(time), partition, node, kind, reason, text }
     });
     EventPage { events: events.collect(), next: reply.next }
 }

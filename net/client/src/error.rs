@@ -1,3 +1,5 @@
+//! The client's error type, and which errors are retried.
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -7,7 +9,7 @@ use abreast_net::{ErrorCode, NetError};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// A node said no, or would have.
+    /// A node refused the request, or the client refused it because a node would.
     Refused(ErrorCode),
     /// No node could be reached.
     Unreachable,
@@ -15,15 +17,15 @@ pub enum ErrorKind {
     TimedOut,
     /// A certificate could not be used or was not trusted.
     Untrusted,
-    /// The call's arguments make no sense.
+    /// The call's arguments are not valid.
     InvalidInput,
     /// A node sent something that cannot be read.
     Protocol,
-    /// The runtime that carried the work has shut down.
+    /// The tokio runtime that ran the client's tasks has shut down.
     Closed,
 }
 
-/// Any failure of the client. Its text gives the name, the cause and, where there is one, the remedy.
+/// Any failure of the client. Its text gives the error's name, its cause, and a remedy if there is one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
     kind: ErrorKind,
@@ -40,20 +42,21 @@ impl Error {
         Error::new(ErrorKind::Refused(code), message)
     }
 
-    pub(crate) fn about(self, subject: impl fmt::Display) -> Error {
+    /// Puts the subject, such as a partition or a group, in front of the message.
+    pub(crate) fn with_subject(self, subject: impl fmt::Display) -> Error {
         Error { message: format!("{subject}: {}", self.message).into(), ..self }
     }
 
-    pub(crate) fn landed_if(self, may_have_landed: bool) -> Error {
+    pub(crate) fn with_may_have_landed(self, may_have_landed: bool) -> Error {
         Error { may_have_landed, ..self }
     }
 
-    /// What went wrong. When retries ran out of time, this is what the last of them met.
+    /// What went wrong. If the call retried until its deadline, this is the error of the last attempt.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
-    /// The node's reason, if it gave one.
+    /// The error code, if the kind is [`ErrorKind::Refused`].
     pub fn code(&self) -> Option<ErrorCode> {
         if let ErrorKind::Refused(code) = self.kind { Some(code) } else { None }
     }
@@ -63,13 +66,13 @@ impl Error {
         &self.message
     }
 
-    /// Whether the record or change may have taken effect all the same. If not, it is safe to send again.
+    /// Whether the record or change may have taken effect despite this error. If false, it is safe to send again.
     pub fn may_have_landed(&self) -> bool {
         self.may_have_landed
     }
 
     /// Whether the same request could succeed later, or on another node.
-    pub(crate) fn is_passing(&self) -> bool {
+    pub(crate) fn is_retriable(&self) -> bool {
         use ErrorCode::*;
         matches!(
             self.kind,
@@ -94,8 +97,8 @@ impl Error {
         )
     }
 
-    /// Whether a request that met this was certainly not carried out.
-    pub(crate) fn is_definite(&self) -> bool {
+    /// Whether this error proves that the request was not carried out.
+    pub(crate) fn is_definite_failure(&self) -> bool {
         use ErrorCode::*;
         self.code().is_some_and(|code| {
             !matches!(code, RequestTimedOut | NotEnoughReplicasAfterAppend | LeadershipLost | NotCoordinator | Unknown)
@@ -109,7 +112,7 @@ impl fmt::Display for Error {
             ErrorKind::Refused(code) => write!(f, "{code}: {}", self.message)?,
             kind => write!(f, "{kind:?}: {}", self.message)?,
         }
-        if self.may_have_landed { f.write_str(" (it may have taken effect all the same)") } else { Ok(()) }
+        if self.may_have_landed { f.write_str(" (the request may have taken effect anyway)") } else { Ok(()) }
     }
 }
 

@@ -1,4 +1,4 @@
-//! How well the cluster is.
+//! The [`Admin`] calls that report the cluster's health.
 
 use abreast_net::admin::{self, GetHealth, NodeState};
 use abreast_record::NodeId;
@@ -6,60 +6,62 @@ use abreast_record::NodeId;
 use crate::cluster::Fanout;
 use crate::{Admin, Error};
 
-/// The cluster at a glance.
+/// A summary of the cluster's health.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Health {
     /// What is wrong, in sentences, the worst first. Empty if all is well.
     pub problems: Vec<String>,
-    /// The active controller. With `None`, the rest may be out of date.
+    /// The active controller. If this is `None`, the other fields may be out of date.
     pub controller: Option<NodeId>,
-    /// Those that hold partitions or vote, in order of id.
+    /// The brokers and the controller voters, in order of id.
     pub nodes: Vec<NodeHealth>,
-    /// How many partitions there are.
+    /// The number of partitions.
     pub partitions: u32,
-    /// Those with no leader.
+    /// The number of partitions with no leader.
     pub offline: u32,
-    /// Those with fewer in sync than `min.insync.replicas`, which refuse `acks=all`.
+    /// The number of partitions with fewer in-sync replicas than `min.insync.replicas`. They refuse `acks=all`.
     pub under_minimum: u32,
-    /// Those with a replica out of sync, leaving aside any that a move is adding.
+    /// The number of partitions with a replica out of sync. Replicas that a move is adding are not counted.
     pub under_replicated: u32,
-    /// Those that are being moved.
+    /// The number of partitions that are being moved.
     pub moving: u32,
-    /// Bytes a second that a node may send or take for moves. Without a throttle, a node may have rates of its own.
+    /// The bytes a second that a node may send or receive for moves. If no throttle is set, a node's own settings may
+    /// give it other rates.
     pub throttle: u64,
-    /// How many elections there have been that may have lost committed records.
+    /// The number of elections that may have lost committed records.
     pub possible_losses: u64,
 }
 
-/// One node's part in the cluster.
+/// One node's roles, state and replica counts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NodeHealth {
-    /// Its `node.id`.
+    /// The node's `node.id`.
     pub id: NodeId,
-    /// Where clients reach it, or for a node that only votes, where other nodes do.
+    /// The address for clients. For a node that only votes, this is the address for other nodes.
     pub address: String,
-    /// Whether it serves.
+    /// Whether the node serves requests.
     pub state: NodeState,
-    /// It can hold partitions.
+    /// Whether the node has the broker role, and so can hold partitions.
     pub broker: bool,
-    /// If it is a controller voter, where other nodes reach it as that.
+    /// The address of the node's controller listener, if the node is a voter.
     pub voter: Option<String>,
-    /// It takes no new replicas.
+    /// Whether the node is being drained, and so gets no new replicas.
     pub draining: bool,
-    /// How many replicas it holds.
+    /// The number of replicas on the node.
     pub replicas: u32,
-    /// How many of those lead.
+    /// The number of partitions that the node leads.
     pub leaders: u32,
-    /// How many should be in sync and are not.
+    /// The number of the node's replicas that should be in sync but are not.
     pub out_of_sync: u32,
 }
 
 impl Admin {
-    /// As the active controller sees it, or without one, the first node that answers.
+    /// The cluster's health as the active controller sees it. If there is no active controller, the first node that
+    /// answers reports it.
     pub async fn health(&self) -> Result<Health, Error> {
-        let health = self.cluster.ask(&GetHealth { stopping: None }, Fanout::PATIENT, |_| Ok(())).await?;
+        let health = self.cluster.call(&GetHealth { stopping: None }, Fanout::FORWARDED, |_| Ok(())).await?;
         let node =
             |admin::NodeHealth { id, address, state, broker, voter, draining, replicas, leaders, out_of_sync }| {
                 NodeHealth { id, address, state, broker, voter, draining, replicas, leaders, out_of_sync }
@@ -78,9 +80,9 @@ impl Admin {
         })
     }
 
-    /// Why a node should not be stopped now. With no reason, every partition keeps `min.insync.replicas` in sync
-    /// without it, and the controller a majority.
+    /// The reasons why a node should not be stopped now. If the list is empty, then without the node every partition
+    /// still has `min.insync.replicas` in sync, and the controller still has a majority.
     pub async fn reasons_not_to_stop(&self, node: NodeId) -> Result<Vec<String>, Error> {
-        Ok(self.cluster.ask(&GetHealth { stopping: Some(node) }, Fanout::PATIENT, |_| Ok(())).await?.objections)
+        Ok(self.cluster.call(&GetHealth { stopping: Some(node) }, Fanout::FORWARDED, |_| Ok(())).await?.objections)
     }
 }

@@ -1,5 +1,4 @@
-//! The native async client for Abreast, a replicated log broker. It runs on any
-//! tokio runtime.
+//! The native async client for Abreast, a replicated log broker. It runs on any tokio runtime.
 //!
 //! ```no_run
 //! use abreast_client::{Client, NewTopic, Position, Record};
@@ -20,10 +19,11 @@
 //! # Ok(()) }
 //! ```
 //!
-//! Every call has a deadline, every [`Error`] says whether a write may have landed, and dropping anything never
-//! blocks.
+//! Every call has a deadline. Every [`Error`] says whether a failed write may still have taken effect. Dropping a value
+//! never blocks.
 //!
-//! Some types implement rkyv's and serde's traits for the broker's own use. Those are no part of this API.
+//! Some types implement rkyv's and serde's traits for the broker's own use. Those implementations are not part of this
+//! API.
 
 #![warn(missing_docs)]
 

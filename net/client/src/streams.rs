@@ -18,12 +18,14 @@ use crate::{Error, ErrorKind};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// No code here panics while it holds a lock, and none leaves the data half changed.
+/// Locks a mutex, and ignores poisoning. That is safe, because no code in this crate panics while it holds a lock or
+/// leaves the data half changed.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// One shard of one process. A restarted node has a new epoch, so no connection to its predecessor is used for it.
+/// The address of one shard of one node process. A restarted node has a new epoch, so connections to its previous
+/// process are not reused.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Target {
     pub address: Arc<str>,
@@ -31,8 +33,11 @@ pub(crate) struct Target {
     pub epoch: Option<NodeEpoch>,
 }
 
+/// A connection or stream that may not be open yet. The lock is held while it is opened, so that it is opened only
+/// once.
 type Slot<T> = Arc<tokio::sync::Mutex<Option<T>>>;
 
+/// One [`Slot`] for each target. A new target replaces the targets that have the same address and an older epoch.
 struct Slots<T>(Mutex<FxHashMap<Target, Slot<T>>>);
 
 impl<T> Slots<T> {
@@ -45,6 +50,8 @@ impl<T> Slots<T> {
     }
 }
 
+/// The client's QUIC connections, one for each shard. If there is a password, each connection logs in when it is
+/// opened.
 pub(crate) struct Connections {
     pub dialer: Dialer,
     password: Option<Arc<Password>>,
@@ -59,7 +66,7 @@ impl Connections {
     async fn open_stream(&self, target: &Target) -> Result<hello::Stream, NetError> {
         let slot = self.slots.get(target);
         let mut slot = slot.lock().await;
-        // It is put back only if it answers.
+        // The connection goes back into the slot only if the node answers the hello.
         let connection = match slot.take().filter(|connection| connection.close_reason().is_none()) {
             Some(connection) => connection,
             None => {
@@ -76,17 +83,18 @@ impl Connections {
     }
 }
 
-/// One user's streams. Each producer and consumer has its own, so that none holds another back.
+/// A set of request streams, one for each shard. Each producer and consumer has its own set, so that they cannot block
+/// each other.
 pub(crate) struct Streams {
     connections: Arc<Connections>,
-    room: Option<Arc<Semaphore>>,
+    read_budget: Option<Arc<Semaphore>>,
     slots: Slots<Caller>,
 }
 
 impl Streams {
-    /// With `room`, replies are read only while it has permits.
-    pub fn new(connections: Arc<Connections>, room: Option<Arc<Semaphore>>) -> Streams {
-        Streams { connections, room, slots: Slots(Mutex::default()) }
+    /// If `read_budget` is given, replies are read only while it has permits.
+    pub fn new(connections: Arc<Connections>, read_budget: Option<Arc<Semaphore>>) -> Streams {
+        Streams { connections, read_budget, slots: Slots(Mutex::default()) }
     }
 
     pub async fn get(&self, target: &Target) -> Result<Caller, Error> {
@@ -97,20 +105,20 @@ impl Streams {
                 return Ok(caller.clone());
             }
             let stream = self.connections.open_stream(target).await?;
-            Ok(slot.insert(Caller::spawn_paced(stream, self.room.clone())).clone())
+            Ok(slot.insert(Caller::spawn_with_backpressure(stream, self.read_budget.clone())).clone())
         };
-        let silent = |_| Err(NetError::lost(format!("no answer from UDP {}", target.address)));
-        tokio::time::timeout(OPEN_TIMEOUT, open).await.unwrap_or_else(silent).map_err(from_net)
+        let timed_out = |_| Err(NetError::lost(format!("no answer from UDP {}", target.address)));
+        tokio::time::timeout(OPEN_TIMEOUT, open).await.unwrap_or_else(timed_out).map_err(from_net)
     }
 
-    /// One try, at one shard.
-    pub async fn call<R: Request>(&self, target: &Target, request: &R, patience: Duration) -> Result<R::Reply, Error> {
-        let asking = async { self.get(target).await?.call(request).await.map_err(from_net) };
-        let silent = |_| Err(Error::new(ErrorKind::TimedOut, format!("{} did not answer", target.address)));
-        tokio::time::timeout_at(deadline_in(patience), asking).await.unwrap_or_else(silent)
+    /// Sends a request to one shard, with no retry.
+    pub async fn call<R: Request>(&self, target: &Target, request: &R, timeout: Duration) -> Result<R::Reply, Error> {
+        let attempt = async { self.get(target).await?.call(request).await.map_err(from_net) };
+        let timed_out = |_| Err(Error::new(ErrorKind::TimedOut, format!("{} did not answer", target.address)));
+        tokio::time::timeout_at(deadline_in(timeout), attempt).await.unwrap_or_else(timed_out)
     }
 
-    pub fn open_ones(&self) -> Vec<Caller> {
+    pub fn open_callers(&self) -> Vec<Caller> {
         lock(&self.slots.0).values().filter_map(|slot| slot.try_lock().ok()?.clone()).collect()
     }
 }

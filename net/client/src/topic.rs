@@ -1,5 +1,5 @@
-//! Following a topic's leaders. A request for newer metadata is kept parked on a few nodes, so news of an election
-//! arrives as soon as it is committed, and does not depend on the node that failed.
+//! Watches a topic's metadata. A long-poll request for newer metadata is kept open on a few nodes. So the client learns
+//! of an election as soon as it is committed, and does not depend on the node that failed.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -14,9 +14,10 @@ use crate::cluster::{Cluster, Fanout, next_delay, retry_backoff};
 use crate::streams::{Target, lock};
 use crate::{Error, ErrorCode};
 
-const PARKED_MILLIS: u32 = 10_000;
-const WATCHING: Fanout = Fanout { at_once: 3, then_every: Duration::from_secs(15) };
+const METADATA_MAX_WAIT_MILLIS: u32 = 10_000;
+const WATCH_FANOUT: Fanout = Fanout { initial: 3, hedge_delay: Duration::from_secs(15) };
 
+/// One version of a topic's metadata, with the nodes at that version.
 pub(crate) struct TopicView {
     pub name: Arc<str>,
     version: u64,
@@ -24,11 +25,12 @@ pub(crate) struct TopicView {
     nodes: Vec<NodeMetadata>,
 }
 
+/// Holds the newest [`TopicView`], and wakes its owner when the topic or the nodes change.
 pub(crate) type TopicWatch = watch::Receiver<Arc<TopicView>>;
 
 /// Where to send a partition's requests. For a consumer with a rack, that may be a follower.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Leader {
+pub(crate) struct Route {
     pub partition: PartitionId,
     pub epoch: LeaderEpoch,
     pub target: Target,
@@ -43,7 +45,7 @@ pub(crate) fn no_such_topic(name: &str) -> Error {
     Error::refused(ErrorCode::UnknownTopicOrPartition, format!("there is no topic {name:?}"))
 }
 
-/// From metadata that was asked for about this one topic.
+/// Takes the topic out of the reply to a metadata request for only that topic.
 pub(crate) fn take_topic(metadata: &mut Metadata, name: &str) -> Result<TopicMetadata, Error> {
     if !metadata.denied.is_empty() {
         let message = format!("this user is not allowed Describe on topic {name:?}");
@@ -72,46 +74,49 @@ impl TopicView {
         }
     }
 
-    pub fn leader(&self, index: u32) -> Result<Leader, Error> {
+    pub fn leader(&self, index: u32) -> Result<Route, Error> {
         self.nearest(index, None)
     }
 
-    /// The leader, unless it is outside `rack` and an in-sync follower is inside.
-    pub fn nearest(&self, index: u32, rack: Option<&str>) -> Result<Leader, Error> {
+    /// The route to the leader, unless the leader is outside `rack` and an in-sync follower is inside it.
+    pub fn nearest(&self, index: u32, rack: Option<&str>) -> Result<Route, Error> {
         self.check_partition(index)?;
         let topic = self.topic()?;
         let state = &topic.partitions[index as usize];
-        let is_near =
+        let is_in_rack =
             |id| rack.is_some() && self.nodes.iter().any(|node| node.id == id && node.rack.as_deref() == rack);
-        let nearest = nearest_replica(state.leader, &state.isr, is_near);
+        let nearest = nearest_replica(state.leader, &state.isr, is_in_rack);
         let replica = state.replicas.iter().find(|&&(node, _)| Some(node) == nearest);
         let offline = || {
             Error::refused(
                 ErrorCode::LeaderNotAvailable,
-                "the partition is offline, until a replica that holds all its records is back",
+                "the partition is offline until a replica that holds all its records is back",
             )
         };
         let target = replica.and_then(|&replica| shard_target(&self.nodes, replica)).ok_or_else(offline)?;
-        Ok(Leader { partition: PartitionId { topic: topic.id, index }, epoch: state.leader_epoch, target })
+        Ok(Route { partition: PartitionId { topic: topic.id, index }, epoch: state.leader_epoch, target })
     }
 }
 
-/// Ends when the partition's leader is no longer `known`, and never if nobody is left to say.
-pub(crate) async fn leader_change(view: &mut TopicWatch, index: u32, known: Option<&Leader>) {
+/// Resolves when the route to the partition's leader differs from `known`. Never resolves if the watch has ended.
+pub(crate) async fn leader_change(view: &mut TopicWatch, index: u32, known: Option<&Route>) {
     nearest_change(view, index, None, known).await;
 }
 
-pub(crate) async fn nearest_change(view: &mut TopicWatch, index: u32, rack: Option<&str>, known: Option<&Leader>) {
+/// Like [`leader_change`], for the replica that [`TopicView::nearest`] chooses.
+pub(crate) async fn nearest_change(view: &mut TopicWatch, index: u32, rack: Option<&str>, known: Option<&Route>) {
     if view.wait_for(|view| view.nearest(index, rack).ok().as_ref() != known).await.is_err() {
         std::future::pending().await
     }
 }
 
+/// The watched topics, by name. Each has one background task.
 #[derive(Default)]
 pub(crate) struct Watchers(Mutex<FxHashMap<Arc<str>, watch::Sender<Arc<TopicView>>>>);
 
 impl Cluster {
-    /// Fails if the topic does not exist now. It is followed for as long as anyone holds the watch.
+    /// Starts watching a topic, and fails if the topic does not exist now. The background task runs for as long as any
+    /// [`TopicWatch`] of the topic exists.
     pub async fn watch(self: &Arc<Self>, name: &str) -> Result<TopicWatch, Error> {
         let view = TopicView::new(name.into(), self.metadata(Some(vec![name.to_owned()])).await?);
         view.topic()?;
@@ -122,17 +127,18 @@ impl Cluster {
         }
         let (sender, receiver) = watch::channel(view.clone());
         watchers.insert(view.name.clone(), sender.clone());
-        tokio::spawn(self.clone().follow(view.name.clone(), sender));
+        tokio::spawn(self.clone().watch_loop(view.name.clone(), sender));
         Ok(receiver)
     }
 
-    async fn follow(self: Arc<Self>, name: Arc<str>, sender: watch::Sender<Arc<TopicView>>) {
+    async fn watch_loop(self: Arc<Self>, name: Arc<str>, sender: watch::Sender<Arc<TopicView>>) {
         let mut backoff = retry_backoff();
         loop {
             let min_version = sender.borrow().version + 1;
-            let request = GetMetadata { topics: Some(vec![name.to_string()]), min_version, max_wait: PARKED_MILLIS };
+            let request =
+                GetMetadata { topics: Some(vec![name.to_string()]), min_version, max_wait: METADATA_MAX_WAIT_MILLIS };
             tokio::select! {
-                reply = self.ask_once(&request, WATCHING, |metadata| self.learn(metadata)) => match reply {
+                reply = self.try_nodes(&request, WATCH_FANOUT, |metadata| self.update_nodes(metadata)) => match reply {
                     Ok(metadata) => {
                         backoff = retry_backoff();
                         publish(&sender, TopicView::new(name.clone(), metadata));

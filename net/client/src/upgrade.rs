@@ -76,15 +76,15 @@ impl Admin {
             let nodes = nodes.iter().map(|(id, release)| (*id, release.as_ref()));
             check_raise(level, nodes).map_err(|refusal| from_net(refusal.into()))?;
             let request = RaiseLevel { level, timeout: millis(self.cluster.request_timeout.mul_f32(0.9)) };
-            let reply = self.cluster.ask(&request, Fanout::PATIENT, |_| Ok(())).await;
-            let raised = reply.map_err(|error| error.clone().landed_if(!error.is_definite()))?;
+            let reply = self.cluster.call(&request, Fanout::FORWARDED, |_| Ok(())).await;
+            let raised = reply.map_err(|error| error.clone().with_may_have_landed(!error.is_definite_failure()))?;
             self.cluster.require_version(raised.version);
         }
         Ok(Upgrade { previous_feature_level: previous.0, feature_level: level.0 })
     }
 
     async fn releases(&self) -> Result<(FeatureLevel, NodeReleases), Error> {
-        match self.cluster.ask_current(&GetReleases, |reply| reply.version).await {
+        match self.cluster.call_fresh(&GetReleases, |reply| reply.version).await {
             Ok(reply) => Ok((reply.level, reply.nodes)),
             Err(error) if error.code() == Some(ErrorCode::UnsupportedVersion) => self.releases_of_old_brokers().await,
             Err(error) => Err(error),

@@ -1,10 +1,10 @@
-//! Reading records.
+//! The consumer and its builder.
 
+mod assignment;
 mod assignors;
 mod fetcher;
 mod member;
 mod reader;
-mod share;
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
@@ -17,14 +17,14 @@ use bytes::Bytes;
 use futures_util::Stream;
 use tokio::sync::{Semaphore, mpsc};
 
-use self::fetcher::{Arrival, Source};
-use self::member::{Membership, Terms};
+use self::fetcher::{FetchContext, FetchEvent};
+use self::member::{GroupConfig, Membership};
 use self::reader::Reader;
 use crate::cluster::Cluster;
 use crate::streams::Streams;
 use crate::{Error, ErrorKind};
 
-/// A place in a partition.
+/// A position in a partition, to start at or to seek to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Position {
@@ -32,27 +32,28 @@ pub enum Position {
     Beginning,
     /// After the last committed record.
     End,
-    /// This offset. If it is outside the log, reading gives `OffsetOutOfRange`.
+    /// This offset. If it is outside the log, reading fails with `OffsetOutOfRange`.
     Offset(Offset),
-    /// The first record whose timestamp is not earlier, or the end if there is none.
+    /// The first record whose timestamp is at or after this time, or the end if there is no such record.
     Time(SystemTime),
 }
 
-/// A committed record. Its bytes share the memory of the reply that brought it, so copy what you keep for long.
+/// A committed record. Its key, value and headers share the memory of a whole fetch reply, so copy any that you keep
+/// for long.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ConsumedRecord {
-    /// The partition that it is in.
+    /// The record's partition.
     pub partition: u32,
-    /// Its place there.
+    /// The record's offset in that partition.
     pub offset: Offset,
-    /// As the producer gave it.
+    /// The record's timestamp.
     pub timestamp: SystemTime,
-    /// `None` if it has no key.
+    /// The key, or `None` if the record has none.
     pub key: Option<Bytes>,
-    /// `None` if it has no value.
+    /// The value, or `None` if the record has none.
     pub value: Option<Bytes>,
-    /// In the order that they were added.
+    /// The headers, in the order in which the producer added them.
     pub headers: Vec<Header>,
 }
 
@@ -68,7 +69,7 @@ pub struct ConsumerBuilder {
     fetch_bytes: u32,
     memory_bytes: usize,
     group: Option<String>,
-    terms: Terms,
+    group_config: GroupConfig,
 }
 
 impl ConsumerBuilder {
@@ -83,11 +84,12 @@ impl ConsumerBuilder {
             fetch_bytes: 1 << 20,
             memory_bytes: 32 << 20,
             group: None,
-            terms: Terms::default(),
+            group_config: GroupConfig::default(),
         }
     }
 
-    /// Reads only these. The default is all, and then partitions that are added later are read from their beginning.
+    /// Reads only these partitions. By default the consumer reads all partitions, and reads any that are added later
+    /// from their beginning.
     pub fn partitions(self, partitions: impl IntoIterator<Item = u32>) -> Self {
         ConsumerBuilder { partitions: Some(partitions.into_iter().collect()), ..self }
     }
@@ -97,114 +99,140 @@ impl ConsumerBuilder {
         ConsumerBuilder { start, ..self }
     }
 
-    /// Ends the stream after the records that are committed when the consumer is built. In a group, it ends when
-    /// the partitions that it then has are read that far.
+    /// Ends the stream after the records that are committed when the consumer is built. In a group, the stream ends
+    /// once the partitions that are assigned to this member have been read that far.
     pub fn until_end(self) -> Self {
         ConsumerBuilder { until_end: true, ..self }
     }
 
-    /// Reads from an in-sync replica whose `broker.rack` is this, where there is one, and otherwise from the leader.
+    /// Reads from an in-sync replica whose `broker.rack` is `rack`. If there is no such replica, it reads from the
+    /// leader.
     pub fn rack(self, rack: impl Into<String>) -> Self {
         ConsumerBuilder { rack: Some(rack.into()), ..self }
     }
 
-    /// How much one request asks of a partition. The default is 1 MiB, and a node sends at most 4 MiB.
+    /// How many bytes one fetch requests from a partition. The default is 1 MiB, and a node sends at most 4 MiB.
     pub fn fetch_bytes(self, bytes: usize) -> Self {
         ConsumerBuilder { fetch_bytes: bytes.try_into().unwrap_or(u32::MAX), ..self }
     }
 
-    /// How far to read ahead of the application. The default is 32 MiB.
+    /// How many bytes to fetch ahead of the application. The default is 32 MiB.
     pub fn memory_bytes(self, bytes: usize) -> Self {
         ConsumerBuilder { memory_bytes: bytes.clamp(1, 1 << 31), ..self }
     }
 
-    /// Shares the topic's partitions with the other members of this group, Kafka's clients among them, and resumes
-    /// from the group's committed offsets. [`start`](Self::start) applies where there are none.
+    /// Joins a consumer group. The consumer shares the topic's partitions with the other members, which may be Kafka
+    /// clients, and resumes from the group's committed offsets. [`start`](Self::start) applies to partitions with no
+    /// committed offset.
     pub fn group(self, name: impl Into<String>) -> Self {
         ConsumerBuilder { group: Some(name.into()), ..self }
     }
 
-    /// Makes it a static member of its group. A process that joins under the same id within the session timeout
-    /// takes over its partitions with no rebalance, and this one is then stopped with `FencedInstanceId`.
+    /// Makes the consumer a static member of its group. If another process joins with the same id within the session
+    /// timeout, that process takes over the partitions with no rebalance. This consumer then stops with
+    /// `FencedInstanceId`.
     pub fn instance_id(mut self, id: impl Into<String>) -> Self {
-        self.terms.instance = Some(id.into());
+        self.group_config.instance = Some(id.into());
         self
     }
 
-    /// How long its group waits for a silent member. The default is 45 seconds.
+    /// How long the group waits for this member's heartbeat before it removes the member. The default is 45 seconds.
     pub fn session_timeout(mut self, timeout: Duration) -> Self {
-        self.terms.session_timeout = timeout;
+        self.group_config.session_timeout = timeout;
         self
     }
 
-    /// How often progress is committed to its group. The default is 5 seconds.
+    /// How often the consumer commits its offsets to the group. The default is 5 seconds.
     pub fn commit_interval(mut self, interval: Duration) -> Self {
-        self.terms.commit_interval = interval.max(Duration::from_millis(1));
+        self.group_config.commit_interval = interval.max(Duration::from_millis(1));
         self
     }
 
-    /// Commits a record only after [`Consumer::mark_done`] or [`Consumer::commit`], and not for having been taken.
+    /// Commits a record's offset only after [`Consumer::mark_done`] or [`Consumer::commit`]. By default, an offset can
+    /// be committed as soon as the stream has yielded the record.
     pub fn manual_commit(mut self) -> Self {
-        self.terms.manual = true;
+        self.group_config.manual_commit = true;
         self
     }
 
-    async fn open(&self) -> Result<(Arc<Source>, mpsc::UnboundedReceiver<Arrival>, Vec<u32>), Error> {
+    /// Looks up the topic. Returns the fetchers' shared state, the queue of their events, and the partitions to read.
+    async fn open(&self) -> Result<(Arc<FetchContext>, mpsc::UnboundedReceiver<FetchEvent>, Vec<u32>), Error> {
         let ConsumerBuilder { fetch_bytes, memory_bytes, .. } = *self;
-        let (cluster, rack, skips_deleted) = (self.cluster.clone(), self.rack.clone(), self.group.is_some());
+        let cluster = self.cluster.clone();
+        let rack = self.rack.clone();
+        let skips_deleted = self.group.is_some();
         let view = cluster.watch(&self.topic).await?;
         let current = view.borrow().clone();
-        let (topic, count) = (current.topic()?.id, current.topic()?.partitions.len() as u32);
+        let topic = current.topic()?.id;
+        let count = current.topic()?.partitions.len() as u32;
         let partitions = self.partitions.clone().unwrap_or_else(|| (0..count).collect());
         partitions.iter().try_for_each(|&partition| current.check_partition(partition))?;
 
-        let (memory, (arrivals, queue)) = (Arc::new(Semaphore::new(memory_bytes)), mpsc::unbounded_channel());
+        let memory = Arc::new(Semaphore::new(memory_bytes));
+        let (events, queue) = mpsc::unbounded_channel();
         let streams = Streams::new(cluster.connections.clone(), Some(memory.clone()));
-        let source =
-            Source { cluster, streams, view, topic, memory, memory_bytes, fetch_bytes, rack, skips_deleted, arrivals };
-        Ok((Arc::new(source), queue, partitions))
+        let fetch_context = FetchContext {
+            cluster,
+            streams,
+            view,
+            topic,
+            memory,
+            memory_bytes,
+            fetch_bytes,
+            rack,
+            skips_deleted,
+            events,
+        };
+        Ok((Arc::new(fetch_context), queue, partitions))
     }
 
-    /// Where it would begin.
-    pub(crate) async fn starts(self) -> Result<BTreeMap<u32, Offset>, Error> {
-        let (source, _, partitions) = self.open().await?;
-        source.resolve_all(partitions, self.start).await
+    /// The offset at which the consumer would start in each partition.
+    pub(crate) async fn start_offsets(self) -> Result<BTreeMap<u32, Offset>, Error> {
+        let (fetch_context, _, partitions) = self.open().await?;
+        fetch_context.resolve_all(partitions, self.start).await
     }
 
-    /// Finds the starting offsets and begins to fetch. Any record committed after this returns will be seen. In a
-    /// group, it returns once it has been given its share, which takes 3 seconds if the group was empty.
+    /// Finds the starting offsets, and starts fetching. The consumer will see every record that is committed after this
+    /// returns. In a group, this returns once the member has its assignment, which takes 3 seconds if the group was
+    /// empty.
     pub async fn build(self) -> Result<Consumer, Error> {
-        let misuse = match &self.group {
-            Some(_) if self.partitions.is_some() => Some("a group chooses its members' partitions"),
-            None if self.terms != Terms::default() => Some("only a member of a group has an instance id, or commits"),
+        let conflict = match &self.group {
+            Some(_) if self.partitions.is_some() => {
+                Some("a member of a group cannot choose its partitions, because the group assigns them")
+            }
+            None if self.group_config != GroupConfig::default() => {
+                Some("an instance id, a session timeout and commit settings are only for a member of a group")
+            }
             _ => None,
         };
-        misuse.map_or(Ok(()), |message| Err(Error::new(ErrorKind::InvalidInput, message)))?;
-        let (source, queue, all) = self.open().await?;
-        let starts =
-            source.resolve_all(if self.group.is_none() { all.clone() } else { Vec::new() }, self.start).await?;
-        let grows = self.partitions.is_none() && !self.until_end && self.group.is_none();
-        let grows_past = grows.then_some(all.len() as u32);
-        let ends = if self.until_end { Some(source.resolve_all(all, Position::End).await?) } else { None };
+        conflict.map_or(Ok(()), |message| Err(Error::new(ErrorKind::InvalidInput, message)))?;
+        let (fetch_context, queue, all) = self.open().await?;
+        let start_offsets =
+            fetch_context.resolve_all(if self.group.is_none() { all.clone() } else { Vec::new() }, self.start).await?;
+        let follows_new_partitions = self.partitions.is_none() && !self.until_end && self.group.is_none();
+        let known_partitions = follows_new_partitions.then_some(all.len() as u32);
+        let ends = if self.until_end { Some(fetch_context.resolve_all(all, Position::End).await?) } else { None };
         let membership = match self.group {
-            Some(group) => Some(Membership::begin(source.clone(), group, self.terms, self.start).await?),
+            Some(group) => Some(Membership::join(fetch_context.clone(), group, self.group_config, self.start).await?),
             None => None,
         };
-        let mut reader = Reader::new(source, queue, ends, grows_past);
-        starts.into_iter().for_each(|(partition, from)| reader.begin(partition, from));
+        let mut reader = Reader::new(fetch_context, queue, ends, known_partitions);
+        start_offsets.into_iter().for_each(|(partition, from)| reader.start_partition(partition, from));
         Ok(Consumer { reader, membership })
     }
 }
 
 /// A [`Stream`] of one topic's committed records, in order within each partition.
 ///
-/// It follows leaders by itself. If a partition cannot be read for the client's request timeout, the stream yields
-/// the error and keeps trying. After any other error, such as `OffsetOutOfRange` or `LogTruncated`, that partition
-/// waits for a [`seek`](Self::seek). The stream ends when no partition is being read.
+/// The consumer follows leader changes by itself. If a partition cannot be read for the client's request timeout, the
+/// stream yields the error and keeps trying. After any other error, such as `OffsetOutOfRange` or `LogTruncated`, the
+/// consumer stops reading that partition until you call [`seek`](Self::seek). The stream ends when no partition is
+/// being read.
 ///
-/// A member of a [group](ConsumerBuilder::group) commits what has been taken from the stream, and nothing that was only
-/// fetched: periodically, before each rebalance, and on [`close`](Self::close). It stays in the group whether or not the
-/// stream is polled, and its stream ends only [at the end](ConsumerBuilder::until_end) or after an error that puts it out.
+/// A member of a [group](ConsumerBuilder::group) commits the offsets of the records that the stream has yielded, and
+/// never of records that were only fetched. It commits periodically, before each rebalance, and on
+/// [`close`](Self::close). It stays in the group whether or not the stream is polled. Its stream ends only with
+/// [`until_end`](ConsumerBuilder::until_end), or after an error that removes it from the group.
 ///
 /// ```no_run
 /// # use std::time::{Duration, SystemTime};
@@ -225,41 +253,45 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    /// The offset of the next record that the stream will give from this partition, if it reads it.
+    /// The offset of the next record that the stream will yield from this partition. `None` if the consumer does not
+    /// read the partition.
     pub fn position(&self, partition: u32) -> Option<Offset> {
         match &self.membership {
-            Some(membership) => membership.share().position(partition),
+            Some(membership) => membership.assignment().position(partition),
             None => self.reader.position(partition),
         }
     }
 
-    /// Moves within one of the partitions that it reads, dropping what was fetched ahead. Returns the new offset.
+    /// Moves to another position in a partition that the consumer reads, and discards the records that were fetched
+    /// ahead. Returns the new offset.
     pub async fn seek(&mut self, partition: u32, position: Position) -> Result<Offset, Error> {
-        let unread =
+        let not_reading =
             || Error::new(ErrorKind::InvalidInput, format!("this consumer does not read partition {partition}"));
-        self.position(partition).ok_or_else(unread)?;
-        let offset = self.reader.source.resolve(partition, position).await?;
-        if self.membership.as_ref().is_some_and(|membership| !membership.share().advance(partition, offset)) {
-            return Err(unread());
+        self.position(partition).ok_or_else(not_reading)?;
+        let offset = self.reader.fetch_context.resolve(partition, position).await?;
+        if self.membership.as_ref().is_some_and(|membership| !membership.assignment().advance(partition, offset)) {
+            return Err(not_reading());
         }
-        self.reader.begin(partition, offset);
+        self.reader.start_partition(partition, offset);
         Ok(offset)
     }
 
-    /// Under [manual commit](ConsumerBuilder::manual_commit), lets all that has been taken so far go into the next
-    /// commit. A rebalance waits up to five seconds for this, so that another member need not repeat those records.
+    /// With [manual commit](ConsumerBuilder::manual_commit), marks every record that the stream has yielded as
+    /// processed, so that the next commit includes it. A rebalance waits up to five seconds for this call, so that
+    /// another member need not repeat those records.
     pub fn mark_done(&self) {
         self.membership.iter().for_each(Membership::mark_done);
     }
 
-    /// Commits all that has been taken, now. It fails if the group has since rebalanced without this member.
+    /// Commits now the offsets of every record that the stream has yielded. Fails if the group has since rebalanced
+    /// without this member.
     pub async fn commit(&self) -> Result<(), Error> {
-        let no_group = || Error::new(ErrorKind::InvalidInput, "only a member of a group commits");
+        let no_group = || Error::new(ErrorKind::InvalidInput, "only a member of a group can commit offsets");
         self.membership.as_ref().ok_or_else(no_group)?.commit().await
     }
 
-    /// Makes a last commit, and leaves its group unless it is a static member. A consumer that is dropped leaves
-    /// too, but commits nothing more.
+    /// Commits one last time, and leaves the group unless the consumer is a static member. A consumer that is dropped
+    /// also leaves, but does not commit.
     pub async fn close(self) -> Result<(), Error> {
         drop(self.reader);
         match self.membership {
@@ -275,7 +307,7 @@ impl Stream for Consumer {
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Consumer { reader, membership } = self.get_mut();
         match membership {
-            Some(membership) => membership.share().poll(reader, context),
+            Some(membership) => membership.assignment().poll(reader, context),
             None => reader.poll(context),
         }
     }

@@ -1,4 +1,4 @@
-//! Handing out the records that the fetchers bring, in order within each partition.
+//! Yields the records that the fetchers have fetched, in order within each partition.
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
@@ -10,25 +10,27 @@ use bytes::{Buf, Bytes};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::ConsumedRecord;
-use super::fetcher::{Arrival, News, Source};
-use crate::description::time_of;
+use super::fetcher::{FetchContext, FetchEvent, FetchUpdate};
+use crate::description::from_unix_millis;
 use crate::{Error, ErrorCode};
 
-type Growth = Pin<Box<dyn Future<Output = u32> + Send + Sync>>;
+/// A future that resolves to the topic's new number of partitions.
+type PartitionsAdded = Pin<Box<dyn Future<Output = u32> + Send + Sync>>;
 
-/// Ends, with the new number, when the topic has more than `count` partitions.
-fn growth_past(source: &Source, count: u32) -> Growth {
-    let (mut view, id) = (source.view.clone(), source.topic);
+/// Resolves to the new number of partitions, once the topic has more than `count`.
+fn wait_for_more_partitions(fetch_context: &FetchContext, count: u32) -> PartitionsAdded {
+    let mut view = fetch_context.view.clone();
+    let id = fetch_context.topic;
     Box::pin(async move {
         loop {
-            let now = view
+            let new_count = view
                 .borrow_and_update()
                 .topic()
                 .ok()
                 .filter(|topic| topic.id == id)
                 .map_or(0, |topic| topic.partitions.len() as u32);
-            if now > count {
-                return now;
+            if new_count > count {
+                return new_count;
             }
             if view.changed().await.is_err() {
                 return std::future::pending().await;
@@ -37,11 +39,13 @@ fn growth_past(source: &Source, count: u32) -> Growth {
     })
 }
 
+/// The state of one partition that is being read. Dropping it stops the partition's fetcher.
 struct Partition {
-    /// Of the next record to give out.
+    /// The offset of the next record to yield.
     position: Offset,
     end: Option<Offset>,
-    generation: u64,
+    /// Identifies the partition's current fetcher. Events from earlier fetchers are ignored.
+    fetcher_id: u64,
     fetcher: Option<tokio::task::AbortHandle>,
 }
 
@@ -51,14 +55,15 @@ impl Drop for Partition {
     }
 }
 
-struct Reading {
+/// The fetch reply whose records are being yielded.
+struct CurrentReply {
     partition: u32,
     batches: Bytes,
     records: Option<Records>,
     _memory: OwnedSemaphorePermit,
 }
 
-impl Reading {
+impl CurrentReply {
     fn next(&mut self) -> Result<Option<abreast_record::Record>, BatchError> {
         loop {
             if let Some(record) = self.records.as_mut().and_then(Iterator::next) {
@@ -74,62 +79,73 @@ impl Reading {
     }
 }
 
+/// Owns one fetcher task for each partition, and turns their events into a stream of records.
 pub(super) struct Reader {
-    pub source: Arc<Source>,
-    queue: mpsc::UnboundedReceiver<Arrival>,
+    pub fetch_context: Arc<FetchContext>,
+    queue: mpsc::UnboundedReceiver<FetchEvent>,
     partitions: BTreeMap<u32, Partition>,
-    /// Where to stop, if it is to.
+    /// The offset at which to stop in each partition. `None` if the consumer reads without end.
     pub ends: Option<BTreeMap<u32, Offset>>,
-    reading: Option<Reading>,
-    generation: u64,
-    growth: Option<Growth>,
+    reply: Option<CurrentReply>,
+    last_fetcher_id: u64,
+    partitions_added: Option<PartitionsAdded>,
 }
 
 impl Reader {
-    /// It begins by itself any partitions that are added past `grows_past`.
+    /// If `known_partitions` is given, the reader also starts reading every partition that is added beyond that number.
     pub fn new(
-        source: Arc<Source>,
-        queue: mpsc::UnboundedReceiver<Arrival>,
+        fetch_context: Arc<FetchContext>,
+        queue: mpsc::UnboundedReceiver<FetchEvent>,
         ends: Option<BTreeMap<u32, Offset>>,
-        grows_past: Option<u32>,
+        known_partitions: Option<u32>,
     ) -> Reader {
-        let growth = grows_past.map(|count| growth_past(&source, count));
-        Reader { source, queue, partitions: BTreeMap::new(), ends, reading: None, generation: 0, growth }
+        let partitions_added = known_partitions.map(|count| wait_for_more_partitions(&fetch_context, count));
+        Reader {
+            fetch_context,
+            queue,
+            partitions: BTreeMap::new(),
+            ends,
+            reply: None,
+            last_fetcher_id: 0,
+            partitions_added,
+        }
     }
 
     pub fn position(&self, partition: u32) -> Option<Offset> {
         self.partitions.get(&partition).map(|partition| partition.position)
     }
 
-    /// Reads a partition from here, dropping whatever was fetched of it.
-    pub fn begin(&mut self, partition: u32, position: Offset) {
+    /// Starts reading a partition at `position`, and discards what was already fetched from it.
+    pub fn start_partition(&mut self, partition: u32, position: Offset) {
         let end = self.ends.as_ref().map(|ends| ends.get(&partition).copied().unwrap_or_default());
-        self.reading.take_if(|reading| reading.partition == partition);
-        self.generation += 1;
-        let fetcher = tokio::spawn(self.source.clone().fetch(partition, self.generation, position, end));
+        self.reply.take_if(|reply| reply.partition == partition);
+        self.last_fetcher_id += 1;
+        let fetcher = tokio::spawn(self.fetch_context.clone().fetch(partition, self.last_fetcher_id, position, end));
         self.partitions.insert(
             partition,
-            Partition { position, end, generation: self.generation, fetcher: Some(fetcher.abort_handle()) },
+            Partition { position, end, fetcher_id: self.last_fetcher_id, fetcher: Some(fetcher.abort_handle()) },
         );
     }
 
-    /// Reads just these partitions from here on, keeping what was fetched of those that have not moved.
+    /// Reads only these partitions from now on. Fetched records are kept for a partition whose position has not
+    /// changed.
     pub fn reassign(&mut self, positions: BTreeMap<u32, Offset>) {
         self.partitions.retain(|index, partition| positions.get(index) == Some(&partition.position));
-        self.reading.take_if(|reading| !self.partitions.contains_key(&reading.partition));
+        self.reply.take_if(|reply| !self.partitions.contains_key(&reply.partition));
         for (partition, position) in positions {
             if !self.partitions.contains_key(&partition) {
-                self.begin(partition, position);
+                self.start_partition(partition, position);
             }
         }
     }
 
-    /// The next wanted record of the reply in hand.
-    fn take(&mut self) -> Option<Result<ConsumedRecord, Error>> {
-        let reading = self.reading.as_mut()?;
-        let (index, partition) = (reading.partition, self.partitions.get_mut(&reading.partition)?);
+    /// Returns the next record of the current reply, skipping records before the position and from the end offset on.
+    fn next_record(&mut self) -> Option<Result<ConsumedRecord, Error>> {
+        let reply = self.reply.as_mut()?;
+        let index = reply.partition;
+        let partition = self.partitions.get_mut(&reply.partition)?;
         let outcome = loop {
-            match reading.next() {
+            match reply.next() {
                 Ok(Some(record)) if record.offset < partition.position => {}
                 Ok(Some(record)) if partition.end.is_none_or(|end| record.offset < end) => {
                     let abreast_record::Record { offset, timestamp, key, value, headers } = record;
@@ -137,7 +153,7 @@ impl Reader {
                     return Some(Ok(ConsumedRecord {
                         partition: index,
                         offset,
-                        timestamp: time_of(timestamp),
+                        timestamp: from_unix_millis(timestamp),
                         key,
                         value,
                         headers,
@@ -146,41 +162,45 @@ impl Reader {
                 Ok(_) => break None,
                 Err(error) => {
                     partition.fetcher.take().inspect(|fetcher| fetcher.abort());
-                    break Some(Err(self.source.about(index, Error::refused(ErrorCode::CorruptMessage, error))));
+                    break Some(Err(self
+                        .fetch_context
+                        .with_subject(index, Error::refused(ErrorCode::CorruptMessage, error))));
                 }
             }
         };
-        self.reading = None;
+        self.reply = None;
         outcome
     }
 
-    /// `None` if no partition is being read.
+    /// Polls for the next record. Returns `None` if no partition is being read.
     pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<ConsumedRecord, Error>>> {
         loop {
-            if let Some(item) = self.take() {
+            if let Some(item) = self.next_record() {
                 return Poll::Ready(Some(item));
             }
-            while let Some(Poll::Ready(count)) = self.growth.as_mut().map(|growth| growth.as_mut().poll(context)) {
-                (self.partitions.len() as u32..count).for_each(|partition| self.begin(partition, Offset(0)));
-                self.growth = Some(growth_past(&self.source, count));
+            while let Some(Poll::Ready(count)) =
+                self.partitions_added.as_mut().map(|partitions_added| partitions_added.as_mut().poll(context))
+            {
+                (self.partitions.len() as u32..count).for_each(|partition| self.start_partition(partition, Offset(0)));
+                self.partitions_added = Some(wait_for_more_partitions(&self.fetch_context, count));
             }
             if self.partitions.values().all(|partition| partition.fetcher.is_none()) {
                 return Poll::Ready(None);
             }
-            let Some(Arrival { partition, generation, news }) = ready!(self.queue.poll_recv(context)) else {
+            let Some(FetchEvent { partition, fetcher_id, update }) = ready!(self.queue.poll_recv(context)) else {
                 return Poll::Ready(None);
             };
             let current = self
                 .partitions
                 .get_mut(&partition)
-                .filter(|state| state.generation == generation && state.fetcher.is_some());
-            match (current, news) {
+                .filter(|state| state.fetcher_id == fetcher_id && state.fetcher.is_some());
+            match (current, update) {
                 (None, _) => {}
-                (Some(_), News::Batches(batches, memory)) => {
-                    self.reading = Some(Reading { partition, batches, records: None, _memory: memory })
+                (Some(_), FetchUpdate::Batches(batches, memory)) => {
+                    self.reply = Some(CurrentReply { partition, batches, records: None, _memory: memory })
                 }
-                (Some(_), News::Trouble(error, _memory)) => return Poll::Ready(Some(Err(error))),
-                (Some(state), News::Stopped(outcome)) => {
+                (Some(_), FetchUpdate::RetriableError(error, _memory)) => return Poll::Ready(Some(Err(error))),
+                (Some(state), FetchUpdate::Stopped(outcome)) => {
                     state.fetcher = None;
                     if let Err(error) = outcome {
                         return Poll::Ready(Some(Err(error)));

@@ -1,5 +1,6 @@
-//! Reaching a group's coordinator, which is the leader of its partition of the offsets topic. That topic is watched
-//! like any other, so a request leaves a dead or frozen node as soon as another is elected.
+//! Sends requests to a group's coordinator, which is the leader of the group's partition of the offsets topic. The
+//! client watches that topic like any other, so a request is sent to a new leader as soon as one is elected, even if
+//! the old leader is dead or frozen.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,63 +16,68 @@ use crate::streams::Streams;
 use crate::topic::{TopicWatch, leader_change};
 use crate::{Error, ErrorCode, ErrorKind};
 
+/// A handle to one group's coordinator, which follows the coordinator when it moves to another node.
 pub(crate) struct Coordinator {
     pub group: String,
-    /// Its own, so that heartbeats wait behind nothing.
+    /// These streams are not shared, so that heartbeats never wait behind other traffic.
     streams: Streams,
     view: TopicWatch,
-    patience: Duration,
+    request_timeout: Duration,
 }
 
 impl Coordinator {
-    /// Has the offsets topic made, if there is none.
+    /// Finds the coordinator. If the offsets topic does not exist, a node is asked to create it.
     pub async fn find(cluster: &Arc<Cluster>, group: String) -> Result<Coordinator, Error> {
-        let (deadline, mut backoff) = (deadline_in(cluster.request_timeout), retry_backoff());
+        let deadline = deadline_in(cluster.request_timeout);
+        let mut backoff = retry_backoff();
         loop {
             match Coordinator::existing(cluster, &group).await {
                 Err(error) if error.code() == Some(ErrorCode::GroupIdNotFound) && Instant::now() < deadline => {}
                 found => return found,
             }
-            cluster.ask(&api::FindCoordinator { group: group.clone() }, Fanout::PATIENT, |_| Ok(())).await?;
+            cluster.call(&api::FindCoordinator { group: group.clone() }, Fanout::FORWARDED, |_| Ok(())).await?;
             sleep(next_delay(&mut backoff)).await;
         }
     }
 
-    /// Without the offsets topic there is no such group.
+    /// Finds the coordinator without creating the offsets topic. If that topic does not exist, neither does the group.
     pub async fn existing(cluster: &Arc<Cluster>, group: &str) -> Result<Coordinator, Error> {
         let view = cluster.watch(OFFSETS_TOPIC).await.map_err(|error| match error.code() {
             Some(ErrorCode::UnknownTopicOrPartition) => no_such_group(group),
             _ => error,
         })?;
         let streams = Streams::new(cluster.connections.clone(), None);
-        Ok(Coordinator { group: group.to_owned(), streams, view, patience: cluster.request_timeout })
+        Ok(Coordinator { group: group.to_owned(), streams, view, request_timeout: cluster.request_timeout })
     }
 
-    fn index(&self) -> u32 {
+    fn offsets_partition(&self) -> u32 {
         partition_for_group(&self.group, self.view.borrow().topic().map_or(1, |topic| topic.partitions.len()))
     }
 
     pub fn node(&self) -> Option<NodeId> {
-        let index = self.index() as usize;
+        let index = self.offsets_partition() as usize;
         self.view.borrow().topic().ok()?.partitions.get(index)?.leader
     }
 
-    pub fn about(&self, error: Error) -> Error {
-        error.about(format_args!("group {:?}", self.group))
+    pub fn with_subject(&self, error: Error) -> Error {
+        error.with_subject(format_args!("group {:?}", self.group))
     }
 
-    /// Keeps trying through errors that pass, for the request timeout. The request must bear repeating.
-    pub async fn ask<R: Request>(&self, request: &R) -> Result<R::Reply, Error> {
-        self.ask_within(self.patience, request).await
+    /// Sends a request, and retries after retriable errors until the request timeout. The request must be safe to
+    /// repeat.
+    pub async fn call<R: Request>(&self, request: &R) -> Result<R::Reply, Error> {
+        self.call_within(self.request_timeout, request).await
     }
 
-    /// Gives up after `limit`, or once errors have gone on for the request timeout.
-    pub async fn ask_within<R: Request>(&self, limit: Duration, request: &R) -> Result<R::Reply, Error> {
-        let (mut view, mut backoff, mut give_up) = (self.view.clone(), retry_backoff(), None);
+    /// Like [`call`](Self::call), but gives up after `limit`, or once errors have continued for the request timeout.
+    pub async fn call_within<R: Request>(&self, limit: Duration, request: &R) -> Result<R::Reply, Error> {
+        let mut view = self.view.clone();
+        let mut backoff = retry_backoff();
+        let mut retry_deadline = None;
         let mut last_error = Error::new(ErrorKind::TimedOut, "the coordinator did not answer");
-        let asking = async {
+        let attempts = async {
             loop {
-                let index = self.index();
+                let index = self.offsets_partition();
                 let leader = view.borrow().leader(index);
                 let known = leader.as_ref().ok().cloned();
                 let attempt = async { self.streams.get(&leader?.target).await?.call(request).await.map_err(from_net) };
@@ -80,12 +86,12 @@ impl Coordinator {
                         Err(error) if error.code() == Some(ErrorCode::LeaderNotAvailable) => {
                             Error::refused(ErrorCode::CoordinatorNotAvailable, error.message())
                         }
-                        Err(error) if error.is_passing() => error,
+                        Err(error) if error.is_retriable() => error,
                         outcome => return outcome,
                     },
                     () = leader_change(&mut view, index, known.as_ref()) => continue,
                 };
-                if Instant::now() >= *give_up.get_or_insert_with(|| deadline_in(self.patience)) {
+                if Instant::now() >= *retry_deadline.get_or_insert_with(|| deadline_in(self.request_timeout)) {
                     return Err(last_error.clone());
                 }
                 tokio::select! {
@@ -94,8 +100,8 @@ impl Coordinator {
                 }
             }
         };
-        let outcome = timeout_at(deadline_in(limit), asking).await;
-        outcome.unwrap_or(Err(last_error)).map_err(|error| self.about(error))
+        let outcome = timeout_at(deadline_in(limit), attempts).await;
+        outcome.unwrap_or(Err(last_error)).map_err(|error| self.with_subject(error))
     }
 
     pub async fn commit(
@@ -111,12 +117,13 @@ impl Coordinator {
             metadata: String::new(),
         };
         let topics = offsets.into_iter().map(|(topic, offsets)| (topic, offsets.into_iter().map(to_wire).collect()));
-        let (group, topics) = (self.group.clone(), topics.collect());
-        let reply = self.ask(&api::CommitOffsets { group, generation, member, retention: None, topics }).await;
-        self.check(reply.map_err(|error| error.clone().landed_if(!error.is_definite()))?.topics)
+        let group = self.group.clone();
+        let topics = topics.collect();
+        let reply = self.call(&api::CommitOffsets { group, generation, member, retention: None, topics }).await;
+        self.check(reply.map_err(|error| error.clone().with_may_have_landed(!error.is_definite_failure()))?.topics)
     }
 
-    /// Fails with the first partition that was refused, though others may have been accepted.
+    /// Fails with the error of the first partition that was refused. Other partitions may have been accepted.
     pub fn check(&self, topics: ByTopic<(i32, Outcome)>) -> Result<(), Error> {
         for (topic, outcomes) in topics {
             if let Some((index, code)) = outcomes.iter().find_map(|&(index, outcome)| Some((index, outcome.error()?))) {
@@ -124,18 +131,18 @@ impl Coordinator {
                     ErrorCode::UnknownTopicOrPartition => "there is no such partition",
                     ErrorCode::TopicAuthorizationFailed => "this user is not allowed to read the topic",
                     ErrorCode::GroupSubscribedToTopic => "a member of the group reads the topic",
-                    _ => "the coordinator refused it",
+                    _ => "the coordinator refused the request for this partition",
                 };
-                return Err(self.about(Error::refused(code, format!("{topic}-{index}: {cause}"))));
+                return Err(self.with_subject(Error::refused(code, format!("{topic}-{index}: {cause}"))));
             }
         }
         Ok(())
     }
 
-    /// Each committed offset, with its topic and partition.
+    /// Fetches the group's committed offsets, each with its topic and partition.
     pub async fn committed(&self, topics: Option<ByTopic<i32>>) -> Result<Vec<(String, u32, Offset)>, Error> {
         let denied = |index| (index, ErrorCode::TopicAuthorizationFailed.into());
-        let fetched = self.ask(&api::FetchOffsets { group: self.group.clone(), topics }).await?;
+        let fetched = self.call(&api::FetchOffsets { group: self.group.clone(), topics }).await?;
         self.check(
             fetched
                 .denied
@@ -143,12 +150,12 @@ impl Coordinator {
                 .map(|(topic, indexes)| (topic, indexes.into_iter().map(denied).collect()))
                 .collect(),
         )?;
-        let each = fetched.topics.into_iter().flat_map(|(topic, offsets)| {
-            offsets.into_iter().filter_map(move |it| {
-                Some((topic.clone(), it.partition.try_into().ok()?, Offset(it.offset.try_into().ok()?)))
+        let offsets = fetched.topics.into_iter().flat_map(|(topic, offsets)| {
+            offsets.into_iter().filter_map(move |entry| {
+                Some((topic.clone(), entry.partition.try_into().ok()?, Offset(entry.offset.try_into().ok()?)))
             })
         });
-        Ok(each.collect())
+        Ok(offsets.collect())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Looking at consumer groups, and managing their offsets.
+//! The [`Admin`] calls that describe consumer groups and manage their offsets.
 
 mod coordinator;
 
@@ -20,11 +20,11 @@ use crate::{Admin, ConsumerBuilder, Error, ErrorCode, Position};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GroupSummary {
-    /// Its name.
+    /// The group's name.
     pub name: String,
     /// `Empty`, `PreparingRebalance`, `CompletingRebalance` or `Stable`.
     pub state: String,
-    /// `consumer` if its members read topics. Empty if it has only ever held offsets.
+    /// `consumer` if the group's members read topics. Empty if the group has only ever held offsets.
     pub protocol_type: String,
 }
 
@@ -32,19 +32,19 @@ pub struct GroupSummary {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GroupDescription {
-    /// Its name.
+    /// The group's name.
     pub name: String,
-    /// As in [`GroupSummary`].
+    /// The group's state, as in [`GroupSummary::state`].
     pub state: String,
     /// Rises with each rebalance.
     pub generation: i32,
-    /// How partitions are shared out, such as `range`. `None` unless the group is stable.
+    /// The assignor in use, such as `range`. `None` unless the group is stable.
     pub assignor: Option<String>,
-    /// The node that keeps the group.
+    /// The node that coordinates the group.
     pub coordinator: Option<NodeId>,
-    /// In order of id.
+    /// The members, in order of id.
     pub members: Vec<GroupMember>,
-    /// Those that have a member or a committed offset, in order of topic.
+    /// The partitions that are assigned to a member or have a committed offset, in order of topic.
     pub partitions: Vec<GroupPartition>,
 }
 
@@ -52,15 +52,15 @@ pub struct GroupDescription {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GroupMember {
-    /// Given by the coordinator.
+    /// The member id, which the coordinator assigned.
     pub id: String,
-    /// `None` unless it is a static member.
+    /// The `group.instance.id` of a static member. `None` for any other member.
     pub instance_id: Option<String>,
-    /// As the client gave it.
+    /// The `client.id` that the member sent.
     pub client_id: String,
-    /// Where it joined from.
+    /// The host that the member joined from.
     pub host: String,
-    /// Its topics and partitions. None are shown during a rebalance.
+    /// The topics and partitions that are assigned to the member. Empty during a rebalance.
     pub partitions: Vec<(String, u32)>,
 }
 
@@ -72,11 +72,11 @@ pub struct GroupPartition {
     pub topic: String,
     /// The partition's number.
     pub partition: u32,
-    /// Of the next record that the group is to read.
+    /// The committed offset, which is the offset of the next record that the group will read.
     pub committed: Option<Offset>,
-    /// `None` if the leader did not tell in time.
+    /// The partition's high watermark. `None` if the leader did not answer in time.
     pub high_watermark: Option<Offset>,
-    /// The id of the member that reads it.
+    /// The id of the member that reads the partition.
     pub member: Option<String>,
 }
 
@@ -87,22 +87,34 @@ impl GroupPartition {
     }
 }
 
+/// What a group's description knows of one partition, before the high watermark is added.
+#[derive(Default)]
+struct Progress {
+    committed: Option<Offset>,
+    /// The id of the member that the partition is assigned to.
+    member: Option<String>,
+}
+
 impl Admin {
-    /// All groups, in order of name. It fails, and gives no partial list, if some have no coordinator.
+    /// Lists all groups, in order of name. If some groups have no coordinator, the call fails rather than return a
+    /// partial list.
     pub async fn list_groups(&self) -> Result<Vec<GroupSummary>, Error> {
-        let (deadline, mut backoff) = (deadline_in(self.cluster.request_timeout), retry_backoff());
+        let deadline = deadline_in(self.cluster.request_timeout);
+        let mut backoff = retry_backoff();
         loop {
             let metadata = self.cluster.metadata(Some(vec![OFFSETS_TOPIC.into()])).await?;
             let partitions = metadata.topics.first().map_or(&[][..], |topic| &topic.partitions);
-            let leaders =
-                partitions.iter().flat_map(|it| it.replicas.iter().find(|(node, _)| it.leader == Some(*node)));
-            let asked = leaders.copied().collect::<BTreeSet<_>>().into_iter().map(|shard| {
-                self.ask_shard(shard_target(&metadata.nodes, shard), api::ListGroups { states: Vec::new() })
+            let leaders = partitions
+                .iter()
+                .flat_map(|partition| partition.replicas.iter().find(|(node, _)| partition.leader == Some(*node)));
+            let calls = leaders.copied().collect::<BTreeSet<_>>().into_iter().map(|shard| {
+                self.call_shard(shard_target(&metadata.nodes, shard), api::ListGroups { states: Vec::new() })
             });
-            let (mut groups, mut covered) = (BTreeMap::new(), BTreeSet::new());
-            for listed in join_all(asked.collect::<Vec<_>>()).await.into_iter().flatten() {
+            let mut groups = BTreeMap::new();
+            let mut covered = BTreeSet::new();
+            for listed in join_all(calls.collect::<Vec<_>>()).await.into_iter().flatten() {
                 covered.extend(listed.partitions);
-                groups.extend(listed.groups.into_iter().map(|it| (it.group, (it.state, it.protocol_type))));
+                groups.extend(listed.groups.into_iter().map(|group| (group.group, (group.state, group.protocol_type))));
             }
             if covered.len() >= partitions.len() {
                 let summary =
@@ -121,30 +133,34 @@ impl Admin {
     /// Describes a group's members, offsets and lag.
     pub async fn describe_group(&self, name: &str) -> Result<GroupDescription, Error> {
         let coordinator = Coordinator::existing(&self.cluster, name).await?;
-        let group = coordinator.ask(&api::DescribeGroup { group: name.into() }).await?;
+        let group = coordinator.call(&api::DescribeGroup { group: name.into() }).await?;
         if group.state == GroupState::Dead {
             return Err(no_such_group(name));
         }
         let members = group.members.into_iter().map(|member| {
-            let share = decode_share(&member.assignment).filter(|_| group.protocol_type == CONSUMER);
-            let partitions = share.into_iter().flatten().flat_map(|(topic, indexes)| {
+            let assignment = decode_share(&member.assignment).filter(|_| group.protocol_type == CONSUMER);
+            let partitions = assignment.into_iter().flatten().flat_map(|(topic, indexes)| {
                 indexes.into_iter().filter_map(move |index| Some((topic.clone(), index.try_into().ok()?)))
             });
-            let (MemberName { id, instance }, partitions) = (member.name, partitions.collect());
+            let MemberName { id, instance } = member.name;
+            let partitions = partitions.collect();
             GroupMember { id, instance_id: instance, client_id: member.client_id, host: member.client_host, partitions }
         });
         let members: Vec<_> = members.collect();
-        let mut progress = BTreeMap::<(String, u32), (Option<Offset>, Option<String>)>::new();
+        let mut progress = BTreeMap::<(String, u32), Progress>::new();
         for (topic, partition, offset) in coordinator.committed(None).await? {
-            progress.entry((topic, partition)).or_default().0 = Some(offset);
+            progress.entry((topic, partition)).or_default().committed = Some(offset);
         }
         for member in &members {
-            member.partitions.iter().for_each(|it| progress.entry(it.clone()).or_default().1 = Some(member.id.clone()));
+            member
+                .partitions
+                .iter()
+                .for_each(|partition| progress.entry(partition.clone()).or_default().member = Some(member.id.clone()));
         }
         let names: BTreeSet<_> = progress.keys().map(|(topic, _)| topic.clone()).collect();
         let topics = self.describe(self.cluster.metadata(Some(names.into_iter().collect())).await?).await;
         let topics: BTreeMap<_, _> = topics.into_iter().map(|topic| (topic.name, topic.partitions)).collect();
-        let partitions = progress.into_iter().map(|((topic, partition), (committed, member))| {
+        let partitions = progress.into_iter().map(|((topic, partition), Progress { committed, member })| {
             let high_watermark = topics.get(&topic).and_then(|all| all.get(partition as usize)?.high_watermark);
             GroupPartition { topic, partition, committed, high_watermark, member }
         });
@@ -159,39 +175,43 @@ impl Admin {
         })
     }
 
-    /// The offset that a position stands for, in each of these partitions.
+    /// Looks up the offset of `position` in each of these partitions.
     pub async fn find_offsets(
         &self,
         topic: &str,
         partitions: Vec<u32>,
         position: Position,
     ) -> Result<BTreeMap<u32, Offset>, Error> {
-        ConsumerBuilder::new(self.cluster.clone(), topic.into()).partitions(partitions).start(position).starts().await
+        ConsumerBuilder::new(self.cluster.clone(), topic.into())
+            .partitions(partitions)
+            .start(position)
+            .start_offsets()
+            .await
     }
 
-    /// Sets a group's offsets, each given with its topic and partition, and makes the group if there is none. It is
-    /// refused with `NonEmptyGroup` while the group has members.
+    /// Sets a group's offsets, each given with its topic and partition. Creates the group if it does not exist. Fails
+    /// with `NonEmptyGroup` while the group has members.
     pub async fn reset_group_offsets(&self, name: &str, offsets: Vec<(String, u32, Offset)>) -> Result<(), Error> {
         let mut topics = BTreeMap::<_, Vec<_>>::new();
         offsets.into_iter().for_each(|(topic, index, offset)| topics.entry(topic).or_default().push((index, offset)));
         let coordinator = Coordinator::find(&self.cluster, name.into()).await?;
         match coordinator.commit(NO_GENERATION, MemberName::NOBODY, topics.into_iter().collect()).await {
             Err(error) if error.code() == Some(ErrorCode::UnknownMemberId) => {
-                Err(coordinator.about(Error::refused(ErrorCode::NonEmptyGroup, "it has members")))
+                Err(coordinator.with_subject(Error::refused(ErrorCode::NonEmptyGroup, "the group has members")))
             }
             outcome => outcome,
         }
     }
 
-    /// Forgets a group's offsets in some partitions of a topic that none of its members reads.
+    /// Deletes a group's offsets in some partitions of a topic. No member of the group may be reading that topic.
     pub async fn delete_group_offsets(&self, name: &str, topic: &str, partitions: Vec<u32>) -> Result<(), Error> {
         let coordinator = Coordinator::existing(&self.cluster, name).await?;
         let topics = vec![(topic.to_owned(), partitions.into_iter().map(|index| index as i32).collect())];
-        coordinator.check(coordinator.ask(&api::DeleteOffsets { group: name.into(), topics }).await?.topics)
+        coordinator.check(coordinator.call(&api::DeleteOffsets { group: name.into(), topics }).await?.topics)
     }
 
-    /// Forgets a group that has no members, and its offsets.
+    /// Deletes a group that has no members, and its offsets.
     pub async fn delete_group(&self, name: &str) -> Result<(), Error> {
-        Coordinator::existing(&self.cluster, name).await?.ask(&api::DeleteGroup { group: name.into() }).await.map(drop)
+        Coordinator::existing(&self.cluster, name).await?.call(&api::DeleteGroup { group: name.into() }).await.map(drop)
     }
 }

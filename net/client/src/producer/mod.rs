@@ -1,10 +1,11 @@
-//! Writing records. `send` encodes a record straight into its partition's batch, and a task per partition delivers.
+//! The producer. `send` encodes a record directly into its partition's batch, and one task for each partition delivers
+//! the batches.
 
+mod coop;
 mod partitioner;
 mod queue;
 mod record;
 mod sender;
-mod turn;
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
@@ -17,17 +18,18 @@ pub use record::{Delivered, Delivery, Record};
 use rustc_hash::FxHashMap;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 
-use self::partitioner::Sticky;
+use self::coop::CoopBudget;
+use self::partitioner::StickyPartitioner;
 use self::queue::Queue;
 use self::sender::Sender;
-use self::turn::Turn;
 use crate::cluster::{Cluster, Fanout};
 use crate::streams::{Streams, lock};
 use crate::topic::TopicWatch;
 use crate::{Error, ErrorCode, ErrorKind};
 
-const LONGEST_WAIT: Duration = Duration::from_secs(365 * 86_400);
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
 
+/// The values that a [`ProducerBuilder`] sets.
 struct Settings {
     acks: Acks,
     idempotent: bool,
@@ -59,108 +61,112 @@ impl ProducerBuilder {
         ProducerBuilder { cluster, settings }
     }
 
-    /// The default is [`Acks::All`].
+    /// When a record counts as delivered. The default is [`Acks::All`].
     pub fn acks(mut self, acks: Acks) -> Self {
         self.settings.acks = acks;
         self
     }
 
-    /// Whether batches are numbered, so that retries neither repeat nor reorder them. On by default, except under
-    /// [`Acks::None`].
+    /// Whether batches get sequence numbers, so that retries neither duplicate nor reorder records. This is on by
+    /// default, and always off with [`Acks::None`].
     pub fn idempotent(mut self, on: bool) -> Self {
         self.settings.idempotent = on;
         self
     }
 
-    /// The default is none. A batch that the codec does not shrink is sent as it is.
+    /// The compression codec. The default is none. A batch that the codec does not shrink is sent uncompressed.
     pub fn compression(mut self, compression: Compression) -> Self {
         self.settings.compression = compression;
         self
     }
 
-    /// How long a batch that is not full waits for more records. The default is 1 ms. It also waits while two batches
-    /// of its partition are unanswered.
+    /// How long a batch that is not full waits for more records. The default is 1 ms. Such a batch also waits while two
+    /// earlier batches of its partition are unacknowledged.
     pub fn linger(mut self, linger: Duration) -> Self {
-        self.settings.linger = linger.min(LONGEST_WAIT);
+        self.settings.linger = linger.min(MAX_TIMEOUT);
         self
     }
 
-    /// When a batch is full, before compression. The default is 256 KiB, and the topic's `max.message.bytes` caps it.
+    /// The size at which a batch is full, before compression. The default is 256 KiB. The topic's `max.message.bytes`
+    /// is an upper limit.
     pub fn batch_bytes(mut self, bytes: usize) -> Self {
         self.settings.batch_bytes = bytes;
         self
     }
 
-    /// How much may be undelivered before [`send`](Producer::send) waits. The default is 32 MiB.
+    /// How many bytes of records may be undelivered before [`send`](Producer::send) waits. The default is 32 MiB.
     pub fn memory_bytes(mut self, bytes: usize) -> Self {
         self.settings.memory_bytes = bytes.min(Semaphore::MAX_PERMITS);
         self
     }
 
-    /// How long a record is tried, and how long `send` waits for memory. The default is two minutes.
+    /// How long the producer retries a record, and how long `send` waits for memory. The default is two minutes.
     pub fn delivery_timeout(mut self, timeout: Duration) -> Self {
-        self.settings.delivery_timeout = timeout.min(LONGEST_WAIT);
+        self.settings.delivery_timeout = timeout.min(MAX_TIMEOUT);
         self
     }
 
-    /// Makes the producer. It connects to leaders as it needs them.
+    /// Creates the producer. It connects to each leader when it first needs that leader.
     pub fn build(self) -> Producer {
         let ProducerBuilder { cluster, mut settings } = self;
         settings.idempotent &= settings.acks != Acks::None;
-        let (streams, memory) =
-            (Streams::new(cluster.connections.clone(), None), Arc::new(Semaphore::new(settings.memory_bytes)));
+        let streams = Streams::new(cluster.connections.clone(), None);
+        let memory = Arc::new(Semaphore::new(settings.memory_bytes));
         let shared =
-            Arc::new(Shared { cluster, streams, settings, id: OnceCell::new(), first_error: Mutex::default() });
-        Producer(Arc::new(Front { shared, memory, topics: Mutex::default(), turn: Turn::default() }))
+            Arc::new(SenderContext { cluster, streams, settings, id: OnceCell::new(), first_error: Mutex::default() });
+        Producer(Arc::new(ProducerInner { shared, memory, topics: Mutex::default(), coop: CoopBudget::default() }))
     }
 }
 
-/// What the senders share.
-struct Shared {
+/// The state that a producer shares with the [`Sender`] task of each partition.
+struct SenderContext {
     cluster: Arc<Cluster>,
     streams: Streams,
     settings: Settings,
     id: OnceCell<ProducerId>,
-    /// Since the last flush.
+    /// The first delivery error since the last flush.
     first_error: Mutex<Option<Error>>,
 }
 
-impl Shared {
+impl SenderContext {
     async fn producer_id(&self) -> Result<ProducerId, Error> {
-        let ask = || async { Ok(self.cluster.ask(&NewProducer, Fanout::QUICK, |_| Ok(())).await?.id) };
-        self.id.get_or_try_init(ask).await.copied()
+        let request_id = || async { Ok(self.cluster.call(&NewProducer, Fanout::DIRECT, |_| Ok(())).await?.id) };
+        self.id.get_or_try_init(request_id).await.copied()
     }
 }
 
+/// The producer's state for one topic: its metadata, and a queue for each partition that has been sent to.
 struct Topic {
     view: TopicWatch,
-    sticky: Sticky,
+    sticky: StickyPartitioner,
     queues: FxHashMap<u32, Arc<Queue>>,
 }
 
-struct Front {
-    shared: Arc<Shared>,
+/// The state that the clones of a [`Producer`] share. Dropping it closes the queues, so each [`Sender`] ends once its
+/// queue is empty.
+struct ProducerInner {
+    shared: Arc<SenderContext>,
     memory: Arc<Semaphore>,
     topics: Mutex<FxHashMap<String, Topic>>,
-    turn: Turn,
+    coop: CoopBudget,
 }
 
-impl Front {
+impl ProducerInner {
     fn queues(&self) -> Vec<Arc<Queue>> {
         lock(&self.topics).values().flat_map(|topic| topic.queues.values().cloned()).collect()
     }
 }
 
-impl Drop for Front {
+impl Drop for ProducerInner {
     fn drop(&mut self) {
         self.queues().iter().for_each(|queue| queue.close());
     }
 }
 
-/// Sends records to any topic. Those sent to one partition are stored in the order that they were sent.
+/// Sends records to any topic. Records for the same partition are stored in the order in which they were sent.
 ///
-/// Clones share their batches. When the last is dropped, what is undelivered goes on in the background for as long
-/// as the runtime lasts; [`close`](Self::close) waits for it.
+/// Clones share their batches. When the last clone is dropped, delivery continues in the background for as long as the
+/// runtime runs. Call [`close`](Self::close) to wait for it.
 ///
 /// ```no_run
 /// # use abreast_client::{Client, Compression, Record};
@@ -173,11 +179,12 @@ impl Drop for Front {
 /// # }
 /// ```
 #[derive(Clone)]
-pub struct Producer(Arc<Front>);
+pub struct Producer(Arc<ProducerInner>);
 
 impl Producer {
-    /// Queues a record, waiting only if memory is full or the topic has to be looked up. Await the [`Delivery`] to
-    /// learn its fate. If this call fails or is cancelled, the record has not been queued.
+    /// Queues a record. This waits only if the producer's memory is full, or if the topic has to be looked up. Await
+    /// the [`Delivery`] to learn whether the record was stored. If this call fails or is cancelled, the record was not
+    /// queued.
     pub async fn send(&self, topic: &str, record: Record) -> Result<Delivery, Error> {
         let len = BatchBuilder::room_for(record.key.as_deref(), record.value.as_deref(), &record.headers);
         let now = abreast_record::unix_millis(SystemTime::now());
@@ -196,13 +203,14 @@ impl Producer {
         }
     }
 
-    /// Looks a topic up, and gets ready to send to it.
+    /// Returns the number of partitions of a topic. This also loads the topic's metadata, so that the first `send` need
+    /// not.
     pub async fn partition_count(&self, topic: &str) -> Result<u32, Error> {
         let view = self.0.shared.cluster.watch(topic).await?;
         let count = view.borrow().topic()?.partitions.len() as u32;
         lock(&self.0.topics).entry(topic.to_owned()).or_insert(Topic {
             view,
-            sticky: Sticky::new(),
+            sticky: StickyPartitioner::new(),
             queues: FxHashMap::default(),
         });
         Ok(count)
@@ -218,11 +226,11 @@ impl Producer {
             return Err(Error::refused(ErrorCode::MessageTooLarge, format!("the record takes {len} bytes; {limits}")));
         }
         if let Ok(memory) = self.0.memory.clone().try_acquire_many_owned(len as u32) {
-            self.0.turn.take(len, now).await;
+            self.0.coop.charge(len, now).await;
             return Ok(memory);
         }
         if settings.linger > Duration::from_millis(10) {
-            self.0.queues().iter().for_each(|queue| drop(queue.hurry()));
+            self.0.queues().iter().for_each(|queue| drop(queue.flush()));
         }
         let waiting =
             tokio::time::timeout(settings.delivery_timeout, self.0.memory.clone().acquire_many_owned(len as u32));
@@ -237,12 +245,14 @@ impl Producer {
         now: i64,
         memory: OwnedSemaphorePermit,
     ) -> Result<Delivery, (Error, OwnedSemaphorePermit)> {
-        let (shared, mut topics) = (&self.0.shared, lock(&self.0.topics));
+        let shared = &self.0.shared;
+        let mut topics = lock(&self.0.topics);
         let Some(topic) = topics.get_mut(name) else { return Err((crate::topic::no_such_topic(name), memory)) };
-        let (partition, batch_bytes) = match topic.place(record, memory.num_permits(), &shared.settings) {
-            Ok(placed) => placed,
-            Err(error) => return Err((error, memory)),
-        };
+        let Placement { partition, batch_bytes } =
+            match topic.choose_partition(record, memory.num_permits(), &shared.settings) {
+                Ok(placement) => placement,
+                Err(error) => return Err((error, memory)),
+            };
         let queue = topic.queues.entry(partition).or_insert_with(|| {
             let queue = Arc::<Queue>::default();
             Sender::spawn(shared.clone(), queue.clone(), topic.view.clone(), partition);
@@ -252,41 +262,50 @@ impl Producer {
         Ok(queue.push(record, timestamp, partition, memory, batch_bytes))
     }
 
-    /// Sends everything queued so far at once, and waits for its outcome. Fails with the first error that any record
-    /// has met since the last flush.
+    /// Sends all queued records now, and waits until each is delivered or has failed. Returns the first error of any
+    /// record since the last flush.
     pub async fn flush(&self) -> Result<(), Error> {
-        let (shared, queues) = (&self.0.shared, self.0.queues());
-        join_all(queues.iter().flat_map(|queue| queue.hurry()).collect::<Vec<_>>()).await;
+        let shared = &self.0.shared;
+        let queues = self.0.queues();
+        join_all(queues.iter().flat_map(|queue| queue.flush()).collect::<Vec<_>>()).await;
         if shared.settings.acks == Acks::None {
-            // A stream keeps its order, so any answer shows that the records before it have arrived.
-            let callers = shared.streams.open_ones();
+            // A stream keeps its order, so a reply to any request shows that the records sent before that request have
+            // arrived.
+            let callers = shared.streams.open_callers();
             let arrived = join_all(callers.iter().map(|caller| caller.call(&GetNodeStatus)).collect::<Vec<_>>());
             let _ = tokio::time::timeout(shared.cluster.request_timeout, arrived).await;
         }
         lock(&shared.first_error).take().map_or(Ok(()), Err)
     }
 
-    /// Flushes, and gives up this handle.
+    /// Flushes, and drops this handle.
     pub async fn close(self) -> Result<(), Error> {
         self.flush().await
     }
 }
 
+/// Where a record goes.
+struct Placement {
+    partition: u32,
+    /// How many bytes of records fit in one batch of that partition.
+    batch_bytes: usize,
+}
+
 impl Topic {
-    /// The record's partition, and the room for records in one of its batches.
-    fn place(&mut self, record: &Record, len: usize, settings: &Settings) -> Result<(u32, usize), Error> {
+    /// Checks that the topic accepts the record, and chooses its partition.
+    fn choose_partition(&mut self, record: &Record, len: usize, settings: &Settings) -> Result<Placement, Error> {
         let view = self.view.borrow();
         let topic = view.topic()?;
         if topic.needs_keys && record.key.is_none() {
-            // The leader would refuse its whole batch.
+            // The leader would refuse the whole batch that holds this record.
             let message = format!("topic {:?} is compacted, so every record needs a key", view.name);
             return Err(Error::refused(ErrorCode::InvalidRecord, message));
         }
         let limit = topic.max_batch_bytes as usize;
-        let alone = BatchBuilder::len_alone(len);
-        if alone > limit && settings.compression == Compression::None {
+        let len_with_header = BatchBuilder::len_alone(len);
+        if len_with_header > limit && settings.compression == Compression::None {
             let message = format!(
-                "with its framing the record takes {alone} bytes, and max.message.bytes of {:?} is {limit}",
+                "with its framing the record takes {len_with_header} bytes, and max.message.bytes of {:?} is {limit}",
                 view.name
             );
             return Err(Error::refused(ErrorCode::MessageTooLarge, message));
@@ -297,6 +316,6 @@ impl Topic {
             (None, Some(key)) => partition_for_key(key, topic.partitions.len() as u32),
             (None, None) => self.sticky.choose(&topic.partitions, len, batch_bytes),
         };
-        Ok((partition, batch_bytes))
+        Ok(Placement { partition, batch_bytes })
     }
 }

@@ -1,4 +1,4 @@
-//! Which partition a record goes to.
+//! Chooses the partition for a record.
 
 use abreast_net::api::PartitionMetadata;
 
@@ -22,20 +22,22 @@ fn murmur2(bytes: &[u8]) -> u32 {
     hash ^ hash >> 15
 }
 
-/// Records with no key fill one partition's batch and then move on to the next that has a leader.
-pub(super) struct Sticky {
+/// Chooses partitions for records with no key. It fills one partition's batch, and then moves to the next partition
+/// that has a leader.
+pub(super) struct StickyPartitioner {
     partition: usize,
     bytes: usize,
 }
 
-impl Sticky {
-    pub fn new() -> Sticky {
-        Sticky { partition: fastrand::usize(..1 << 20), bytes: 0 }
+impl StickyPartitioner {
+    pub fn new() -> StickyPartitioner {
+        StickyPartitioner { partition: fastrand::usize(..1 << 20), bytes: 0 }
     }
 
     pub fn choose(&mut self, partitions: &[PartitionMetadata], len: usize, batch_bytes: usize) -> u32 {
         if self.bytes > 0 && self.bytes + len > batch_bytes {
-            (self.partition, self.bytes) = (self.partition + 1, 0);
+            self.partition += 1;
+            self.bytes = 0;
         }
         let mut order = (0..partitions.len()).map(|step| (self.partition + step) % partitions.len());
         self.partition =

@@ -1,4 +1,4 @@
-//! One partition's records, gathered into batches until its sender takes them.
+//! Collects one partition's records into batches, until the partition's sender takes them.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -10,45 +10,52 @@ use futures_util::future::Shared;
 use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot};
 use tokio::time::Instant;
 
-use super::record::{Delivery, Outcome, Record};
+use super::record::{BatchResult, Delivery, Record};
 use crate::streams::lock;
 
-pub(super) struct Gathered {
+/// A batch in the queue. Records are added only to the last batch.
+pub(super) struct QueuedBatch {
     pub records: BatchBuilder,
     pub opened: Instant,
     pub memory: OwnedSemaphorePermit,
-    pub done: oneshot::Sender<Outcome>,
-    outcome: Shared<oneshot::Receiver<Outcome>>,
-    /// Nothing more fits, or nobody wants to wait for more.
-    urgent: bool,
-    /// The most that its records can come to.
-    bound: usize,
+    pub done: oneshot::Sender<BatchResult>,
+    outcome: Shared<oneshot::Receiver<BatchResult>>,
+    /// The batch is full or is being flushed, so it does not linger.
+    is_ready: bool,
+    /// An upper bound on the encoded size of the batch's records.
+    max_size: usize,
 }
 
+/// The part of a [`Queue`] that its lock protects.
 #[derive(Default)]
 struct State {
-    batches: VecDeque<Gathered>,
-    /// Of every batch that may be unresolved, taken or not.
-    outcomes: VecDeque<Shared<oneshot::Receiver<Outcome>>>,
+    batches: VecDeque<QueuedBatch>,
+    /// The results of all batches that may be unresolved, including batches that the sender has taken.
+    outcomes: VecDeque<Shared<oneshot::Receiver<BatchResult>>>,
+    /// The size of the last batch that the sender took.
     last_size: usize,
     closed: bool,
 }
 
+/// One partition's batches. The producer pushes records, and the partition's sender takes batches when `wake` is
+/// notified.
 #[derive(Default)]
 pub(super) struct Queue {
     state: Mutex<State>,
     pub wake: Notify,
 }
 
-pub(super) enum Next {
-    Batch(Gathered),
+/// What the queue has for the sender.
+pub(super) enum NextBatch {
+    Batch(QueuedBatch),
+    /// The only batch is not full, and lingers until this time.
     NotBefore(Instant),
     Nothing,
     Closed,
 }
 
 impl Queue {
-    /// `memory` has a permit for each byte that the record can take.
+    /// Adds a record. `memory` has one permit for each byte that the encoded record may need.
     pub fn push(
         &self,
         record: &Record,
@@ -60,7 +67,7 @@ impl Queue {
         let state = &mut *lock(&self.state);
         let len = memory.num_permits();
         let batch = match state.batches.back_mut() {
-            Some(open) if open.bound + len <= batch_bytes => {
+            Some(open) if open.max_size + len <= batch_bytes => {
                 open.memory.merge(memory);
                 open
             }
@@ -69,50 +76,54 @@ impl Queue {
                 let outcome = outcome.shared();
                 while state.outcomes.pop_front_if(|old| old.clone().now_or_never().is_some()).is_some() {}
                 state.outcomes.push_back(outcome.clone());
-                // A batch that follows a full one will likely fill up too. Outgrowing the guess costs a copy.
+                // A batch that follows a full batch will probably fill up too. If a batch outgrows its buffer, the
+                // buffer is copied.
                 let guess = (state.last_size + state.last_size / 2).min(batch_bytes);
                 let expected = state.batches.back().map_or(guess, |_| batch_bytes).max(len);
                 let records = BatchBuilder::with_capacity(expected + abreast_record::HEADER_LEN);
                 self.wake.notify_one();
-                state.batches.push_back_mut(Gathered {
+                state.batches.push_back_mut(QueuedBatch {
                     records,
                     opened: Instant::now(),
                     memory,
                     done,
                     outcome,
-                    urgent: false,
-                    bound: 0,
+                    is_ready: false,
+                    max_size: 0,
                 })
             }
         };
         let position = batch.records.count();
         batch.records.push(timestamp, record.key.as_deref(), record.value.as_deref(), &record.headers);
-        batch.bound += len;
-        if batch.bound + len > batch_bytes && !std::mem::replace(&mut batch.urgent, true) {
+        batch.max_size += len;
+        if batch.max_size + len > batch_bytes && !std::mem::replace(&mut batch.is_ready, true) {
             self.wake.notify_one();
         }
         Delivery { batch: batch.outcome.clone(), partition, position }
     }
 
-    /// With no `linger`, a batch that has room is left to fill.
-    pub fn next(&self, linger: Option<Duration>) -> Next {
+    /// Takes the oldest batch if it is ready. If `linger` is `None`, a batch that is not full stays in the queue
+    /// however old it is.
+    pub fn next(&self, linger: Option<Duration>) -> NextBatch {
         let mut state = lock(&self.state);
-        let Some(first) = state.batches.front() else { return if state.closed { Next::Closed } else { Next::Nothing } };
-        if !first.urgent && state.batches.len() == 1 && !state.closed {
+        let Some(first) = state.batches.front() else {
+            return if state.closed { NextBatch::Closed } else { NextBatch::Nothing };
+        };
+        if !first.is_ready && state.batches.len() == 1 && !state.closed {
             match linger.map(|linger| first.opened + linger) {
-                None => return Next::Nothing,
-                Some(due) if Instant::now() < due => return Next::NotBefore(due),
+                None => return NextBatch::Nothing,
+                Some(due) if Instant::now() < due => return NextBatch::NotBefore(due),
                 Some(_) => {}
             }
         }
         state.last_size = first.records.size();
-        state.batches.pop_front().map_or(Next::Nothing, Next::Batch)
+        state.batches.pop_front().map_or(NextBatch::Nothing, NextBatch::Batch)
     }
 
-    /// Ends the lingering of what is gathered now, and returns the outcomes still to come.
-    pub fn hurry(&self) -> Vec<Shared<oneshot::Receiver<Outcome>>> {
+    /// Makes the queued batches ready at once, and returns the results that may still be pending.
+    pub fn flush(&self) -> Vec<Shared<oneshot::Receiver<BatchResult>>> {
         let mut state = lock(&self.state);
-        if state.batches.back_mut().is_some_and(|open| !std::mem::replace(&mut open.urgent, true)) {
+        if state.batches.back_mut().is_some_and(|open| !std::mem::replace(&mut open.is_ready, true)) {
             self.wake.notify_one();
         }
         state.outcomes.iter().cloned().collect()

@@ -1,4 +1,4 @@
-//! A record on its way in, and word of its fate.
+//! A record to send, and the result of its delivery.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -33,7 +33,7 @@ impl Record {
         Record::default()
     }
 
-    /// Records with the same key go to the same partition, and so stay in order.
+    /// Sets the key. Records with the same key go to the same partition, and so stay in order.
     pub fn key(self, key: impl Into<Bytes>) -> Self {
         Record { key: Some(key.into()), ..self }
     }
@@ -50,12 +50,12 @@ impl Record {
         self
     }
 
-    /// Chooses the partition, whatever the key.
+    /// Sets the partition, which the key then does not affect.
     pub fn partition(self, partition: u32) -> Self {
         Record { partition: Some(partition), ..self }
     }
 
-    /// Kept to the millisecond. The default is the time of sending.
+    /// Sets the timestamp, which is stored in whole milliseconds. The default is the time of sending.
     pub fn timestamp(self, timestamp: SystemTime) -> Self {
         Record { timestamp: Some(timestamp), ..self }
     }
@@ -65,19 +65,20 @@ impl Record {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Delivered {
-    /// The partition that it went to.
+    /// The partition that the record was sent to.
     pub partition: u32,
-    /// `None` under [`Acks::None`](crate::Acks::None), where the node does not say.
+    /// The record's offset. `None` with [`Acks::None`](crate::Acks::None), because the node then sends no reply.
     pub offset: Option<Offset>,
 }
 
-/// Of a whole batch: its first offset.
-pub(super) type Outcome = Result<Option<Offset>, Error>;
+/// The result of a whole batch: its base offset, or `None` with `acks=0`.
+pub(super) type BatchResult = Result<Option<Offset>, Error>;
 
-/// Ends when the record is acknowledged, or is given up. Dropping it does not stop the record.
+/// A future that resolves when the record is acknowledged or has failed. Dropping it does not cancel the record.
 pub struct Delivery {
-    pub(super) batch: Shared<oneshot::Receiver<Outcome>>,
+    pub(super) batch: Shared<oneshot::Receiver<BatchResult>>,
     pub(super) partition: u32,
+    /// The record's index in its batch.
     pub(super) position: u32,
 }
 
@@ -92,7 +93,8 @@ impl Future for Delivery {
     type Output = Result<Delivered, Error>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let shut_down = |_| Err(Error::new(ErrorKind::Closed, "the producer's runtime shut down").landed_if(true));
+        let shut_down =
+            |_| Err(Error::new(ErrorKind::Closed, "the producer's runtime shut down").with_may_have_landed(true));
         let base = ready!(Pin::new(&mut self.batch).poll(context)).unwrap_or_else(shut_down)?;
         Poll::Ready(Ok(Delivered {
             partition: self.partition,

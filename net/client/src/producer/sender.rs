@@ -1,7 +1,8 @@
-//! The task that sends one partition's batches, in order, and retries them wherever the leader goes.
+//! The task that sends one partition's batches in order, and retries them when the leader changes.
 //!
-//! After a failure nothing new is sent until every batch in flight has been answered, and then all that are left go
-//! again, oldest first. So at most five are ever unresolved, which is as many as a leader recognises as repeats.
+//! After a failure, nothing new is sent until every batch in flight has been answered. Then all remaining batches are
+//! sent again, oldest first. So at most five batches are unresolved, which is as many as a leader can recognise as
+//! duplicates.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,67 +18,73 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::{Instant, sleep_until};
 
-use super::Shared;
-use super::queue::{Gathered, Next, Queue};
-use super::record::Outcome;
+use super::SenderContext;
+use super::queue::{NextBatch, Queue, QueuedBatch};
+use super::record::BatchResult;
 use crate::cluster::{millis, next_delay, retry_backoff};
 use crate::error::from_net;
 use crate::streams::lock;
-use crate::topic::{Leader, TopicWatch, leader_change};
+use crate::topic::{Route, TopicWatch, leader_change};
 use crate::{Error, ErrorCode, ErrorKind};
 
 const MAX_IN_FLIGHT: usize = 5;
-/// With this many batches unanswered the leader is busy, and one that is not full waits for an answer. A batch costs a
-/// node much the same whatever it holds.
-const MAX_UNFILLED: usize = 2;
+/// With this many batches unanswered the leader is busy, so a batch that is not full waits for a reply. A small batch
+/// costs a node about as much as a large batch.
+const MAX_IN_FLIGHT_FOR_PARTIAL: usize = 2;
 
-struct Flight {
+/// A batch that has left the queue, and has been neither acknowledged nor failed.
+struct InFlightBatch {
     bytes: Bytes,
     deadline: Instant,
-    done: oneshot::Sender<Outcome>,
+    done: oneshot::Sender<BatchResult>,
     _memory: OwnedSemaphorePermit,
-    /// Whether it bears this sender's current epoch and a sequence number.
-    numbered: bool,
-    reply: Option<BoxFuture<'static, Outcome>>,
+    /// Whether the batch has the sender's current producer epoch and a sequence number. Always true if the producer is
+    /// not idempotent.
+    is_sequenced: bool,
+    /// `None` while the batch waits to be sent, or to be sent again.
+    reply: Option<BoxFuture<'static, BatchResult>>,
     may_have_landed: bool,
-    /// A later batch has been acked, so this one is in the log before it or must never be.
+    /// A later batch has been acknowledged. So this batch is either already in the log before that one, or must never
+    /// be written.
     overtaken: bool,
 }
 
+/// The state of one partition's task. The task ends when the queue is closed and every batch is resolved.
 pub(super) struct Sender {
-    shared: Arc<Shared>,
+    shared: Arc<SenderContext>,
     queue: Arc<Queue>,
     view: TopicWatch,
     partition: u32,
-    flights: VecDeque<Flight>,
-    /// The stamp of the next batch.
+    in_flight: VecDeque<InFlightBatch>,
+    /// The producer id, epoch and first sequence number for the next batch.
     stamp: Option<ProducerStamp>,
-    route: Option<(Leader, Caller)>,
-    /// A leader that knows nothing of a producer takes any batch as its first. So only one is sent until one succeeds.
-    is_known: bool,
-    /// Set by a failure, and cleared by sending again.
+    route: Option<(Route, Caller)>,
+    /// A leader that has no state for a producer accepts any sequence number as the first. So only one batch is sent at
+    /// a time, until the leader has acknowledged one.
+    leader_knows_producer: bool,
+    /// When to send again. A failure sets this, and the retry clears it.
     retry_at: Option<Instant>,
     backoff: ExponentialBackoff,
     last_error: Option<Error>,
-    /// A batch was given up that may yet land, and could let those behind it land too.
-    has_loose_end: bool,
+    /// A batch has expired but may still be written, and the batches after it could then be written too.
+    has_abandoned_batch: bool,
 }
 
 impl Sender {
-    pub fn spawn(shared: Arc<Shared>, queue: Arc<Queue>, view: TopicWatch, partition: u32) {
+    pub fn spawn(shared: Arc<SenderContext>, queue: Arc<Queue>, view: TopicWatch, partition: u32) {
         let sender = Sender {
             shared,
             queue,
             view,
             partition,
-            flights: VecDeque::new(),
+            in_flight: VecDeque::new(),
             stamp: None,
             route: None,
-            is_known: false,
+            leader_knows_producer: false,
             retry_at: None,
             backoff: retry_backoff(),
             last_error: None,
-            has_loose_end: false,
+            has_abandoned_batch: false,
         };
         tokio::spawn(sender.run());
     }
@@ -85,90 +92,94 @@ impl Sender {
     async fn run(mut self) {
         loop {
             self.expire();
-            let mut wake_at = match self.gather() {
-                Next::Closed if self.flights.is_empty() => return,
-                Next::NotBefore(due) => Some(due),
+            let mut wake_at = match self.drain_queue() {
+                NextBatch::Closed if self.in_flight.is_empty() => return,
+                NextBatch::NotBefore(due) => Some(due),
                 _ => None,
             };
-            let answered = self.flights.iter().all(|flight| flight.reply.is_none());
-            if answered && self.retry_at.take_if(|at| Instant::now() >= *at).is_some() {
-                self.is_known = false;
+            let answered = self.in_flight.iter().all(|batch| batch.reply.is_none());
+            if answered && self.retry_at.take_if(|due| Instant::now() >= *due).is_some() {
+                self.leader_knows_producer = false;
             }
-            if self.retry_at.is_none() && !self.flights.is_empty() {
+            if self.retry_at.is_none() && !self.in_flight.is_empty() {
                 self.send().await;
             }
             let retry_at = self.retry_at.filter(|_| answered);
             wake_at =
-                [wake_at, retry_at, self.flights.front().map(|flight| flight.deadline)].into_iter().flatten().min();
+                [wake_at, retry_at, self.in_flight.front().map(|batch| batch.deadline)].into_iter().flatten().min();
 
-            let known = self.view.borrow().leader(self.partition).ok();
-            if self.route.as_ref().is_some_and(|(leader, _)| Some(leader) != known.as_ref()) {
-                self.reroute(known);
+            let current_route = self.view.borrow().leader(self.partition).ok();
+            if self.route.as_ref().is_some_and(|(leader, _)| Some(leader) != current_route.as_ref()) {
+                self.reroute(current_route);
                 continue;
             }
             let awaited =
-                self.flights.iter_mut().enumerate().find_map(|(at, flight)| Some((at, flight.reply.as_mut()?)));
-            let reply = async { if let Some((at, reply)) = awaited { Some((at, reply.await)) } else { None } };
+                self.in_flight.iter_mut().enumerate().find_map(|(index, batch)| Some((index, batch.reply.as_mut()?)));
+            let reply = async { if let Some((index, reply)) = awaited { Some((index, reply.await)) } else { None } };
             tokio::select! {
                 biased;
-                Some((at, outcome)) = reply => self.on_reply(at, outcome),
+                Some((index, outcome)) = reply => self.on_reply(index, outcome),
                 () = self.queue.wake.notified() => {}
-                () = leader_change(&mut self.view, self.partition, known.as_ref()) => self.retry_at = self.retry_at.map(|_| Instant::now()),
+                () = leader_change(&mut self.view, self.partition, current_route.as_ref()) => self.retry_at = self.retry_at.map(|_| Instant::now()),
                 Some(()) = async { sleep_until(wake_at?).await; Some(()) } => {}
             }
         }
     }
 
-    /// Takes batches from the queue as far as there is a place for them, and says why it stopped.
-    fn gather(&mut self) -> Next {
-        while self.flights.len() < MAX_IN_FLIGHT {
+    /// Takes batches from the queue while fewer than [`MAX_IN_FLIGHT`] are in flight. Returns the reason why it
+    /// stopped.
+    fn drain_queue(&mut self) -> NextBatch {
+        while self.in_flight.len() < MAX_IN_FLIGHT {
             let settings = &self.shared.settings;
-            let Gathered { records, opened, memory, done, .. } =
-                match self.queue.next((self.flights.len() < MAX_UNFILLED).then_some(settings.linger)) {
-                    Next::Batch(batch) => batch,
+            let QueuedBatch { records, opened, memory, done, .. } =
+                match self.queue.next((self.in_flight.len() < MAX_IN_FLIGHT_FOR_PARTIAL).then_some(settings.linger)) {
+                    NextBatch::Batch(batch) => batch,
                     other => return other,
                 };
-            let stamp = self.stamp.filter(|_| self.flights.iter().all(|flight| flight.numbered));
+            let stamp = self.stamp.filter(|_| self.in_flight.iter().all(|batch| batch.is_sequenced));
             if let (Some(next), Some(_)) = (&mut self.stamp, stamp) {
                 next.first_sequence = ProducerStamp::advance(next.first_sequence, records.count());
             }
-            let (bytes, deadline) =
-                (records.finish(settings.compression, stamp).freeze(), opened + settings.delivery_timeout);
-            let numbered = stamp.is_some() || !settings.idempotent;
-            self.flights.push_back(Flight {
+            let bytes = records.finish(settings.compression, stamp).freeze();
+            let deadline = opened + settings.delivery_timeout;
+            let is_sequenced = stamp.is_some() || !settings.idempotent;
+            self.in_flight.push_back(InFlightBatch {
                 bytes,
                 deadline,
                 done,
                 _memory: memory,
-                numbered,
+                is_sequenced,
                 reply: None,
                 may_have_landed: false,
                 overtaken: false,
             });
         }
-        Next::Nothing
+        NextBatch::Nothing
     }
 
     async fn send(&mut self) {
-        let Some(deadline) = self.flights.front().map(|flight| flight.deadline) else { return };
+        let Some(deadline) = self.in_flight.front().map(|batch| batch.deadline) else { return };
         let (leader, caller) = match tokio::time::timeout_at(deadline, self.prepare()).await {
             Ok(Ok(route)) => route,
-            Ok(Err(error)) if error.is_passing() => return self.retry_later(error),
+            Ok(Err(error)) if error.is_retriable() => return self.retry_later(error),
             Ok(Err(error)) => {
-                (0..self.flights.len()).for_each(|_| self.resolve(0, Err(error.clone())));
+                (0..self.in_flight.len()).for_each(|_| self.resolve(0, Err(error.clone())));
                 return self.queue.wake.notify_one();
             }
             Err(_) => return,
         };
         let acks = self.shared.settings.acks;
-        let limit = if self.is_known || acks == Acks::None { MAX_IN_FLIGHT } else { 1 };
-        for flight in self.flights.iter_mut().take(limit).filter(|flight| flight.reply.is_none()) {
-            // Short of the deadline, so that the leader's account of the wait arrives.
-            let timeout = millis(flight.deadline.saturating_duration_since(Instant::now()).mul_f32(0.9));
+        let limit = if self.leader_knows_producer || acks == Acks::None { MAX_IN_FLIGHT } else { 1 };
+        for batch in self.in_flight.iter_mut().take(limit).filter(|batch| batch.reply.is_none()) {
+            // The leader's timeout ends before the batch's deadline, so that the leader's own timeout error arrives in
+            // time.
+            let timeout = millis(batch.deadline.saturating_duration_since(Instant::now()).mul_f32(0.9));
             let request =
-                Outgoing::new(&Produce { partition: leader.partition, acks, timeout }, vec![flight.bytes.clone()]);
-            flight.reply = Some(match acks {
-                Acks::None => caller.send_one_way(request).map(|taken| taken.map(|()| None).map_err(from_net)).boxed(),
+                Outgoing::new(&Produce { partition: leader.partition, acks, timeout }, vec![batch.bytes.clone()]);
+            batch.reply = Some(match acks {
+                Acks::None => {
+                    caller.send_one_way(request).map(|written| written.map(|()| None).map_err(from_net)).boxed()
+                }
                 Acks::Leader | Acks::All => caller
                     .send(request)
                     .map(|reply| {
@@ -179,8 +190,8 @@ impl Sender {
         }
     }
 
-    /// Finds the leader, and numbers the batches that are not.
-    async fn prepare(&mut self) -> Result<(Leader, Caller), Error> {
+    /// Opens a stream to the leader, and gives sequence numbers to the batches that have none.
+    async fn prepare(&mut self) -> Result<(Route, Caller), Error> {
         if self.route.as_ref().is_none_or(|(_, caller)| caller.is_closed()) {
             let leader = self.view.borrow().leader(self.partition)?;
             let caller = tokio::select! {
@@ -192,69 +203,87 @@ impl Sender {
             self.reroute(None);
             self.route = Some((leader, caller));
         }
-        if self.flights.iter().any(|flight| !flight.numbered) {
+        if self.in_flight.iter().any(|batch| !batch.is_sequenced) {
             let mut stamp = match self.stamp {
                 Some(stamp) => stamp,
                 None => ProducerStamp { id: self.shared.producer_id().await?, epoch: 0, first_sequence: 0 },
             };
-            for flight in self.flights.iter_mut().filter(|flight| !flight.numbered) {
-                let mut bytes = BytesMut::from(std::mem::take(&mut flight.bytes));
+            for batch in self.in_flight.iter_mut().filter(|batch| !batch.is_sequenced) {
+                let mut bytes = BytesMut::from(std::mem::take(&mut batch.bytes));
                 let header = BatchHeader::parse(&bytes).map_err(|error| Error::new(ErrorKind::InvalidInput, error))?;
                 BatchHeader { producer: Some(stamp), ..header }.write(&mut bytes);
                 stamp.first_sequence = ProducerStamp::advance(stamp.first_sequence, header.span);
-                (flight.bytes, flight.numbered) = (bytes.freeze(), true);
+                batch.bytes = bytes.freeze();
+                batch.is_sequenced = true;
             }
             self.stamp = Some(stamp);
         }
-        self.route.clone().ok_or_else(|| Error::new(ErrorKind::Closed, "there is no route"))
+        self.route.clone().ok_or_else(|| Error::new(ErrorKind::Closed, "there is no stream to the leader"))
     }
 
-    /// Leaves the old leader without waiting for its answers, unless it is the new one too.
-    fn reroute(&mut self, new: Option<Leader>) {
+    /// Stops using the old leader, without waiting for its replies. If only the leader epoch has changed, the stream
+    /// and its pending replies are kept.
+    fn reroute(&mut self, new: Option<Route>) {
         if let (Some((old, _)), Some(new)) = (&mut self.route, new)
             && (&old.target, old.partition) == (&new.target, new.partition)
         {
             *old = new;
             return;
         }
-        (self.route, self.is_known, self.retry_at) = (None, false, None);
-        for flight in &mut self.flights {
-            flight.may_have_landed |= flight.reply.take().is_some();
+        self.route = None;
+        self.leader_knows_producer = false;
+        self.retry_at = None;
+        for batch in &mut self.in_flight {
+            batch.may_have_landed |= batch.reply.take().is_some();
         }
     }
 
-    fn on_reply(&mut self, at: usize, outcome: Outcome) {
-        self.flights[at].reply = None;
+    fn on_reply(&mut self, index: usize, outcome: BatchResult) {
+        self.in_flight[index].reply = None;
         let error = match outcome {
             Ok(offset) => {
-                self.flights.iter_mut().take(at).for_each(|earlier| earlier.overtaken = true);
-                (self.is_known, self.has_loose_end) = (true, false);
-                (self.backoff, self.last_error) = (retry_backoff(), None);
-                return self.resolve(at, Ok(offset));
+                self.in_flight.iter_mut().take(index).for_each(|earlier| earlier.overtaken = true);
+                self.leader_knows_producer = true;
+                self.has_abandoned_batch = false;
+                self.backoff = retry_backoff();
+                self.last_error = None;
+                return self.resolve(index, Ok(offset));
             }
             Err(error) => error,
         };
-        self.flights[at].may_have_landed |= !error.is_definite();
+        self.in_flight[index].may_have_landed |= !error.is_definite_failure();
         match error.code() {
-            // Because the batch before it failed.
-            Some(ErrorCode::OutOfOrderSequenceNumber) if at > 0 => drop(self.retry_at.get_or_insert_with(Instant::now)),
-            Some(ErrorCode::OutOfOrderSequenceNumber) => self.renumber(error),
-            _ if error.is_passing() => self.retry_later(error),
-            _ => self.resolve(at, Err(error)),
+            // The cause is that an earlier batch failed, so this batch is retried after that one.
+            Some(ErrorCode::OutOfOrderSequenceNumber) if index > 0 => {
+                self.retry_at.get_or_insert_with(Instant::now);
+            }
+            Some(ErrorCode::OutOfOrderSequenceNumber) => self.bump_epoch(error),
+            _ if error.is_retriable() => self.retry_later(error),
+            _ => self.resolve(index, Err(error)),
         }
     }
 
-    /// An earlier batch was given up or lost, so the leader has none of these. They start a new epoch.
-    fn renumber(&mut self, error: Error) {
-        let cannot_move = |flight: &Flight, loose_end| flight.overtaken || (loose_end && flight.may_have_landed);
-        while self.flights.front().is_some_and(|flight| cannot_move(flight, self.has_loose_end)) {
+    /// Starts a new producer epoch, and marks the batches in flight to get new sequence numbers. This is needed when an
+    /// earlier batch has expired or was lost, so that the leader accepts none of the later batches. A batch that could
+    /// then be duplicated or reordered fails instead.
+    fn bump_epoch(&mut self, error: Error) {
+        let cannot_resequence = |batch: &InFlightBatch, has_abandoned_batch| {
+            batch.overtaken || (has_abandoned_batch && batch.may_have_landed)
+        };
+        while self.in_flight.front().is_some_and(|batch| cannot_resequence(batch, self.has_abandoned_batch)) {
             self.resolve(0, Err(error.clone()));
         }
         match self.stamp.as_mut().filter(|stamp| stamp.epoch < i16::MAX as u16) {
-            Some(stamp) => (stamp.epoch, stamp.first_sequence) = (stamp.epoch + 1, 0),
-            None => return (0..self.flights.len()).for_each(|_| self.resolve(0, Err(error.clone()))),
+            Some(stamp) => {
+                stamp.epoch += 1;
+                stamp.first_sequence = 0;
+            }
+            None => return (0..self.in_flight.len()).for_each(|_| self.resolve(0, Err(error.clone()))),
         }
-        self.flights.iter_mut().for_each(|flight| (flight.numbered, flight.reply) = (false, None));
+        for batch in &mut self.in_flight {
+            batch.is_sequenced = false;
+            batch.reply = None;
+        }
         self.retry_at = Some(Instant::now());
     }
 
@@ -266,27 +295,29 @@ impl Sender {
         }
     }
 
+    /// Fails the batches whose delivery timeout has passed.
     fn expire(&mut self) {
-        while let Some(flight) = self.flights.front_mut().filter(|flight| Instant::now() >= flight.deadline) {
-            flight.may_have_landed |= flight.reply.is_some();
-            self.has_loose_end |= flight.may_have_landed;
+        while let Some(batch) = self.in_flight.front_mut().filter(|batch| Instant::now() >= batch.deadline) {
+            batch.may_have_landed |= batch.reply.is_some();
+            self.has_abandoned_batch |= batch.may_have_landed;
             let waited = self.shared.settings.delivery_timeout.as_millis();
             let error =
                 self.last_error.clone().unwrap_or_else(|| Error::new(ErrorKind::TimedOut, "the leader did not answer"));
-            self.resolve(0, Err(error.about(format_args!("not delivered in {waited} ms"))));
+            self.resolve(0, Err(error.with_subject(format_args!("not delivered in {waited} ms"))));
             self.queue.wake.notify_one();
         }
     }
 
-    fn resolve(&mut self, at: usize, outcome: Outcome) {
-        let Some(flight) = self.flights.remove(at) else { return };
+    /// Removes a batch, and gives its result to the records that wait for it.
+    fn resolve(&mut self, index: usize, outcome: BatchResult) {
+        let Some(batch) = self.in_flight.remove(index) else { return };
         let outcome = outcome.map_err(|error| {
             let error = error
-                .about(format_args!("{}-{}", self.view.borrow().name, self.partition))
-                .landed_if(flight.may_have_landed);
+                .with_subject(format_args!("{}-{}", self.view.borrow().name, self.partition))
+                .with_may_have_landed(batch.may_have_landed);
             lock(&self.shared.first_error).get_or_insert_with(|| error.clone());
             error
         });
-        let _ = flight.done.send(outcome);
+        let _ = batch.done.send(outcome);
     }
 }

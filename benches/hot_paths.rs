@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use abreast_net::api::{Acks, Produce};
-use abreast_net::frame::{Decoder, Limits, Outgoing};
+use abreast_net::frame::{Decoder, Limits, OutgoingFrame};
 use abreast_record::{
     BatchBuilder, BatchHeader, Compression, LeaderEpoch, Offset, PartitionId, TopicId, check_produced, stamp,
 };
@@ -129,7 +129,7 @@ fn framing(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("framing");
     let request = Produce { partition: PARTITION, acks: Acks::All, timeout: 30_000 };
     let payload = batch_of(256).freeze();
-    let frame = || Outgoing::new(black_box(&request), vec![payload.clone()]).with_id(1);
+    let frame = || OutgoingFrame::new(black_box(&request), vec![payload.clone()]).with_id(1);
     group.bench_function("encode", |bencher| bencher.iter(frame));
 
     let wire: Bytes = frame().into_parts().flatten().collect();

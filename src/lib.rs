@@ -9,18 +9,24 @@
 struct Examples;
 
 mod access;
+mod broker;
 #[doc(hidden)]
 pub mod chaos;
 #[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
 pub mod controller;
+mod coordinator;
 mod groups;
 mod http;
 #[doc(hidden)]
 pub mod kafka;
 #[doc(hidden)]
 pub mod local;
+#[doc(hidden)]
+pub mod metadata;
+mod metrics;
+mod native;
 mod node;
 mod replica;
 #[doc(hidden)]

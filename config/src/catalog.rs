@@ -133,18 +133,18 @@ settings! {
         /// Whether a topic that does not exist is created when a Kafka client requests automatic creation.
         auto_create_topics: bool = "auto.create.topics.enable", Boolean, default "true";
         /// A connection from a Kafka client is closed after this long without a request.
-        connection_idle_limit: Duration = "connections.max.idle.ms", Number(100, MAX_INT), default "600000";
+        connection_idle_timeout: Duration = "connections.max.idle.ms", Number(100, MAX_INT), default "600000";
         /// How often a node sends a heartbeat to the controller.
         heartbeat_interval: Duration = "broker.heartbeat.interval.ms", Number(10, 60_000), default "100";
         /// A node that sends no heartbeat for this long is fenced: it leaves every ISR and leads no partition. The
         /// timeout must be at least twice the heartbeat interval.
         session_timeout: Duration = "broker.session.timeout.ms", Number(100, DAY_MILLIS), default "700";
         /// A follower leaves the ISR if it has not caught up, or has sent nothing to the leader, for this long.
-        lag_limit: Duration = "replica.lag.time.max.ms", Number(100, MAX_INT), default "30000";
+        lag_timeout: Duration = "replica.lag.time.max.ms", Number(100, MAX_INT), default "30000";
         /// Whether leadership returns to each partition's first replica once that replica is in sync.
         rebalance_leaders: bool = "auto.leader.rebalance.enable", Boolean, default "true";
         /// How often leadership is returned to the first replicas, if `auto.leader.rebalance.enable` is on.
-        rebalance_seconds: u64 = "leader.imbalance.check.interval.seconds", Number(1, MAX_INT), default "300";
+        rebalance_interval_seconds: u64 = "leader.imbalance.check.interval.seconds", Number(1, MAX_INT), default "300";
         /// The bytes per second that a node may send to replicas that a move is adding. It can also be set for one
         /// node.
         move_send_rate: u64 = "leader.replication.throttled.rate", Number(1, MAX_LONG), default "50000000";
@@ -173,9 +173,9 @@ settings! {
         /// How long an empty group waits for further members before its first assignment.
         initial_rebalance_delay: Duration = "group.initial.rebalance.delay.ms", Number(0, MAX_INT), default "3000";
         /// The shortest session timeout that a group's member may ask for.
-        min_group_session: Duration = "group.min.session.timeout.ms", Number(1, MAX_INT), default "6000";
+        min_group_session_timeout: Duration = "group.min.session.timeout.ms", Number(1, MAX_INT), default "6000";
         /// The longest session timeout that a group's member may ask for.
-        max_group_session: Duration = "group.max.session.timeout.ms", Number(1, MAX_INT), default "1800000";
+        max_group_session_timeout: Duration = "group.max.session.timeout.ms", Number(1, MAX_INT), default "1800000";
     }
 }
 
@@ -192,7 +192,7 @@ settings! {
         /// provided that at least two replicas and `min.insync.replicas` remain. If load slows the other replicas too,
         /// the follower is given up to two seconds. -1 turns this off, and also turns off the pacing of producers and
         /// the hand-over of leadership by a leader in trouble.
-        stall_limit: Option<Duration> = "replica.stall.time.max.ms", NumberOrNone(10, MAX_INT), default "250";
+        stall_timeout: Option<Duration> = "replica.stall.time.max.ms", NumberOrNone(10, MAX_INT), default "250";
         /// The log is synced once this many records are unsynced. With 1, a record is on disk on every in-sync replica
         /// before it is acked.
         flush_records: u64 = "flush.messages" or "log.flush.interval.messages", Number(1, MAX_LONG), default "9223372036854775807";
@@ -203,7 +203,7 @@ settings! {
         /// Whether records keep the producer's timestamp, or are given the leader's time.
         timestamp_type: TimestampType = "message.timestamp.type" or "log.message.timestamp.type", Text("CreateTime or LogAppendTime"), default "CreateTime";
         /// A record with a timestamp further in the future than this is refused, because it would delay retention.
-        timestamp_lead: Duration = "message.timestamp.after.max.ms" or "log.message.timestamp.after.max.ms", Number(0, MAX_LONG), default "3600000";
+        max_timestamp_ahead: Duration = "message.timestamp.after.max.ms" or "log.message.timestamp.after.max.ms", Number(0, MAX_LONG), default "3600000";
         /// Batches are stored with the codec that the producer chose, and never recompressed.
         compression: CompressionType = "compression.type", Text("only producer"), default "producer";
         /// How old records are removed. `delete` applies retention, and `compact` keeps the latest record of each key.

@@ -49,11 +49,11 @@ impl NodeConfig {
             .map_err(|error: toml::de::Error| file_error(error.to_string()))?;
         let mut pairs = Vec::new();
         flatten("", table, &mut pairs);
-        NodeConfig::sort(&pairs).map_err(|error| file_error(error.to_string()))
+        NodeConfig::split_by_scope(&pairs).map_err(|error| file_error(error.to_string()))
     }
 
     /// Checks names and values, and returns the node settings and the cluster settings separately.
-    pub fn sort(pairs: &[(String, String)]) -> Result<(Overrides, Overrides), ConfigError> {
+    pub fn split_by_scope(pairs: &[(String, String)]) -> Result<(Overrides, Overrides), ConfigError> {
         let mut node = Overrides::new();
         let mut cluster = Overrides::new();
         for (name, value) in pairs {

@@ -7,7 +7,7 @@ use abreast_net::frame::{Decoder, Frame, Limits, PREFIX_LEN};
 use abreast_net::{admin, api, groups, hello, peer};
 use abreast_record::{BatchBuilder, BatchHeader, Compression, LeaderEpoch, Offset, PartitionId, Records, TopicId};
 use abreast_storage::disk::FaultyDisk;
-use abreast_storage::{Batch, Log, LogConfig, Recovered, Store, StoreLimits};
+use abreast_storage::{Batch, Log, LogConfig, RecoveredLog, Store, StoreLimits};
 use bytes::{Bytes, BytesMut};
 
 /// Reads the input as a batch, and again as the records of a batch whose header and CRC are right.
@@ -65,7 +65,7 @@ fn read_message(frame: &Frame) {
     macro_rules! read_as {
         ($($message:ty),*) => { $(let _ = frame.decode::<$message>();)* };
     }
-    read_as!(hello::Hello, hello::Welcome, peer::FromFollower, peer::FromLeader);
+    read_as!(hello::Hello, hello::HelloReply, peer::FromFollower, peer::FromLeader);
     read_as!(api::GetMetadata, api::Metadata, api::Produce, api::Produced, api::Fetch, api::Fetched, api::FindOffset);
     read_as!(
         api::GetLogStates,
@@ -102,7 +102,7 @@ fn sample(number: u64) -> Batch {
     Batch { header: BatchHeader::parse(&bytes).expect("it was just built"), bytes: bytes.freeze() }
 }
 
-async fn open(disk: &FaultyDisk) -> Option<(Log, Recovered)> {
+async fn open(disk: &FaultyDisk) -> Option<(Log, RecoveredLog)> {
     let store = Store::new(Rc::new(disk.clone()), Path::new("/"), StoreLimits::default());
     Log::open(&store, PartitionId { topic: TopicId(1), index: 0 }, drop).await.ok()
 }
@@ -152,7 +152,7 @@ pub fn recovery(input: &[u8]) {
                 // With the summary lost as well, nothing on one disk can vouch for a batch's leader epoch.
                 assert_eq!((batch.header.base_offset, &batch.bytes[16..]), (Offset(offset), &expected.bytes[16..]));
             }
-            let _ = log.find_time(offset as i64, recovered.log_metadata.end).await;
+            let _ = log.find_timestamp(offset as i64, recovered.log_metadata.end).await;
         }
     });
 }

@@ -121,7 +121,7 @@ wire! {
         /// What is wrong, the worst first.
         pub problems: Vec<String>,
         /// The reasons why the node in [`GetHealth::stopping`] should not be stopped now.
-        pub objections: Vec<String>,
+        pub reasons_not_to_stop: Vec<String>,
     }
 
     /// A node's state, as the controller sees it.

@@ -54,7 +54,7 @@ pub fn encode_assignment(partitions: &ByTopic<i32>) -> Vec<u8> {
 }
 
 /// Decodes a member's assignment. Empty input means no partitions.
-pub fn decode_share(bytes: &[u8]) -> Option<ByTopic<i32>> {
+pub fn decode_assignment(bytes: &[u8]) -> Option<ByTopic<i32>> {
     if bytes.is_empty() { Some(Vec::new()) } else { take_partitions(&mut bytes.get(2..)?) }
 }
 
@@ -99,12 +99,12 @@ mod tests {
         let assignment = vec![("t".to_owned(), vec![2])];
         assert_eq!(Subscription::encode(&["t"]), b"\0\0\0\0\0\x01\0\x01t\xff\xff\xff\xff");
         assert_eq!(encode_assignment(&assignment), b"\0\0\0\0\0\x01\0\x01t\0\0\0\x01\0\0\0\x02\xff\xff\xff\xff");
-        assert_eq!(decode_share(&encode_assignment(&assignment)), Some(assignment.clone()));
+        assert_eq!(decode_assignment(&encode_assignment(&assignment)), Some(assignment.clone()));
 
         let version_3 = b"\0\x03\0\0\0\x01\0\x01t\0\0\0\x02hi\0\0\0\x01\0\x01t\0\0\0\x01\0\0\0\x02\0\0\0\x07\xff\xff";
         let expected = Subscription { topics: vec!["t".into()], owned: assignment, generation: 7 };
         assert_eq!(Subscription::decode(version_3), Some(expected));
         assert!((0..15).all(|len| Subscription::decode(&version_3[..len]).is_none()));
-        assert_eq!(decode_share(b"\0\0\x7f\xff\xff\xff"), None);
+        assert_eq!(decode_assignment(b"\0\0\x7f\xff\xff\xff"), None);
     }
 }

@@ -99,7 +99,7 @@ fn malformed(error: rancor::BoxedError) -> NetError {
 
 /// An encoded frame that is ready to send. The payload's buffers are shared with the caller, and never copied.
 #[derive(Clone, Debug)]
-pub struct Outgoing {
+pub struct OutgoingFrame {
     /// The prefix and the header.
     head: Vec<u8>,
     payload: Vec<Bytes>,
@@ -107,8 +107,8 @@ pub struct Outgoing {
     since: u16,
 }
 
-impl Outgoing {
-    pub fn new<M: Message>(message: &M, payload: Vec<Bytes>) -> Outgoing {
+impl OutgoingFrame {
+    pub fn new<M: Message>(message: &M, payload: Vec<Bytes>) -> OutgoingFrame {
         let mut head = Vec::with_capacity(96);
         head.resize(PREFIX_LEN, 0);
         // rkyv's pointers are relative, so the archive stays valid with the prefix in front of it.
@@ -120,17 +120,17 @@ impl Outgoing {
         prefix.put_u32(payload.iter().map(Bytes::len).sum::<usize>() as u32);
         prefix.put_u16(M::KIND);
         prefix.put_u16(M::VERSION);
-        Outgoing { head, payload, since: M::SINCE }
+        OutgoingFrame { head, payload, since: M::SINCE }
     }
 
-    pub fn of<M: Message>(message: &M) -> Outgoing {
-        Outgoing::new(message, Vec::new())
+    pub fn of<M: Message>(message: &M) -> OutgoingFrame {
+        OutgoingFrame::new(message, Vec::new())
     }
 
     /// Raises the protocol version that the frame needs. Use this when the payload holds something that is newer than
     /// the frame's kind of message.
-    pub fn needing_version(self, version: u16) -> Outgoing {
-        Outgoing { since: self.since.max(version), ..self }
+    pub fn needing_version(self, version: u16) -> OutgoingFrame {
+        OutgoingFrame { since: self.since.max(version), ..self }
     }
 
     /// Fails if the other side of a stream that agreed on this protocol version could not read the frame.
@@ -146,7 +146,7 @@ impl Outgoing {
         Err(Refusal::new(ErrorCode::UnsupportedVersion, message))
     }
 
-    pub fn with_id(mut self, id: u32) -> Outgoing {
+    pub fn with_id(mut self, id: u32) -> OutgoingFrame {
         self.head[12..PREFIX_LEN].copy_from_slice(&id.to_be_bytes());
         self
     }
@@ -156,8 +156,11 @@ impl Outgoing {
     }
 }
 
-pub async fn write(stream: &mut quinn::SendStream, frames: impl IntoIterator<Item = Outgoing>) -> Result<(), NetError> {
-    let mut parts: Vec<Bytes> = frames.into_iter().flat_map(Outgoing::into_parts).collect();
+pub async fn write(
+    stream: &mut quinn::SendStream,
+    frames: impl IntoIterator<Item = OutgoingFrame>,
+) -> Result<(), NetError> {
+    let mut parts: Vec<Bytes> = frames.into_iter().flat_map(OutgoingFrame::into_parts).collect();
     Ok(stream.write_all_chunks(&mut parts).await?)
 }
 

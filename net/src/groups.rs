@@ -55,7 +55,7 @@ wire! {
     }
 
     /// Identifies a member of a group.
-    pub struct MemberName {
+    pub struct MemberIdentity {
         /// Kafka's member id. It is empty until the coordinator has assigned one.
         pub id: String,
         /// A static member's `group.instance.id`, which stays the same when the member restarts.
@@ -71,7 +71,7 @@ wire! {
     /// Joins a group. The reply comes when the next generation has formed.
     pub struct JoinGroup {
         pub group: String,
-        pub member: MemberName,
+        pub member: MemberIdentity,
         pub client_id: String,
         /// The receiving node fills this in from the connection's address.
         pub client_host: String,
@@ -81,7 +81,7 @@ wire! {
         /// In order of preference.
         pub protocols: Vec<Protocol>,
         /// A new member that is not static first gets only its id, and must then join again (Kafka's v4 and later).
-        pub id_first: bool,
+        pub requires_member_id: bool,
         /// The member understands `skip_assignment` (Kafka's v9 and later).
         pub can_skip_assignment: bool,
     }
@@ -103,14 +103,14 @@ wire! {
         pub skip_assignment: bool,
         pub member_id: String,
         /// Each member, with its metadata for `protocol`. Only the group's leader gets this list.
-        pub members: Vec<(MemberName, Vec<u8>)>,
+        pub members: Vec<(MemberIdentity, Vec<u8>)>,
     }
 
     /// Gets the member's assignment. The reply comes once the leader's assignments are committed.
     pub struct SyncGroup {
         pub group: String,
         pub generation: i32,
-        pub member: MemberName,
+        pub member: MemberIdentity,
         pub protocol_type: Option<String>,
         pub protocol: Option<String>,
         /// Each member's id and assignment. Only the group's leader sends this list.
@@ -128,7 +128,7 @@ wire! {
     pub struct Heartbeat {
         pub group: String,
         pub generation: i32,
-        pub member: MemberName,
+        pub member: MemberIdentity,
     }
 
     /// The reply to [`Heartbeat`].
@@ -137,13 +137,13 @@ wire! {
     /// Removes members from a group. A static member may be identified by its instance id alone.
     pub struct LeaveGroup {
         pub group: String,
-        pub members: Vec<MemberName>,
+        pub members: Vec<MemberIdentity>,
     }
 
     /// The reply to [`LeaveGroup`].
     pub struct Left {
         /// In the order of the request.
-        pub members: Vec<(MemberName, Outcome)>,
+        pub members: Vec<(MemberIdentity, Outcome)>,
     }
 
     /// A group's committed offset in one partition.
@@ -160,7 +160,7 @@ wire! {
     pub struct CommitOffsets {
         pub group: String,
         pub generation: i32,
-        pub member: MemberName,
+        pub member: MemberIdentity,
         /// Overrides `offsets.retention.minutes`. Kafka's v2 to v4 set it, unless they send -1.
         pub retention: Option<i64>,
         pub topics: ByTopic<PartitionOffset>,
@@ -214,7 +214,7 @@ wire! {
 
     /// One member in [`DescribedGroup`].
     pub struct DescribedMember {
-        pub name: MemberName,
+        pub name: MemberIdentity,
         pub client_id: String,
         pub client_host: String,
         pub metadata: Vec<u8>,
@@ -276,9 +276,9 @@ impl From<ErrorCode> for Outcome {
     }
 }
 
-impl MemberName {
+impl MemberIdentity {
     /// The name in a commit by a client that is not a member of the group.
-    pub const NOBODY: MemberName = MemberName { id: String::new(), instance: None };
+    pub const NON_MEMBER: MemberIdentity = MemberIdentity { id: String::new(), instance: None };
 }
 
 #[cfg(test)]

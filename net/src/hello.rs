@@ -1,10 +1,10 @@
-//! The handshake that opens every stream, and the SCRAM login. [`Hello`] and [`Welcome`] never change, because they are
+//! The handshake that opens every stream, and the SCRAM login. [`Hello`] and [`HelloReply`] never change, because they are
 //! read before a version is agreed.
 
 use abreast_record::{ClusterId, NodeEpoch, NodeId};
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::frame::{self, FrameReader, Limits, Message, Outgoing};
+use crate::frame::{self, FrameReader, Limits, Message, OutgoingFrame};
 use crate::level::FeatureLevel;
 use crate::scram::{Mechanism, Password};
 use crate::{ErrorCode, NetError, Refusal, tls};
@@ -29,7 +29,7 @@ pub enum Purpose {
 
 /// The identity that a node claims in its hello. The node id must match the node's certificate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
-pub struct Claim {
+pub struct NodeIdentity {
     pub cluster: ClusterId,
     pub node: NodeId,
     pub epoch: NodeEpoch,
@@ -43,12 +43,12 @@ pub struct Hello {
     /// The number of a [`Purpose`].
     pub purpose: u16,
     /// `None` if the sender is a client.
-    pub claim: Option<Claim>,
+    pub claim: Option<NodeIdentity>,
 }
 
 /// The reply to an accepted [`Hello`]: the agreed protocol version, and the identity of the node that replies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
-pub struct Welcome {
+pub struct HelloReply {
     pub version: u16,
     pub cluster: ClusterId,
     pub node: NodeId,
@@ -58,7 +58,7 @@ impl Message for Hello {
     const KIND: u16 = 1;
 }
 
-impl Message for Welcome {
+impl Message for HelloReply {
     const KIND: u16 = 2;
 }
 
@@ -95,7 +95,7 @@ impl Stream {
             NetError::Malformed(_) | NetError::Oversized { .. } => Refusal::new(ErrorCode::InvalidRequest, error),
             NetError::Lost(_) | NetError::Untrusted(_) => return,
         };
-        let _ = frame::write(&mut self.send, [Outgoing::of(&refusal)]).await;
+        let _ = frame::write(&mut self.send, [OutgoingFrame::of(&refusal)]).await;
     }
 }
 
@@ -103,14 +103,14 @@ impl Stream {
 pub async fn open(
     connection: &quinn::Connection,
     purpose: Purpose,
-    claim: Option<Claim>,
-) -> Result<(Stream, Welcome), NetError> {
+    claim: Option<NodeIdentity>,
+) -> Result<(Stream, HelloReply), NetError> {
     let (mut send, receive) = connection.open_bi().await?;
     let hello =
         Hello { oldest_version: *VERSIONS.start(), newest_version: *VERSIONS.end(), purpose: purpose as u16, claim };
-    frame::write(&mut send, [Outgoing::of(&hello)]).await?;
+    frame::write(&mut send, [OutgoingFrame::of(&hello)]).await?;
     let mut frames = FrameReader::new(receive, Limits::FROM_NODE);
-    let welcome: Welcome = frames.next().await?.decode()?;
+    let welcome: HelloReply = frames.next().await?.decode()?;
     if !VERSIONS.contains(&welcome.version) {
         return Err(NetError::Malformed(format!("protocol version {} was not offered", welcome.version)));
     }
@@ -121,10 +121,10 @@ pub async fn open(
 pub async fn log_in(connection: &quinn::Connection, password: &Password) -> Result<(), NetError> {
     let (mut stream, _) = open(connection, Purpose::Login, None).await?;
     let mut exchange = async |message: &str| {
-        frame::write(&mut stream.send, [Outgoing::of(&LoginStep(message.into()))]).await?;
+        frame::write(&mut stream.send, [OutgoingFrame::of(&LoginStep(message.into()))]).await?;
         stream.frames.next().await?.decode::<LoginReply>()
     };
-    let client_first = password.greet();
+    let client_first = password.client_first();
     let LoginReply(mechanism, challenge) = exchange(&client_first).await?;
     let malformed = || NetError::Malformed("the node's challenge is not a valid SCRAM message".into());
     let (proof, expected) = password.prove(mechanism, &client_first, &challenge).ok_or_else(malformed)?;
@@ -142,8 +142,8 @@ pub async fn accept(
     (send, receive): (quinn::SendStream, quinn::RecvStream),
     cluster: ClusterId,
     node: NodeId,
-    admit: impl FnOnce(Purpose, Option<Claim>, u16) -> Result<(), Refusal>,
-) -> Result<(Stream, Purpose, Option<Claim>), NetError> {
+    admit: impl FnOnce(Purpose, Option<NodeIdentity>, u16) -> Result<(), Refusal>,
+) -> Result<(Stream, Purpose, Option<NodeIdentity>), NetError> {
     let mut stream = Stream { send, frames: FrameReader::new(receive, Limits::HELLO), version: *VERSIONS.start() };
     let validation = async {
         let hello: Hello = stream.frames.next().await?.decode()?;
@@ -154,8 +154,8 @@ pub async fn accept(
     };
     match validation.await {
         Ok((purpose, hello)) => {
-            let welcome = Welcome { version: stream.version, cluster, node };
-            frame::write(&mut stream.send, [Outgoing::of(&welcome)]).await?;
+            let welcome = HelloReply { version: stream.version, cluster, node };
+            frame::write(&mut stream.send, [OutgoingFrame::of(&welcome)]).await?;
             if purpose != Purpose::Login {
                 stream.frames.set_limits(if hello.claim.is_some() { Limits::FROM_NODE } else { Limits::REQUEST });
             }

@@ -23,7 +23,7 @@ pub struct Position {
     pub offset: Offset,
     /// The leader epoch of the log's last batch. `None` if the log is empty.
     pub last_epoch: Option<LeaderEpoch>,
-    /// The log is empty because this leader sent [`LeaderSays::Restart`], so the follower already has the producer
+    /// The log is empty because this leader sent [`LeaderMessage::Restart`], so the follower already has the producer
     /// state from that message.
     pub restarted: bool,
 }
@@ -44,7 +44,7 @@ pub struct Ack {
 
 /// A follower's message about one partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
-pub enum FollowerSays {
+pub enum FollowerMessage {
     /// Opens a cursor at the end of the follower's log.
     Fetch { position: Position, ack: Ack },
     /// Reports progress, and raises the grant.
@@ -55,7 +55,7 @@ pub enum FollowerSays {
 
 /// A leader's message about one partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
-pub enum LeaderSays {
+pub enum LeaderMessage {
     /// The payload holds the batches that start at `from`. There may be none.
     Records { from: Offset, high_watermark: Offset, log_start: Offset },
     /// The follower's log has diverged. `epoch` is the greatest epoch in the leader's log that is not above the
@@ -65,7 +65,7 @@ pub enum LeaderSays {
     /// the producer state: each represents a producer's last batch before that offset.
     Restart { log_start: Offset },
     /// The node is not the leader in the cursor's epoch, or has not yet learned that it is.
-    NotNow,
+    NotLeader,
     /// Every replica's log is compacted up to this offset. Sent only for a compacted topic.
     AllCleaned(Offset),
 }
@@ -75,7 +75,7 @@ pub enum LeaderSays {
 pub struct FollowerEntry {
     pub partition: PartitionId,
     pub cursor: Cursor,
-    pub says: FollowerSays,
+    pub message: FollowerMessage,
 }
 
 /// One partition's part of a [`FromLeader`] frame.
@@ -83,7 +83,7 @@ pub struct FollowerEntry {
 pub struct LeaderEntry {
     pub partition: PartitionId,
     pub cursor: Cursor,
-    pub says: LeaderSays,
+    pub message: LeaderMessage,
     /// The length of this entry's batches in the frame's payload. The batches are in the same order as the entries.
     pub len: u32,
 }

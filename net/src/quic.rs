@@ -14,21 +14,21 @@ use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, Runtime, T
 
 use crate::NetError;
 use crate::socket::SingleSegmentSocket;
-use crate::tls::{self, Credentials, Trust};
+use crate::tls::{self, ClientTls, Credentials};
 
 const MAX_LOOPBACK_PACKET: u16 = 65_000;
 /// The most bytes that the kernel returns from one receive, as one packet or as several coalesced packets.
 const MAX_DATAGRAM: u16 = 65_527;
 /// The maximum packet size outside loopback. With segmentation offload, ten packets go to the kernel at once, and
 /// together they must fit in 64 KiB.
-pub const NETWORK_PACKET: u16 = 6_500;
+pub const MAX_NETWORK_PACKET: u16 = 6_500;
 /// A burst of packet loss can look like a smaller path MTU. Large packets are tried again after this interval.
 const MTU_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 pub const SOCKET_BUFFER: usize = 4 << 20;
 /// How many bytes of a stream may be unread before its sender has to wait.
 const STREAM_WINDOW: u32 = 4 << 20;
 const CONNECTION_WINDOW: u32 = 32 << 20;
-/// The receive window of an incoming connection, until [`welcome`] raises it.
+/// The receive window of an incoming connection, until [`raise_receive_window`] raises it.
 const UNTRUSTED_WINDOW: u32 = 64 << 10;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The maximum number of [`IncomingConnection`]s from one IP address. Only a quarter of them are accepted without
@@ -51,7 +51,7 @@ fn transport(loopback: bool, window: u32) -> Arc<TransportConfig> {
         // connection.
         discovery.upper_bound(MAX_LOOPBACK_PACKET).minimum_change(MAX_LOOPBACK_PACKET / 2).interval(MTU_RETRY_INTERVAL);
     } else {
-        discovery.upper_bound(NETWORK_PACKET);
+        discovery.upper_bound(MAX_NETWORK_PACKET);
     }
     discovery.black_hole_cooldown(MTU_RETRY_INTERVAL);
     let mut config = TransportConfig::default();
@@ -97,7 +97,7 @@ fn endpoint(
 
 /// Accepts QUIC connections on one socket, and limits them in total and for each IP address.
 ///
-/// Call [`accept`](Self::accept), then [`IncomingConnection::handshake`], and then [`welcome`] once the other side is
+/// Call [`accept`](Self::accept), then [`IncomingConnection::handshake`], and then [`raise_receive_window`] once the other side is
 /// trusted.
 pub struct Listener {
     pub endpoint: Endpoint,
@@ -115,14 +115,14 @@ pub struct IncomingConnection {
 }
 
 impl IncomingConnection {
-    /// Completes the TLS handshake. The connection has a small receive window until [`welcome`] is called.
+    /// Completes the TLS handshake. The connection has a small receive window until [`raise_receive_window`] is called.
     pub async fn handshake(&mut self) -> Option<Connection> {
         tokio::time::timeout(HANDSHAKE_TIMEOUT, &mut self.connecting).await.ok()?.ok()
     }
 }
 
 /// Raises the connection's receive window, so that the other side can send at full speed.
-pub fn welcome(connection: &Connection) {
+pub fn raise_receive_window(connection: &Connection) {
     connection.set_receive_window(CONNECTION_WINDOW.into());
 }
 
@@ -188,13 +188,13 @@ impl Listener {
 /// Opens outgoing connections. Clones share their UDP sockets.
 #[derive(Clone)]
 pub struct Dialer {
-    trust: Trust,
+    trust: ClientTls,
     /// One endpoint for IPv4 and one for IPv6, each created when first needed.
     endpoints: Arc<[tokio::sync::OnceCell<Endpoint>; 2]>,
 }
 
 impl Dialer {
-    pub fn new(trust: Trust) -> Dialer {
+    pub fn new(trust: ClientTls) -> Dialer {
         Dialer { trust, endpoints: Arc::default() }
     }
 
@@ -250,7 +250,7 @@ fn unspecified_address_for(remote: SocketAddr) -> SocketAddr {
 }
 
 /// Resolves if nothing listens at any of the addresses of `HOST:PORT`. Never resolves if that cannot be determined.
-pub async fn until_closed(address: &str) {
+pub async fn until_port_closed(address: &str) {
     let remotes: Vec<_> = tokio::net::lookup_host(address).await.into_iter().flatten().take(8).collect();
     if futures_util::future::join_all(remotes.into_iter().map(port_closed)).await.is_empty() {
         std::future::pending().await

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
-use crate::frame::{self, Frame, FrameReader, Message, Outgoing};
+use crate::frame::{self, Frame, FrameReader, Message, OutgoingFrame};
 use crate::hello::Stream;
 use crate::{NetError, Refusal};
 
@@ -28,9 +28,9 @@ type ReplySender = oneshot::Sender<Result<Frame, NetError>>;
 
 /// A request in a caller's queue.
 enum Call {
-    WithReply(Outgoing, ReplySender),
+    WithReply(OutgoingFrame, ReplySender),
     /// A request with no reply. The channel signals that QUIC has accepted the frame.
-    OneWay(Outgoing, oneshot::Sender<()>),
+    OneWay(OutgoingFrame, oneshot::Sender<()>),
 }
 
 /// The client end of a request stream. A background task owns the stream, writes the requests in order, and matches
@@ -67,7 +67,7 @@ impl Caller {
     /// many requests it has in flight.
     ///
     /// A request that is newer than the stream's protocol version is not sent, and fails with `UnsupportedVersion`.
-    pub fn send(&self, request: Outgoing) -> PendingReply {
+    pub fn send(&self, request: OutgoingFrame) -> PendingReply {
         let (reply_sender, reply) = oneshot::channel();
         match request.check_readable(self.version) {
             Ok(()) => drop(self.calls.send(Call::WithReply(request, reply_sender))),
@@ -77,7 +77,7 @@ impl Caller {
     }
 
     /// Queues a request that has no reply. The future resolves when QUIC has accepted the frame.
-    pub fn send_one_way(&self, request: Outgoing) -> impl Future<Output = Result<(), NetError>> + use<> {
+    pub fn send_one_way(&self, request: OutgoingFrame) -> impl Future<Output = Result<(), NetError>> + use<> {
         let (written, was_written) = oneshot::channel();
         let queued =
             request.check_readable(self.version).map(|()| drop(self.calls.send(Call::OneWay(request, written))));
@@ -88,7 +88,7 @@ impl Caller {
     }
 
     pub async fn call<R: Request>(&self, request: &R) -> Result<R::Reply, NetError> {
-        self.send(Outgoing::of(request)).await?.decode()
+        self.send(OutgoingFrame::of(request)).await?.decode()
     }
 }
 
@@ -170,7 +170,7 @@ async fn drive_calls(stream: Stream, mut queue: mpsc::UnboundedReceiver<Call>, r
 
 /// A reply in the queue of the task that writes replies.
 struct QueuedReply {
-    frame: Outgoing,
+    frame: OutgoingFrame,
     /// Released once the frame has been handed to QUIC.
     _permits: [Option<OwnedSemaphorePermit>; 2],
 }
@@ -203,8 +203,8 @@ impl Responder {
 
     /// Replies with a message and a payload. `budget` is released once the frame has been handed to QUIC.
     pub fn reply_with<M: Message>(self, message: &M, payload: Vec<Bytes>, budget: Option<OwnedSemaphorePermit>) {
-        let frame = Outgoing::new(message, payload);
-        let frame = frame.check_readable(self.version).map_or_else(|refusal| Outgoing::of(&refusal), |()| frame);
+        let frame = OutgoingFrame::new(message, payload);
+        let frame = frame.check_readable(self.version).map_or_else(|refusal| OutgoingFrame::of(&refusal), |()| frame);
         let frame = frame.with_id(self.id);
         let _ = self.replies.send(QueuedReply { frame, _permits: [Some(self.slot), budget] });
     }

@@ -171,7 +171,7 @@ impl Verifier {
 }
 
 /// SCRAM's client-first message, parsed.
-pub struct Greeting {
+pub struct ClientFirst {
     pub user: String,
     /// The GS2 header.
     header: String,
@@ -180,14 +180,14 @@ pub struct Greeting {
     nonce: String,
 }
 
-impl Greeting {
-    pub fn parse(message: &[u8]) -> Option<Greeting> {
+impl ClientFirst {
+    pub fn parse(message: &[u8]) -> Option<ClientFirst> {
         let message = str::from_utf8(message).ok()?;
         let (authzid, bare) = message.strip_prefix("n,").or(message.strip_prefix("y,"))?.split_once(',')?;
         let mut fields = bare.split(',');
         let name = fields.next()?.strip_prefix("n=")?;
         let nonce = fields.next()?.strip_prefix("r=")?;
-        (!nonce.is_empty() && (authzid.is_empty() || authzid.strip_prefix("a=") == Some(name))).then(|| Greeting {
+        (!nonce.is_empty() && (authzid.is_empty() || authzid.strip_prefix("a=") == Some(name))).then(|| ClientFirst {
             user: name.replace("=2C", ",").replace("=3D", "="),
             header: message[..message.len() - bare.len()].into(),
             bare: bare.into(),
@@ -208,7 +208,7 @@ impl Greeting {
 
 /// SCRAM's server-first message, and the state that the node needs in order to verify the client's proof.
 pub struct Challenge {
-    pub greeting: Greeting,
+    pub greeting: ClientFirst,
     pub message: String,
     pub verifier: Verifier,
     nonce: String,
@@ -216,7 +216,7 @@ pub struct Challenge {
 
 impl Challenge {
     /// Verifies the client-final message. Returns the server-final message if the proof is correct.
-    pub fn judge(&self, message: &[u8]) -> Option<String> {
+    pub fn verify(&self, message: &[u8]) -> Option<String> {
         let (without_proof, proof) = str::from_utf8(message).ok()?.rsplit_once(",p=")?;
         let mut fields = without_proof.split(',');
         let binding = fields.next()?.strip_prefix("c=")?;
@@ -262,14 +262,14 @@ impl Password {
     }
 
     /// Returns a client-first message with a new nonce.
-    pub fn greet(&self) -> String {
+    pub fn client_first(&self) -> String {
         format!("n,,n={},r={}", self.user.replace('=', "=3D").replace(',', "=2C"), random_text())
     }
 
     /// Returns the client-final message, which holds the proof, and the server-final message to expect. Only a node
     /// that has the password's verifier can send that message.
     pub fn prove(&self, mechanism: Mechanism, greeting: &str, challenge: &[u8]) -> Option<(String, String)> {
-        let greeting = Greeting::parse(greeting.as_bytes())?;
+        let greeting = ClientFirst::parse(greeting.as_bytes())?;
         let challenge = str::from_utf8(challenge).ok()?;
         let mut fields = challenge.split(',');
         let mut field = |name: &str| fields.next()?.strip_prefix(name);
@@ -303,13 +303,13 @@ mod tests {
         let verifier = Verifier::from_salted(mechanism, 4096, &salt, &mechanism.salt_password("pencil", &salt, 4096));
         let greeting = "n,,n=user,r=rOprNGfwEbeRWgbNEkqO";
         let challenge =
-            Greeting::parse(greeting.as_bytes()).unwrap().challenge_with(verifier, "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0");
+            ClientFirst::parse(greeting.as_bytes()).unwrap().challenge_with(verifier, "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0");
         let password = Password::new("user".into(), "pencil".into());
         let (proof, expected) = password.prove(mechanism, greeting, challenge.message.as_bytes()).unwrap();
         assert!(proof.ends_with(",p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ="), "{proof}");
         assert_eq!(expected, "v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=");
-        assert_eq!(challenge.judge(proof.as_bytes()), Some(expected));
-        assert!((0..proof.len()).all(|len| challenge.judge(&proof.as_bytes()[..len]).is_none()));
+        assert_eq!(challenge.verify(proof.as_bytes()), Some(expected));
+        assert!((0..proof.len()).all(|len| challenge.verify(&proof.as_bytes()[..len]).is_none()));
     }
 
     #[test]
@@ -319,16 +319,16 @@ mod tests {
             let name = "a=2C,b";
             let right = Password::new(name.into(), "rïght".into());
             let wrong = Password::new(name.into(), "wrong".into());
-            let greeting = right.greet();
+            let greeting = right.client_first();
             let [first, second] =
-                [(); 2].map(|()| Greeting::parse(greeting.as_bytes()).unwrap().challenge(verifier.clone()));
+                [(); 2].map(|()| ClientFirst::parse(greeting.as_bytes()).unwrap().challenge(verifier.clone()));
             let proof =
                 |by: &Password| by.prove(mechanism, &greeting, first.message.as_bytes()).unwrap().0.into_bytes();
             assert_eq!(first.greeting.user, name);
-            assert!(first.judge(&proof(&right)).is_some());
-            assert!(first.judge(&proof(&wrong)).is_none() && second.judge(&proof(&right)).is_none());
+            assert!(first.verify(&proof(&right)).is_some());
+            assert!(first.verify(&proof(&wrong)).is_none() && second.verify(&proof(&right)).is_none());
             assert!(verifier.accepts("rïght") && !verifier.accepts("wrong"));
         }
-        assert!(Greeting::parse(b"n,a=admin,n=user,r=x").is_none());
+        assert!(ClientFirst::parse(b"n,a=admin,n=user,r=x").is_none());
     }
 }

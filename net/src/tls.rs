@@ -125,16 +125,16 @@ impl<T> Renewable<T> {
 
 /// The TLS configuration of the side that connects: the CA that it trusts, and its own certificate if it has one.
 #[derive(Clone)]
-pub struct Trust {
+pub struct ClientTls {
     config: Renewable<QuicClientConfig>,
     /// False if there is no CA. The server's certificate is then not verified, so only loopback addresses are allowed.
     pub(crate) verifies_server: bool,
 }
 
-impl Trust {
+impl ClientTls {
     /// Trusts every node whose certificate is from the CA `authority`. Without a CA, only loopback addresses can be
     /// reached. `identity` is a certificate and its key. All three are in PEM.
-    pub fn new(authority: Option<&[u8]>, identity: Option<(&[u8], &[u8])>) -> Result<Trust, TlsError> {
+    pub fn new(authority: Option<&[u8]>, identity: Option<(&[u8], &[u8])>) -> Result<ClientTls, TlsError> {
         let builder =
             ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&rustls::version::TLS13]);
         let builder = builder.map_err(unusable("TLS library"))?;
@@ -150,7 +150,7 @@ impl Trust {
         };
         config.alpn_protocols = vec![ALPN.to_vec()];
         let config = Renewable::new(config.try_into().map_err(unusable("TLS library"))?);
-        Ok(Trust { config, verifies_server: authority.is_some() })
+        Ok(ClientTls { config, verifies_server: authority.is_some() })
     }
 
     pub(crate) fn for_quic(&self) -> Arc<QuicClientConfig> {
@@ -165,7 +165,7 @@ pub struct Credentials {
     tcp: Renewable<ServerConfig>,
     /// Derived from the node's private key. So it stays the same when the node restarts, and no other node knows it.
     pub(crate) secret: hmac::Key,
-    pub trust: Trust,
+    pub trust: ClientTls,
 }
 
 impl Credentials {
@@ -190,7 +190,7 @@ impl Credentials {
             quic: Renewable::new(quic.try_into().map_err(unusable("TLS library"))?),
             tcp: Renewable::new(server()?),
             secret: hmac::Key::new(hmac::HMAC_SHA256, private.secret_der()),
-            trust: Trust::new(Some(authority), Some((certificate, key)))?,
+            trust: ClientTls::new(Some(authority), Some((certificate, key)))?,
         })
     }
 

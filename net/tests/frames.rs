@@ -9,7 +9,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-fn bytes_of(frame: Outgoing) -> Vec<u8> {
+fn bytes_of(frame: OutgoingFrame) -> Vec<u8> {
     frame.into_parts().flatten().collect()
 }
 
@@ -36,7 +36,7 @@ proptest! {
     #[test]
     fn frames_survive_any_chunking(sent in vec((request(), vec(any::<u8>(), 0..200), any::<u32>()), 0..6), chunk_len in 1..300usize) {
         let encode = |(message, payload, id): &(GetMetadata, Vec<u8>, u32)| {
-            bytes_of(Outgoing::new(message, payload.chunks(70).map(Bytes::copy_from_slice).collect()).with_id(*id))
+            bytes_of(OutgoingFrame::new(message, payload.chunks(70).map(Bytes::copy_from_slice).collect()).with_id(*id))
         };
         let frames = decode_all(&sent.iter().flat_map(encode).collect::<Vec<_>>(), chunk_len).unwrap();
         let received: Vec<_> = frames.iter().map(|frame| (frame.decode().unwrap(), frame.payload.to_vec(), frame.id)).collect();
@@ -45,12 +45,12 @@ proptest! {
 
     #[test]
     fn a_damaged_header_is_refused_or_is_a_valid_message(message in request(), damage in vec(any::<(prop::sample::Index, u8)>(), 1..6)) {
-        let mut wire = bytes_of(Outgoing::of(&message));
+        let mut wire = bytes_of(OutgoingFrame::of(&message));
         for (at, byte) in damage {
             *at.get_mut(&mut wire[PREFIX_LEN..]) = byte;
         }
         match decode_all(&wire, 64).unwrap()[0].decode::<GetMetadata>() {
-            Ok(read) => assert_eq!(decode_all(&bytes_of(Outgoing::of(&read)), 64).unwrap()[0].decode(), Ok(read)),
+            Ok(read) => assert_eq!(decode_all(&bytes_of(OutgoingFrame::of(&read)), 64).unwrap()[0].decode(), Ok(read)),
             Err(error) => assert!(matches!(error, NetError::Malformed(_))),
         }
     }
@@ -66,9 +66,9 @@ fn an_oversized_frame_is_refused_from_its_prefix_alone() {
 #[test]
 fn a_refusal_or_an_unexpected_kind_becomes_the_error() {
     let refusal = Refusal::new(ErrorCode::InvalidTopic, "no");
-    let frame = &decode_all(&bytes_of(Outgoing::of(&refusal)), 5).unwrap()[0];
+    let frame = &decode_all(&bytes_of(OutgoingFrame::of(&refusal)), 5).unwrap()[0];
     assert_eq!(frame.decode::<Metadata>(), Err(refusal.into()));
-    let frame = &decode_all(&bytes_of(Outgoing::of(&FromFollower(Vec::new()))), 5).unwrap()[0];
+    let frame = &decode_all(&bytes_of(OutgoingFrame::of(&FromFollower(Vec::new()))), 5).unwrap()[0];
     assert!(
         matches!(frame.decode::<FromLeader>(), Err(NetError::Refused(why)) if why.code() == ErrorCode::UnsupportedVersion)
     );

@@ -2,10 +2,10 @@
 
 use std::time::SystemTime;
 
-use abreast_net::hello::{self, Claim, Purpose};
+use abreast_net::hello::{self, NodeIdentity, Purpose};
 use abreast_net::issue::{Authority, DAY};
 use abreast_net::quic::{self, Dialer, Listener};
-use abreast_net::tls::{Credentials, Trust};
+use abreast_net::tls::{ClientTls, Credentials};
 use abreast_net::{ErrorCode, NetError};
 use abreast_record::{ClusterId, NodeEpoch, NodeId};
 
@@ -41,12 +41,12 @@ fn start_node_1(authority: &Authority) -> String {
 
 async fn open_stream(
     address: &str,
-    trust: &Trust,
+    trust: &ClientTls,
     purpose: Purpose,
     claim: Option<(ClusterId, u32)>,
 ) -> Result<NodeId, NetError> {
     let connection = Dialer::new(trust.clone()).connect(address, None).await?;
-    let claim = claim.map(|(cluster, node)| Claim { cluster, node: NodeId(node), epoch: NodeEpoch(1) });
+    let claim = claim.map(|(cluster, node)| NodeIdentity { cluster, node: NodeId(node), epoch: NodeEpoch(1) });
     Ok(hello::open(&connection, purpose, claim).await?.1.node)
 }
 
@@ -60,7 +60,7 @@ async fn only_a_nodes_own_certificate_gives_its_rights() {
     let authority = Authority::generate(CLUSTER).unwrap();
     let address = start_node_1(&authority);
     let node_2 = credentials(&authority, 2).trust;
-    let client = Trust::new(Some(authority.certificate.as_bytes()), None).unwrap();
+    let client = ClientTls::new(Some(authority.certificate.as_bytes()), None).unwrap();
     assert_eq!(open_stream(&address, &node_2, Purpose::Replication, Some((CLUSTER, 2))).await, Ok(NodeId(1)));
     assert_eq!(open_stream(&address, &client, Purpose::Requests, None).await, Ok(NodeId(1)));
     for (trust, claim) in [(&node_2, Some((CLUSTER, 3))), (&client, Some((CLUSTER, 2))), (&client, None)] {
@@ -88,7 +88,7 @@ async fn a_node_of_another_authority_or_id_is_not_trusted() {
 #[tokio::test]
 async fn without_an_authority_a_client_reaches_only_loopback() {
     let address = start_node_1(&Authority::generate(CLUSTER).unwrap());
-    let unchecked = Trust::new(None, None).unwrap();
+    let unchecked = ClientTls::new(None, None).unwrap();
     assert_eq!(open_stream(&address, &unchecked, Purpose::Requests, None).await, Ok(NodeId(1)));
     // The unspecified address is not loopback by the rule, and would lead to this very listener without it.
     let elsewhere = address.replace("127.0.0.1", "0.0.0.0");
@@ -108,7 +108,7 @@ async fn incoming_connections_from_one_address_are_limited() {
             sender.send(incoming).ok().unwrap();
         }
     });
-    let dialer = Dialer::new(Trust::new(Some(authority.certificate.as_bytes()), None).unwrap());
+    let dialer = Dialer::new(ClientTls::new(Some(authority.certificate.as_bytes()), None).unwrap());
     for _ in 0..256 {
         dialer.connect(&address, None).await.unwrap();
     }

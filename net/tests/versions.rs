@@ -4,13 +4,13 @@ use std::ops::RangeInclusive;
 use std::time::SystemTime;
 
 use abreast_net::api::{NewProducer, ProducerGranted};
-use abreast_net::frame::{self, FrameReader, Limits, Message, Outgoing};
-use abreast_net::hello::{self, Hello, Purpose, Stream, VERSIONS, Welcome};
+use abreast_net::frame::{self, FrameReader, Limits, Message, OutgoingFrame};
+use abreast_net::hello::{self, Hello, HelloReply, Purpose, Stream, VERSIONS};
 use abreast_net::issue::{Authority, DAY};
 use abreast_net::level::{GetRelease, Release};
 use abreast_net::quic::{self, Dialer, Listener};
 use abreast_net::rpc::{Caller, Requests};
-use abreast_net::tls::{Credentials, Trust};
+use abreast_net::tls::{ClientTls, Credentials};
 use abreast_net::{ErrorCode, NetError};
 use abreast_record::{ClusterId, NodeId, ProducerId};
 use tokio::sync::mpsc;
@@ -44,7 +44,7 @@ impl TestNode {
                 }
             }
         });
-        let connection = Dialer::new(Trust::new(Some(ca), None).unwrap()).connect(&address, None).await.unwrap();
+        let connection = Dialer::new(ClientTls::new(Some(ca), None).unwrap()).connect(&address, None).await.unwrap();
         TestNode { connection, received }
     }
 
@@ -57,9 +57,9 @@ impl TestNode {
             purpose: Purpose::Requests as u16,
             claim: None,
         };
-        frame::write(&mut send, [Outgoing::of(&hello)]).await?;
+        frame::write(&mut send, [OutgoingFrame::of(&hello)]).await?;
         let mut frames = FrameReader::new(receive, Limits::FROM_NODE);
-        let welcome: Welcome = frames.next().await?.decode()?;
+        let welcome: HelloReply = frames.next().await?.decode()?;
         Ok(Stream { send, frames, version: welcome.version })
     }
 }
@@ -95,7 +95,7 @@ async fn a_caller_does_not_send_a_request_that_is_newer_than_its_stream() {
     let caller = Caller::spawn(node.open(1..=1).await.unwrap());
     assert_eq!(caller.version(), 1);
     assert!(is_unsupported(caller.call(&GetRelease).await));
-    assert!(is_unsupported(caller.send_one_way(Outgoing::of(&GetRelease)).await));
+    assert!(is_unsupported(caller.send_one_way(OutgoingFrame::of(&GetRelease)).await));
 
     // A stream keeps its order, so a refused request that had been sent would reach the node before this request.
     assert_eq!(caller.call(&NewProducer).await, Ok(GRANTED));

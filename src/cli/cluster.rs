@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use abreast_client::{Admin, Client, Election, NodeDescription, NodeId, Reassignment};
+use abreast_client::{Admin, Client, Election, NodeDescription, NodeId, Reassignment, Upgrade};
 use anyhow::{Context, ensure};
 use clap::{Args, Subcommand};
 use serde_json::json;
@@ -42,6 +42,8 @@ enum Action {
     },
     /// Show the racks, shards, disk engines and versions of the nodes that hold partitions
     Describe,
+    /// Raise the feature level, once every node runs the new binary. After that no node can go back
+    Upgrade,
     /// Spread each topic's replicas and leaders evenly over the nodes
     Rebalance(Moving),
     /// Move a partition to other nodes
@@ -128,6 +130,7 @@ impl Action {
     async fn run(self, admin: &Admin, json: bool) -> anyhow::Result<()> {
         match self {
             Action::Status { .. } | Action::SafeToStop { .. } => unreachable!("these make their own connections"),
+            Action::Upgrade => upgrade(admin, json).await,
             Action::Describe => describe(admin, json).await,
             Action::Elect { topic, partition, unclean } => {
                 let election = if unclean { Election::Unclean } else { Election::Preferred };
@@ -158,6 +161,16 @@ impl Action {
             Action::SetVoters { nodes } => set_voters(admin, nodes.into_iter().map(NodeId).collect(), json).await,
         }
     }
+}
+
+async fn upgrade(admin: &Admin, json: bool) -> anyhow::Result<()> {
+    let Upgrade { previous_feature_level: previous, feature_level: level, .. } = admin.upgrade().await?;
+    let text = if previous == level {
+        format!("The feature level is already {level}, which is the highest.")
+    } else {
+        format!("The feature level is now {level}. It was {previous}. No node can go back to an older binary.")
+    };
+    Ok(json_or_line(json, json!({"previous_feature_level": previous, "feature_level": level}), text)?)
 }
 
 async fn move_partitions(

@@ -247,7 +247,7 @@ async fn show_progress(admin: &Admin, concerns: impl Fn(&Move) -> bool, bar: &Pr
             least_left = ((moves.len(), left), Instant::now());
         } else if least_left.1.elapsed() >= STUCK_AFTER {
             least_left.1 = Instant::now();
-            let advice = "The moves gain no ground. A node may be down, which `abreast cluster status` shows, or writes may \
+            let advice = "The moves gain no lag_trend. A node may be down, which `abreast cluster status` shows, or writes may \
                           outrun the throttle, which `abreast cluster moves --throttle RATE` raises. A partition with no leader \
                           needs its node back, `abreast cluster elect --unclean`, or its topic deleted.";
             bar.suspend(|| note(advice));

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use abreast_client::{Client, Error, ErrorCode, ErrorKind, Health, NodeId};
+use abreast_client::{Client, Error, ErrorCode, ErrorKind, Health, NodeId, Versions};
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::No;
 use super::options::Connection;
-use super::output::{self, counted, json_or_line};
+use super::output::{self, counted, json_or_line, or_unknown};
 
 const POLL: Duration = Duration::from_millis(200);
+/// The status is shown without the nodes' versions if finding those out takes longer than this.
+const VERSIONS_TIMEOUT: Duration = Duration::from_secs(3);
 /// For `--wait` with no number.
 pub(super) const USUAL_WAIT: &str = "600";
 
@@ -55,29 +57,53 @@ pub(super) async fn safe_to_stop(connection: &Connection, node: NodeId, wait: Op
 
 pub(super) async fn status(connection: &Connection, wait: Option<u32>, nodes: usize) -> anyhow::Result<()> {
     let look = async |client: &Client| {
-        let mut health = client.admin().health().await?;
+        let admin = client.admin();
+        let (health, versions) = tokio::join!(admin.health(), timeout(VERSIONS_TIMEOUT, admin.versions()));
+        let mut health = health?;
         let brokers = health.nodes.iter().filter(|node| node.broker).count();
         if brokers < nodes {
             health.problems.push(format!("{brokers} of {nodes} nodes that hold partitions have joined"));
         }
-        Ok(health)
+        Ok((health, versions.ok().and_then(Result::ok)))
     };
-    let health = poll(connection, wait, look, |health| health.problems.is_empty()).await?;
-    let printed = if connection.json { output::line(to_json(&health)) } else { print(&health) };
+    let (health, versions) = poll(connection, wait, look, |(health, _)| health.problems.is_empty()).await?;
+    let printed = if connection.json {
+        output::line(to_json(&health, versions.as_ref()))
+    } else {
+        print(&health, versions.as_ref())
+    };
     if health.problems.is_empty() { Ok(printed?) } else { Err(No.into()) }
 }
 
-fn to_json(health: &Health) -> serde_json::Value {
+fn version_of(versions: Option<&Versions>, id: NodeId) -> Option<&str> {
+    versions?.nodes.iter().find(|node| node.id == id)?.version.as_deref()
+}
+
+/// The feature level, and what the operator can do about it if it is not the highest.
+fn describe_level(Versions { feature_level: level, highest_feature_level: highest, nodes, .. }: &Versions) -> String {
+    if level >= highest {
+        format!("Feature level {level}")
+    } else if nodes.iter().all(|node| node.highest_feature_level == Some(*highest)) {
+        format!("Feature level {level}; `abreast cluster upgrade` raises it to {highest}")
+    } else {
+        format!("Feature level {level}; it can be raised to {highest} once every node runs a binary that supports that")
+    }
+}
+
+fn to_json(health: &Health, versions: Option<&Versions>) -> serde_json::Value {
     let nodes = health.nodes.iter().map(|node| {
         json!({
             "id": node.id, "address": node.address, "state": node.state, "broker": node.broker, "voter": node.voter.is_some(),
             "draining": node.draining, "replicas": node.replicas, "leaders": node.leaders, "out_of_sync": node.out_of_sync,
+            "version": version_of(versions, node.id),
         })
     });
     json!({
         "healthy": health.problems.is_empty(),
         "problems": health.problems,
         "controller": health.controller,
+        "feature_level": versions.map(|versions| versions.feature_level),
+        "highest_feature_level": versions.map(|versions| versions.highest_feature_level),
         "possible_losses": health.possible_losses,
         "partitions": {
             "total": health.partitions, "offline": health.offline, "under_min_isr": health.under_minimum,
@@ -87,7 +113,7 @@ fn to_json(health: &Health) -> serde_json::Value {
     })
 }
 
-fn print(health: &Health) -> std::io::Result<()> {
+fn print(health: &Health, versions: Option<&Versions>) -> std::io::Result<()> {
     output::line(format_args!(
         "{}: {}, {}, {} under-replicated, {} below the minimum, {} offline, {} moving",
         if health.problems.is_empty() { "Healthy" } else { "Unwell" },
@@ -105,6 +131,7 @@ fn print(health: &Health) -> std::io::Result<()> {
             "  in the past, {elections} may have lost committed records; `abreast events` says where"
         ))?;
     }
+    output::line(versions.map_or("Feature level unknown".into(), describe_level))?;
     let rows = health.nodes.iter().map(|node| {
         let vote = match (health.controller == Some(node.id), &node.voter) {
             (true, _) => "active",
@@ -114,7 +141,16 @@ fn print(health: &Health) -> std::io::Result<()> {
         let state = if node.draining { format!("{}, draining", node.state) } else { node.state.to_string() };
         let [replicas, leaders, out_of_sync] = [node.replicas, node.leaders, node.out_of_sync]
             .map(|count| if node.broker { count.to_string() } else { "-".into() });
-        [node.id.to_string(), node.address.clone(), state, vote.into(), replicas, leaders, out_of_sync]
+        [
+            node.id.to_string(),
+            node.address.clone(),
+            state,
+            vote.into(),
+            replicas,
+            leaders,
+            out_of_sync,
+            or_unknown(version_of(versions, node.id)),
+        ]
     });
-    output::table(["Node", "Address", "State", "Controller", "Replicas", "Leaders", "Out of sync"], rows)
+    output::table(["Node", "Address", "State", "Controller", "Replicas", "Leaders", "Out of sync", "Version"], rows)
 }

@@ -6,10 +6,8 @@ use abreast_net::access::{Acl, CLUSTER_NAME, ResourceKind, WILDCARD};
 use abreast_net::scram::{DecoySecret, ITERATIONS, Mechanism, Verifier};
 use abreast_net::{ErrorCode, Refusal};
 
-use super::events::Kind;
-use super::metadata::Change;
-use super::{Draft, Reason, check_name, shown};
-use crate::access::{check_user_name, describe_acl};
+use super::Draft;
+use crate::metadata::{ANONYMOUS, Change, EventKind, Reason, check_topic_name, check_user_name, describe_acl, quoted};
 
 const MAX_USERS: usize = 10_000;
 const MAX_ACLS: usize = 50_000;
@@ -29,18 +27,18 @@ fn checked(mut acl: Acl) -> Result<Acl, String> {
         ResourceKind::Topic if resource.name.contains(WILDCARD) => {
             return Err("* stands only for a whole name; use a prefix, as with --prefixed".into());
         }
-        ResourceKind::Topic => check_name(&resource.name).map_err(|refusal| refusal.message)?,
+        ResourceKind::Topic => check_topic_name(&resource.name).map_err(|refusal| refusal.message)?,
         ResourceKind::Group if (1..=MAX_GROUP_NAME_LEN).contains(&resource.name.len()) => {}
         ResourceKind::Group => return Err(format!("a group's name has from 1 to {MAX_GROUP_NAME_LEN} bytes")),
         _ if resource.name == CLUSTER_NAME => {}
         _ => return Err(format!("the cluster's name in an ACL is {CLUSTER_NAME}")),
     }
-    if acl.user != WILDCARD && acl.user != crate::access::ANONYMOUS {
+    if acl.user != WILDCARD && acl.user != ANONYMOUS {
         check_user_name(&acl.user)?;
     }
     if acl.host != WILDCARD {
         let address: IpAddr =
-            acl.host.parse().map_err(|_| format!("the host {} is not * or an IP address", shown(&acl.host)))?;
+            acl.host.parse().map_err(|_| format!("the host {} is not * or an IP address", quoted(&acl.host)))?;
         acl = acl.at(address);
     }
     Ok(acl)
@@ -56,7 +54,7 @@ pub(super) fn alter_acls(draft: &mut Draft, add: Vec<Acl>, remove: Vec<Acl>) -> 
     for (acl, is_wanted) in remove.into_iter().map(|acl| (acl, false)).chain(add.into_iter().map(|acl| (acl, true))) {
         if draft.image().acls.contains(&acl) != is_wanted {
             let (reason, verb) = if is_wanted { (Reason::Requested, "added") } else { (Reason::Removed, "removed") };
-            draft.note(None, None, Kind::Access, reason, format!("an ACL was {verb}: {}", describe_acl(&acl)));
+            draft.note(None, None, EventKind::Access, reason, format!("an ACL was {verb}: {}", describe_acl(&acl)));
             draft.push(if is_wanted { Change::AddAcl(acl) } else { Change::RemoveAcl(acl) });
         }
     }
@@ -82,8 +80,8 @@ pub(super) fn alter_user(
     }
     if verifiers.extract_if(.., |old| delete.contains(&old.mechanism)).count() == 0 && set.is_empty() {
         let message = match verifiers.is_empty() {
-            true => format!("there is no user {} with a password", shown(name)),
-            false => format!("user {} has no password for that mechanism", shown(name)),
+            true => format!("there is no user {} with a password", quoted(name)),
+            false => format!("user {} has no password for that mechanism", quoted(name)),
         };
         return Err(Refusal::new(ErrorCode::ResourceNotFound, message));
     }
@@ -97,7 +95,7 @@ pub(super) fn alter_user(
     } else {
         (Reason::Requested, "had a password changed")
     };
-    draft.note(None, None, Kind::Access, reason, format!("user {} {what}", shown(name)));
+    draft.note(None, None, EventKind::Access, reason, format!("user {} {what}", quoted(name)));
     if draft.image().users.decoy_secret.is_none() {
         draft.push(Change::DecoySecret(DecoySecret::random()));
     }

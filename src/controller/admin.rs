@@ -4,28 +4,39 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use abreast_config::{ClusterSettings, Overrides, Scope};
-use abreast_net::admin::{AdminChange, Move};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeId, PartitionId, TopicId};
 
 use super::draft::Cause;
-use super::metadata::Change;
-use super::{Controller, Draft, Image, PartitionState, Reason, Topic, accounts, election, moves, placement};
+use super::{AdminChange, AdminRequest, Controller, Draft, Move, accounts, election, moves, placement};
+use crate::metadata::{Change, Image, PartitionState, Reason, Topic, check_topic_name, quoted};
 
 pub const MAX_TOPIC_PARTITIONS: u32 = 10_000;
 pub const MAX_CLUSTER_PARTITIONS: usize = 100_000;
 pub(super) const MAX_REPLICAS: usize = 32;
-pub const MAX_NAME_LEN: usize = 249;
 
 type Edits = [(String, Option<String>)];
 
-/// Returns the moves that it began.
-pub fn administer(
+/// Carries out an operator's request, and returns the moves that it began.
+///
+/// The request is first decided on a copy of the draft. If any resulting change needs a higher feature level than the
+/// cluster has, the request is refused and the draft stays as it was.
+pub(super) fn administer(
     controller: &Controller,
     draft: &mut Draft,
-    token: u64,
-    change: AdminChange,
+    request: AdminRequest,
 ) -> Result<Vec<Move>, Refusal> {
+    let mut trial = draft.fork();
+    let outcome = decide(controller, &mut trial, request.token, request.change);
+    trial.check_level()?;
+    if !request.dry_run {
+        // Even after an error: an election keeps the leaders that it found, and reports the partitions that have none.
+        draft.merge(trial);
+    }
+    outcome
+}
+
+fn decide(controller: &Controller, draft: &mut Draft, token: u64, change: AdminChange) -> Result<Vec<Move>, Refusal> {
     let mut begun = Vec::new();
     if draft.image().tokens.contains(&token) {
         return Ok(begun);
@@ -61,40 +72,6 @@ pub fn administer(
     }
     draft.push(Change::Token(token));
     Ok(begun)
-}
-
-pub fn shown(name: &str) -> String {
-    let mut quoted = format!("{:?}", name.chars().take(60).collect::<String>());
-    if name.chars().nth(60).is_some() {
-        quoted += "...";
-    }
-    quoted
-}
-
-impl Image {
-    pub fn find(&self, name: &str) -> Result<&Topic, Refusal> {
-        let missing = || Refusal::new(ErrorCode::UnknownTopicOrPartition, format!("there is no topic {}", shown(name)));
-        self.topic_named(name).ok_or_else(missing)
-    }
-
-    pub fn find_node(&self, id: NodeId) -> Result<&super::NodeInfo, Refusal> {
-        let missing =
-            || format!("there is no node {id} that holds partitions; those that do are {:?}", self.nodes.keys());
-        self.nodes.get(&id).ok_or_else(|| Refusal::new(ErrorCode::ResourceNotFound, missing()))
-    }
-}
-
-pub fn check_name(name: &str) -> Result<(), Refusal> {
-    let problem = match name.chars().find(|&c| !c.is_ascii_alphanumeric() && !"._-".contains(c)) {
-        Some(c) => format!("it has {c:?}; use ASCII letters, digits, '.', '_' and '-'"),
-        None if name.is_empty() => "it is empty".into(),
-        None if name == "." || name == ".." => "\".\" and \"..\" are reserved".into(),
-        None if name.len() > MAX_NAME_LEN => {
-            format!("it has {} characters, and the limit is {MAX_NAME_LEN}", name.len())
-        }
-        None => return Ok(()),
-    };
-    Err(Refusal::new(ErrorCode::InvalidTopic, format!("{} cannot name a topic: {problem}", shown(name))))
 }
 
 fn edited(scope: Scope, old: &Overrides, edits: &Edits) -> Result<Overrides, Refusal> {
@@ -154,7 +131,7 @@ fn check_count(image: &Image, existing: usize, wanted: usize) -> Result<(), Refu
 }
 
 pub(super) fn check_factor(image: &Image, factor: usize) -> Result<(), Refusal> {
-    let message = match image.open_nodes().count() {
+    let message = match image.assignable_nodes().count() {
         nodes if factor > nodes => {
             format!("the replication factor is {factor}, and the number of nodes that hold partitions is {nodes}")
         }
@@ -217,9 +194,9 @@ fn create_topic(
     settings: &Edits,
 ) -> Result<(), Refusal> {
     let image = draft.image();
-    check_name(name)?;
+    check_topic_name(name)?;
     if image.topic_named(name).is_some() {
-        return Err(Refusal::new(ErrorCode::TopicAlreadyExists, format!("there is already a topic {}", shown(name))));
+        return Err(Refusal::new(ErrorCode::TopicAlreadyExists, format!("there is already a topic {}", quoted(name))));
     }
     let defaults = image.cluster_settings();
     let (implied_count, implied_factor) = match assignment.first() {
@@ -252,8 +229,8 @@ fn alter_topic(
 ) -> Result<(), Refusal> {
     let image = draft.image();
     let topic = image.find(name)?.clone();
-    let (existing, first) = (topic.partitions.len(), topic.partitions[0].wanted());
-    let fewest_replicas = topic.partitions.iter().map(|state| state.wanted().len()).min().unwrap_or(0);
+    let (existing, first) = (topic.partitions.len(), topic.partitions[0].target_replicas());
+    let fewest_replicas = topic.partitions.iter().map(|state| state.target_replicas().len()).min().unwrap_or(0);
     let overrides = topic_overrides(image, &topic.overrides, settings, fewest_replicas)?;
     if let Some(count) = partitions.map(|count| count as usize).or((!assignment.is_empty()).then_some(assignment.len()))
     {
@@ -289,7 +266,7 @@ pub(super) fn apply_min_isr(draft: &mut Draft, only: Option<TopicId>) {
     let image = draft.image().clone();
     for topic in image.topics.values().filter(|topic| only.is_none_or(|id| id == topic.id)) {
         let min_in_sync = image.topic_settings(&topic.overrides).min_in_sync;
-        for (id, _) in topic.each_partition() {
+        for (id, _) in topic.all_partitions() {
             draft.edit(
                 id,
                 |_| Cause::new(Reason::Settings, "min.insync.replicas changed"),

@@ -5,10 +5,9 @@
 
 use std::collections::BTreeMap;
 
+use crate::metadata::{Image, Topic};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeId, PartitionId};
-
-use super::{Image, Topic};
 
 /// Each pass moves at most one replica of a partition.
 const MAX_PASSES: usize = 8;
@@ -55,17 +54,18 @@ struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     fn new(image: &'a Image) -> Planner<'a> {
-        let open = image.open_nodes().filter(|node| node.is_active()).map(|node| node.id).collect();
+        let open = image.assignable_nodes().filter(|node| node.is_active()).map(|node| node.id).collect();
         let mut planner = Planner { image, open, replicas: Tally::default(), leaders: Tally::default() };
-        for (_, state) in image.each_partition() {
-            state.wanted().iter().for_each(|&node| planner.replicas.add(node, 1));
-            planner.leaders.add(state.wanted()[0], 1);
+        for (_, state) in image.all_partitions() {
+            state.target_replicas().iter().for_each(|&node| planner.replicas.add(node, 1));
+            planner.leaders.add(state.target_replicas()[0], 1);
         }
         planner
     }
 
     fn begin(&mut self, topic: &Topic) -> Targets {
-        let targets: Targets = topic.each_partition().map(|(id, state)| (id, state.wanted().to_vec())).collect();
+        let targets: Targets =
+            topic.all_partitions().map(|(id, state)| (id, state.target_replicas().to_vec())).collect();
         self.replicas.begin_topic(targets.values().flatten().copied());
         self.leaders.begin_topic(targets.values().map(|nodes| nodes[0]));
         targets

@@ -3,18 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use abreast_config::Overrides;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{DirectoryId, LeaderEpoch, NodeEpoch, NodeId, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::draft::Cause;
 use super::election::{self, Reports};
-use super::events::{Kind, behind, grouped};
 use super::isr::{self, Penalties};
-use super::metadata::Change;
+use super::pipeline::{LastHeartbeats, TICK_INTERVAL};
 use super::stopping::Stopping;
-use super::{Draft, NodeInfo, NodeStatus, Reason, admin};
+use super::{Draft, admin};
+use crate::metadata::{Change, EventKind, Image, NodeInfo, NodeStatus, Reason, behind, node_removed, with_commas};
 use crate::replication::{ReplicaRequest, Unfit};
 
 const MAX_NODES: usize = 1000;
@@ -27,10 +26,12 @@ const SETTLING: Duration = Duration::from_secs(30);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Registration {
     pub directory: DirectoryId,
-    pub opening: u64,
+    #[serde(rename = "opening")]
+    pub open_count: u64,
     pub incarnation: u64,
     pub rack: Option<String>,
-    pub is_guarded: bool,
+    #[serde(rename = "is_guarded")]
+    pub requires_authentication: bool,
     pub shards: Vec<String>,
     /// The node epoch in the mark of a clean stop, if there was one.
     pub clean_stop: Option<NodeEpoch>,
@@ -41,7 +42,7 @@ pub struct Registration {
 }
 
 /// What the active controller knows beyond the metadata. A new one starts without it, and learns it again.
-pub struct Controller {
+pub(super) struct Controller {
     last_heard: BTreeMap<NodeId, Instant>,
     /// When each node last became active.
     returned: BTreeMap<NodeId, Instant>,
@@ -53,20 +54,16 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// How often [`tick`](Self::tick) is to be called.
-    pub const TICK: Duration = Duration::from_millis(20);
-
     /// Takes over. A node gets a fresh session, unless this voter had been hearing it and knows it to have been silent.
     /// Even then it has three heartbeats' time, in case it is the voter that was deaf.
-    pub fn take_over(
-        draft: &mut Draft,
-        now: Instant,
-        me: NodeId,
-        file_settings: Overrides,
-        heard: &BTreeMap<NodeId, Instant>,
-    ) -> Controller {
-        draft.push(Change::FileSettings(file_settings));
-        draft.note(None, Some(me), Kind::Controller, Reason::Elected, format!("node {me} is the active controller"));
+    pub fn take_over(draft: &mut Draft, now: Instant, me: NodeId, heartbeats: &LastHeartbeats) -> Controller {
+        draft.note(
+            None,
+            Some(me),
+            EventKind::Controller,
+            Reason::Elected,
+            format!("node {me} is the active controller"),
+        );
         admin::apply_min_isr(draft, None);
         let settings = draft.image().cluster_settings();
         let earliest =
@@ -75,7 +72,7 @@ impl Controller {
             .image()
             .nodes
             .keys()
-            .map(|&node| (node, heard.get(&node).map_or(now, |&at| at.max(earliest))))
+            .map(|&node| (node, heartbeats.time_of(node).map_or(now, |at| at.max(earliest))))
             .collect();
         Controller {
             last_heard,
@@ -96,7 +93,7 @@ impl Controller {
         new: Registration,
     ) -> Result<NodeEpoch, Refusal> {
         if draft.image().removed.contains(&id) {
-            return Err(removed(id));
+            return Err(node_removed(id));
         }
         let old = draft.image().nodes.get(&id).cloned();
         if let Some(old) = &old {
@@ -104,7 +101,7 @@ impl Controller {
                 return Ok(old.epoch);
             }
             // The directory's lock proves that an earlier process in the same directory is gone.
-            let succeeds = old.directory == new.directory && old.opening < new.opening;
+            let succeeds = old.directory == new.directory && old.open_count < new.open_count;
             if !succeeds
                 && self.silence(id, now) < draft.image().cluster_settings().session_timeout
                 && old.status != NodeStatus::Fenced
@@ -117,7 +114,8 @@ impl Controller {
             let message = format!("a node needs a shard, and a cluster takes at most {MAX_NODES} nodes");
             return Err(Refusal::new(ErrorCode::InvalidRequest, message));
         }
-        let same_disk = old.as_ref().is_some_and(|old| old.directory == new.directory && old.opening < new.opening);
+        let same_disk =
+            old.as_ref().is_some_and(|old| old.directory == new.directory && old.open_count < new.open_count);
         let clean = same_disk && new.clean_stop == old.as_ref().map(|old| old.epoch);
         let (reason, words) = match &old {
             None => (Reason::Started, format!("node {id} joined the cluster")),
@@ -126,26 +124,40 @@ impl Controller {
             Some(_) => (Reason::Restarted, format!("node {id} restarted with another data directory")),
         };
         let epoch = NodeEpoch(old.map_or(0, |old| old.epoch.0) + 1);
-        let Registration { directory, opening, incarnation, rack, is_guarded, shards, intact, suspect, .. } = new;
+        let Registration {
+            directory,
+            open_count,
+            incarnation,
+            rack,
+            requires_authentication,
+            shards,
+            intact,
+            suspect,
+            ..
+        } = new;
         let (status, producer_block) = (NodeStatus::Starting, draft.image().last_producer_block + 1);
         draft.push(Change::Node(NodeInfo {
             id,
             epoch,
             status,
             directory,
-            opening,
+            open_count,
             incarnation,
             producer_block,
             rack,
-            is_guarded,
+            requires_authentication,
             shards,
         }));
-        draft.note(None, Some(id), Kind::Node, reason, words.clone());
+        draft.note(None, Some(id), EventKind::Node, reason, words.clone());
         self.last_heard.insert(id, now);
         for partition in draft.partitions(|state| state.is_electable(id)) {
             let whole = same_disk && !suspect.contains(&partition) && (clean || intact.contains(&partition));
             let cause = |_| Cause::new(reason, &words);
-            draft.edit(partition, cause, |state| if whole { state.leave_isr(id) } else { state.distrust(id) });
+            draft.edit(
+                partition,
+                cause,
+                |state| if whole { state.leave_isr(id) } else { state.mark_possibly_incomplete(id) },
+            );
         }
         Ok(epoch)
     }
@@ -183,7 +195,7 @@ impl Controller {
     }
 
     /// From when it first asks to stop, which can be some seconds before it leaves the ISRs.
-    pub(super) fn is_leaving(&self, image: &super::Image, id: NodeId) -> bool {
+    pub(super) fn is_leaving(&self, image: &Image, id: NodeId) -> bool {
         self.stopping.includes(id) || image.nodes.get(&id).is_some_and(|node| node.status == NodeStatus::Leaving)
     }
 
@@ -208,7 +220,7 @@ impl Controller {
     pub fn tick(&mut self, draft: &mut Draft, now: Instant) {
         let settings = draft.image().cluster_settings();
         let gap = now.saturating_duration_since(std::mem::replace(&mut self.last_tick, now));
-        if gap > (settings.session_timeout / 4).max(2 * Controller::TICK) {
+        if gap > (settings.session_timeout / 4).max(2 * TICK_INTERVAL) {
             // The controller itself was paused, so that time is not the nodes' silence.
             self.last_heard.values_mut().for_each(|heard| *heard = (*heard + gap).min(now));
         }
@@ -221,17 +233,17 @@ impl Controller {
         let quiet = silences.iter().filter(|&&(_, silence)| silence > settings.session_timeout / 2).count();
         let timeout = settings.session_timeout * if quiet > 1 && 2 * quiet > silences.len() { SELF_DOUBT } else { 1 };
         for (id, _) in silences.into_iter().filter(|&(_, silence)| silence >= timeout) {
-            let words = format!("node {id} was silent for {} ms", grouped(timeout.as_millis() as u64));
+            let words = format!("node {id} was silent for {} ms", with_commas(timeout.as_millis() as u64));
             set_status(draft, id, NodeStatus::Fenced, Reason::Fenced, words);
         }
         self.reports.conclude(draft);
         if draft.image().throttle.is_some() && draft.image().moving.is_empty() {
             draft.push(Change::Throttle(None));
         }
-        if now >= self.last_rebalance + Duration::from_secs(settings.rebalance_seconds) {
+        if now >= self.last_rebalance + Duration::from_secs(settings.rebalance_interval_seconds) {
             self.last_rebalance = now;
             if settings.rebalance_leaders {
-                let settling = SETTLING.min(Duration::from_secs(settings.rebalance_seconds));
+                let settling = SETTLING.min(Duration::from_secs(settings.rebalance_interval_seconds));
                 let has_settled = |node| self.returned.get(&node).is_none_or(|&at| now >= at + settling);
                 let due = draft.partitions(|state| has_settled(state.replicas[0]));
                 due.into_iter().for_each(|id| election::prefer(draft, id));
@@ -272,20 +284,20 @@ impl Controller {
                 let (name, records) = (draft.name_of(id), behind(records));
                 let text =
                     format!("node {node} keeps losing ground on {name}, and is {records}: producers are slowed for it");
-                draft.note(Some(id), Some(node), Kind::Alert, Reason::LosingGround, text);
+                draft.note(Some(id), Some(node), EventKind::Alert, Reason::LosingGround, text);
             }
             ReplicaRequest::Report(report) => self.reports.add(id, node, epoch, report),
             ReplicaRequest::Resign { broken, detail } => {
                 let is_news = !state.damaged.contains(&node);
                 if is_news {
                     let text = format!("node {node}'s copy of {} is damaged: {detail}", draft.name_of(id));
-                    draft.note(Some(id), Some(node), Kind::Damage, Reason::Damaged, text);
+                    draft.note(Some(id), Some(node), EventKind::Damage, Reason::Damaged, text);
                 }
                 let cause = |_| Cause::new(Reason::Damaged, format!("node {node}'s copy is damaged"));
                 draft.edit(id, cause, |state| {
                     state.damaged.extend(is_news.then_some(node));
                     if broken {
-                        state.distrust(node);
+                        state.mark_possibly_incomplete(node);
                     }
                 });
             }
@@ -302,11 +314,6 @@ impl Controller {
     }
 }
 
-pub fn removed(id: NodeId) -> Refusal {
-    let message = format!("node {id} has been removed from the cluster, and its id is never used again");
-    Refusal::new(ErrorCode::BrokerIdNotRegistered, message)
-}
-
 fn current(draft: &Draft, id: NodeId, epoch: NodeEpoch) -> Result<&NodeInfo, Refusal> {
     match draft.image().nodes.get(&id) {
         Some(node) if node.epoch == epoch => Ok(node),
@@ -314,7 +321,7 @@ fn current(draft: &Draft, id: NodeId, epoch: NodeEpoch) -> Result<&NodeInfo, Ref
             let message = format!("another process has registered as node {id}, at {}", node.shards[0]);
             Err(Refusal::new(ErrorCode::StaleBrokerEpoch, message))
         }
-        None if draft.image().removed.contains(&id) => Err(removed(id)),
+        None if draft.image().removed.contains(&id) => Err(node_removed(id)),
         _ => Err(Refusal::new(ErrorCode::NotController, "a later controller made this registration")),
     }
 }
@@ -322,7 +329,7 @@ fn current(draft: &Draft, id: NodeId, epoch: NodeEpoch) -> Result<&NodeInfo, Ref
 fn set_status(draft: &mut Draft, id: NodeId, status: NodeStatus, reason: Reason, words: String) {
     let Some(node) = draft.image().nodes.get(&id) else { return };
     draft.push(Change::Node(NodeInfo { status, ..node.clone() }));
-    draft.note(None, Some(id), Kind::Node, reason, words.clone());
+    draft.note(None, Some(id), EventKind::Node, reason, words.clone());
     for partition in draft.partitions(|state| state.is_electable(id)) {
         draft.edit(partition, |_| Cause::new(reason, &words), |state| state.leave_isr(id));
     }

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use crate::metadata::{Change, ChangeSet, Event, EventKind, Image, PartitionState, Reason};
+use abreast_net::Refusal;
 use abreast_record::{LeaderEpoch, NodeId, PartitionEpoch, PartitionId};
 
-use super::events::Kind;
-use super::metadata::Change;
-use super::{ChangeSet, Event, Image, PartitionState, Reason};
-
-pub struct Draft {
+/// An image with the active controller's decisions already applied, and the list of the changes among them that have
+/// not been handed to Raft yet.
+pub(super) struct Draft {
     image: Image,
     changes: Vec<Change>,
     /// Milliseconds since the Unix epoch, for the history alone.
@@ -46,9 +46,26 @@ impl Draft {
         if self.changes.is_empty() {
             return None;
         }
+        assert_eq!(self.check_level(), Ok(()), "the controller decided on a change that older nodes cannot read");
         let based_on = self.image.version;
         self.image.version += 1;
-        Some(ChangeSet { format: abreast_storage::FIRST_FORMAT, based_on, changes: std::mem::take(&mut self.changes) })
+        Some(ChangeSet { format: self.image.level.format(), based_on, changes: std::mem::take(&mut self.changes) })
+    }
+
+    /// A draft that starts from this one's image. It can be dropped, or given to [`merge`](Self::merge).
+    pub fn fork(&self) -> Draft {
+        Draft { image: self.image.clone(), changes: Vec::new(), time: self.time }
+    }
+
+    /// Takes over the changes of a fork. This draft must not have changed since it was forked.
+    pub fn merge(&mut self, fork: Draft) {
+        self.image = fork.image;
+        self.changes.extend(fork.changes);
+    }
+
+    /// Fails if any change is above the cluster's feature level.
+    pub fn check_level(&self) -> Result<(), Refusal> {
+        self.changes.iter().try_for_each(|change| self.image.require_level(change.level(), "this change"))
     }
 
     pub(super) fn push(&mut self, change: Change) {
@@ -57,14 +74,14 @@ impl Draft {
     }
 
     pub(super) fn name_of(&self, id: PartitionId) -> String {
-        format!("{}-{}", self.image.topics.get(&id.topic).map_or("", |topic| &topic.name), id.index)
+        format!("{}-{}", self.image.topic_name(id), id.index)
     }
 
     pub(super) fn note(
         &mut self,
         id: Option<PartitionId>,
         node: Option<NodeId>,
-        kind: Kind,
+        kind: EventKind,
         reason: Reason,
         text: String,
     ) {
@@ -97,32 +114,35 @@ impl Draft {
             new.leader_epoch = LeaderEpoch(old.leader_epoch.0 + 1);
         }
         let name = self.name_of(id);
-        let mut note = |node: NodeId, kind: Kind, what: String| {
-            let Cause { reason, words } = match has_moved && (kind == Kind::Leader || !new.replicas.contains(&node)) {
-                true => Cause::new(Reason::Moved, "its replicas were moved"),
-                false => cause(node),
-            };
+        let mut note = |node: NodeId, kind: EventKind, what: String| {
+            let Cause { reason, words } =
+                match has_moved && (kind == EventKind::Leader || !new.replicas.contains(&node)) {
+                    true => Cause::new(Reason::Moved, "its replicas were moved"),
+                    false => cause(node),
+                };
             self.note(Some(id), Some(node), kind, reason, format!("{what}: {words}"));
         };
         for &node in old.isr.iter().filter(|node| !new.isr.contains(node)) {
-            note(node, Kind::IsrLeave, format!("node {node} left the ISR of {name}"));
+            note(node, EventKind::IsrLeave, format!("node {node} left the ISR of {name}"));
         }
         for &node in new.isr.iter().filter(|&&node| !old.isr.contains(&node) && new.leader != Some(node)) {
-            note(node, Kind::IsrJoin, format!("node {node} joined the ISR of {name}"));
+            note(node, EventKind::IsrJoin, format!("node {node} joined the ISR of {name}"));
         }
         match (old.leader, new.leader) {
-            (Some(node), None) => note(node, Kind::Offline, format!("{name} has no leader")),
-            (old, Some(node)) if old != Some(node) => note(node, Kind::Leader, format!("node {node} leads {name}")),
+            (Some(node), None) => note(node, EventKind::Offline, format!("{name} has no leader")),
+            (old, Some(node)) if old != Some(node) => {
+                note(node, EventKind::Leader, format!("node {node} leads {name}"))
+            }
             _ => {}
         }
         if has_moved {
-            self.note(Some(id), None, Kind::Move, Reason::Moved, format!("{name} is now on {:?}", new.replicas));
+            self.note(Some(id), None, EventKind::Move, Reason::Moved, format!("{name} is now on {:?}", new.replicas));
         }
         self.push(Change::Partition(id, Arc::new(new)));
     }
 
     /// The partitions for which `wanted` holds.
     pub(super) fn partitions(&self, wanted: impl Fn(&PartitionState) -> bool) -> Vec<PartitionId> {
-        self.image.each_partition().filter(|(_, state)| wanted(state)).map(|(id, _)| id).collect()
+        self.image.all_partitions().filter(|(_, state)| wanted(state)).map(|(id, _)| id).collect()
     }
 }

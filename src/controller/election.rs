@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use abreast_record::{LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionId};
 use abreast_storage::{EpochEnd, EpochTable};
 
+use super::Draft;
 use super::draft::Cause;
-use super::events::Kind;
-use super::{Draft, Image, NodeStatus, PartitionState, Reason};
+use crate::metadata::{EventKind, Image, NodeStatus, PartitionState, Reason};
 use crate::replication::LogReport;
 
 /// The logs of partitions that have no leader.
@@ -91,7 +91,7 @@ impl Reports {
         };
         let Some(candidates) = self.candidates(draft.image(), id, &state) else { return false };
         // A replica that is still being filled must not cause a loss that there would not be without the move.
-        let is_settled = |&(node, _): &Candidate| !state.is_newcomer(node) || state.is_counted_on(node);
+        let is_settled = |&(node, _): &Candidate| !state.is_being_added(node) || state.is_election_candidate(node);
         let unclean_allowed = match unclean {
             Unclean::Forbidden => false,
             Unclean::BySetting => candidates.iter().any(is_settled),
@@ -122,7 +122,7 @@ impl Reports {
             },
         );
         let text = format!("{} may have lost committed records from offset {} on: {words}", draft.name_of(id), log.end);
-        draft.note(Some(id), Some(winner), Kind::PossibleLoss, reason, text);
+        draft.note(Some(id), Some(winner), EventKind::PossibleLoss, reason, text);
         true
     }
 }

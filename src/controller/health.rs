@@ -2,17 +2,74 @@
 
 use std::collections::BTreeMap;
 
-use abreast_net::admin::{Health, NodeHealth, NodeState, PartitionCounts};
+use crate::metadata::{Image, NodeStatus, PartitionState, Voters, json_name};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeId, PartitionId};
-
-use super::{Image, NodeStatus, PartitionState, Voters};
+use serde::Serialize;
 
 const MOST_NAMED: usize = 5;
 
+/// How well the cluster is, as one image of its metadata shows it.
+#[derive(Clone, Debug)]
+pub struct Health {
+    /// The active controller, if there is one.
+    pub controller: Option<NodeId>,
+    /// The brokers and the voters, in order of id.
+    pub nodes: Vec<NodeHealth>,
+    pub partitions: PartitionCounts,
+    /// How many elections may have lost committed records.
+    pub possible_losses: u64,
+    /// Bytes a second that a node may move, unless that node has a rate of its own.
+    pub throttle: u64,
+    /// What is wrong, in sentences, the worst first.
+    pub problems: Vec<String>,
+    /// Why the node that the request named should not be stopped now.
+    pub reasons_not_to_stop: Vec<String>,
+}
+
+/// Whether a broker or a voter serves, as an operator is shown it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NodeState {
+    Active,
+    /// The node has registered, and does not serve yet.
+    Starting,
+    /// The node was asked to stop.
+    Stopped,
+    /// The node has stopped sending heartbeats.
+    Silent,
+}
+
+/// One node's part in the cluster. The dashboard reads it as JSON.
+#[derive(Clone, Debug, Serialize)]
+pub struct NodeHealth {
+    pub id: NodeId,
+    pub address: String,
+    pub state: NodeState,
+    pub broker: bool,
+    /// The address of the node's controller listener, if the node is a voter.
+    pub voter: Option<String>,
+    pub draining: bool,
+    pub replicas: u32,
+    pub leaders: u32,
+    pub out_of_sync: u32,
+}
+
+/// How many partitions are in each condition. A replica that a move is adding does not count as out of sync.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct PartitionCounts {
+    pub total: u32,
+    pub offline: u32,
+    pub under_minimum: u32,
+    /// Partitions that are under-replicated, and would refuse writes if one more replica left the ISR.
+    pub at_minimum: u32,
+    pub under_replicated: u32,
+    pub moving: u32,
+}
+
 /// A replica that a move is adding is not missed.
 pub fn is_under_replicated(state: &PartitionState) -> bool {
-    state.settled().iter().any(|node| !state.isr.contains(node))
+    state.original_replicas().iter().any(|node| !state.isr.contains(node))
 }
 
 fn nodes(image: &Image) -> BTreeMap<NodeId, NodeHealth> {
@@ -44,7 +101,7 @@ fn nodes(image: &Image) -> BTreeMap<NodeId, NodeHealth> {
 
 /// Such as `3 partitions are offline: a-0, a-1, b-0`. `None` if there are none.
 fn listed(image: &Image, what: &str, holds: impl Fn(&PartitionState) -> bool) -> Option<String> {
-    let found: Vec<PartitionId> = image.each_partition().filter(|(_, state)| holds(state)).map(|(id, _)| id).collect();
+    let found: Vec<PartitionId> = image.all_partitions().filter(|(_, state)| holds(state)).map(|(id, _)| id).collect();
     let names = found.iter().take(MOST_NAMED).map(|id| format!("{}-{}", image.topics[&id.topic].name, id.index));
     let names: Vec<_> = names.chain((found.len() > MOST_NAMED).then(|| "...".into())).collect();
     let noun = if found.len() == 1 { "partition" } else { "partitions" };
@@ -54,7 +111,7 @@ fn listed(image: &Image, what: &str, holds: impl Fn(&PartitionState) -> bool) ->
 /// `controller` is the active one, if that is known.
 pub fn health(image: &Image, controller: Option<NodeId>) -> Health {
     let (mut nodes, mut partitions) = (nodes(image), PartitionCounts::default());
-    for (_, state) in image.each_partition() {
+    for (_, state) in image.all_partitions() {
         partitions.total += 1;
         partitions.offline += u32::from(state.leader.is_none());
         partitions.under_minimum += u32::from(!state.has_min_isr());
@@ -65,7 +122,7 @@ pub fn health(image: &Image, controller: Option<NodeId>) -> Health {
             let Some(node) = nodes.get_mut(id) else { continue };
             node.replicas += 1;
             node.leaders += u32::from(state.leader == Some(*id));
-            node.out_of_sync += u32::from(!state.isr.contains(id) && !state.is_newcomer(*id));
+            node.out_of_sync += u32::from(!state.isr.contains(id) && !state.is_being_added(*id));
         }
     }
     let no_controller = "no controller is active, so this may be out of date; a majority of the voters must be running";
@@ -76,12 +133,12 @@ pub fn health(image: &Image, controller: Option<NodeId>) -> Health {
         listed(image, "short of a replica", |state| state.has_min_isr() && is_under_replicated(state)),
     ];
     let of_nodes = nodes.values().filter_map(|node| match image.voters.get(&node.id) {
-        _ if node.state != NodeState::Active => Some(format!("node {} is {}", node.id, node.state)),
+        _ if node.state != NodeState::Active => Some(format!("node {} is {}", node.id, json_name(node.state))),
         Some(voter) if !voter.is_live => Some(format!("node {} is not voting", node.id)),
         _ => None,
     });
-    let is_guarded = image.nodes.values().any(|node| node.is_guarded);
-    let open = image.nodes.values().filter(|node| is_guarded && !node.is_guarded);
+    let requires_authentication = image.nodes.values().any(|node| node.requires_authentication);
+    let open = image.nodes.values().filter(|node| requires_authentication && !node.requires_authentication);
     let open = open.map(|node| format!("node {} lets anyone in, since it lacks authentication.enable=true", node.id));
     let problems =
         controller.is_none().then(|| no_controller.to_owned()).into_iter().chain(of_partitions.into_iter().flatten());
@@ -92,12 +149,12 @@ pub fn health(image: &Image, controller: Option<NodeId>) -> Health {
         partitions,
         possible_losses: image.possible_losses(),
         throttle: image.move_rates(None).into_iter().min().unwrap_or(0),
-        objections: Vec::new(),
+        reasons_not_to_stop: Vec::new(),
     }
 }
 
 /// Why the node should not stop now. A node counts as there only if `is_heard`, which is sooner than its fencing.
-pub(super) fn objections(
+pub(super) fn reasons_not_to_stop(
     image: &Image,
     voters: &Voters,
     node: NodeId,
@@ -108,16 +165,16 @@ pub(super) fn objections(
     }
     let left = |state: &PartitionState| state.isr.iter().filter(|&&other| other != node && is_heard(other)).count();
     let is_needed = |state: &PartitionState, least: u32| {
-        (image.is_active(node) && state.replicas.contains(&node) || state.is_counted_on(node))
+        (image.is_active(node) && state.replicas.contains(&node) || state.is_election_candidate(node))
             && left(state) < least as usize
     };
     let voting = voters.iter().filter(|&(&other, voter)| other != node && voter.is_live).count();
     let has_vote = voters.get(&node).is_some_and(|voter| voter.is_live);
-    let objections = [
+    let reasons_not_to_stop = [
         listed(image, "would have no leader", |state| is_needed(state, 1)),
         listed(image, "would be below min.insync.replicas", |state| left(state) > 0 && is_needed(state, state.min_isr)),
         (has_vote && 2 * voting <= voters.len())
             .then(|| format!("only {voting} of the {} controller voters would be left", voters.len())),
     ];
-    Ok(objections.into_iter().flatten().collect())
+    Ok(reasons_not_to_stop.into_iter().flatten().collect())
 }

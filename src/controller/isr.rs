@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use abreast_record::{NodeId, PartitionEpoch, PartitionId};
 
+use super::Draft;
 use super::draft::Cause;
-use super::events::{behind, grouped};
-use super::{Draft, Reason};
+use crate::metadata::{Reason, behind, with_commas};
 use crate::replication::{Departure, Proposal};
 
 const FIRST_PENALTY: Duration = Duration::from_secs(2);
@@ -50,10 +50,10 @@ pub(super) fn grant(
     let cause = |node| match departure(node) {
         Some(Departure::Lagged { millis, records }) => Cause::new(
             Reason::Lagged,
-            format!("it had not caught up for {} ms, and was {}", grouped(millis), behind(records)),
+            format!("it had not caught up for {} ms, and was {}", with_commas(millis), behind(records)),
         ),
         Some(Departure::Silent { millis }) => {
-            Cause::new(Reason::Silent, format!("it had not fetched for {} ms", grouped(millis)))
+            Cause::new(Reason::Silent, format!("it had not fetched for {} ms", with_commas(millis)))
         }
         _ => Cause::new(Reason::CaughtUp, "it caught up"),
     };
@@ -72,7 +72,7 @@ pub(super) fn grant(
     for &(node, why) in &proposal.leaving {
         if let Departure::Stalled { millis, records } = why {
             let name = draft.name_of(id);
-            let words = format!("node {node} held back {name} for {} ms, {}", grouped(millis), behind(records));
+            let words = format!("node {node} held back {name} for {} ms, {}", with_commas(millis), behind(records));
             evict_early(draft, leader, node, penalties.next(leader, node, now), &words);
         }
     }
@@ -81,17 +81,17 @@ pub(super) fn grant(
 /// A stall is the node's and not the partition's, so it leaves all that this leader leads in the one change.
 fn evict_early(draft: &mut Draft, leader: NodeId, follower: NodeId, penalty: Duration, words: &str) {
     let image = draft.image().clone();
-    for topic in image.topics.values().filter(|topic| image.topic_settings(&topic.overrides).stall_limit.is_some()) {
+    for topic in image.topics.values().filter(|topic| image.topic_settings(&topic.overrides).stall_timeout.is_some()) {
         for (id, _) in topic
-            .each_partition()
-            .filter(|(_, state)| state.leader == Some(leader) && state.can_spare(follower, &image.nodes))
+            .all_partitions()
+            .filter(|(_, state)| state.leader == Some(leader) && state.can_evict_early(follower, &image.nodes))
         {
             draft.edit(
                 id,
                 |_| Cause::new(Reason::Stalled, words),
                 |state| {
                     state.leave_isr(follower);
-                    state.benched.push((follower, penalty.as_millis() as u32));
+                    state.penalized.push((follower, penalty.as_millis() as u32));
                 },
             );
         }

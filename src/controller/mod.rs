@@ -1,33 +1,40 @@
-//! Cluster metadata and the decisions that change it.
+//! The controller, which makes every decision that changes the cluster's metadata.
 //!
-//! The decisions are pure: each reads a [`Draft`] of the metadata and adds changes to it. The actor on the Raft
-//! leader commits the changes, and every node applies them to its own [`Image`].
+//! - The decisions are pure. Each reads a [`Draft`] of the metadata and adds changes to it.
+//! - The [`Pipeline`] is pure too. It commits the draft's changes one set at a time, and holds back each response until
+//!   the changes behind that response are committed.
+//! - The actor runs a pipeline on the [`Voter`] that leads the Raft [`quorum`].
+//! - Every node runs the [`client`], which sends heartbeats and keeps the node's copy of the metadata current.
 
 mod accounts;
 mod actor;
 mod admin;
 mod balance;
+pub(crate) mod client;
 mod decisions;
 mod draft;
 mod election;
-mod events;
 mod health;
 mod isr;
-mod metadata;
+mod level_mark;
+mod membership;
 mod moves;
-mod partition;
+mod pipeline;
 mod placement;
 pub mod protocol;
-pub mod quorum;
-mod roster;
-mod service;
+pub(crate) mod quorum;
+mod requests;
 mod stopping;
+mod voter;
+mod wire;
 
-pub use admin::{MAX_CLUSTER_PARTITIONS, MAX_NAME_LEN, MAX_TOPIC_PARTITIONS, administer, check_name, shown};
-pub use decisions::{Controller, Registration, removed};
-pub use draft::Draft;
-pub use events::{Event, Kind, Reason, json_name};
-pub use health::{health, is_under_replicated};
-pub use metadata::{ChangeSet, Image, NodeInfo, NodeStatus, Nodes, Topic, VoterInfo, Voters};
-pub use partition::PartitionState;
-pub use service::Voter;
+pub use admin::{MAX_CLUSTER_PARTITIONS, MAX_TOPIC_PARTITIONS};
+use decisions::Controller;
+pub use decisions::Registration;
+use draft::Draft;
+pub use health::{Health, NodeHealth, NodeState, PartitionCounts, health, is_under_replicated};
+pub(crate) use level_mark::LevelMark;
+pub use moves::moves_under_way;
+pub use pipeline::{Completion, LastHeartbeats, Pipeline, Request, Response, TakeOver};
+pub use requests::{AdminChange, AdminOutcome, AdminRequest, Move, MovePlan, SettingEdits};
+pub(crate) use voter::Voter;

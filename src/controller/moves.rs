@@ -2,16 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use abreast_net::admin::{Move, Plan};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeId, PartitionId};
 
 use super::admin::{MAX_REPLICAS, check_factor, check_replicas, topic_overrides};
 use super::balance::{self, Targets};
 use super::draft::Cause;
-use super::events::Kind;
-use super::metadata::Change;
-use super::{Draft, Image, PartitionState, Reason};
+use super::{Draft, Move, MovePlan};
+use crate::metadata::{Change, EventKind, Image, PartitionState, Reason};
 
 impl Image {
     fn find_partition(&self, topic: &str, index: u32) -> Result<(PartitionId, &PartitionState), Refusal> {
@@ -22,22 +20,21 @@ impl Image {
 
     fn describe_move(&self, id: PartitionId, to: Option<&[NodeId]>) -> Option<Move> {
         let (topic, state) = (self.topics.get(&id.topic)?, self.partition(id)?);
-        let to = to.unwrap_or(state.wanted());
+        let to = to.unwrap_or(state.target_replicas());
         let nodes: BTreeSet<NodeId> = state.replicas.iter().chain(to).copied().collect();
         Some(Move {
             topic: topic.name.to_string(),
             partition: id,
-            from: state.settled().to_vec(),
+            from: state.original_replicas().to_vec(),
             to: to.to_vec(),
             leader: state.leader,
             shards: nodes.into_iter().map(|node| (node, self.shard_on(node, id))).collect(),
         })
     }
+}
 
-    /// Those that are under way.
-    pub fn moves(&self) -> Vec<Move> {
-        self.moving.iter().filter_map(|&id| self.describe_move(id, None)).collect()
-    }
+pub fn moves_under_way(image: &Image) -> Vec<Move> {
+    image.moving.iter().filter_map(|&id| image.describe_move(id, None)).collect()
 }
 
 fn chosen(image: &Image, asked: Vec<(String, u32, Vec<NodeId>)>) -> Result<Targets, Refusal> {
@@ -56,7 +53,7 @@ fn chosen(image: &Image, asked: Vec<(String, u32, Vec<NodeId>)>) -> Result<Targe
     Ok(targets)
 }
 
-pub(super) fn reassign(draft: &mut Draft, plan: Plan, throttle: Option<u64>) -> Result<Vec<Move>, Refusal> {
+pub(super) fn reassign(draft: &mut Draft, plan: MovePlan, throttle: Option<u64>) -> Result<Vec<Move>, Refusal> {
     if throttle.is_some_and(|rate| !(1..=i64::MAX as u64).contains(&rate)) {
         return Err(Refusal::new(
             ErrorCode::InvalidRequest,
@@ -66,37 +63,37 @@ pub(super) fn reassign(draft: &mut Draft, plan: Plan, throttle: Option<u64>) -> 
     let image = &draft.image().clone();
     let mut targets = Targets::new();
     match plan {
-        Plan::Partitions(asked) => targets = chosen(image, asked)?,
-        Plan::Factor { topic, factor } => {
+        MovePlan::Partitions(asked) => targets = chosen(image, asked)?,
+        MovePlan::Factor { topic, factor } => {
             let topic = image.find(&topic)?;
             check_factor(image, factor as usize)?;
             topic_overrides(image, &topic.overrides, &[], factor as usize)?;
             targets = balance::resize(image, topic, factor as usize)?;
         }
-        Plan::Rebalance => targets = balance::even_out(image),
-        Plan::Drain(node) => {
+        MovePlan::Rebalance => targets = balance::even_out(image),
+        MovePlan::Drain(node) => {
             image.find_node(node)?;
             targets = balance::vacate(image, node)?;
             set_draining(draft, node, true);
         }
-        Plan::Undrain(node) => {
+        MovePlan::Undrain(node) => {
             image.find_node(node)?;
             set_draining(draft, node, false);
             let drops_it = |id: &&PartitionId| image.partition(**id).is_some_and(|it| it.removing().contains(&node));
             image.moving.iter().filter(drops_it).for_each(|&id| drop(cancel(draft, id)));
         }
         // Those that cannot be cancelled are left for the caller to see.
-        Plan::Cancel(None) => image.moving.iter().for_each(|&id| drop(cancel(draft, id))),
-        Plan::Cancel(Some((topic, index))) => cancel(draft, image.find_partition(&topic, index)?.0)?,
+        MovePlan::Cancel(None) => image.moving.iter().for_each(|&id| drop(cancel(draft, id))),
+        MovePlan::Cancel(Some((topic, index))) => cancel(draft, image.find_partition(&topic, index)?.0)?,
     }
-    targets.retain(|&id, to| image.partition(id).is_some_and(|state| state.wanted() != to));
+    targets.retain(|&id, to| image.partition(id).is_some_and(|state| state.target_replicas() != to));
     let begun = targets.iter().filter_map(|(&id, to)| image.describe_move(id, Some(to))).collect();
     let targets: Vec<_> = targets.into_iter().collect();
     for of_topic in targets.chunk_by(|(one, _), (next, _)| one.topic == next.topic) {
         let min_in_sync = image.topic_settings(&image.topics[&of_topic[0].0.topic].overrides).min_in_sync;
         for (id, to) in of_topic {
             let text = format!("{} is to move to {to:?}", draft.name_of(*id));
-            draft.note(Some(*id), None, Kind::Move, Reason::Requested, text);
+            draft.note(Some(*id), None, EventKind::Move, Reason::Requested, text);
             let cause = |_| Cause::new(Reason::Requested, "a move was asked for");
             draft.edit(*id, cause, |state| state.begin_move(to.clone(), min_in_sync));
         }
@@ -111,7 +108,7 @@ fn set_draining(draft: &mut Draft, node: NodeId, is_draining: bool) {
     if draft.image().draining.contains(&node) != is_draining {
         let (reason, words) = if is_draining { (Reason::Requested, "is") } else { (Reason::Cancelled, "is no longer") };
         draft.push(Change::Draining(node, is_draining));
-        draft.note(None, Some(node), Kind::Node, reason, format!("node {node} {words} being drained"));
+        draft.note(None, Some(node), EventKind::Node, reason, format!("node {node} {words} being drained"));
     }
 }
 
@@ -124,9 +121,9 @@ fn cancel(draft: &mut Draft, id: PartitionId) -> Result<(), Refusal> {
         let message = format!("too few of the old replicas of {name} are in sync to go back to them");
         return Err(Refusal::new(ErrorCode::InvalidReplicaAssignment, message));
     }
-    let text = format!("{name} stays on {:?}", state.settled());
+    let text = format!("{name} stays on {:?}", state.original_replicas());
     draft.edit(id, |_| Cause::new(Reason::Cancelled, "its move was cancelled"), PartitionState::cancel_move);
-    draft.note(Some(id), None, Kind::Move, Reason::Cancelled, text);
+    draft.note(Some(id), None, EventKind::Move, Reason::Cancelled, text);
     Ok(())
 }
 
@@ -148,6 +145,6 @@ pub(super) fn remove_node(draft: &mut Draft, node: NodeId) -> Result<(), Refusal
         return Err(Refusal::new(ErrorCode::ReassignmentInProgress, message));
     }
     draft.push(Change::RemoveNode(node));
-    draft.note(None, Some(node), Kind::Node, Reason::Removed, format!("node {node} was removed from the cluster"));
+    draft.note(None, Some(node), EventKind::Node, Reason::Removed, format!("node {node} was removed from the cluster"));
     Ok(())
 }

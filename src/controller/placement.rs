@@ -3,18 +3,17 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use crate::metadata::{Image, NodeInfo};
 use abreast_record::NodeId;
-
-use super::{Image, NodeInfo};
 
 /// Leaders go round the nodes from `first`, or else from the node that leads least. Each further pass shifts which
 /// nodes follow, so that a dead node's load falls on all the others. Inactive nodes are used only if the active ones
 /// are too few. There must be at least `factor` nodes that are not draining.
 pub(super) fn place(image: &Image, partitions: Range<u32>, factor: usize, first: Option<NodeId>) -> Vec<Vec<NodeId>> {
-    let enough_active = image.open_nodes().filter(|node| node.is_active()).count() >= factor;
-    let ring = alternate_racks(image.open_nodes().filter(|node| node.is_active() || !enough_active));
+    let enough_active = image.assignable_nodes().filter(|node| node.is_active()).count() >= factor;
+    let ring = alternate_racks(image.assignable_nodes().filter(|node| node.is_active() || !enough_active));
     let mut led = BTreeMap::<NodeId, usize>::new();
-    image.each_partition().for_each(|(_, state)| *led.entry(state.wanted()[0]).or_default() += 1);
+    image.all_partitions().for_each(|(_, state)| *led.entry(state.target_replicas()[0]).or_default() += 1);
     let least_led = (0..ring.len()).min_by_key(|&at| led.get(&ring[at].id)).unwrap_or(0);
     let start = ring.iter().position(|node| Some(node.id) == first).unwrap_or(least_led);
 

@@ -1,19 +1,23 @@
-//! What nodes ask of the controller voters. These are few and change shape often, so they travel as JSON, which
-//! can gain fields, in the payload of one kind of frame.
+//! What nodes send to the controller voters.
+//!
+//! These messages are JSON, in the payload of one kind of frame. A reader ignores a field that it does not know, but
+//! refuses a variant that it does not know. So a new variant may be sent only at the feature level that brought it.
 
 use std::sync::Arc;
 
-use abreast_net::frame::{Frame, Message, Outgoing};
-use abreast_net::rpc::{Caller, Responder};
-use abreast_net::{NetError, Refusal};
+use abreast_net::frame::{Frame, Message, OutgoingFrame};
+use abreast_net::rpc::Responder;
+use abreast_net::{ErrorCode, NetError, Refusal};
 use abreast_record::{NodeEpoch, PartitionId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Registration;
 use super::quorum::{RaftCall, VoterId};
-use super::{ChangeSet, Image, Registration, Voters};
+use crate::metadata::{ChangeSet, Image, Release, Voters};
 use crate::replication::ReplicaRequest;
 
+/// The header of a frame whose payload is JSON.
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub struct Json;
 
@@ -21,53 +25,63 @@ impl Message for Json {
     const KIND: u16 = 20;
 }
 
+/// A request to a voter's controller listener.
 #[derive(Serialize, Deserialize)]
-pub enum Control {
+pub(crate) enum Control {
     Raft {
         to: VoterId,
         call: Box<RaftCall>,
     },
-    /// Answered with a [`Pulse`], by every voter.
+    /// Every voter answers with a [`HeartbeatResponse`].
     Heartbeat(Heartbeat),
-    /// Answered with the node's epoch.
+    /// The response is the node's new epoch.
     Register(Registration),
-    /// Answered with an [`Update`], once there is a later version or a second has passed.
+    /// The response is an [`Update`]. It comes once there is a later version of the metadata, or after a second.
     Changes {
         after: u64,
     },
-    /// Answered at once, and with nothing. The metadata shows the outcome.
+    /// The response comes at once, and is empty. The replicas learn the outcome from the metadata.
     Replicas {
         epoch: NodeEpoch,
         requests: Vec<(PartitionId, ReplicaRequest)>,
     },
 }
 
+/// What every node sends to every voter, once in each `broker.heartbeat.interval.ms`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Heartbeat {
-    /// `None` from a node that holds no partitions, has yet to see its registration, or has a hung shard.
+    /// `None` from a node that is not a broker, has not yet seen its own registration, or has a hung shard.
     pub epoch: Option<NodeEpoch>,
-    /// Of the node's metadata.
+    /// The version of the node's metadata.
     pub version: u64,
+    /// The node has been asked to stop.
     pub leaving: bool,
     /// From a node with the controller role: its Raft identity, and the address of its controller listener.
     pub voter: Option<(VoterId, String)>,
-    /// It knows of no active controller.
-    pub is_lost: bool,
+    /// The node knows of no active controller.
+    #[serde(rename = "is_lost")]
+    pub lacks_controller: bool,
+    /// The node's binary, and the feature levels that it supports. The first release sends none, and ignores this field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub release: Option<Release>,
 }
 
+/// A voter's response to a [`Heartbeat`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Pulse {
+pub struct HeartbeatResponse {
     /// The Raft term, if this voter is the active controller.
     pub active_term: Option<u64>,
-    /// Every active node has metadata of at least this version.
+    /// Every active broker has metadata of at least this version.
     pub seen_by_all: u64,
-    /// For a node that is lost: the voters as this one knows them, which may have changed while that was away.
+    /// The voters as this voter knows them. They are sent only to a node that knows of no active controller, because
+    /// they may have changed while that node was away.
     #[serde(default, skip_serializing_if = "Voters::is_empty")]
     pub voters: Voters,
 }
 
+/// What brings a node's metadata up to date.
 #[derive(Serialize, Deserialize)]
-pub enum Update {
+pub(crate) enum Update {
     Changes(Vec<Arc<ChangeSet>>),
     Whole(Arc<Image>),
 }
@@ -76,18 +90,30 @@ fn payload(value: &impl Serialize) -> Vec<bytes::Bytes> {
     vec![serde_json::to_vec(value).expect("control messages have plain keys and no fallible fields").into()]
 }
 
-pub fn read<T: DeserializeOwned>(frame: &Frame) -> Result<T, NetError> {
+pub(crate) fn encode(value: &impl Serialize) -> OutgoingFrame {
+    OutgoingFrame::new(&Json, payload(value))
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(frame: &Frame) -> Result<T, NetError> {
     frame.access::<Json>()?;
     serde_json::from_slice(&frame.payload).map_err(|error| NetError::Malformed(error.to_string()))
 }
 
-pub async fn ask<T: DeserializeOwned>(caller: &Caller, request: &impl Serialize) -> Result<T, NetError> {
-    read(&caller.send(Outgoing::new(&Json, payload(request))).await?)
-}
-
-pub fn answer(responder: Responder, outcome: Result<impl Serialize, Refusal>) {
+pub(crate) fn reply(responder: Responder, outcome: Result<impl Serialize, Refusal>) {
     match outcome {
         Ok(value) => responder.reply_with(&Json, payload(&value), None),
         Err(refusal) => responder.refuse(refusal),
     }
 }
+
+/// What a client is told when its request could not be read, or could not be passed on to the controller.
+pub(crate) fn refusal(error: NetError) -> Refusal {
+    match error {
+        NetError::Refused(refusal) => refusal,
+        NetError::Lost(_) => Refusal::new(ErrorCode::NotController, error),
+        _ => Refusal::new(ErrorCode::InvalidRequest, error),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use abreast_record::NodeId;
 
+use super::Draft;
 use super::draft::Cause;
-use super::{Draft, PartitionState, Reason};
+use crate::metadata::{PartitionState, Reason};
 
 /// After this long, whatever is left is moved at once.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -55,12 +56,12 @@ impl Stopping {
 /// such followers.
 fn recall(draft: &mut Draft, leaving: NodeId) -> bool {
     let short = draft.partitions(|state| {
-        let has_stand_in = state.benched.iter().any(|&(node, _)| draft.image().is_active(node));
+        let has_stand_in = state.penalized.iter().any(|&(node, _)| draft.image().is_active(node));
         has_stand_in && state.isr.contains(&leaving) && state.isr.len() <= state.eviction_floor()
     });
     for &id in &short {
         let cause = |_| Cause::new(Reason::Shutdown, format!("node {leaving} is stopping"));
-        draft.edit(id, cause, |state| state.benched.iter_mut().for_each(|(_, penalty)| *penalty = 0));
+        draft.edit(id, cause, |state| state.penalized.iter_mut().for_each(|(_, penalty)| *penalty = 0));
     }
     !short.is_empty()
 }

@@ -1,11 +1,13 @@
 //! The groups of one partition of the offsets topic, their timers, and their writes that are not yet committed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use abreast_net::groups::{
-    DescribedGroup, GroupState, Heard, Heartbeat, JoinGroup, Joined, LeaveGroup, Left, ListedGroup, SyncGroup, Synced,
+use super::messages::{
+    DescribedGroup, GroupState, HeartbeatRequest, JoinRequest, JoinResponse, LeaveRequest, ListedGroup, MemberIdentity,
+    Outcome, SyncRequest, SyncResponse,
 };
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::Record;
@@ -14,7 +16,9 @@ use bytes::BytesMut;
 use super::group::{Group, OVERHEAD, Phase, unknown_member};
 use super::joining::check_join;
 use super::records::{self, Entry, Unreadable};
-use super::{Context, Later, MAX_NAME_LEN, Waiter, at_once};
+use super::{Context, MAX_NAME_LEN, MAX_SHARD_BYTES, PendingResponse, Waiter, at_once};
+use crate::coordinator::StateMachine;
+use crate::metadata::OFFSETS_TOPIC;
 
 const SWEEP_MINUTES: u64 = 10;
 /// While this many writes or bytes are uncommitted, requests that would add to them are refused.
@@ -22,10 +26,10 @@ const MAX_PENDING: usize = 16_384;
 const MAX_PENDING_BYTES: usize = 32 << 20;
 
 /// What waits for a write.
-pub(super) enum Then {
+pub(super) enum OnCommit {
     Nothing,
     Answer(Waiter<()>),
-    Join(Waiter<Joined>, Joined),
+    Join(Waiter<JoinResponse>, JoinResponse),
     /// The members of this generation, for their assignments.
     Assigned(i32),
 }
@@ -34,10 +38,12 @@ struct Pending {
     group: Arc<str>,
     entries: Vec<Entry>,
     bytes: usize,
-    then: Then,
+    then: OnCommit,
 }
 
-pub struct Coordinator {
+/// The groups of one partition of the offsets topic. It owns their members, offsets and timers, and the callers that
+/// are waiting for its writes.
+pub struct GroupCoordinator {
     pub(super) groups: BTreeMap<Arc<str>, Group>,
     /// Never later than a group's deadline. One that comes too soon finds nothing to do.
     timers: BTreeSet<(Instant, Arc<str>)>,
@@ -55,10 +61,16 @@ pub(super) fn no_such_group() -> Refusal {
     Refusal::new(ErrorCode::GroupIdNotFound, "there is no such group")
 }
 
-impl Coordinator {
-    /// It is to be given every record of the log, and then opened. No two coordinators may have the same seed.
-    pub fn new(now: Instant, seed: u64) -> Coordinator {
-        Coordinator {
+impl StateMachine for GroupCoordinator {
+    const TOPIC: &'static str = OFFSETS_TOPIC;
+    const SUBJECT: &'static str = "group";
+    const MAX_SHARD_BYTES: usize = MAX_SHARD_BYTES;
+    const WRITE_TOO_LARGE: ErrorCode = ErrorCode::InvalidCommitOffsetSize;
+
+    type ReplayError = Unreadable;
+
+    fn new(now: Instant, seed: u64) -> GroupCoordinator {
+        GroupCoordinator {
             groups: BTreeMap::new(),
             timers: BTreeSet::new(),
             sweep_at: now,
@@ -71,7 +83,7 @@ impl Coordinator {
         }
     }
 
-    pub fn replay(&mut self, now: Instant, record: &Record) -> Result<(), Unreadable> {
+    fn replay(&mut self, now: Instant, record: &Record) -> Result<(), Unreadable> {
         let (name, entry) = records::decode(record)?;
         let is_known = self.groups.contains_key(&name);
         let group = self.groups.entry(name.clone()).or_insert_with(|| Group { name: name.clone(), ..Group::default() });
@@ -93,27 +105,25 @@ impl Coordinator {
     }
 
     /// Starts every member's session, so that the time that loading took is not held against it.
-    pub fn open(&mut self, context: &Context) {
+    fn open(&mut self, context: &Context) {
         self.groups.values_mut().flat_map(|group| group.members.values_mut()).for_each(|it| it.hear(context.now));
         self.groups.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| self.settle(context, name));
         self.plan_sweep(context);
     }
 
-    /// About how many bytes its groups hold.
-    pub fn weight(&self) -> usize {
+    fn memory_bytes(&self) -> usize {
         self.weight + self.pending_bytes
     }
 
-    /// Batches to append in this order, each with the number by which [`on_written`](Self::on_written) knows it.
-    pub fn take_writes(&mut self) -> Vec<(u64, BytesMut)> {
+    fn take_writes(&mut self) -> Vec<(u64, BytesMut)> {
         std::mem::take(&mut self.unsent)
     }
 
-    pub fn deadline(&self) -> Instant {
+    fn deadline(&self) -> Instant {
         self.timers.first().map_or(self.sweep_at, |&(due, _)| due.min(self.sweep_at))
     }
 
-    pub fn on_timer(&mut self, context: &Context) {
+    fn on_timer(&mut self, context: &Context) {
         let due = self.timers.iter().take_while(|(due, _)| *due <= context.now).map(|(_, name)| name.clone());
         for name in due.collect::<Vec<_>>() {
             self.with_group(context, &name, |group| group.on_timer(context));
@@ -123,9 +133,7 @@ impl Coordinator {
         }
     }
 
-    /// A write is committed, or is certainly not in the log. Those that succeed are reported in order. If the fate of
-    /// one is unknown, so is this coordinator's state, and a new one has to be loaded.
-    pub fn on_written(&mut self, context: &Context, number: u64, outcome: Result<(), Refusal>) {
+    fn on_written(&mut self, context: &Context, number: u64, outcome: Result<(), Refusal>) {
         let Some(Pending { group: name, entries, bytes, then }) = self.pending.remove(&number) else { return };
         self.pending_bytes -= bytes;
         let is_deleted = outcome.is_ok() && entries.last() == Some(&Entry::Group(None));
@@ -135,7 +143,7 @@ impl Coordinator {
                     group.offsets.end_write(partition, outcome.is_ok().then_some(committed));
                 }
             }
-            if let Then::Assigned(generation) = then {
+            if let OnCommit::Assigned(generation) = then {
                 group.on_assigned(context, generation, outcome.clone());
             }
             group.is_vacant() && group.offsets.is_empty()
@@ -145,48 +153,59 @@ impl Coordinator {
             self.weight -= self.groups.remove(&name).map_or(0, |group| group.noted.0);
         }
         match then {
-            Then::Answer(waiter) => drop(waiter.send(outcome)),
-            Then::Join(waiter, joined) => drop(waiter.send(outcome.map(|()| joined))),
-            Then::Nothing | Then::Assigned(_) => {}
+            OnCommit::Answer(waiter) => drop(waiter.send(outcome)),
+            OnCommit::Join(waiter, joined) => drop(waiter.send(outcome.map(|()| joined))),
+            OnCommit::Nothing | OnCommit::Assigned(_) => {}
         }
     }
+}
 
-    pub fn join(&mut self, context: &Context, request: JoinGroup) -> Result<Later<Joined>, Refusal> {
+impl GroupCoordinator {
+    pub fn join(
+        &mut self,
+        context: &Context,
+        request: JoinRequest,
+        client: IpAddr,
+    ) -> Result<PendingResponse<JoinResponse>, Refusal> {
         check_join(context, &request)?;
         self.check_queue()?;
         let name = request.group.clone();
         if request.member.id.is_empty() {
             self.create(context, &name)?;
         }
-        let digits = format!("{:032x}", self.numbers.u128(..));
-        let unique = [&digits[..8], &digits[8..12], &digits[12..16], &digits[16..20], &digits[20..]].join("-");
-        self.with_group(context, &name, |group| group.join(context, request, &unique)).ok_or_else(unknown_member)?
+        let unique = uuid::Builder::from_random_bytes(self.numbers.u128(..).to_be_bytes()).into_uuid();
+        self.with_group(context, &name, |group| group.join(context, request, client, unique))
+            .ok_or_else(unknown_member)?
     }
 
-    pub fn sync(&mut self, context: &Context, request: SyncGroup) -> Result<Later<Synced>, Refusal> {
+    pub fn sync(&mut self, context: &Context, request: SyncRequest) -> Result<PendingResponse<SyncResponse>, Refusal> {
         self.check_queue()?;
         let name = request.group.clone();
         self.with_group(context, &name, |group| group.sync(context, request)).ok_or_else(unknown_member)?
     }
 
-    pub fn heartbeat(&mut self, context: &Context, request: &Heartbeat) -> Result<Heard, Refusal> {
+    pub fn heartbeat(&mut self, context: &Context, request: &HeartbeatRequest) -> Result<(), Refusal> {
         self.groups.get_mut(request.group.as_str()).ok_or_else(unknown_member)?.heartbeat(context, request)
     }
 
     /// The last member's leaving is done once it is committed, so that no later coordinator waits for that member.
-    pub fn leave(&mut self, context: &Context, LeaveGroup { group: name, members }: LeaveGroup) -> (Left, Later<()>) {
+    pub fn leave(
+        &mut self,
+        context: &Context,
+        LeaveRequest { group: name, members }: LeaveRequest,
+    ) -> (Vec<(MemberIdentity, Outcome)>, PendingResponse<()>) {
         let Some(group) = self.groups.get_mut(name.as_str()) else {
-            let members = members.into_iter().map(|member| (member, ErrorCode::UnknownMemberId.into())).collect();
-            return (Left { members }, at_once(()));
+            let members = members.into_iter().map(|member| (member, Err(ErrorCode::UnknownMemberId))).collect();
+            return (members, at_once(()));
         };
         let members = group.leave(context, members);
         let stored = group.to_store.as_mut().map(|then| {
             let (waiter, later) = tokio::sync::oneshot::channel();
-            *then = Then::Answer(waiter);
+            *then = OnCommit::Answer(waiter);
             later
         });
         self.settle(context, &name);
-        (Left { members }, stored.unwrap_or_else(|| at_once(())))
+        (members, stored.unwrap_or_else(|| at_once(())))
     }
 
     pub fn describe(&self, name: &str) -> DescribedGroup {
@@ -202,7 +221,7 @@ impl Coordinator {
         })
     }
 
-    pub fn delete(&mut self, context: &Context, name: &str) -> Result<Later<()>, Refusal> {
+    pub fn delete(&mut self, context: &Context, name: &str) -> Result<PendingResponse<()>, Refusal> {
         self.check_queue()?;
         let group = self.groups.get(name).ok_or_else(no_such_group)?;
         if group.phase != Phase::Empty {
@@ -231,7 +250,7 @@ impl Coordinator {
                 entries.push(Entry::Group(None));
             }
             if !entries.is_empty() {
-                self.write(context, &name, entries, Then::Nothing);
+                self.write(context, &name, entries, OnCommit::Nothing);
             }
         }
     }
@@ -252,7 +271,7 @@ impl Coordinator {
             let message = format!("a group's name has at most {MAX_NAME_LEN} bytes");
             return Err(Refusal::new(ErrorCode::InvalidGroupId, message));
         }
-        context.check_room(4 * OVERHEAD + name.len())?;
+        context.check_memory(4 * OVERHEAD + name.len())?;
         let group = Group { name: name.into(), ..Group::default() };
         self.groups.insert(group.name.clone(), group);
         self.settle(context, name);
@@ -281,7 +300,7 @@ impl Coordinator {
         }
     }
 
-    pub(super) fn write(&mut self, context: &Context, name: &str, mut entries: Vec<Entry>, then: Then) {
+    pub(super) fn write(&mut self, context: &Context, name: &str, mut entries: Vec<Entry>, then: OnCommit) {
         let Some(group) = self.groups.get_mut(name) else { return };
         let batch = records::encode(name, &entries, context.clock);
         // Members have changed already, and offsets change when this is committed.

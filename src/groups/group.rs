@@ -4,17 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use abreast_net::assignment::Subscription;
-use abreast_net::groups::{
-    CONSUMER, DescribedGroup, DescribedMember, Generation, GroupState, Joined, MemberName, Synced,
+use super::messages::{
+    DescribedGroup, DescribedMember, Generation, GroupState, JoinResponse, MemberIdentity, SyncResponse,
 };
+use abreast_net::assignment::Subscription;
+use abreast_net::groups::CONSUMER;
 use abreast_net::{ErrorCode, Refusal};
 
-use super::coordinator::Then;
+use super::coordinator::OnCommit;
 use super::offsets::Offsets;
 use super::records::{Membership, Profile};
 use super::{Context, Waiter, answer};
-use crate::controller::Image;
+use crate::metadata::Image;
 
 /// What a member or a protocol takes in memory, beyond its text.
 pub(super) const OVERHEAD: usize = 256;
@@ -47,8 +48,8 @@ pub(super) struct Member {
     pub is_new: bool,
     /// By when it must ask for its assignment.
     pub sync_by: Option<Instant>,
-    pub joining: Option<Waiter<Joined>>,
-    pub syncing: Option<Waiter<Synced>>,
+    pub joining: Option<Waiter<JoinResponse>>,
+    pub syncing: Option<Waiter<SyncResponse>>,
 }
 
 impl Profile {
@@ -106,7 +107,7 @@ pub(super) struct Group {
     pub invited: BTreeMap<String, Instant>,
     pub offsets: Offsets,
     /// The membership is to be written, and this done once it is committed.
-    pub to_store: Option<Then>,
+    pub to_store: Option<OnCommit>,
     /// The weight and the deadline that the coordinator last noted.
     pub noted: (usize, Option<Instant>),
 }
@@ -160,7 +161,7 @@ impl Group {
         let is_stable = self.phase == Phase::Stable;
         let shown = |bytes: &[u8]| if is_stable { bytes.to_vec() } else { Vec::new() };
         let members = self.members.iter().map(|(id, Member { profile, .. })| DescribedMember {
-            name: MemberName { id: id.clone(), instance: profile.instance.clone() },
+            name: MemberIdentity { id: id.clone(), instance: profile.instance.clone() },
             client_id: profile.client_id.clone(),
             client_host: profile.client_host.clone(),
             metadata: shown(profile.metadata(&self.protocol).unwrap_or_default()),
@@ -289,7 +290,7 @@ impl Group {
         (self.generation, self.formed_at) = (self.generation.checked_add(1).unwrap_or(1), context.clock);
         tracing::info!("group {:?} is in generation {} (members: {})", self.name, self.generation, self.members.len());
         if self.members.is_empty() {
-            (self.phase, self.to_store) = (Phase::Empty, Some(Then::Nothing));
+            (self.phase, self.to_store) = (Phase::Empty, Some(OnCommit::Nothing));
             return;
         }
         self.phase = Phase::Completing { storing: false };
@@ -300,7 +301,7 @@ impl Group {
             waiters.push((id.clone(), member.joining.take()));
         }
         for (id, waiter) in waiters {
-            answer(waiter, || Ok(Joined::Generation(self.generation_for(&id))));
+            answer(waiter, || Ok(JoinResponse::Generation(self.generation_for(&id))));
         }
     }
 
@@ -323,7 +324,7 @@ impl Group {
     pub fn generation_for(&self, id: &str) -> Generation {
         let shown = (id == self.leader).then_some(&self.members).into_iter().flatten();
         let members = shown.map(|(id, Member { profile, .. })| {
-            let name = MemberName { id: id.clone(), instance: profile.instance.clone() };
+            let name = MemberIdentity { id: id.clone(), instance: profile.instance.clone() };
             (name, profile.metadata(&self.protocol).unwrap_or_default().to_vec())
         });
         Generation {
@@ -343,7 +344,7 @@ impl Group {
             answer(member.syncing.take(), || {
                 let (protocol_type, protocol) = (self.protocol_type.clone(), self.protocol.clone());
                 let assignment = member.profile.assignment.clone();
-                outcome.clone().map(|()| Synced { protocol_type, protocol, assignment })
+                outcome.clone().map(|()| SyncResponse { protocol_type, protocol, assignment })
             });
         }
     }

@@ -1,16 +1,21 @@
 //! What members ask of their group. The order of the checks is Kafka's, since clients act on which error they get.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
-use abreast_net::groups::{Generation, Heard, Heartbeat, JoinGroup, Joined, MemberName, Outcome, SyncGroup, Synced};
+use super::messages::{
+    Generation, HeartbeatRequest, JoinRequest, JoinResponse, MemberIdentity, Outcome, SyncRequest, SyncResponse,
+};
 use abreast_net::{ErrorCode, Refusal};
 use tokio::sync::oneshot;
+use uuid::Uuid;
 
-use super::coordinator::Then;
+use super::coordinator::OnCommit;
 use super::group::{Group, Member, Phase, rebalancing, unknown_member};
 use super::records::Profile;
 use super::{
-    Context, Later, MAX_ASSIGNMENT_BYTES, MAX_GROUP_BYTES, MAX_MEMBERS, MAX_NAME_LEN, MAX_PROTOCOLS, answer, at_once,
+    Context, MAX_ASSIGNMENT_BYTES, MAX_GROUP_BYTES, MAX_MEMBERS, MAX_NAME_LEN, MAX_PROTOCOLS, PendingResponse, answer,
+    at_once,
 };
 
 /// A client that gave up its first join is not kept for longer, however long the rebalance takes.
@@ -27,10 +32,10 @@ fn inconsistent(message: &str) -> Refusal {
 }
 
 /// All that can be checked without the group.
-pub(super) fn check_join(context: &Context, request: &JoinGroup) -> Result<(), Refusal> {
-    let allowed = context.settings.min_group_session..=context.settings.max_group_session;
-    if !u64::try_from(request.session_timeout).is_ok_and(|millis| allowed.contains(&Duration::from_millis(millis))) {
-        let (asked, least, most) = (request.session_timeout, allowed.start().as_millis(), allowed.end().as_millis());
+pub(super) fn check_join(context: &Context, request: &JoinRequest) -> Result<(), Refusal> {
+    let allowed = context.settings.min_group_session_timeout..=context.settings.max_group_session_timeout;
+    if !u64::try_from(request.session_timeout_ms).is_ok_and(|millis| allowed.contains(&Duration::from_millis(millis))) {
+        let (asked, least, most) = (request.session_timeout_ms, allowed.start().as_millis(), allowed.end().as_millis());
         let message = format!("the session timeout is {asked} ms, and must be from {least} to {most}");
         return Err(Refusal::new(ErrorCode::InvalidSessionTimeout, message));
     }
@@ -44,7 +49,7 @@ pub(super) fn check_join(context: &Context, request: &JoinGroup) -> Result<(), R
 }
 
 impl Group {
-    fn check_name(&self, name: &MemberName) -> Result<(), Refusal> {
+    fn check_name(&self, name: &MemberIdentity) -> Result<(), Refusal> {
         match name.instance.as_ref().map(|instance| self.instances.get(instance)) {
             Some(Some(current)) if *current != name.id => Err(fenced()),
             Some(None) => Err(unknown_member()),
@@ -54,7 +59,7 @@ impl Group {
     }
 
     /// Checks that a request comes from a member of this generation, and counts it as a sign of life.
-    pub fn hear(&mut self, context: &Context, name: &MemberName, generation: i32) -> Result<&mut Member, Refusal> {
+    pub fn hear(&mut self, context: &Context, name: &MemberIdentity, generation: i32) -> Result<&mut Member, Refusal> {
         self.check_name(name)?;
         if generation != self.generation {
             let message = format!("the group is in generation {}, not {generation}", self.generation);
@@ -85,18 +90,25 @@ impl Group {
             let message = format!("a group has at most {MAX_MEMBERS} members, with {MAX_GROUP_BYTES} bytes in all");
             return Err(Refusal::new(ErrorCode::GroupMaxSizeReached, message));
         }
-        context.check_room(growth)
+        context.check_memory(growth)
     }
 
     /// `unique` goes into the member's id, if it needs one.
-    pub fn join(&mut self, context: &Context, request: JoinGroup, unique: &str) -> Result<Later<Joined>, Refusal> {
-        let JoinGroup { member: name, protocol_type, session_timeout, rebalance_timeout, .. } = request;
+    pub fn join(
+        &mut self,
+        context: &Context,
+        request: JoinRequest,
+        client: IpAddr,
+        unique: Uuid,
+    ) -> Result<PendingResponse<JoinResponse>, Refusal> {
+        let JoinRequest { member: name, protocol_type, session_timeout_ms, rebalance_timeout_ms, .. } = request;
         let profile = Profile {
             instance: name.instance.clone(),
             client_id: request.client_id.chars().take(CLIENT_ID_CHARS).collect(),
-            client_host: request.client_host,
-            session_millis: session_timeout.unsigned_abs(),
-            rebalance_millis: rebalance_timeout.try_into().unwrap_or(session_timeout.unsigned_abs()),
+            // Kafka's tools show the address with a slash in front.
+            client_host: format!("/{client}"),
+            session_millis: session_timeout_ms.unsigned_abs(),
+            rebalance_millis: rebalance_timeout_ms.try_into().unwrap_or(session_timeout_ms.unsigned_abs()),
             protocols: request.protocols.into_iter().map(|protocol| (protocol.name, protocol.metadata)).collect(),
             assignment: Vec::new(),
         };
@@ -111,15 +123,21 @@ impl Group {
         let id = format!("{}-{unique}", name.instance.as_ref().unwrap_or(&profile.client_id));
         match name.instance.map(|instance| self.instances.get(&instance).cloned()) {
             Some(Some(old)) => self.replace(context, old, id, profile, request.can_skip_assignment),
-            None if request.id_first => {
+            None if request.requires_member_id => {
                 self.invited.insert(id.clone(), context.now + Duration::from_millis(profile.session_millis.into()));
-                Ok(at_once(Joined::IdRequired(id)))
+                Ok(at_once(JoinResponse::IdRequired(id)))
             }
             _ => Ok(self.add(context, id, protocol_type, profile)),
         }
     }
 
-    fn add(&mut self, context: &Context, id: String, protocol_type: String, profile: Profile) -> Later<Joined> {
+    fn add(
+        &mut self,
+        context: &Context,
+        id: String,
+        protocol_type: String,
+        profile: Profile,
+    ) -> PendingResponse<JoinResponse> {
         if self.members.is_empty() {
             (self.leader, self.protocol_type) = (id.clone(), protocol_type);
         }
@@ -134,13 +152,18 @@ impl Group {
         later
     }
 
-    fn rejoin(&mut self, context: &Context, id: &str, profile: Profile) -> Result<Later<Joined>, Refusal> {
+    fn rejoin(
+        &mut self,
+        context: &Context,
+        id: &str,
+        profile: Profile,
+    ) -> Result<PendingResponse<JoinResponse>, Refusal> {
         let member = self.members.get_mut(id).ok_or_else(unknown_member)?;
         // It has only missed an answer. A leader, though, joins a stable group because it wants to assign afresh.
         let is_repeat = member.profile.protocols == profile.protocols
             && (matches!(self.phase, Phase::Completing { .. }) || (self.phase == Phase::Stable && id != self.leader));
         if is_repeat {
-            return Ok(at_once(Joined::Generation(self.generation_for(id))));
+            return Ok(at_once(JoinResponse::Generation(self.generation_for(id))));
         }
         let (waiter, later) = oneshot::channel();
         answer(member.joining.replace(waiter), || Err(rebalancing()));
@@ -157,7 +180,7 @@ impl Group {
         id: String,
         profile: Profile,
         can_skip: bool,
-    ) -> Result<Later<Joined>, Refusal> {
+    ) -> Result<PendingResponse<JoinResponse>, Refusal> {
         let mut old = self.members.remove(&old_id).ok_or_else(unknown_member)?;
         old.turn_away(&fenced());
         let same_topics = self.topics_of(&old.profile) == self.topics_of(&profile);
@@ -176,7 +199,7 @@ impl Group {
                 true => Generation { skip_assignment: self.leader == id, ..current },
                 false => Generation { leader: old_leader, members: Vec::new(), ..current },
             };
-            self.to_store = Some(Then::Join(waiter, Joined::Generation(current)));
+            self.to_store = Some(OnCommit::Join(waiter, JoinResponse::Generation(current)));
         } else {
             self.members.entry(id).and_modify(|member| member.joining = Some(waiter));
             self.rebalance(context);
@@ -184,7 +207,7 @@ impl Group {
         Ok(later)
     }
 
-    pub fn sync(&mut self, context: &Context, request: SyncGroup) -> Result<Later<Synced>, Refusal> {
+    pub fn sync(&mut self, context: &Context, request: SyncRequest) -> Result<PendingResponse<SyncResponse>, Refusal> {
         self.hear(context, &request.member, request.generation)?;
         if request.protocol_type.is_some_and(|named| named != self.protocol_type)
             || request.protocol.is_some_and(|named| named != self.protocol)
@@ -215,23 +238,23 @@ impl Group {
             return Err(Refusal::new(ErrorCode::InvalidRequest, message));
         }
         // A full shard still lets its groups rebalance, since each has given up an assignment of about this size.
-        context.check_room(bytes.saturating_sub(self.members_weight()))?;
+        context.check_memory(bytes.saturating_sub(self.members_weight()))?;
         for (id, assignment) in assignments {
             self.members.entry(id).and_modify(|member| member.profile.assignment = assignment);
         }
         self.phase = Phase::Completing { storing: true };
-        self.to_store = Some(Then::Assigned(self.generation));
+        self.to_store = Some(OnCommit::Assigned(self.generation));
         Ok(())
     }
 
-    pub fn heartbeat(&mut self, context: &Context, request: &Heartbeat) -> Result<Heard, Refusal> {
+    pub fn heartbeat(&mut self, context: &Context, request: &HeartbeatRequest) -> Result<(), Refusal> {
         self.hear(context, &request.member, request.generation)?;
-        if matches!(self.phase, Phase::Completing { .. } | Phase::Stable) { Ok(Heard) } else { Err(rebalancing()) }
+        if matches!(self.phase, Phase::Completing { .. } | Phase::Stable) { Ok(()) } else { Err(rebalancing()) }
     }
 
-    pub fn leave(&mut self, context: &Context, names: Vec<MemberName>) -> Vec<(MemberName, Outcome)> {
+    pub fn leave(&mut self, context: &Context, names: Vec<MemberIdentity>) -> Vec<(MemberIdentity, Outcome)> {
         let before = self.members.len();
-        let mut leave = |name: &MemberName| {
+        let mut leave = |name: &MemberIdentity| {
             let id = match name.instance.as_ref().filter(|_| name.id.is_empty()) {
                 Some(instance) => self.instances.get(instance).cloned().ok_or_else(unknown_member)?,
                 None if self.invited.remove(&name.id).is_some() => return Ok(()),
@@ -241,7 +264,7 @@ impl Group {
             Ok::<_, Refusal>(())
         };
         let outcomes = names.into_iter().map(|name| {
-            let outcome = leave(&name).map_or_else(|refusal| refusal.code().into(), |()| Outcome::DONE);
+            let outcome = leave(&name).map_err(|refusal| refusal.code());
             (name, outcome)
         });
         let outcomes = outcomes.collect();

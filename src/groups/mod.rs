@@ -1,29 +1,29 @@
 //! Consumer groups and their committed offsets: Kafka's classic group protocol.
 //!
-//! A [`Coordinator`] holds the groups of one partition of `__consumer_offsets`. It is synchronous: requests and the
-//! time go in, and numbered writes and answers come out. `driver` runs one for each such partition that a shard leads.
+//! A [`GroupCoordinator`] is a pure state machine for the groups of one partition of `__consumer_offsets`. The
+//! coordinator runtime runs one for each such partition that a shard leads.
 
 mod coordinator;
-mod driver;
 mod group;
 mod joining;
+mod messages;
 mod offsets;
 mod records;
+mod shard;
 #[cfg(test)]
 mod tests;
 
-use std::time::Instant;
-
-use abreast_config::ClusterSettings;
-use abreast_net::groups::{OFFSETS_TOPIC, partition_for_group};
+use abreast_net::groups::partition_for_group;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::PartitionId;
-pub use coordinator::Coordinator;
-pub use driver::Coordinators;
-pub use offsets::{Progress, each, locate};
+pub use coordinator::GroupCoordinator;
+pub use messages::*;
+pub use offsets::{GroupProgress, locate, map_by_topic};
+pub use shard::GroupCoordinators;
 use tokio::sync::oneshot;
 
-use crate::controller::Image;
+use crate::coordinator::Context;
+use crate::metadata::{Image, OFFSETS_TOPIC};
 
 /// Of a group, an instance, a protocol or its type.
 const MAX_NAME_LEN: usize = 4096;
@@ -36,21 +36,9 @@ const MAX_ASSIGNMENT_BYTES: usize = 8 << 20;
 /// For all the groups of a shard.
 const MAX_SHARD_BYTES: usize = 256 << 20;
 
-/// What a request is judged by.
-#[derive(Clone, Copy)]
-pub struct Context<'a> {
-    pub now: Instant,
-    /// In Unix milliseconds, for what outlasts the process.
-    pub clock: i64,
-    pub image: &'a Image,
-    pub settings: &'a ClusterSettings,
-    /// How many more bytes the shard's groups may hold.
-    pub room: usize,
-}
-
 impl Context<'_> {
-    fn check_room(&self, growth: usize) -> Result<(), Refusal> {
-        if growth <= self.room {
+    fn check_memory(&self, growth: usize) -> Result<(), Refusal> {
+        if growth <= self.free_bytes {
             return Ok(());
         }
         let message = format!("the coordinator's groups hold {MAX_SHARD_BYTES} bytes; delete those that are unused");
@@ -59,10 +47,10 @@ impl Context<'_> {
 }
 
 /// An answer that may have to wait. It never comes if the coordinator is dropped first.
-pub type Later<T> = oneshot::Receiver<Result<T, Refusal>>;
+pub type PendingResponse<T> = oneshot::Receiver<Result<T, Refusal>>;
 type Waiter<T> = oneshot::Sender<Result<T, Refusal>>;
 
-fn at_once<T>(answer: T) -> Later<T> {
+fn at_once<T>(answer: T) -> PendingResponse<T> {
     let (waiter, later) = oneshot::channel();
     let _ = waiter.send(Ok(answer));
     later
@@ -72,11 +60,6 @@ fn answer<T>(waiter: Option<Waiter<T>>, outcome: impl FnOnce() -> Result<T, Refu
     if let Some(waiter) = waiter {
         let _ = waiter.send(outcome());
     }
-}
-
-/// As Kafka's tools show a member's address.
-pub fn host_name(address: std::net::IpAddr) -> String {
-    format!("/{}", address.to_canonical())
 }
 
 /// The partition whose leader coordinates a group. `None` until the topic has been made.

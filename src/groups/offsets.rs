@@ -2,17 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use abreast_net::groups::{
-    ByTopic, CONSUMER, CommitOffsets, DeleteOffsets, FetchOffsets, FetchedOffsets, MemberName, Outcome, PartitionOffset,
+use super::messages::{
+    ByTopic, CommitRequest, DeleteOffsetsRequest, FetchOffsetsRequest, FetchedOffsets, MemberIdentity, PartitionOffset,
+    PartitionOutcomes,
 };
+use abreast_net::groups::CONSUMER;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::PartitionId;
 
-use super::coordinator::{Coordinator, Then, no_such_group};
+use super::coordinator::{GroupCoordinator, OnCommit, no_such_group};
 use super::group::{Group, Phase, rebalancing};
 use super::records::{Committed, Entry};
-use super::{Context, Later, MAX_GROUP_BYTES, at_once};
-use crate::controller::Image;
+use super::{Context, MAX_GROUP_BYTES, PendingResponse, at_once};
+use crate::metadata::Image;
 
 /// What an offset takes in memory or in a batch, beyond the group's name and its own note.
 const OVERHEAD: usize = 96;
@@ -20,11 +22,11 @@ const MAX_REQUEST_PARTITIONS: usize = 200_000;
 const CLIENTS_SHOWN: usize = 5;
 
 /// What becomes of each partition of a request if its write succeeds, and whether that did.
-pub type Verdicts = (ByTopic<(i32, Outcome)>, Later<()>);
+pub type Verdicts = (PartitionOutcomes, PendingResponse<()>);
 
 /// A group, as the dashboard and the metrics show it.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
-pub struct Progress {
+pub struct GroupProgress {
     pub name: String,
     pub state: String,
     pub members: usize,
@@ -95,7 +97,7 @@ fn check_count<T>(topics: &ByTopic<T>) -> Result<(), Refusal> {
     Err(Refusal::new(ErrorCode::InvalidRequest, format!("a request names at most {MAX_REQUEST_PARTITIONS} partitions")))
 }
 
-pub fn each<T, U>(topics: ByTopic<T>, mut judge: impl FnMut(&str, T) -> U) -> ByTopic<U> {
+pub fn map_by_topic<T, U>(topics: ByTopic<T>, mut judge: impl FnMut(&str, T) -> U) -> ByTopic<U> {
     let topics = topics.into_iter().map(|(topic, items)| {
         let items = items.into_iter().map(|item| judge(&topic, item)).collect();
         (topic, items)
@@ -110,7 +112,7 @@ fn shown(partition: i32, committed: Option<&Committed>) -> PartitionOffset {
 }
 
 impl Group {
-    fn check_commit(&mut self, context: &Context, member: &MemberName, generation: i32) -> Result<(), Refusal> {
+    fn check_commit(&mut self, context: &Context, member: &MemberIdentity, generation: i32) -> Result<(), Refusal> {
         if generation < 0 && self.phase == Phase::Empty {
             return Ok(());
         }
@@ -143,13 +145,13 @@ impl Group {
     }
 }
 
-impl Coordinator {
-    pub fn progress(&self) -> impl Iterator<Item = Progress> {
+impl GroupCoordinator {
+    pub fn progress(&self) -> impl Iterator<Item = GroupProgress> {
         self.groups.values().map(|group| {
             let clients: BTreeSet<_> = group.members.values().map(|member| &member.profile.client_id).collect();
             let offsets =
                 group.offsets.slots.iter().filter_map(|(&id, slot)| Some((id, slot.committed.as_ref()?.offset)));
-            Progress {
+            GroupProgress {
                 name: group.name.to_string(),
                 state: format!("{:?}", group.state()),
                 members: group.members.len(),
@@ -159,21 +161,21 @@ impl Coordinator {
         })
     }
 
-    pub fn commit(&mut self, context: &Context, request: CommitOffsets) -> Result<Verdicts, Refusal> {
-        let CommitOffsets { group: name, generation, member, retention, topics } = request;
+    pub fn commit(&mut self, context: &Context, request: CommitRequest) -> Result<Verdicts, Refusal> {
+        let CommitRequest { group: name, generation, member, retention_ms, topics } = request;
         check_count(&topics)?;
         self.check_queue()?;
         let (committed_at, mut offsets) = (context.clock, BTreeMap::new());
-        let expires_at = retention.map(|millis| committed_at.saturating_add(millis));
-        let verdicts = each(topics, |topic, PartitionOffset { partition, offset, leader_epoch, metadata }| {
+        let expires_at = retention_ms.map(|millis| committed_at.saturating_add(millis));
+        let verdicts = map_by_topic(topics, |topic, PartitionOffset { partition, offset, leader_epoch, metadata }| {
             let outcome = match locate(context.image, topic, partition) {
-                None => ErrorCode::UnknownTopicOrPartition.into(),
+                None => Err(ErrorCode::UnknownTopicOrPartition),
                 Some(_) if metadata.len() > context.settings.offset_metadata_bytes => {
-                    ErrorCode::OffsetMetadataTooLarge.into()
+                    Err(ErrorCode::OffsetMetadataTooLarge)
                 }
                 Some(id) => {
                     offsets.insert(id, Committed { offset, leader_epoch, metadata, committed_at, expires_at });
-                    Outcome::DONE
+                    Ok(())
                 }
             };
             (partition, outcome)
@@ -197,12 +199,12 @@ impl Coordinator {
             let message = format!("a group's offsets take at most {MAX_GROUP_BYTES} bytes");
             return Err(Refusal::new(ErrorCode::InvalidCommitOffsetSize, message));
         }
-        context.check_room(growth)?;
+        context.check_memory(growth)?;
         let entries = offsets.into_iter().map(|(id, committed)| Entry::Offset(id, Some(committed)));
         Ok((verdicts, self.write_awaited(context, &name, entries.collect())))
     }
 
-    pub fn fetch_offsets(&self, context: &Context, request: FetchOffsets) -> Result<FetchedOffsets, Refusal> {
+    pub fn fetch_offsets(&self, context: &Context, request: FetchOffsetsRequest) -> Result<FetchedOffsets, Refusal> {
         let offsets = self.groups.get(request.group.as_str()).map(|group| &group.offsets);
         let Some(topics) = request.topics else {
             let mut topics = BTreeMap::<&str, Vec<_>>::new();
@@ -215,7 +217,7 @@ impl Coordinator {
             return Ok(FetchedOffsets { topics: topics.collect(), denied: Vec::new() });
         };
         check_count(&topics)?;
-        let found = each(topics, |topic, index| {
+        let found = map_by_topic(topics, |topic, index| {
             (index, offsets.zip(locate(context.image, topic, index)).and_then(|(offsets, id)| offsets.get(id)))
         });
         let notes =
@@ -223,10 +225,13 @@ impl Coordinator {
         if notes.sum::<usize>() > 2 * MAX_GROUP_BYTES {
             return Err(Refusal::new(ErrorCode::InvalidRequest, "the request names the same partitions many times"));
         }
-        Ok(FetchedOffsets { topics: each(found, |_, (index, committed)| shown(index, committed)), denied: Vec::new() })
+        Ok(FetchedOffsets {
+            topics: map_by_topic(found, |_, (index, committed)| shown(index, committed)),
+            denied: Vec::new(),
+        })
     }
 
-    pub fn delete_offsets(&mut self, context: &Context, request: DeleteOffsets) -> Result<Verdicts, Refusal> {
+    pub fn delete_offsets(&mut self, context: &Context, request: DeleteOffsetsRequest) -> Result<Verdicts, Refusal> {
         check_count(&request.topics)?;
         self.check_queue()?;
         let group = self.groups.get(request.group.as_str()).ok_or_else(no_such_group)?;
@@ -234,26 +239,26 @@ impl Coordinator {
             return Err(Refusal::new(ErrorCode::NonEmptyGroup, "the group has members, and they are not consumers"));
         }
         let (in_use, mut doomed) = (group.subscribed(context.image), BTreeSet::new());
-        let verdicts = each(request.topics, |topic, index| match locate(context.image, topic, index) {
-            None => (index, ErrorCode::UnknownTopicOrPartition.into()),
+        let verdicts = map_by_topic(request.topics, |topic, index| match locate(context.image, topic, index) {
+            None => (index, Err(ErrorCode::UnknownTopicOrPartition)),
             Some(_) if in_use.as_ref().is_none_or(|topics| topics.contains(topic)) => {
-                (index, ErrorCode::GroupSubscribedToTopic.into())
+                (index, Err(ErrorCode::GroupSubscribedToTopic))
             }
             Some(id) => {
                 doomed.extend(group.offsets.slots.contains_key(&id).then_some(id));
-                (index, Outcome::DONE)
+                (index, Ok(()))
             }
         });
         let entries = doomed.into_iter().map(|id| Entry::Offset(id, None)).collect();
         Ok((verdicts, self.write_awaited(context, &request.group, entries)))
     }
 
-    pub(super) fn write_awaited(&mut self, context: &Context, name: &str, entries: Vec<Entry>) -> Later<()> {
+    pub(super) fn write_awaited(&mut self, context: &Context, name: &str, entries: Vec<Entry>) -> PendingResponse<()> {
         if entries.is_empty() {
             return at_once(());
         }
         let (waiter, later) = tokio::sync::oneshot::channel();
-        self.write(context, name, entries, Then::Answer(waiter));
+        self.write(context, name, entries, OnCommit::Answer(waiter));
         self.settle(context, name);
         later
     }

@@ -2,14 +2,16 @@
 
 use std::time::{Duration, Instant};
 
+use super::messages::*;
 use abreast_net::assignment::Subscription;
-use abreast_net::groups::*;
+use abreast_net::groups::CONSUMER;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{Record, Records};
 use serde_json::json;
 
-use super::{Context, Coordinator, Later, MAX_SHARD_BYTES};
-use crate::controller::{ChangeSet, Image};
+use super::{Context, GroupCoordinator, MAX_SHARD_BYTES, PendingResponse};
+use crate::coordinator::StateMachine;
+use crate::metadata::{ChangeSet, Image};
 
 const DELAY: u64 = 3;
 const SESSION: u64 = 10;
@@ -17,59 +19,58 @@ const REBALANCE: u64 = 30;
 const WEEK: u64 = 7 * 86_400;
 
 struct World {
-    coordinator: Coordinator,
+    coordinator: GroupCoordinator,
     image: Image,
     began: Instant,
     elapsed: Duration,
-    room: usize,
+    free_bytes: usize,
     log: Vec<Record>,
 }
 
-fn named(id: &str) -> MemberName {
-    MemberName { id: id.into(), instance: None }
+fn named(id: &str) -> MemberIdentity {
+    MemberIdentity { id: id.into(), instance: None }
 }
 
-fn joining(id: &str) -> JoinGroup {
+fn joining(id: &str) -> JoinRequest {
     offering(id, &["range"])
 }
 
-fn offering(id: &str, protocols: &[&str]) -> JoinGroup {
+fn offering(id: &str, protocols: &[&str]) -> JoinRequest {
     let offer = |name: &&str| Protocol { name: name.to_string(), metadata: Subscription::encode(&["t"]) };
-    JoinGroup {
+    JoinRequest {
         group: "g".into(),
         member: named(id),
         client_id: "client".into(),
-        client_host: "/127.0.0.1".into(),
-        session_timeout: SESSION as i32 * 1000,
-        rebalance_timeout: REBALANCE as i32 * 1000,
+        session_timeout_ms: SESSION as i32 * 1000,
+        rebalance_timeout_ms: REBALANCE as i32 * 1000,
         protocol_type: CONSUMER.into(),
         protocols: protocols.iter().map(offer).collect(),
-        id_first: false,
+        requires_member_id: false,
         can_skip_assignment: true,
     }
 }
 
-fn as_instance(instance: &str) -> JoinGroup {
-    JoinGroup { member: MemberName { id: String::new(), instance: Some(instance.into()) }, ..joining("") }
+fn as_instance(instance: &str) -> JoinRequest {
+    JoinRequest { member: MemberIdentity { id: String::new(), instance: Some(instance.into()) }, ..joining("") }
 }
 
 fn code<T>(outcome: Result<T, Refusal>) -> Option<ErrorCode> {
     outcome.err().map(|refusal| refusal.code())
 }
 
-fn is_waiting<T>(later: &Later<T>) -> bool {
+fn is_waiting<T>(later: &PendingResponse<T>) -> bool {
     later.is_empty()
 }
 
 #[track_caller]
-fn answered<T>(mut later: Later<T>) -> Result<T, Refusal> {
+fn answered<T>(mut later: PendingResponse<T>) -> Result<T, Refusal> {
     later.try_recv().expect("an answer")
 }
 
 #[track_caller]
-fn joined(later: Later<Joined>) -> Generation {
+fn joined(later: PendingResponse<JoinResponse>) -> Generation {
     match answered(later).unwrap() {
-        Joined::Generation(generation) => generation,
+        JoinResponse::Generation(generation) => generation,
         other => panic!("{other:?}"),
     }
 }
@@ -77,9 +78,9 @@ fn joined(later: Later<Joined>) -> Generation {
 impl World {
     /// With topics `t` and `u`, of one partition each.
     fn new() -> World {
-        let (began, image, room) = (Instant::now(), Image::default(), MAX_SHARD_BYTES);
-        let coordinator = Coordinator::new(began, 0);
-        let mut world = World { coordinator, image, began, elapsed: Duration::ZERO, room, log: Vec::new() };
+        let (began, image, free_bytes) = (Instant::now(), Image::default(), MAX_SHARD_BYTES);
+        let coordinator = GroupCoordinator::new(began, 0);
+        let mut world = World { coordinator, image, began, elapsed: Duration::ZERO, free_bytes, log: Vec::new() };
         world.make_topic("t");
         world.make_topic("u");
         world.fail_over();
@@ -101,10 +102,13 @@ impl World {
         self.change(json!([topic, {"Partition": [{"topic": id, "index": 0}, state]}]));
     }
 
-    fn ask<T>(&mut self, request: impl FnOnce(&mut Coordinator, &Context) -> T) -> T {
+    fn ask<T>(&mut self, request: impl FnOnce(&mut GroupCoordinator, &Context) -> T) -> T {
         let (now, clock) = (self.began + self.elapsed, self.elapsed.as_millis() as i64);
         let settings = &self.image.cluster_settings();
-        request(&mut self.coordinator, &Context { now, clock, image: &self.image, settings, room: self.room })
+        request(
+            &mut self.coordinator,
+            &Context { now, clock, image: &self.image, settings, free_bytes: self.free_bytes },
+        )
     }
 
     /// Commits all that is queued.
@@ -126,7 +130,7 @@ impl World {
         let until = self.elapsed + Duration::from_secs(seconds);
         while self.coordinator.deadline() <= self.began + until {
             self.elapsed = self.elapsed.max(self.coordinator.deadline() - self.began);
-            self.ask(Coordinator::on_timer);
+            self.ask(GroupCoordinator::on_timer);
             self.store();
         }
         self.elapsed = until;
@@ -135,29 +139,29 @@ impl World {
     /// A new coordinator reads the log, compacted.
     fn fail_over(&mut self) {
         let now = self.began + self.elapsed;
-        self.coordinator = Coordinator::new(now, 1 + self.log.len() as u64);
+        self.coordinator = GroupCoordinator::new(now, 1 + self.log.len() as u64);
         for (place, record) in self.log.iter().enumerate() {
             if self.log[place + 1..].iter().all(|later| later.key != record.key) {
                 self.coordinator.replay(now, record).unwrap();
             }
         }
-        self.ask(Coordinator::open);
+        self.ask(GroupCoordinator::open);
     }
 
-    fn join(&mut self, request: JoinGroup) -> Result<Later<Joined>, Refusal> {
-        self.ask(|it, context| it.join(context, request))
+    fn join(&mut self, request: JoinRequest) -> Result<PendingResponse<JoinResponse>, Refusal> {
+        self.ask(|it, context| it.join(context, request, [127, 0, 0, 1].into()))
     }
 
     /// A leader gives each member its own id for an assignment.
-    fn sync(&mut self, joined: &Generation) -> Result<Later<Synced>, Refusal> {
+    fn sync(&mut self, joined: &Generation) -> Result<PendingResponse<SyncResponse>, Refusal> {
         let assignments = joined.members.iter().map(|(name, _)| (name.id.clone(), name.id.clone().into())).collect();
         let (group, generation, member) = ("g".into(), joined.generation, named(&joined.member_id));
-        let request = SyncGroup { group, generation, member, protocol_type: None, protocol: None, assignments };
+        let request = SyncRequest { group, generation, member, protocol_type: None, protocol: None, assignments };
         self.ask(|it, context| it.sync(context, request))
     }
 
     /// A stable group of these, of which the first leads.
-    fn form<const N: usize>(&mut self, requests: [JoinGroup; N]) -> [Generation; N] {
+    fn form<const N: usize>(&mut self, requests: [JoinRequest; N]) -> [Generation; N] {
         let waiting = requests.map(|request| self.join(request).unwrap());
         self.pass(2 * DELAY);
         let members = waiting.map(joined);
@@ -168,25 +172,27 @@ impl World {
     }
 
     fn beat(&mut self, joined: &Generation) -> Option<ErrorCode> {
-        let request = Heartbeat { group: "g".into(), generation: joined.generation, member: named(&joined.member_id) };
+        let request =
+            HeartbeatRequest { group: "g".into(), generation: joined.generation, member: named(&joined.member_id) };
         code(self.ask(|it, context| it.heartbeat(context, &request)))
     }
 
-    fn leave(&mut self, member: MemberName) -> Option<ErrorCode> {
-        let request = LeaveGroup { group: "g".into(), members: vec![member] };
-        self.ask(|it, context| it.leave(context, request)).0.members[0].1.error()
+    fn leave(&mut self, member: MemberIdentity) -> Option<ErrorCode> {
+        let request = LeaveRequest { group: "g".into(), members: vec![member] };
+        self.ask(|it, context| it.leave(context, request)).0[0].1.err()
     }
 
-    fn commit(&mut self, by: Option<&Generation>, topic: &str, offset: i64) -> Result<Later<()>, Refusal> {
-        let (generation, member) = by.map_or((-1, MemberName::NOBODY), |it| (it.generation, named(&it.member_id)));
+    fn commit(&mut self, by: Option<&Generation>, topic: &str, offset: i64) -> Result<PendingResponse<()>, Refusal> {
+        let (generation, member) =
+            by.map_or((-1, MemberIdentity::default()), |it| (it.generation, named(&it.member_id)));
         let offset = PartitionOffset { partition: 0, offset, leader_epoch: 4, metadata: "note".into() };
         let topics = vec![(topic.into(), vec![offset])];
-        let request = CommitOffsets { group: "g".into(), generation, member, retention: None, topics };
+        let request = CommitRequest { group: "g".into(), generation, member, retention_ms: None, topics };
         self.ask(|it, context| it.commit(context, request)).map(|(_, later)| later)
     }
 
     fn offset(&mut self, topic: &str) -> i64 {
-        let request = FetchOffsets { group: "g".into(), topics: Some(vec![(topic.into(), vec![0])]) };
+        let request = FetchOffsetsRequest { group: "g".into(), topics: Some(vec![(topic.into(), vec![0])]) };
         self.ask(|it, context| it.fetch_offsets(context, request)).unwrap().topics[0].1[0].offset
     }
 
@@ -198,8 +204,8 @@ impl World {
 #[test]
 fn the_first_members_gather_and_get_their_assignments_once_those_are_committed() {
     let mut world = World::new();
-    let invited = answered(world.join(JoinGroup { id_first: true, ..joining("") }).unwrap());
-    let Ok(Joined::IdRequired(id)) = invited else { panic!("{invited:?}") };
+    let invited = answered(world.join(JoinRequest { requires_member_id: true, ..joining("") }).unwrap());
+    let Ok(JoinResponse::IdRequired(id)) = invited else { panic!("{invited:?}") };
     let first = world.join(joining(&id)).unwrap();
     world.pass(DELAY - 1);
     let second = world.join(joining("")).unwrap();
@@ -224,13 +230,13 @@ fn wrong_joins_get_kafkas_errors() {
     assert_eq!(code(world.join(offering("", &[]))), Some(ErrorCode::InconsistentGroupProtocol));
     world.form([joining("")]);
     for (request, expected) in [
-        (JoinGroup { session_timeout: -1, ..joining("") }, ErrorCode::InvalidSessionTimeout),
-        (JoinGroup { session_timeout: 5999, ..joining("") }, ErrorCode::InvalidSessionTimeout),
-        (JoinGroup { protocol_type: "connect".into(), ..joining("") }, ErrorCode::InconsistentGroupProtocol),
+        (JoinRequest { session_timeout_ms: -1, ..joining("") }, ErrorCode::InvalidSessionTimeout),
+        (JoinRequest { session_timeout_ms: 5999, ..joining("") }, ErrorCode::InvalidSessionTimeout),
+        (JoinRequest { protocol_type: "connect".into(), ..joining("") }, ErrorCode::InconsistentGroupProtocol),
         (offering("", &["other"]), ErrorCode::InconsistentGroupProtocol),
         (joining("stranger"), ErrorCode::UnknownMemberId),
         (offering("", &["range"; 33]), ErrorCode::InvalidRequest),
-        (JoinGroup { group: "g".repeat(4097), ..joining("") }, ErrorCode::InvalidGroupId),
+        (JoinRequest { group: "g".repeat(4097), ..joining("") }, ErrorCode::InvalidGroupId),
     ] {
         assert_eq!(code(world.join(request)), Some(expected));
     }
@@ -310,11 +316,14 @@ fn a_static_member_returns_to_its_assignment_and_fences_its_old_self() {
     world.fail_over();
     assert_eq!(answered(world.sync(&new).unwrap()).unwrap().assignment, old.member_id.as_bytes());
     assert_eq!(world.beat(&other), None);
-    let stale = MemberName { id: old.member_id, instance: Some("a".into()) };
-    assert_eq!(code(world.join(JoinGroup { member: stale.clone(), ..joining("") })), Some(ErrorCode::FencedInstanceId));
+    let stale = MemberIdentity { id: old.member_id, instance: Some("a".into()) };
+    assert_eq!(
+        code(world.join(JoinRequest { member: stale.clone(), ..joining("") })),
+        Some(ErrorCode::FencedInstanceId)
+    );
     assert_eq!(world.leave(stale), Some(ErrorCode::FencedInstanceId));
 
-    let returning = world.join(JoinGroup { can_skip_assignment: false, ..as_instance("a") }).unwrap();
+    let returning = world.join(JoinRequest { can_skip_assignment: false, ..as_instance("a") }).unwrap();
     world.store();
     assert_eq!(joined(returning).leader, new.member_id, "an older client is not told that it leads");
     let mut changed = as_instance("a");
@@ -357,13 +366,14 @@ fn deleting_a_group_takes_the_commits_under_way_with_it() {
     world.commit(Some(&member), "u", 1).unwrap();
     assert_eq!(code(world.ask(|it, context| it.delete(context, "g"))), Some(ErrorCode::NonEmptyGroup));
     let topics = vec![("t".into(), vec![0, 1]), ("u".into(), vec![0])];
-    let deleting = world.ask(|it, context| it.delete_offsets(context, DeleteOffsets { group: "g".into(), topics }));
-    let outcomes: Vec<_> = deleting.unwrap().0.into_iter().flat_map(|(_, it)| it).map(|(_, it)| it.error()).collect();
+    let deleting =
+        world.ask(|it, context| it.delete_offsets(context, DeleteOffsetsRequest { group: "g".into(), topics }));
+    let outcomes: Vec<_> = deleting.unwrap().0.into_iter().flat_map(|(_, it)| it).map(|(_, it)| it.err()).collect();
     assert_eq!(outcomes, [Some(ErrorCode::GroupSubscribedToTopic), Some(ErrorCode::UnknownTopicOrPartition), None]);
     world.leave(named(&member.member_id));
     world.ask(|it, context| it.delete(context, "g")).unwrap();
     world.store();
-    assert_eq!((world.state(), world.coordinator.weight()), (GroupState::Dead, 0));
+    assert_eq!((world.state(), world.coordinator.memory_bytes()), (GroupState::Dead, 0));
     world.fail_over();
     assert_eq!((world.state(), world.offset("t")), (GroupState::Dead, -1));
 }
@@ -371,7 +381,7 @@ fn deleting_a_group_takes_the_commits_under_way_with_it() {
 #[test]
 fn offsets_expire_once_nobody_has_needed_them_for_a_week() {
     let mut world = World::new();
-    let [member] = world.form([JoinGroup { session_timeout: 1_800_000, ..joining("") }]);
+    let [member] = world.form([JoinRequest { session_timeout_ms: 1_800_000, ..joining("") }]);
     world.commit(Some(&member), "t", 1).unwrap();
     world.commit(Some(&member), "u", 2).unwrap();
     for _ in 0..WEEK / 1200 + 1 {
@@ -405,7 +415,7 @@ fn a_full_shard_takes_nothing_new_and_serves_what_it_has() {
     let [member] = world.form([joining("")]);
     world.commit(Some(&member), "t", 1).unwrap();
     world.store();
-    world.room = 0;
+    world.free_bytes = 0;
     assert_eq!(code(world.commit(Some(&member), "u", 1)), Some(ErrorCode::PolicyViolation));
     assert_eq!(code(world.join(joining(""))), Some(ErrorCode::PolicyViolation));
     assert_eq!(code(world.commit(Some(&member), "t", 2)), None);

@@ -2,7 +2,6 @@
 //!
 //! Nothing here changes anything. `/health` and `/ready` are open to all, and the rest takes `Describe` on the cluster.
 
-mod lag;
 mod metrics;
 mod overview;
 mod routes;
@@ -21,8 +20,8 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use self::routes::{Client, Site};
-use crate::access::{LOGIN_TIMEOUT, Visitor};
-use crate::node::Observer;
+use crate::access::{LOGIN_TIMEOUT, Principal};
+use crate::broker::Monitor;
 
 pub const MAX_CONNECTIONS: usize = 128;
 const MAX_CONNECTIONS_PER_ADDRESS: usize = 32;
@@ -33,16 +32,16 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const LIFETIME: Duration = Duration::from_secs(300);
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
-pub fn spawn(listener: std::net::TcpListener, observer: Observer) -> std::io::Result<()> {
+pub fn spawn(listener: std::net::TcpListener, monitor: Monitor) -> std::io::Result<()> {
     let serving = move || {
-        let Err(error) = crate::block_on(accept(listener, observer));
+        let Err(error) = crate::block_on(accept(listener, monitor));
         crate::fatal(format_args!("cannot serve HTTP: {error}"))
     };
     std::thread::Builder::new().name("http".into()).spawn(serving).map(drop)
 }
 
-async fn accept(listener: std::net::TcpListener, observer: Observer) -> anyhow::Result<Infallible> {
-    let (listener, site) = (TcpListener::from_std(listener)?, Rc::new(Site::new(observer)));
+async fn accept(listener: std::net::TcpListener, monitor: Monitor) -> anyhow::Result<Infallible> {
+    let (listener, site) = (TcpListener::from_std(listener)?, Rc::new(Site::new(monitor)));
     let mut open = Vec::<(IpAddr, JoinHandle<()>)>::new();
     loop {
         let Ok((stream, peer)) = listener.accept().await else {
@@ -52,21 +51,21 @@ async fn accept(listener: std::net::TcpListener, observer: Observer) -> anyhow::
         open.retain(|(_, task)| !task.is_finished());
         let (site, address) = (site.clone(), peer.ip());
         let count = |address| open.iter().filter(|(other, _)| *other == address).count();
-        let refused = &site.node.commons.guard.refused_connections;
+        let refused = &site.node.shared.metrics.refused_connections;
         if count(address) >= MAX_CONNECTIONS_PER_ADDRESS {
-            refused.add(1);
+            refused.inc();
             continue;
         }
         // Idle connections must not keep a health check out.
         if open.len() >= MAX_CONNECTIONS
             && let Some(oldest_of_greediest) = (0..open.len()).rev().max_by_key(|&at| count(open[at].0))
         {
-            refused.add(1);
+            refused.inc();
             open.remove(oldest_of_greediest).1.abort();
         }
         let serving = async move {
             if let Err(error) = receive(&site, stream, address).await {
-                tracing::debug!("the HTTP connection from {peer} ended: {error}");
+                tracing::debug!(client = %peer, "the HTTP connection from {peer} ended: {error}");
             }
         };
         open.push((address, tokio::task::spawn_local(serving)));
@@ -74,26 +73,26 @@ async fn accept(listener: std::net::TcpListener, observer: Observer) -> anyhow::
 }
 
 async fn receive(site: &Rc<Site>, stream: TcpStream, address: IpAddr) -> anyhow::Result<()> {
-    let commons = &site.node.commons;
-    let place = commons.guard.admit(address).map_err(anyhow::Error::msg)?;
-    place.prove();
+    let shared = &site.node.shared;
+    let permit = shared.authorizer.admit(address).map_err(anyhow::Error::msg)?;
+    permit.mark_authenticated();
     stream.set_nodelay(true)?;
-    if !commons.config.node.uses_tls() {
-        return converse(Client::new(site.clone(), Visitor::new(address, None)), stream).await;
+    if !shared.config.node.uses_tls() {
+        return converse(Client::new(site.clone(), Principal::new(address, None)), stream).await;
     }
-    let (deadline, refused) = (Instant::now() + LOGIN_TIMEOUT, &commons.guard.refused_connections);
+    let (deadline, refused) = (Instant::now() + LOGIN_TIMEOUT, &shared.metrics.refused_connections);
     let mut first = [0];
-    timeout_at(deadline, stream.peek(&mut first)).await.inspect_err(|_| refused.add(1))??;
+    timeout_at(deadline, stream.peek(&mut first)).await.inspect_err(|_| refused.inc())??;
     // A method begins with a capital, and a TLS record does not.
     if first[0].is_ascii_uppercase() {
-        refused.add(1);
+        refused.inc();
         let service = service_fn(|_| async { Ok::<_, Infallible>(routes::use_https()) });
         return Ok(
             timeout(PATIENCE, server().keep_alive(false).serve_connection(TokioIo::new(stream), service)).await??
         );
     }
-    let (stream, visitor) = commons.secure(stream, address, deadline).await?;
-    converse(Client::new(site.clone(), visitor), stream).await
+    let (stream, principal) = shared.accept_tls(stream, address, deadline).await?;
+    converse(Client::new(site.clone(), principal), stream).await
 }
 
 fn server() -> http1::Builder {

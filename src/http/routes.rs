@@ -2,8 +2,8 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use abreast_net::access::Operation;
 use abreast_net::{ErrorCode, Refusal};
 use base64::Engine;
 use bytes::Bytes;
@@ -14,8 +14,9 @@ use hyper::{Method, Request, StatusCode};
 use serde_json::json;
 
 use super::{metrics, overview};
-use crate::access::{On, Visitor};
-use crate::node::Observer;
+use crate::access::Principal;
+use crate::access::grant::ClusterGrant;
+use crate::broker::Monitor;
 
 pub(super) type Response = hyper::Response<Full<Bytes>>;
 
@@ -35,33 +36,33 @@ const FILES: [(&str, &str, &str); 6] = [
 ];
 
 pub(super) struct Site {
-    pub node: Observer,
+    pub node: Monitor,
     /// Held while shards are asked, so that more viewers make for slower pages and not for more load.
     surveying: tokio::sync::Mutex<()>,
 }
 
 impl Site {
-    pub fn new(node: Observer) -> Site {
+    pub fn new(node: Monitor) -> Site {
         Site { node, surveying: tokio::sync::Mutex::default() }
     }
 
     fn state(&self) -> &'static str {
-        let life = &self.node.commons.life;
+        let shared = &self.node.shared;
         match () {
-            () if life.is_stopping() => "stopping",
-            () if life.is_recovering() => "recovering",
+            () if shared.is_stopping.load(Relaxed) => "stopping",
+            () if !shared.recovery.is_done() => "recovering",
             () if self.node.is_ready() => "serving",
             () => "joining",
         }
     }
 
     fn health(&self, status: StatusCode) -> Response {
-        let life = &self.node.commons.life;
+        let recovery = &self.node.shared.recovery;
         let body = json!({
-            "node": self.node.me(),
+            "node": self.node.node_id(),
             "state": self.state(),
             "controller": self.node.active_controller(),
-            "recovery": {"logs": life.logs_found.get(), "recovered": life.logs_recovered.get()},
+            "recovery": {"logs": recovery.logs_found.load(Relaxed), "recovered": recovery.logs_recovered.load(Relaxed)},
         });
         respond(status, JSON, format!("{body}\n"))
     }
@@ -89,6 +90,17 @@ fn with(mut response: Response, name: header::HeaderName, value: &'static str) -
     response
 }
 
+fn refuse(refusal: &Refusal, is_authenticated: bool) -> Response {
+    let text = |status| respond(status, TEXT, format!("{refusal}\n"));
+    match refusal.code() {
+        ErrorCode::NotController => text(StatusCode::SERVICE_UNAVAILABLE),
+        ErrorCode::ClusterAuthorizationFailed if is_authenticated => text(StatusCode::FORBIDDEN),
+        _ => {
+            with(text(StatusCode::UNAUTHORIZED), header::WWW_AUTHENTICATE, "Basic realm=\"Abreast\", charset=\"UTF-8\"")
+        }
+    }
+}
+
 fn user_and_password(given: &HeaderValue) -> Option<(String, String)> {
     let (scheme, encoded) = given.to_str().ok()?.split_once(' ')?;
     let decoded = String::from_utf8(base64::engine::general_purpose::STANDARD.decode(encoded.trim()).ok()?).ok()?;
@@ -99,48 +111,35 @@ fn user_and_password(given: &HeaderValue) -> Option<(String, String)> {
 /// One connection.
 pub(super) struct Client {
     site: Rc<Site>,
-    by_handshake: Visitor,
+    by_handshake: Principal,
     /// The last header that was right, since checking a password takes long.
-    logged_in: RefCell<Option<(HeaderValue, Visitor)>>,
+    logged_in: RefCell<Option<(HeaderValue, Principal)>>,
 }
 
 impl Client {
-    pub fn new(site: Rc<Site>, by_handshake: Visitor) -> Client {
+    pub fn new(site: Rc<Site>, by_handshake: Principal) -> Client {
         Client { site, by_handshake, logged_in: RefCell::default() }
     }
 
-    async fn visitor(&self, request: &Request<Incoming>) -> Result<Visitor, Refusal> {
+    async fn principal(&self, request: &Request<Incoming>) -> Result<Principal, Refusal> {
         let node = &self.site.node;
-        let given = request.headers().get(header::AUTHORIZATION).filter(|_| node.commons.config.node.authentication);
+        let given = request.headers().get(header::AUTHORIZATION).filter(|_| node.shared.config.node.authentication);
         let Some(given) = given else { return Ok(self.by_handshake.clone()) };
         // After one wrong try nothing is remembered, so the comparison's timing is of no use.
-        if let Some((known, visitor)) = self.logged_in.take().filter(|(known, _)| known == given) {
-            self.logged_in.replace(Some((known, visitor.clone())));
-            return Ok(visitor);
+        if let Some((known, principal)) = self.logged_in.take().filter(|(known, _)| known == given) {
+            self.logged_in.replace(Some((known, principal.clone())));
+            return Ok(principal);
         }
         let unreadable = || Refusal::new(ErrorCode::SaslAuthenticationFailed, "only Basic authentication is taken");
         let (user, password) = user_and_password(given).ok_or_else(unreadable)?;
-        let visitor = node.commons.guard.log_in(&node.image(), self.by_handshake.address, &user, &password).await?;
-        self.logged_in.replace(Some((given.clone(), visitor.clone())));
-        Ok(visitor)
+        let principal =
+            node.shared.authorizer.log_in(&node.image(), self.by_handshake.address, &user, &password).await?;
+        self.logged_in.replace(Some((given.clone(), principal.clone())));
+        Ok(principal)
     }
 
-    /// `None` if the client may look.
-    async fn refusal(&self, request: &Request<Incoming>) -> Option<Response> {
-        let (node, visitor) = (&self.site.node, self.visitor(request).await);
-        let may_look = |visitor| node.commons.guard.check(&node.image(), &visitor, Operation::Describe, On::Cluster);
-        let is_known = visitor.as_ref().is_ok_and(|visitor| !visitor.is_stranger());
-        let refusal = visitor.and_then(may_look).err()?;
-        let text = |status| respond(status, TEXT, format!("{refusal}\n"));
-        Some(match refusal.code() {
-            ErrorCode::NotController => text(StatusCode::SERVICE_UNAVAILABLE),
-            ErrorCode::ClusterAuthorizationFailed if is_known => text(StatusCode::FORBIDDEN),
-            _ => with(
-                text(StatusCode::UNAUTHORIZED),
-                header::WWW_AUTHENTICATE,
-                "Basic realm=\"Abreast\", charset=\"UTF-8\"",
-            ),
-        })
+    fn authorize(&self, principal: &Principal) -> Result<ClusterGrant, Refusal> {
+        self.site.node.shared.authorizer.authorize_cluster(&self.site.node.image(), principal)
     }
 
     pub async fn answer(&self, request: Request<Incoming>) -> Response {
@@ -157,21 +156,26 @@ impl Client {
             "/health" | "/ready" => return site.health(StatusCode::OK),
             _ => {}
         }
-        if let Some(refusal) = self.refusal(&request).await {
-            return refusal;
-        }
+        let principal = self.principal(&request).await;
+        let is_authenticated = principal.as_ref().is_ok_and(|principal| !principal.is_anonymous());
+        let grant = match principal.and_then(|principal| self.authorize(&principal)) {
+            Ok(grant) => grant,
+            Err(refusal) => return refuse(&refusal, is_authenticated),
+        };
         if let Some(&(_, kind, text)) = FILES.iter().find(|(known, ..)| *known == path) {
             return respond(StatusCode::OK, kind, text);
         }
         let _turn = site.surveying.lock().await;
         match path {
-            "/metrics" => {
-                respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics::render(&site.node).await)
-            }
+            "/metrics" => respond(
+                StatusCode::OK,
+                "text/plain; version=0.0.4; charset=utf-8",
+                metrics::render(&site.node, grant).await,
+            ),
             "/dashboard/overview" => respond(
                 StatusCode::OK,
                 JSON,
-                overview::render(&site.node, request.uri().query().unwrap_or_default()).await,
+                overview::render(&site.node, grant, request.uri().query().unwrap_or_default()).await,
             ),
             _ => respond(StatusCode::NOT_FOUND, TEXT, "There are /, /health, /ready and /metrics.\n"),
         }

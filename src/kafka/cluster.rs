@@ -1,8 +1,7 @@
 //! ApiVersions, DescribeCluster, DescribeLogDirs and ElectLeaders.
 
+use crate::controller::AdminChange;
 use abreast_net::access::Operation;
-use abreast_net::admin::AdminChange;
-use abreast_net::api::GetLogStates;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::PartitionId;
 use futures_util::future::join_all;
@@ -17,12 +16,12 @@ use kafka_protocol::messages::{
 };
 
 use super::connection::{Connection, Response};
+use super::convert::{self, Endpoint};
 use super::requests::{
     API_VERSIONS, ApiVersions, DescribeCluster, DescribeLogDirs, ElectLeaders, Header, PRODUCE, SERVED, Topic,
 };
-use super::terms::{self, Endpoint};
-use crate::access::On;
-use crate::controller::{Image, PartitionState};
+use crate::access::ResourceRef;
+use crate::metadata::{Image, PartitionState};
 
 const MISMATCHED_ENDPOINT_TYPE: i16 = 114;
 const UNSUPPORTED_ENDPOINT_TYPE: i16 = 115;
@@ -44,8 +43,8 @@ pub(super) fn unknown_api_versions(correlation: i32) -> Response {
 }
 
 fn every_partition(image: &Image) -> Vec<Topic<i32>> {
-    let indexes = |topic: &crate::controller::Topic| (0..topic.partitions.len() as i32).collect();
-    image.topics_by_name().map(|topic| Topic { name: terms::text(&topic.name), partitions: indexes(topic) }).collect()
+    let indexes = |topic: &crate::metadata::Topic| (0..topic.partitions.len() as i32).collect();
+    image.topics_by_name().map(|topic| Topic { name: convert::text(&topic.name), partitions: indexes(topic) }).collect()
 }
 
 impl Connection {
@@ -64,7 +63,7 @@ impl Connection {
     }
 
     pub(super) fn describe_cluster(&self, request: DescribeCluster) -> DescribeClusterResponse {
-        let (image, response) = (self.visit.image(), DescribeClusterResponse::default());
+        let (image, response) = (self.session.image(), DescribeClusterResponse::default());
         if request.endpoint_type != 1 {
             let code = if request.endpoint_type == 2 { MISMATCHED_ENDPOINT_TYPE } else { UNSUPPORTED_ENDPOINT_TYPE };
             return response
@@ -77,44 +76,46 @@ impl Connection {
             broker.with_host(host).with_port(port).with_rack(rack)
         });
         response
-            .with_cluster_id(terms::text(self.visit.claim.cluster))
+            .with_cluster_id(convert::text(self.session.broker().cluster_id()))
             .with_controller_id(self.controller(&image))
             .with_brokers(brokers.collect())
-            .with_cluster_authorized_operations(self.operations(request.operations, On::Cluster))
+            .with_cluster_authorized_operations(self.operations(request.operations, ResourceRef::Cluster))
     }
 
     pub(super) async fn describe_log_dirs(&self, request: DescribeLogDirs) -> DescribeLogDirsResponse {
-        if let Err(refusal) = self.visit.check(Operation::Describe, On::Cluster) {
-            return DescribeLogDirsResponse::default().with_error_code(terms::number(&refusal));
+        if let Err(refusal) = self.session.check(Operation::Describe, ResourceRef::Cluster) {
+            return DescribeLogDirsResponse::default().with_error_code(convert::number(&refusal));
         }
-        let image = self.visit.image();
+        let image = self.session.image();
         let asked = request.topics.unwrap_or_else(|| every_partition(&image));
-        let ids =
-            asked.iter().flat_map(|topic| topic.partitions.iter().map(|&it| terms::partition(&image, &topic.name, it)));
+        let ids = asked
+            .iter()
+            .flat_map(|topic| topic.partitions.iter().map(|&it| convert::partition(&image, &topic.name, it)));
         let mut partitions: Vec<PartitionId> = ids.flatten().collect();
         partitions.sort();
         partitions.dedup();
-        let on_each_shard = (0..self.visit.shard_count()).map(|shard| {
-            let partitions = partitions.iter().copied().filter(|&id| self.visit.shard_of(id) == shard).collect();
-            self.visit.ask_shard(shard, async |visit| visit.log_states(GetLogStates { partitions }).await)
+        let on_each_shard = (0..self.session.broker().shard_count()).map(|shard| {
+            let partitions =
+                partitions.iter().copied().filter(|&id| self.session.broker().shard_of(id) == shard).collect();
+            self.session.on_shard(shard, async |session| session.replica_statuses(partitions).await)
         });
-        let mut logs: Vec<_> = join_all(on_each_shard).await.into_iter().flatten().flat_map(|it| it.logs).collect();
+        let mut logs: Vec<_> = join_all(on_each_shard).await.into_iter().flatten().flatten().collect();
         logs.sort_by_key(|log| log.partition);
         let topics = logs.chunk_by(|one, next| one.partition.topic == next.partition.topic).filter_map(|logs| {
             let partitions = logs.iter().map(|log| {
                 let partition = DescribeLogDirsPartition::default().with_partition_index(log.partition.index as i32);
                 partition.with_partition_size(log.size_bytes as i64)
             });
-            let name = terms::topic_name(&image.topics.get(&logs[0].partition.topic)?.name);
+            let name = convert::topic_name(&image.topics.get(&logs[0].partition.topic)?.name);
             Some(DescribeLogDirsTopic::default().with_name(name).with_partitions(partitions.collect()))
         });
 
-        let path = self.visit.commons.config.node.data_directory.clone();
+        let path = self.session.broker().shared.config.node.data_directory.clone();
         let look_at_disk =
             move || (std::path::absolute(&path).unwrap_or(path.clone()), nix::sys::statvfs::statvfs(&path));
         let mut directory = DescribeLogDirsResult::default().with_topics(topics.collect());
         if let Ok((path, space)) = tokio::task::spawn_blocking(look_at_disk).await {
-            directory.log_dir = terms::text(path.display());
+            directory.log_dir = convert::text(path.display());
             if let Ok(space) = space {
                 directory.total_bytes = (space.blocks() * space.fragment_size()) as i64;
                 directory.usable_bytes = (space.blocks_available() * space.fragment_size()) as i64;
@@ -124,21 +125,21 @@ impl Connection {
     }
 
     pub(super) async fn elect_leaders(&self, request: ElectLeaders) -> ElectLeadersResponse {
-        let (image, unclean, is_for_all) = (self.visit.image(), request.kind == 1, request.topics.is_none());
-        let allowed = self.visit.check(Operation::Alter, On::Cluster);
+        let (image, unclean, is_for_all) = (self.session.image(), request.kind == 1, request.topics.is_none());
+        let allowed = self.session.check(Operation::Alter, ResourceRef::Cluster);
         let asked = request.topics.or_else(|| allowed.is_ok().then(|| every_partition(&image))).unwrap_or_default();
         let kind = allowed.and(if (0..=1).contains(&request.kind) {
             Ok(())
         } else {
-            Err(terms::invalid("no such kind of election"))
+            Err(convert::invalid("no such kind of election"))
         });
         let is_settled =
             move |state: &PartitionState| state.leader.is_some_and(|it| unclean || it == state.replicas[0]);
-        let topics = terms::for_each_partition(asked, |topic, index| {
-            let (id, topic) = (kind.clone().and_then(|()| terms::partition(&image, topic, index)), topic.clone());
+        let topics = convert::for_each_partition(asked, |topic, index| {
+            let (id, topic) = (kind.clone().and_then(|()| convert::partition(&image, topic, index)), topic.clone());
             async move {
                 let elect = async {
-                    let has_settled = |id| self.visit.image().partition(id).is_some_and(|state| is_settled(state));
+                    let has_settled = |id| self.session.image().partition(id).is_some_and(|state| is_settled(state));
                     let id = id?;
                     if has_settled(id) {
                         return Err(Refusal::new(
@@ -154,8 +155,9 @@ impl Connection {
                     if unclean || has_settled(id) { Ok(()) } else { Err(out_of_sync) }
                 };
                 let outcome = elect.await;
-                let result = PartitionResult::default().with_partition_id(index).with_error_code(terms::code(&outcome));
-                result.with_error_message(terms::message(&outcome))
+                let result =
+                    PartitionResult::default().with_partition_id(index).with_error_code(convert::code(&outcome));
+                result.with_error_message(convert::message(&outcome))
             }
         });
         let topics = topics.await.map(|(name, mut results)| {
@@ -163,7 +165,7 @@ impl Connection {
             ReplicaElectionResult::default().with_topic(name).with_partition_result(results)
         });
         ElectLeadersResponse::default()
-            .with_error_code(terms::code(&kind))
+            .with_error_code(convert::code(&kind))
             .with_replica_election_results(topics.collect())
     }
 }

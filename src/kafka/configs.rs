@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
+use crate::controller::AdminChange;
 use abreast_config::{Overrides, Scope, Setting, ValueType};
 use abreast_net::access::Operation;
-use abreast_net::admin::AdminChange;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::NodeId;
 use futures_util::future::join_all;
@@ -18,12 +18,12 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::connection::Connection;
+use super::convert::{self, WAIT_MILLIS};
 use super::requests::{
     AlterConfigs, AlteredResource, DescribeConfigs, DescribedResource, Edit, IncrementalAlterConfigs,
 };
-use super::terms::{self, WAIT_MILLIS};
-use crate::access::On;
-use crate::controller::{Image, check_name};
+use crate::access::ResourceRef;
+use crate::metadata::{Image, check_topic_name};
 
 // Kinds of resource.
 const TOPIC: i8 = 2;
@@ -65,7 +65,7 @@ fn values(scope: Scope, layers: &[(&Overrides, i8)]) -> Vec<Described> {
     let describe = |setting: &'static Setting| {
         let set = layers.iter().filter_map(|&(layer, source)| {
             let name = if source == TOPICS_OWN { setting.name } else { setting.cluster_name };
-            Some((name, terms::text(layer.get(name)?), source))
+            Some((name, convert::text(layer.get(name)?), source))
         });
         let layers = set.chain(setting.default.map(|value| (setting.cluster_name, value.into(), DEFAULT))).collect();
         Described { name: scope.name_of(setting), setting, read_only: scope == Scope::Node, layers }
@@ -83,7 +83,7 @@ fn cluster_values(image: &Image, node: Option<NodeId>) -> Vec<Described> {
 }
 
 fn unknown_kind() -> Refusal {
-    terms::invalid("only topics and brokers have settings")
+    convert::invalid("only topics and brokers have settings")
 }
 
 fn type_number(setting: &Setting) -> i8 {
@@ -101,10 +101,10 @@ fn type_number(setting: &Setting) -> i8 {
 fn edited(current: &[Described], Edit { name, operation, value }: &Edit) -> Result<Option<String>, Refusal> {
     let value = match (*operation, value) {
         (DELETE, _) => return Ok(None),
-        (_, None) => return Err(terms::invalid(format!("{name:?} has no value"))),
+        (_, None) => return Err(convert::invalid(format!("{name:?} has no value"))),
         (SET, Some(value)) => return Ok(Some(value.to_string())),
         (APPEND | SUBTRACT, Some(value)) => value,
-        _ => return Err(terms::invalid("no such operation on a setting")),
+        _ => return Err(convert::invalid("no such operation on a setting")),
     };
     let list = current.iter().find(|it| it.name == &**name && it.setting.value_type() == ValueType::List);
     let list = list.ok_or_else(|| Refusal::new(ErrorCode::InvalidConfig, format!("{name:?} is not a list")))?;
@@ -115,28 +115,28 @@ fn edited(current: &[Described], Edit { name, operation, value }: &Edit) -> Resu
 
 impl Connection {
     fn check_settings(&self, operation: Operation, kind: i8, name: &str) -> Result<(), Refusal> {
-        self.visit.check(operation, if kind == TOPIC { On::Topic(name) } else { On::Cluster })
+        self.session.check(operation, if kind == TOPIC { ResourceRef::Topic(name) } else { ResourceRef::Cluster })
     }
 
     fn values_of(&self, image: &Image, kind: i8, name: &str) -> Result<Vec<Described>, Refusal> {
         self.check_settings(Operation::DescribeConfigs, kind, name)?;
-        let me = self.visit.claim.node;
+        let me = self.session.broker().node_id();
         match kind {
-            TOPIC => Ok(topic_values(image, &check_name(name).and_then(|()| image.find(name))?.overrides)),
+            TOPIC => Ok(topic_values(image, &check_topic_name(name).and_then(|()| image.find(name))?.overrides)),
             BROKER if name.is_empty() => {
                 Ok(cluster_values(image, None).extract_if(.., |it| it.source() == CLUSTERS).collect())
             }
             BROKER if name == me.to_string() => {
-                let own = values(Scope::Node, &[(&self.visit.commons.config.own, FILE)]);
+                let own = values(Scope::Node, &[(&self.session.broker().shared.config.own, FILE)]);
                 Ok(cluster_values(image, Some(me)).into_iter().chain(own).collect())
             }
-            BROKER => Err(terms::invalid(format!("this is node {me}, and each node describes only itself"))),
+            BROKER => Err(convert::invalid(format!("this is node {me}, and each node describes only itself"))),
             _ => Err(unknown_kind()),
         }
     }
 
     pub(super) fn describe_configs(&self, request: DescribeConfigs) -> DescribeConfigsResponse {
-        let image = self.visit.image();
+        let image = self.session.image();
         let entry = |described: Described| {
             let synonyms = described.layers.iter().filter(|_| request.synonyms).map(|(name, value, source)| {
                 DescribeConfigsSynonym::default()
@@ -153,19 +153,19 @@ impl Connection {
                 .with_config_type(type_number(described.setting))
                 .with_documentation(request.documentation.then(|| described.setting.explanation.into()))
         };
-        let resources = terms::once_each(request.resources, |resource| (resource.kind, resource.name.clone()));
+        let resources = convert::once_each(request.resources, |resource| (resource.kind, resource.name.clone()));
         let results = resources.into_iter().enumerate().map(|(at, (DescribedResource { kind, name, keys }, _))| {
             let found = match at {
                 ..MOST_DESCRIBED => self.values_of(&image, kind, &name),
-                _ => Err(terms::invalid(format!("one request describes at most {MOST_DESCRIBED} resources"))),
+                _ => Err(convert::invalid(format!("one request describes at most {MOST_DESCRIBED} resources"))),
             };
             let keys = keys.unwrap_or_default();
             let is_wanted = |described: &Described| keys.is_empty() || keys.iter().any(|key| &**key == described.name);
             DescribeConfigsResult::default()
                 .with_resource_type(kind)
                 .with_resource_name(name)
-                .with_error_code(terms::code(&found))
-                .with_error_message(terms::message(&found))
+                .with_error_code(convert::code(&found))
+                .with_error_message(convert::message(&found))
                 .with_configs(found.into_iter().flatten().filter(is_wanted).map(entry).collect())
         });
         DescribeConfigsResponse::default().with_results(results.collect())
@@ -174,17 +174,17 @@ impl Connection {
     /// With `replace`, whatever the edits leave out goes back to its default.
     async fn alter(&self, resource: &AlteredResource<Edit>, replace: bool, dry_run: bool) -> Result<(), Refusal> {
         self.check_settings(Operation::AlterConfigs, resource.kind, &resource.name)?;
-        let (image, mut named, node) = (self.visit.image(), HashSet::new(), resource.name.parse().ok().map(NodeId));
+        let (image, mut named, node) = (self.session.image(), HashSet::new(), resource.name.parse().ok().map(NodeId));
         let (scope, current) = match resource.kind {
             TOPIC => (Scope::Topic, topic_values(&image, &image.find(&resource.name)?.overrides)),
             BROKER if resource.name.is_empty() || node.is_some() => (Scope::Cluster, cluster_values(&image, node)),
-            BROKER => return Err(terms::invalid("a broker is named by its id")),
+            BROKER => return Err(convert::invalid("a broker is named by its id")),
             _ => return Err(unknown_kind()),
         };
         let mut settings: Vec<_> = current.iter().filter(|_| replace).map(|it| (it.name.to_owned(), None)).collect();
         for edit in &resource.edits {
             if !named.insert(&edit.name) {
-                return Err(terms::invalid(format!("{:?} is given twice", edit.name)));
+                return Err(convert::invalid(format!("{:?} is given twice", edit.name)));
             }
             // A setting that does not exist is not set, so there is nothing to delete.
             if edit.operation != DELETE || Scope::find(&[scope], &edit.name).is_ok() {
@@ -202,7 +202,9 @@ impl Connection {
             (_, None) => AdminChange::AlterCluster { settings },
         };
         self.change(change, WAIT_MILLIS, dry_run).await.map_err(|refusal| match (scope, refusal.code()) {
-            (Scope::Cluster, ErrorCode::InvalidConfig | ErrorCode::ResourceNotFound) => terms::invalid(refusal.message),
+            (Scope::Cluster, ErrorCode::InvalidConfig | ErrorCode::ResourceNotFound) => {
+                convert::invalid(refusal.message)
+            }
             _ => refusal,
         })
     }
@@ -213,7 +215,7 @@ impl Connection {
         replace: bool,
         dry_run: bool,
     ) -> impl Iterator<Item = (AlteredResource<Edit>, Result<(), Refusal>)> {
-        let resources = terms::once_each(resources, |resource| (resource.kind, resource.name.clone()));
+        let resources = convert::once_each(resources, |resource| (resource.kind, resource.name.clone()));
         let altering = resources.into_iter().map(async |(resource, unique)| {
             let outcome = if unique.is_ok() { self.alter(&resource, replace, dry_run).await } else { unique };
             (resource, outcome)
@@ -230,7 +232,7 @@ impl Connection {
             self.alter_each(resources.collect(), true, request.validate_only).await.map(|(resource, outcome)| {
                 let result = alter_configs_response::AlterConfigsResourceResponse::default();
                 let result = result.with_resource_type(resource.kind).with_resource_name(resource.name);
-                result.with_error_code(terms::code(&outcome)).with_error_message(terms::message(&outcome))
+                result.with_error_code(convert::code(&outcome)).with_error_message(convert::message(&outcome))
             });
         AlterConfigsResponse::default().with_responses(results.collect())
     }
@@ -240,7 +242,7 @@ impl Connection {
             self.alter_each(request.resources, false, request.validate_only).await.map(|(resource, outcome)| {
                 let result = incremental_alter_configs_response::AlterConfigsResourceResponse::default();
                 let result = result.with_resource_type(resource.kind).with_resource_name(resource.name);
-                result.with_error_code(terms::code(&outcome)).with_error_message(terms::message(&outcome))
+                result.with_error_code(convert::code(&outcome)).with_error_message(convert::message(&outcome))
             });
         IncrementalAlterConfigsResponse::default().with_responses(results.collect())
     }

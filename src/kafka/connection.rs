@@ -19,11 +19,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::decode::DecodeError;
 use super::login::Login;
-use super::memory::{Held, UNCOUNTED};
+use super::memory::{Held, Memory, UNCOUNTED};
 use super::requests::{self, API_VERSIONS, PRODUCE, Request};
 use super::{cluster, fetch, produce};
-use crate::access::{LOGIN_TIMEOUT, Place, Visitor};
-use crate::node::{Clients, Visit};
+use crate::access::{ConnectionPermit, LOGIN_TIMEOUT, Principal};
+use crate::broker::{Broker, ClientSession};
 
 /// Writes that may be unanswered at once.
 const IN_FLIGHT: u32 = 128;
@@ -62,8 +62,9 @@ pub(super) enum Hangup {
 pub(super) type Response = Result<Vec<Bytes>, Hangup>;
 
 pub(super) struct Connection {
-    pub visit: Rc<Visit>,
-    pub place: Place,
+    pub session: Rc<ClientSession>,
+    pub permit: ConnectionPermit,
+    pub memory: Rc<Memory>,
     pub login: RefCell<Login>,
     /// The client has said that it is Kafka's own.
     pub is_java: Cell<bool>,
@@ -77,42 +78,50 @@ pub(super) struct Connection {
 
 type Pending<'a> = (LocalBoxFuture<'a, Response>, SemaphorePermit<'a>);
 
-pub(super) async fn serve(clients: Rc<Clients>, stream: std::net::TcpStream, peer: SocketAddr) -> Result<(), Hangup> {
-    let place = clients.commons.guard.admit(peer.ip()).map_err(Hangup::Refused)?;
+pub(super) async fn serve(
+    broker: Rc<Broker>,
+    memory: Rc<Memory>,
+    stream: std::net::TcpStream,
+    peer: SocketAddr,
+) -> Result<(), Hangup> {
+    let permit = broker.shared.authorizer.admit(peer.ip()).map_err(Hangup::Refused)?;
     stream.set_nodelay(true)?;
     let mut stream = TcpStream::from_std(stream)?;
-    if !clients.commons.config.node.uses_tls() {
-        return converse(Visit::new(clients, Visitor::new(peer.ip(), None)), place, stream.split()).await;
+    if !broker.shared.config.node.uses_tls() {
+        return converse(ClientSession::new(broker, Principal::new(peer.ip(), None)), permit, memory, stream.split())
+            .await;
     }
-    let (stream, visitor) = clients.commons.secure(stream, peer.ip(), Instant::now() + LOGIN_TIMEOUT).await?;
-    converse(Visit::new(clients, visitor), place, tokio::io::split(stream)).await
+    let (stream, principal) = broker.shared.accept_tls(stream, peer.ip(), Instant::now() + LOGIN_TIMEOUT).await?;
+    converse(ClientSession::new(broker, principal), permit, memory, tokio::io::split(stream)).await
 }
 
 async fn converse(
-    visit: Rc<Visit>,
-    place: Place,
+    session: Rc<ClientSession>,
+    permit: ConnectionPermit,
+    memory: Rc<Memory>,
     (incoming, mut outgoing): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
 ) -> Result<(), Hangup> {
-    if visit.check_known().is_ok() {
-        place.prove();
+    if session.check_authenticated().is_ok() {
+        permit.mark_authenticated();
     }
-    let image = visit.first_image().await.map_err(|refusal| Hangup::Refused(refusal.message))?;
+    let image = session.broker().first_image().await.map_err(|refusal| Hangup::Refused(refusal.message))?;
     let connection = Connection {
-        place,
+        permit,
         login: RefCell::default(),
         is_java: Cell::new(false),
         refused_firsts: RefCell::default(),
         watches: RefCell::default(),
-        response_memory: RefCell::new(visit.kafka_memory.nothing()),
-        idle_limit: image.cluster_settings().connection_idle_limit,
+        response_memory: RefCell::new(memory.nothing()),
+        memory,
+        idle_limit: image.cluster_settings().connection_idle_timeout,
         slots: Semaphore::new(IN_FLIGHT as usize),
-        visit,
+        session,
     };
     drop(image);
     let (queue, mut pending) = mpsc::unbounded_channel::<Pending>();
     let overstays = async {
         sleep(LOGIN_TIMEOUT).await;
-        connection.visit.check_known()
+        connection.session.check_authenticated()
     };
     let answering = async {
         while let Some((response, _slot)) = pending.recv().await {
@@ -204,9 +213,9 @@ impl Connection {
     }
 
     async fn receive(&self, incoming: &mut BufReader<impl AsyncRead + Unpin>) -> Result<(BytesMut, Held), Hangup> {
-        let (memory, len) = (&self.visit.kafka_memory, incoming.read_u32().await? as usize);
-        if len > self.visit.commons.config.node.max_request_bytes
-            || (len > UNCOUNTED && self.visit.check_known().is_err())
+        let (memory, len) = (&self.memory, incoming.read_u32().await? as usize);
+        if len > self.session.broker().shared.config.node.max_request_bytes
+            || (len > UNCOUNTED && self.session.check_authenticated().is_err())
         {
             return Err(Hangup::Oversized(len));
         }
@@ -255,7 +264,7 @@ impl Connection {
             biased;
             written = timeout(self.idle_limit, writing) => written.or(Err(Hangup::Idle))??,
             // Even a short response may have requests behind it that hold memory.
-            () = self.visit.kafka_memory.overdue(Instant::now(), &moved) => return Err(Hangup::TooSlow),
+            () = self.memory.overdue(Instant::now(), &moved) => return Err(Hangup::TooSlow),
         }
         self.response_memory.borrow_mut().set(0);
         Ok(())

@@ -5,7 +5,7 @@
 
 use std::task::Poll;
 
-use abreast_net::api::OffsetQuery;
+use abreast_net::consuming::nearest_replica;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{LeaderEpoch, NodeId, Offset, PartitionId};
 use bytes::Bytes;
@@ -16,12 +16,13 @@ use tokio::sync::oneshot::error::TryRecvError;
 use tokio::time::{Instant, sleep_until};
 
 use super::connection::Connection;
+use super::convert;
 use super::fetch_response::{self, Answer};
 use super::memory::UNCOUNTED;
 use super::requests::{Fetch, FetchPartition, FetchTopic, Header};
-use super::terms;
-use crate::controller::Image;
-use crate::replica::{Looked, Place};
+use crate::broker::limit_wait;
+use crate::metadata::Image;
+use crate::replica::{FetchPosition, FetchRequest, OffsetQuery, Probe, ReplyFuture, SendBudget};
 
 /// The most in one response, whatever the client allows, unless a single batch is larger.
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
@@ -33,17 +34,17 @@ const FIRST_WITH_TOPIC_IDS: i16 = 13;
 #[derive(Default)]
 pub(super) struct Watches {
     /// The partitions of the last fetch that had nothing.
-    idle: FxHashMap<PartitionId, (Place, Looked)>,
+    idle: FxHashMap<PartitionId, (FetchPosition, Probe)>,
     /// Where reading begins when not all that was allowed can be sent, so that no partition starves.
     turn: usize,
 }
 
 struct Reading {
     id: PartitionId,
-    place: Place,
+    position: FetchPosition,
     bytes_left: usize,
     /// While it is fresh.
-    looked: Option<Looked>,
+    probe: Option<Probe>,
     /// Nothing more will be added to its answer.
     is_done: bool,
     /// Which topic and partition of the request it is.
@@ -67,12 +68,12 @@ impl Connection {
         if request.session_epoch > 0 {
             return fetch_response::refusal(header, ErrorCode::FetchSessionIdNotFound);
         }
-        let deadline = Instant::now() + crate::node::wait(terms::millis(request.max_wait));
+        let deadline = Instant::now() + limit_wait(convert::duration(request.max_wait));
         let mut gathering = Gathering::begin(self, &request, header.version);
         loop {
             gathering.look().await;
             gathering.read(holds_memory).await;
-            let is_enough = gathering.bytes >= terms::millis(request.min_bytes) as usize;
+            let is_enough = gathering.bytes >= convert::non_negative(request.min_bytes) as usize;
             if is_enough || gathering.is_urgent || gathering.readings.iter().all(|reading| reading.is_done) {
                 break;
             }
@@ -80,28 +81,28 @@ impl Connection {
             tokio::select! {
                 biased;
                 () = sleep_until(deadline) => break,
-                () = self.visit.kafka_memory.shortage(), if holds_memory => break,
+                () = self.memory.shortage(), if holds_memory => break,
                 () = gathering.change() => {}
             }
         }
-        let idle = gathering.readings.into_iter().filter_map(|it| Some((it.id, (it.place, it.looked?))));
-        self.watches.borrow_mut().idle.extend(idle.filter(|(_, (_, looked))| !looked.has_records));
+        let idle = gathering.readings.into_iter().filter_map(|it| Some((it.id, (it.position, it.probe?))));
+        self.watches.borrow_mut().idle.extend(idle.filter(|(_, (_, probe))| !probe.has_records));
         fetch_response::encode(header, &request, gathering.answers)
     }
 }
 
-/// An in-sync follower in the client's rack, unless the leader is there too.
+/// The follower that a client in `rack` should read from instead of the leader, if there is one.
 fn nearer_replica(image: &Image, id: PartitionId, rack: &str) -> Option<NodeId> {
     let state = image.partition(id).filter(|_| !rack.is_empty())?;
-    let is_near = |node: &NodeId| image.nodes.get(node).is_some_and(|node| node.rack.as_deref() == Some(rack));
-    state.isr.iter().copied().find(is_near).filter(|_| !state.leader.as_ref().is_some_and(is_near))
+    let is_in_rack = |node| image.nodes.get(&node).is_some_and(|node| node.rack.as_deref() == Some(rack));
+    nearest_replica(state.leader, &state.isr, is_in_rack).filter(|&node| Some(node) != state.leader)
 }
 
 impl<'a> Gathering<'a> {
     fn begin(connection: &'a Connection, request: &'a Fetch, version: i16) -> Gathering<'a> {
-        let (image, mut watches) = (connection.visit.image(), connection.watches.borrow_mut());
+        let (image, mut watches) = (connection.session.image(), connection.watches.borrow_mut());
         // A follower that has lost the controller stops serving, and its replicas do not announce that.
-        let has_controller = connection.visit.active_controller().is_some();
+        let has_controller = connection.session.broker().active_controller().is_some();
         let (mut readings, mut answers, mut named) = (Vec::new(), Vec::new(), FxHashSet::default());
         for FetchTopic { name, id, partitions } in &request.topics {
             let topic = match version {
@@ -109,25 +110,26 @@ impl<'a> Gathering<'a> {
                 _ => connection.topic(&image, name),
             };
             let mut admit = |at, asked: &FetchPartition| {
-                let id = terms::partition_in(topic.clone()?, asked.index)?;
+                let id = convert::partition_in(topic.clone()?, asked.index)?;
                 let offset = u64::try_from(asked.offset).or(Err(Refusal::new(ErrorCode::OffsetOutOfRange, "")))?;
                 if !named.insert(id) {
-                    return Err(terms::invalid(""));
+                    return Err(convert::invalid(""));
                 }
-                let (believed, last_epoch) = (terms::epoch(asked.leader_epoch), terms::epoch(asked.last_epoch));
-                let place = Place { believed, offset: Offset(offset), last_epoch };
-                let looked = watches
+                let (current_leader_epoch, last_epoch) =
+                    (convert::epoch(asked.leader_epoch), convert::epoch(asked.last_epoch));
+                let position = FetchPosition { current_leader_epoch, offset: Offset(offset), last_epoch };
+                let probe = watches
                     .idle
                     .remove(&id)
-                    .filter(|(old, _)| *old == place && has_controller)
-                    .map(|(_, looked)| looked);
-                let bytes_left = terms::millis(asked.max_bytes) as usize;
-                readings.push(Reading { id, place, bytes_left, looked, is_done: false, at });
+                    .filter(|(old, _)| *old == position && has_controller)
+                    .map(|(_, probe)| probe);
+                let bytes_left = convert::non_negative(asked.max_bytes) as usize;
+                readings.push(Reading { id, position, bytes_left, probe, is_done: false, at });
                 Ok(())
             };
             let admitted = partitions.iter().enumerate().map(|(at, asked)| admit((answers.len(), at), asked));
             let admitted =
-                admitted.map(|outcome| Answer { error: terms::code(&outcome), ..Answer::default() }).collect();
+                admitted.map(|outcome| Answer { error: convert::code(&outcome), ..Answer::default() }).collect();
             answers.push(admitted);
         }
         watches.idle.clear();
@@ -137,45 +139,47 @@ impl<'a> Gathering<'a> {
 
     /// Asks the replicas that may have news whether they have records.
     async fn look(&mut self) {
-        let visit = &self.connection.visit;
+        let session = &self.connection.session;
         let mut asked = Vec::new();
         for (at, reading) in self.readings.iter_mut().enumerate().filter(|(_, reading)| !reading.is_done) {
-            reading.looked.take_if(|looked| looked.changed.try_recv() != Err(TryRecvError::Empty));
-            asked.push((at, reading.looked.is_none().then(|| visit.look(reading.id, reading.place))));
+            reading.probe.take_if(|probe| probe.changed.try_recv() != Err(TryRecvError::Empty));
+            asked.push((at, reading.probe.is_none().then(|| session.probe(reading.id, reading.position))));
         }
-        let image = visit.image();
+        let image = session.image();
         for (at, asking) in asked {
             if let Some(asking) = asking {
                 match asking.await {
-                    Ok(looked) => self.readings[at].looked = Some(looked),
+                    Ok(probe) => self.readings[at].probe = Some(probe),
                     Err(refusal) => self.fail(at, refusal).await,
                 }
             }
             let reading = &mut self.readings[at];
-            let Some(looked) = &reading.looked else { continue };
+            let Some(probe) = &reading.probe else { continue };
             let answer = &mut self.answers[reading.at.0][reading.at.1];
-            answer.bounds = Some((looked.log_start, looked.high_watermark));
-            if looked.is_leader && answer.batches.is_empty() {
-                answer.nearer =
-                    visit.active_controller().and_then(|_| nearer_replica(&image, reading.id, &self.request.rack));
+            answer.bounds = Some((probe.log_start, probe.high_watermark));
+            if probe.is_leader && answer.batches.is_empty() {
+                answer.nearer = session
+                    .broker()
+                    .active_controller()
+                    .and_then(|_| nearer_replica(&image, reading.id, &self.request.rack));
                 reading.is_done = answer.nearer.is_some();
                 self.is_urgent |= reading.is_done;
-            } else if !looked.is_leader && self.version < FIRST_WITH_FOLLOWERS {
+            } else if !probe.is_leader && self.version < FIRST_WITH_FOLLOWERS {
                 self.fail(at, Refusal::new(ErrorCode::NotLeaderOrFollower, "")).await;
             }
         }
     }
 
     async fn fail(&mut self, at: usize, refusal: Refusal) {
-        let (visit, reading) = (&self.connection.visit, &mut self.readings[at]);
-        (reading.looked, reading.is_done, self.is_urgent) = (None, true, true);
+        let (session, reading) = (&self.connection.session, &mut self.readings[at]);
+        (reading.probe, reading.is_done, self.is_urgent) = (None, true, true);
         let answer = &mut self.answers[reading.at.0][reading.at.1];
         if !answer.batches.is_empty() || refusal.code() == ErrorCode::OffsetNotAvailable {
             // The next fetch finds out.
             return;
         }
-        if let (ErrorCode::LogTruncated, Some(last_epoch)) = (refusal.code(), reading.place.last_epoch) {
-            let find = |query| visit.find_offset(reading.id, reading.place.believed, query);
+        if let (ErrorCode::LogTruncated, Some(last_epoch)) = (refusal.code(), reading.position.last_epoch) {
+            let find = |query| session.find_offset(reading.id, reading.position.current_leader_epoch, query);
             let queries = [OffsetQuery::EndOfEpoch(last_epoch), OffsetQuery::Earliest, OffsetQuery::Latest];
             if let [Ok(cut), Ok(start), Ok(end)] = &join_all(queries.map(find)).await[..] {
                 answer.diverged = Some((cut.epoch.unwrap_or(LeaderEpoch(0)), cut.offset));
@@ -183,23 +187,22 @@ impl<'a> Gathering<'a> {
                 return;
             }
         }
-        let image = visit.image();
-        let leader = terms::leader_hint(&image, reading.id, &refusal).map(|(node, epoch)| (node.clone(), epoch));
-        *answer = Answer { error: terms::number(&refusal), leader, ..Answer::default() };
+        let image = session.image();
+        let leader = convert::leader_hint(&image, reading.id, &refusal).map(|(node, epoch)| (node.clone(), epoch));
+        *answer = Answer { error: convert::number(&refusal), leader, ..Answer::default() };
     }
 
     /// Reads what there is, as many partitions at a time as are sure to fit.
     async fn read(&mut self, holds_memory: bool) {
-        let Connection { visit, response_memory, watches, .. } = self.connection;
+        let Connection { session, memory, response_memory, watches, .. } = self.connection;
         let has_records =
-            |reading: &Reading| !reading.is_done && reading.looked.as_ref().is_some_and(|it| it.has_records);
+            |reading: &Reading| !reading.is_done && reading.probe.as_ref().is_some_and(|it| it.has_records);
         let mut ready: Vec<usize> = (0..self.readings.len()).filter(|&at| has_records(&self.readings[at])).collect();
         if ready.is_empty() {
             return;
         }
-        let allowed = terms::millis(self.request.max_bytes) as usize;
-        let limit =
-            allowed.min(MAX_RESPONSE_BYTES).min((self.bytes + visit.kafka_memory.free() / SHARE).max(UNCOUNTED));
+        let allowed = convert::non_negative(self.request.max_bytes) as usize;
+        let limit = allowed.min(MAX_RESPONSE_BYTES).min((self.bytes + memory.free() / SHARE).max(UNCOUNTED));
         if limit < allowed {
             let mut watches = watches.borrow_mut();
             watches.turn = (watches.turn + 1) % ready.len();
@@ -208,17 +211,24 @@ impl<'a> Gathering<'a> {
         // The first batch is sent whatever its size, so there has to be room. Whoever holds some must not wait for more.
         let needed = limit.max(self.largest_batch(ready[0]));
         if self.bytes == 0 && !holds_memory {
-            visit.kafka_memory.nothing().grow(needed).await;
+            memory.nothing().grow(needed).await;
         }
         response_memory.borrow_mut().set(needed);
         let mut ready = ready.into_iter().peekable();
         while ready.peek().is_some() && (self.bytes == 0 || self.bytes < limit) {
             let (mut promised, mut reads) = (self.bytes, Vec::new());
             while let Some(at) = ready.next_if(|_| reads.is_empty() || promised < limit) {
-                let Reading { id, place, bytes_left, .. } = self.readings[at];
+                let Reading { id, position, bytes_left, .. } = self.readings[at];
                 let max_bytes = bytes_left.min(limit.saturating_sub(promised));
                 promised += max_bytes.max(1);
-                reads.push((at, visit.read(id, place, max_bytes)));
+                // This response limits its own memory, and has already found that there are records to read.
+                let request = FetchRequest {
+                    position,
+                    max_bytes,
+                    deadline: Instant::now().into(),
+                    budget: SendBudget::default(),
+                };
+                reads.push((at, ReplyFuture::new(|reply| session.fetch(id, request, reply))));
             }
             for (at, read) in reads {
                 match read.await {
@@ -232,13 +242,13 @@ impl<'a> Gathering<'a> {
     }
 
     fn largest_batch(&self, at: usize) -> usize {
-        self.readings[at].looked.as_ref().map_or(0, |looked| looked.max_batch_bytes)
+        self.readings[at].probe.as_ref().map_or(0, |probe| probe.max_batch_bytes)
     }
 
     fn keep(&mut self, at: usize, fetched: crate::replica::Fetched, limit: usize) {
         let reading = &mut self.readings[at];
         let answer = &mut self.answers[reading.at.0][reading.at.1];
-        (answer.bounds, reading.looked) = (Some((fetched.log_start, fetched.high_watermark)), None);
+        (answer.bounds, reading.probe) = (Some((fetched.log_start, fetched.high_watermark)), None);
         for batch in fetched.batches {
             let len = batch.bytes.len();
             if self.bytes > 0 && (len > reading.bytes_left || self.bytes + len > limit) {
@@ -246,7 +256,7 @@ impl<'a> Gathering<'a> {
                 return;
             }
             (self.bytes, reading.bytes_left) = (self.bytes + len, reading.bytes_left.saturating_sub(len));
-            (reading.place.offset, reading.place.last_epoch) =
+            (reading.position.offset, reading.position.last_epoch) =
                 (batch.header.end_offset(), Some(batch.header.leader_epoch));
             answer.batches.push(batch.bytes);
         }
@@ -256,8 +266,8 @@ impl<'a> Gathering<'a> {
     async fn change(&mut self) {
         std::future::poll_fn(|context| {
             for reading in self.readings.iter_mut().filter(|reading| !reading.is_done) {
-                if reading.looked.as_mut().is_none_or(|looked| looked.changed.poll_unpin(context).is_ready()) {
-                    reading.looked = None;
+                if reading.probe.as_mut().is_none_or(|probe| probe.changed.poll_unpin(context).is_ready()) {
+                    reading.probe = None;
                     return Poll::Ready(());
                 }
             }

@@ -6,10 +6,10 @@ use abreast_net::ErrorCode;
 use abreast_record::{LeaderEpoch, NodeId, Offset};
 use bytes::{BufMut, Bytes, BytesMut};
 
-use super::answer::head;
+use super::convert::{self, Endpoint};
+use super::dispatch::head;
 use super::requests::{Fetch, Header};
-use super::terms::{self, Endpoint};
-use crate::controller::NodeInfo;
+use crate::metadata::NodeInfo;
 
 const READ_COMMITTED: i8 = 1;
 
@@ -100,7 +100,7 @@ impl Writer {
         }
         self.length((isolation == READ_COMMITTED && answer.error == 0).then_some(0));
         if self.version >= 11 {
-            self.out.put_i32(terms::broker(answer.nearer).0);
+            self.out.put_i32(convert::broker(answer.nearer).0);
         }
         self.length(Some(answer.batches.iter().map(Bytes::len).sum()));
         if !answer.batches.is_empty() {

@@ -1,6 +1,6 @@
 //! OffsetCommit, OffsetFetch and OffsetDelete.
 
-use abreast_net::groups::{self as api, ByTopic, Outcome, PartitionOffset};
+use crate::groups::{ByTopic, CommitRequest, DeleteOffsetsRequest, FetchOffsetsRequest, PartitionOffset, map_by_topic};
 use abreast_net::{ErrorCode, Refusal};
 use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
 use kafka_protocol::messages::offset_delete_response::{OffsetDeleteResponsePartition, OffsetDeleteResponseTopic};
@@ -12,9 +12,9 @@ use kafka_protocol::messages::{GroupId, OffsetCommitResponse, OffsetDeleteRespon
 use kafka_protocol::protocol::{Encodable, StrBytes};
 
 use super::connection::Connection;
+use super::convert;
 use super::groups::member;
 use super::requests::{Commit, OffsetCommit, OffsetDelete, OffsetFetch, OffsetFetchGroup, Topic};
-use super::terms;
 
 /// Once a response is this long, the remaining groups are refused.
 const MOST_FETCHED_BYTES: usize = 32 << 20;
@@ -35,26 +35,27 @@ fn withheld(partition: i32, code: i16) -> (PartitionOffset, i16) {
 
 impl Connection {
     pub(super) async fn commit_offsets(&self, request: OffsetCommit) -> OffsetCommitResponse {
-        let commit = api::CommitOffsets {
+        let commit = CommitRequest {
             group: request.group.to_string(),
             generation: request.generation,
             member: member(&request.member, &request.instance),
-            retention: Some(request.retention).filter(|&millis| millis != -1),
+            retention_ms: Some(request.retention).filter(|&millis| millis != -1),
             topics: by_topic(&request.topics, |&Commit { index, offset, leader_epoch, ref metadata }| {
                 let metadata = metadata.as_deref().unwrap_or_default().to_owned();
                 PartitionOffset { partition: index, offset, leader_epoch, metadata }
             }),
         };
-        let outcomes = match self.at_coordinator(&request.group, async |visit| visit.commit_offsets(commit).await).await
+        let outcomes = match self
+            .session
+            .on_group_shard(&request.group, async |session| session.commit_offsets(commit).await)
+            .await
         {
-            Ok(committed) => committed.topics,
-            Err(refusal) => by_topic(&request.topics, |commit| (commit.index, Outcome(terms::number(&refusal)))),
+            Ok(outcomes) => map_by_topic(outcomes, |_, (index, outcome)| (index, convert::outcome_code(outcome))),
+            Err(refusal) => by_topic(&request.topics, |commit| (commit.index, convert::number(&refusal))),
         };
         OffsetCommitResponse::default().with_topics(each(
             outcomes,
-            |(index, outcome)| {
-                OffsetCommitResponsePartition::default().with_partition_index(index).with_error_code(outcome.0)
-            },
+            |(index, code)| OffsetCommitResponsePartition::default().with_partition_index(index).with_error_code(code),
             |name, partitions| OffsetCommitResponseTopic::default().with_name(name).with_partitions(partitions),
         ))
     }
@@ -65,22 +66,21 @@ impl Connection {
         topics: Option<&[Topic<i32>]>,
     ) -> Result<ByTopic<(PartitionOffset, i16)>, Refusal> {
         let fetch =
-            api::FetchOffsets { group: group.to_string(), topics: topics.map(|it| by_topic(it, |&index| index)) };
-        let fetched = self.at_coordinator(group, async |visit| visit.fetch_offsets(fetch).await).await?;
-        let denied = crate::groups::each(fetched.denied, |_, index| {
-            withheld(index, ErrorCode::TopicAuthorizationFailed.number())
-        });
-        Ok(crate::groups::each(fetched.topics, |_, offset| (offset, 0)).into_iter().chain(denied).collect())
+            FetchOffsetsRequest { group: group.to_string(), topics: topics.map(|it| by_topic(it, |&index| index)) };
+        let fetched = self.session.on_group_shard(group, async |session| session.fetch_offsets(fetch)).await?;
+        let denied =
+            map_by_topic(fetched.denied, |_, index| withheld(index, ErrorCode::TopicAuthorizationFailed.number()));
+        Ok(map_by_topic(fetched.topics, |_, offset| (offset, 0)).into_iter().chain(denied).collect())
     }
 
     async fn fetch_one_of_several(&self, asked: OffsetFetchGroup, has_room: bool) -> OffsetFetchResponseGroup {
         let found = if has_room {
             self.committed(&asked.group, asked.topics.as_deref()).await
         } else {
-            Err(terms::invalid(""))
+            Err(convert::invalid(""))
         };
         let answer = OffsetFetchResponseGroup::default().with_group_id(GroupId(asked.group));
-        answer.with_error_code(terms::code(&found)).with_topics(each(
+        answer.with_error_code(convert::code(&found)).with_topics(each(
             found.unwrap_or_default(),
             |(PartitionOffset { partition, offset, leader_epoch, metadata }, code)| {
                 let answer =
@@ -97,7 +97,7 @@ impl Connection {
     pub(super) async fn fetch_offsets(&self, version: i16, request: OffsetFetch) -> OffsetFetchResponse {
         if version >= 8 {
             let (mut response, mut len) = (OffsetFetchResponse::default(), 0);
-            for (asked, _) in terms::once_each(request.groups, |asked| asked.group.clone()) {
+            for (asked, _) in convert::once_each(request.groups, |asked| asked.group.clone()) {
                 let group = self.fetch_one_of_several(asked, len < MOST_FETCHED_BYTES).await;
                 len += group.compute_size(version).unwrap_or(0);
                 response.groups.push(group);
@@ -105,7 +105,7 @@ impl Connection {
             return response;
         }
         let found = self.committed(&request.group, request.topics.as_deref()).await;
-        let code = terms::code(&found);
+        let code = convert::code(&found);
         // The oldest version can give an error only partition by partition.
         let in_error = request.topics.filter(|_| version < 2).unwrap_or_default();
         OffsetFetchResponse::default().with_error_code(code).with_topics(each(
@@ -124,12 +124,15 @@ impl Connection {
 
     pub(super) async fn delete_offsets(&self, request: OffsetDelete) -> OffsetDeleteResponse {
         let delete =
-            api::DeleteOffsets { group: request.group.to_string(), topics: by_topic(&request.topics, |&it| it) };
-        let outcome = self.at_coordinator(&request.group, async |visit| visit.delete_offsets(delete).await).await;
-        OffsetDeleteResponse::default().with_error_code(terms::code(&outcome)).with_topics(each(
-            outcome.map(|deleted| deleted.topics).unwrap_or_default(),
+            DeleteOffsetsRequest { group: request.group.to_string(), topics: by_topic(&request.topics, |&it| it) };
+        let outcome =
+            self.session.on_group_shard(&request.group, async |session| session.delete_offsets(delete).await).await;
+        OffsetDeleteResponse::default().with_error_code(convert::code(&outcome)).with_topics(each(
+            outcome.unwrap_or_default(),
             |(index, outcome)| {
-                OffsetDeleteResponsePartition::default().with_partition_index(index).with_error_code(outcome.0)
+                OffsetDeleteResponsePartition::default()
+                    .with_partition_index(index)
+                    .with_error_code(convert::outcome_code(outcome))
             },
             |name, partitions| OffsetDeleteResponseTopic::default().with_name(name).with_partitions(partitions),
         ))

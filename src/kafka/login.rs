@@ -6,8 +6,8 @@ use bytes::{Bytes, BytesMut};
 use kafka_protocol::messages::{SaslAuthenticateResponse, SaslHandshakeResponse};
 
 use super::connection::{Connection, Hangup, Response};
+use super::convert;
 use super::requests::{Request, SaslAuthenticate, SaslHandshake};
-use super::terms;
 
 #[derive(Default)]
 enum Stage {
@@ -50,7 +50,7 @@ impl Connection {
             _ if login.is_under_way() => Err(Hangup::Refused("it did not finish logging in".into())),
             _ => {
                 login.stage = Stage::Over;
-                self.visit.check_known().map_err(|refusal| Hangup::Refused(refusal.message))
+                self.session.check_authenticated().map_err(|refusal| Hangup::Refused(refusal.message))
             }
         }
     }
@@ -71,13 +71,13 @@ impl Connection {
         let stage = std::mem::replace(&mut self.login.borrow_mut().stage, Stage::Failed);
         let (stage, reply) = match stage {
             Stage::Chosen(mechanism) => {
-                let challenge = self.visit.guard().challenge(&self.visit.image(), Some(mechanism), message)?;
+                let challenge = self.session.begin_login(Some(mechanism), message)?;
                 let reply = challenge.message.clone();
                 (Stage::Challenged(Box::new(challenge)), Ok(reply))
             }
             Stage::Challenged(challenge) => {
-                let reply = self.visit.log_in(&challenge, message).await?;
-                self.place.prove();
+                let reply = self.session.finish_login(&challenge, message).await?;
+                self.permit.mark_authenticated();
                 (Stage::Over, Ok(reply))
             }
             other => (other, Err(out_of_turn())),
@@ -89,8 +89,8 @@ impl Connection {
     pub(super) async fn log_in(&self, request: SaslAuthenticate) -> SaslAuthenticateResponse {
         let outcome = self.step(&request.message).await;
         SaslAuthenticateResponse::default()
-            .with_error_code(terms::code(&outcome))
-            .with_error_message(terms::message(&outcome))
+            .with_error_code(convert::code(&outcome))
+            .with_error_message(convert::message(&outcome))
             .with_auth_bytes(outcome.unwrap_or_default().into())
     }
 

@@ -16,7 +16,7 @@ pub(super) const UNCOUNTED: usize = 16 << 10;
 const GRACE: Duration = Duration::from_millis(500);
 const SLOWEST_BYTES_PER_SECOND: f64 = 8e6;
 
-pub(crate) struct Memory {
+pub(super) struct Memory {
     limit: usize,
     used: Cell<usize>,
     waiting: Cell<usize>,

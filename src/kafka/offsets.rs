@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use abreast_net::api::{self, OffsetQuery};
+use crate::replica::{FoundOffset, OffsetQuery};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{LeaderEpoch, Offset};
 use kafka_protocol::messages::delete_records_response::{DeleteRecordsPartitionResult, DeleteRecordsTopicResult};
@@ -11,8 +11,8 @@ use kafka_protocol::messages::offset_for_leader_epoch_response::{EpochEndOffset,
 use kafka_protocol::messages::{DeleteRecordsResponse, ListOffsetsResponse, OffsetForLeaderEpochResponse};
 
 use super::connection::Connection;
+use super::convert::{self, for_each_partition};
 use super::requests::{DeleteRecords, ListOffsets, OffsetForLeaderEpoch};
-use super::terms::{self, for_each_partition};
 
 fn query(version: i16, timestamp: i64) -> Result<OffsetQuery, Refusal> {
     match timestamp {
@@ -26,7 +26,7 @@ fn query(version: i16, timestamp: i64) -> Result<OffsetQuery, Refusal> {
 
 impl Connection {
     pub(super) async fn list_offsets(&self, version: i16, request: ListOffsets) -> ListOffsetsResponse {
-        let (image, mut seen) = (self.visit.image(), HashSet::new());
+        let (image, mut seen) = (self.session.image(), HashSet::new());
         let named = request.topics.iter().flat_map(|topic| {
             topic.partitions.iter().flat_map(|asked| self.partition(&image, &topic.name, asked.index))
         });
@@ -35,9 +35,9 @@ impl Connection {
             let find = || {
                 let (query, id) = (query(version, asked.timestamp)?, self.partition(&image, topic, asked.index)?);
                 if repeated.contains(&id) {
-                    return Err(terms::invalid(""));
+                    return Err(convert::invalid(""));
                 }
-                Ok((query, self.visit.find_offset(id, terms::epoch(asked.leader_epoch), query)))
+                Ok((query, self.session.find_offset(id, convert::epoch(asked.leader_epoch), query)))
             };
             let finding = find();
             async move {
@@ -48,11 +48,11 @@ impl Connection {
                     Ok((_, found)) => answer
                         .with_offset(found.offset.0 as i64)
                         .with_timestamp(found.timestamp.unwrap_or(-1))
-                        .with_leader_epoch(terms::signed_epoch(found.epoch.filter(|_| version >= 4))),
+                        .with_leader_epoch(convert::signed_epoch(found.epoch.filter(|_| version >= 4))),
                     Err(refusal) if refusal.code() == ErrorCode::OffsetNotAvailable && version < 5 => {
                         answer.with_error_code(ErrorCode::LeaderNotAvailable.number())
                     }
-                    Err(refusal) => answer.with_error_code(terms::number(&refusal)),
+                    Err(refusal) => answer.with_error_code(convert::number(&refusal)),
                 }
             }
         });
@@ -61,18 +61,19 @@ impl Connection {
     }
 
     pub(super) async fn epoch_ends(&self, request: OffsetForLeaderEpoch) -> OffsetForLeaderEpochResponse {
-        let image = self.visit.image();
+        let image = self.session.image();
         let topics = for_each_partition(request.topics, |topic, asked| {
             // No epoch at all is as unknown as one that has yet to come.
-            let query = OffsetQuery::EndOfEpoch(terms::epoch(asked.epoch).unwrap_or(LeaderEpoch(u32::MAX)));
-            let find = |id| self.visit.find_offset(id, terms::epoch(asked.leader_epoch), query);
+            let query = OffsetQuery::EndOfEpoch(convert::epoch(asked.epoch).unwrap_or(LeaderEpoch(u32::MAX)));
+            let find = |id| self.session.find_offset(id, convert::epoch(asked.leader_epoch), query);
             let finding = self.partition(&image, topic, asked.index).map(find);
             async move {
                 let found = async { finding?.await }.await;
-                let answer = EpochEndOffset::default().with_partition(asked.index).with_error_code(terms::code(&found));
+                let answer =
+                    EpochEndOffset::default().with_partition(asked.index).with_error_code(convert::code(&found));
                 match found {
-                    Ok(api::FoundOffset { offset, epoch: epoch @ Some(_), .. }) => {
-                        answer.with_leader_epoch(terms::signed_epoch(epoch)).with_end_offset(offset.0 as i64)
+                    Ok(FoundOffset { offset, epoch: epoch @ Some(_), .. }) => {
+                        answer.with_leader_epoch(convert::signed_epoch(epoch)).with_end_offset(offset.0 as i64)
                     }
                     _ => answer,
                 }
@@ -83,18 +84,18 @@ impl Connection {
     }
 
     pub(super) async fn delete_records(&self, request: DeleteRecords) -> DeleteRecordsResponse {
-        let (image, timeout) = (self.visit.image(), terms::millis(request.timeout));
+        let (image, timeout) = (self.session.image(), convert::duration(request.timeout));
         let topics = for_each_partition(request.topics, |topic, asked| {
             // Any negative offset but -1 is as far outside the log as this makes it.
             let before = (asked.offset != -1).then_some(Offset(asked.offset as u64));
-            let delete = |partition| self.visit.delete_records(api::DeleteRecords { partition, before, timeout });
+            let delete = |partition| self.session.delete_records(partition, before, timeout);
             let deleting = self.partition(&image, topic, asked.index).map(delete);
             async move {
                 let outcome = async { deleting?.await }.await;
                 DeleteRecordsPartitionResult::default()
                     .with_partition_index(asked.index)
-                    .with_error_code(terms::code(&outcome))
-                    .with_low_watermark(outcome.map_or(-1, |deleted| deleted.log_start.0 as i64))
+                    .with_error_code(convert::code(&outcome))
+                    .with_low_watermark(outcome.map_or(-1, |log_start| log_start.0 as i64))
             }
         });
         let topic = |(name, answers)| DeleteRecordsTopicResult::default().with_name(name).with_partitions(answers);

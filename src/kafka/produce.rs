@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use abreast_net::api::{Acks, Produced};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{BatchHeader, Compression, PartitionId, ProducerStamp};
 use bytes::BytesMut;
@@ -14,10 +13,11 @@ use kafka_protocol::messages::{InitProducerIdResponse, ProduceResponse, TopicNam
 use kafka_protocol::protocol::StrBytes;
 
 use super::connection::{Connection, Hangup, Response};
+use super::convert::{self, Endpoint};
 use super::requests::{Header, InitProducerId, Produce, ProducePartition, Topic};
-use super::terms::{self, Endpoint};
-use crate::controller::MAX_NAME_LEN;
-use crate::replica::Asked;
+use crate::metadata::MAX_NAME_LEN;
+use crate::replica::{Appended, ReplyFuture};
+use crate::replication::Acks;
 
 pub(super) const NO_TRANSACTIONS: &str = "Abreast does not support transactions; unset transactional.id";
 const FIRST_WITH_ZSTD: i16 = 7;
@@ -60,7 +60,7 @@ struct Begun {
     index: i32,
     /// Set if this is its producer's first batch.
     first: Option<ProducerStamp>,
-    write: Result<(PartitionId, Asked<Produced>), Refusal>,
+    write: Result<(PartitionId, ReplyFuture<Appended>), Refusal>,
 }
 
 /// One request's batches, on their way.
@@ -82,7 +82,7 @@ fn acks(number: i16) -> Result<Acks, Refusal> {
 
 impl Connection {
     pub(super) async fn begin_produce(&self, header: Header, request: Produce, frame_len: usize) -> Writes {
-        let (image, timeout) = (self.visit.image(), terms::millis(request.timeout));
+        let (image, timeout) = (self.session.image(), convert::duration(request.timeout));
         let admit = |topic: &StrBytes, index: i32, batch: Option<BatchHeader>| {
             if request.transactional_id.is_some() || batch.is_some_and(|batch| batch.transactional) {
                 return Err(Refusal::new(ErrorCode::TransactionalIdAuthorizationFailed, NO_TRANSACTIONS));
@@ -109,8 +109,8 @@ impl Connection {
                     Ok((id, acks)) => {
                         // A batch in the cache keeps alive all the memory that it shares.
                         let batch = if batch.len() < frame_len / 4 { BytesMut::from(&batch[..]) } else { batch };
-                        let (asked, reply) = Asked::with_reply();
-                        self.visit.write(id, batch, acks, timeout, reply).await;
+                        let (asked, reply) = ReplyFuture::with_reply();
+                        self.session.produce(id, batch, acks, timeout, reply).await;
                         Ok((id, asked))
                     }
                     Err(refusal) => Err(refusal),
@@ -135,17 +135,17 @@ impl Connection {
                 let outcome = async { write?.1.await }.await;
                 if let Some(id) = id.filter(|_| acks == 0 || outcome.is_err()) {
                     // The batch may still be in memory, and the request's count for it has to last as long.
-                    self.visit.disk_room(id).await;
+                    self.session.broker().wait_for_write_capacity(id).await;
                 }
                 if first.is_some() {
                     self.refused_firsts.borrow_mut().note(&name, index, first.filter(|_| outcome.is_err()));
                 }
                 let mut answer = describe(header.version, index, &outcome);
                 if let Err(refusal) = outcome {
-                    let image = self.visit.image();
-                    if let Some((leader, epoch)) = id.and_then(|id| terms::leader_hint(&image, id, &refusal)) {
-                        let hint = LeaderIdAndEpoch::default().with_leader_id(terms::broker(leader.id));
-                        answer.current_leader = hint.with_leader_epoch(terms::signed_epoch(Some(epoch)));
+                    let image = self.session.image();
+                    if let Some((leader, epoch)) = id.and_then(|id| convert::leader_hint(&image, id, &refusal)) {
+                        let hint = LeaderIdAndEpoch::default().with_leader_id(convert::broker(leader.id));
+                        answer.current_leader = hint.with_leader_epoch(convert::signed_epoch(Some(epoch)));
                         leaders.entry(leader.id).or_insert_with(|| Endpoint::of(leader));
                     }
                     failure = Some(refusal);
@@ -171,20 +171,20 @@ impl Connection {
             Some(name) if name.is_empty() => Err(ErrorCode::InvalidRequest),
             Some(_) => Err(ErrorCode::TransactionalIdAuthorizationFailed),
             None if (request.id == -1) != (request.epoch == -1) => Err(ErrorCode::InvalidRequest),
-            None => self.visit.new_producer().map_err(|refusal| match refusal.code() {
+            None => self.session.new_producer_id().map_err(|refusal| match refusal.code() {
                 ErrorCode::NotController => ErrorCode::CoordinatorLoadInProgress,
                 code => code,
             }),
         };
         match granted {
-            Ok(granted) => InitProducerIdResponse::default().with_producer_id((granted.id.0 as i64).into()),
+            Ok(id) => InitProducerIdResponse::default().with_producer_id((id.0 as i64).into()),
             Err(code) => InitProducerIdResponse::default().with_error_code(code.number()).with_producer_epoch(-1),
         }
     }
 }
 
-fn describe(version: i16, index: i32, outcome: &Result<Produced, Refusal>) -> PartitionProduceResponse {
-    let answer = PartitionProduceResponse::default().with_index(index).with_error_message(terms::message(outcome));
+fn describe(version: i16, index: i32, outcome: &Result<Appended, Refusal>) -> PartitionProduceResponse {
+    let answer = PartitionProduceResponse::default().with_index(index).with_error_message(convert::message(outcome));
     match outcome {
         Ok(produced) => answer
             .with_base_offset(produced.base_offset.0 as i64)
@@ -193,6 +193,6 @@ fn describe(version: i16, index: i32, outcome: &Result<Produced, Refusal>) -> Pa
         Err(refusal) if refusal.code() == ErrorCode::StorageError && version < FIRST_WITH_STORAGE_ERROR => {
             answer.with_base_offset(-1).with_error_code(ErrorCode::NotLeaderOrFollower.number())
         }
-        Err(refusal) => answer.with_base_offset(-1).with_error_code(terms::number(refusal)),
+        Err(refusal) => answer.with_base_offset(-1).with_error_code(convert::number(refusal)),
     }
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::controller::AdminChange;
 use abreast_net::access::Operation;
-use abreast_net::admin::AdminChange;
 use abreast_net::scram::{Mechanism, Verifier};
 use abreast_net::{ErrorCode, Refusal};
 use futures_util::future::join_all;
@@ -17,9 +17,9 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::connection::Connection;
+use super::convert::{self, WAIT_MILLIS};
 use super::requests::{AlterUserScramCredentials, DescribeClientQuotas, DescribeUserScramCredentials, NewPassword};
-use super::terms::{self, WAIT_MILLIS};
-use crate::access::On;
+use crate::access::ResourceRef;
 
 fn number(mechanism: Mechanism) -> i8 {
     match mechanism {
@@ -34,42 +34,44 @@ fn mechanism(wanted: i8) -> Result<Mechanism, Refusal> {
 }
 
 fn verifier(new: &NewPassword) -> Result<Verifier, Refusal> {
-    Ok(Verifier::from_salted(mechanism(new.mechanism)?, terms::millis(new.iterations), &new.salt, &new.salted))
+    Ok(Verifier::from_salted(mechanism(new.mechanism)?, convert::non_negative(new.iterations), &new.salt, &new.salted))
 }
 
 impl Connection {
     /// There are none, but `kafka-configs` asks before it shows a user.
     pub(super) fn describe_quotas(&self, _: DescribeClientQuotas) -> DescribeClientQuotasResponse {
-        let allowed = self.visit.check(Operation::DescribeConfigs, On::Cluster);
+        let allowed = self.session.check(Operation::DescribeConfigs, ResourceRef::Cluster);
         DescribeClientQuotasResponse::default()
-            .with_error_code(terms::code(&allowed))
-            .with_error_message(terms::message(&allowed))
+            .with_error_code(convert::code(&allowed))
+            .with_error_message(convert::message(&allowed))
             .with_entries(allowed.is_ok().then(Vec::new))
     }
 
     pub(super) fn describe_users(&self, request: DescribeUserScramCredentials) -> DescribeUserScramCredentialsResponse {
-        let listed = self.visit.users();
+        let listed = self.session.describe_cluster();
         let response = DescribeUserScramCredentialsResponse::default()
-            .with_error_code(terms::code(&listed))
-            .with_error_message(terms::message(&listed));
-        let Ok(listed) = listed else { return response };
-        let users: BTreeMap<_, _> = listed.users.into_iter().collect();
+            .with_error_code(convert::code(&listed))
+            .with_error_message(convert::message(&listed));
+        let Ok(image) = listed else { return response };
         let names: Vec<StrBytes> = match request.users.filter(|users| !users.is_empty()) {
             Some(users) => users.into_iter().map(|user| user.name).collect(),
-            None => users.keys().map(terms::text).collect(),
+            None => image.users.names().map(convert::text).collect(),
         };
-        let results = terms::once_each(names, Clone::clone).into_iter().map(|(name, unique)| {
+        let results = convert::once_each(names, Clone::clone).into_iter().map(|(name, unique)| {
             let found = match unique {
-                Ok(()) => users.get(&*name).ok_or(Refusal::new(ErrorCode::ResourceNotFound, "there is no such user")),
+                Ok(()) => Some(image.users.get(&name))
+                    .filter(|verifiers| !verifiers.is_empty())
+                    .ok_or(Refusal::new(ErrorCode::ResourceNotFound, "there is no such user")),
                 Err(refusal) => Err(Refusal::new(ErrorCode::DuplicateResource, refusal.message)),
             };
-            let passwords = found.iter().flat_map(|&passwords| passwords).map(|&(mechanism, iterations)| {
-                CredentialInfo::default().with_mechanism(number(mechanism)).with_iterations(iterations as i32)
-            });
+            let passwords =
+                found.iter().flat_map(|&passwords| passwords).map(|&Verifier { mechanism, iterations, .. }| {
+                    CredentialInfo::default().with_mechanism(number(mechanism)).with_iterations(iterations as i32)
+                });
             DescribeUserScramCredentialsResult::default()
                 .with_user(name)
-                .with_error_code(terms::code(&found))
-                .with_error_message(terms::message(&found))
+                .with_error_code(convert::code(&found))
+                .with_error_message(convert::message(&found))
                 .with_credential_infos(passwords.collect())
         });
         response.with_results(results.collect())
@@ -81,7 +83,7 @@ impl Connection {
         request.delete.iter().for_each(|old| by_user.entry(&old.name).or_default().1.push(old.mechanism));
         let alter = async |(name, (set, delete)): (&StrBytes, (Vec<&NewPassword>, Vec<i8>))| {
             let altering = async {
-                self.visit.check(Operation::Alter, On::Cluster)?;
+                self.session.check(Operation::Alter, ResourceRef::Cluster)?;
                 if set.len() + delete.len() > Mechanism::BOTH.len() {
                     return Err(Refusal::new(
                         ErrorCode::DuplicateResource,
@@ -94,7 +96,7 @@ impl Connection {
             };
             let outcome = altering.await;
             let result = AlterUserScramCredentialsResult::default().with_user(name.clone());
-            result.with_error_code(terms::code(&outcome)).with_error_message(terms::message(&outcome))
+            result.with_error_code(convert::code(&outcome)).with_error_message(convert::message(&outcome))
         };
         AlterUserScramCredentialsResponse::default().with_results(join_all(by_user.into_iter().map(alter)).await)
     }

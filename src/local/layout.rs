@@ -71,7 +71,7 @@ impl Layout {
 
     /// Changes settings in one node's file, for its next start.
     pub fn set(&mut self, id: NodeId, settings: &[(String, String)]) -> anyhow::Result<()> {
-        let (path, (new_node, new_cluster)) = (self.config_file(id), NodeConfig::sort(settings)?);
+        let (path, (new_node, new_cluster)) = (self.config_file(id), NodeConfig::split_by_scope(settings)?);
         let old = NodeConfig::load_overrides(&path)?;
         let (mut node, mut cluster) = old.clone();
         node.extend(new_node);
@@ -116,7 +116,8 @@ impl Layout {
         let port_of = |id: u32, first: u32, stride: u32| u32::from(port) + first + (id - 1) * stride;
         let voter_list: Vec<String> = voters.clone().map(|id| format!("{id}@{host}:{}", port_of(id, 20, 1))).collect();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let (cluster_id, (common, mut cluster)) = (ClusterId(fastrand::u64(..)), NodeConfig::sort(&plan.settings)?);
+        let (cluster_id, (common, mut cluster)) =
+            (ClusterId(fastrand::u64(..)), NodeConfig::split_by_scope(&plan.settings)?);
         if brokers < ClusterSettings::resolve(&[]).offsets_replication_factor {
             cluster.entry("offsets.topic.replication.factor".into()).or_insert(brokers.to_string());
         }

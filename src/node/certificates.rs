@@ -12,7 +12,7 @@ use abreast_net::issue::DAY;
 use abreast_net::tls::Credentials;
 use anyhow::{Context, ensure};
 
-use super::Commons;
+use crate::broker::NodeShared;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const MAX_FILE_LEN: u64 = 1 << 20;
@@ -56,12 +56,12 @@ impl CertificateFiles {
 }
 
 /// Runs on a thread of its own, which a slow disk can hold up without harm.
-pub(super) fn watch(commons: Arc<Commons>, mut in_use: CertificateFiles, mut expires: SystemTime) -> ! {
-    let (settings, mut last_problem, mut warned) = (&commons.config.node, None, None::<Instant>);
+pub(super) fn watch(shared: Arc<NodeShared>, mut in_use: CertificateFiles, mut expires: SystemTime) -> ! {
+    let (settings, mut last_problem, mut warned) = (&shared.config.node, None, None::<Instant>);
     let mut has_told = false;
     loop {
         let until = humantime::format_rfc3339_seconds(expires);
-        commons.certificate_expiry.store(abreast_record::unix_millis(expires) as u64 / 1000, Relaxed);
+        shared.certificate_expiry.store(abreast_record::unix_millis(expires) as u64 / 1000, Relaxed);
         if SystemTime::now() + NOTICE > expires && warned.is_none_or(|at| at.elapsed() > DAY) {
             warned = Some(Instant::now());
             tracing::warn!("this node's certificate is valid until {until}; `abreast certs renew` makes a new one");
@@ -78,7 +78,7 @@ pub(super) fn watch(commons: Arc<Commons>, mut in_use: CertificateFiles, mut exp
         }
         last_problem = problem;
         if let Ok(Some(((credentials, new_expiry), files))) = renewal {
-            commons.credentials.renew(&credentials);
+            shared.credentials.renew(&credentials);
             (in_use, expires, warned) = (files, new_expiry, None);
             tracing::info!(
                 "the new certificate is in use, and is valid until {}",

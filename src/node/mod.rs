@@ -1,53 +1,35 @@
 //! One node's process: start-up, its threads, and shutdown.
 //!
-//! The main thread talks to the controller, and is a voter if the node has that role. Each shard has a thread of its
-//! own. Two more serve HTTP and watch the certificate files. They share immutable metadata, channels and [`Commons`].
+//! The main thread runs the controller client, and the controller if the node has that role. Each shard has a thread of
+//! its own. One more thread serves HTTP, and one watches the certificate files. The threads share immutable metadata,
+//! channels, and the [`NodeShared`].
 
-mod admin;
 mod certificates;
-mod cleaner;
-mod clients;
-mod commons;
-mod contacts;
-mod control;
-mod door;
-mod groups;
-mod metadata;
-mod native;
-mod replicas;
-mod requests;
-mod scrub;
-mod session;
 mod shard;
-mod siblings;
 mod sockets;
-mod survey;
-mod visit;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use abreast_config::NodeConfig;
-use abreast_net::quic::{Dialer, Listener};
+use abreast_net::quic::Listener;
 use abreast_record::{Offset, PartitionId};
 use abreast_storage::StorageError;
 use abreast_storage::directory::{CleanStop, DataDirectory};
 pub(crate) use certificates::{CertificateFiles, NOTICE, read_pem};
-pub(crate) use clients::{Clients, wait};
-pub(crate) use commons::Commons;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-pub(crate) use survey::{Findings, LogFinding, Observer};
 use tokio::signal::unix::{SignalKind, signal};
-pub(crate) use visit::Visit;
 
-use self::contacts::AddressBook;
-use self::replicas::Found;
-use self::session::Session;
-use self::shard::ShardSeed;
+use self::shard::ShardConfig;
 use self::sockets::Sockets;
+use crate::broker::{Monitor, NodeShared, ShardSenders};
+use crate::controller::client::{AddressBook, ControllerClient};
 use crate::controller::quorum::Network;
-use crate::controller::{Registration, Voter};
+use crate::controller::{LevelMark, Registration, Voter};
+use crate::kafka;
+use crate::metadata::node_removed;
+use crate::replica::FoundLog;
 
 /// With this in its environment, a node notes how far each segment is synced, for `abreast chaos` to cut its power.
 pub const TRACK_SYNCS_VARIABLE: &str = "ABREAST_WITNESS_SYNCS";
@@ -69,16 +51,16 @@ pub fn serve(config: NodeConfig) -> anyhow::Result<()> {
     let sockets = Sockets::bind(settings)?;
     if let Some(path) = &settings.pid_file {
         let write = || std::fs::write(path, format!("{}\n", std::process::id()));
-        directory
-            .reserve()
-            .spend(|| write().map_err(|cause| StorageError::Io { action: "write", path: path.clone(), cause }))?;
+        directory.reserve().retry_if_disk_full(|| {
+            write().map_err(|cause| StorageError::Io { action: "write", path: path.clone(), cause })
+        })?;
     }
-    let commons = Commons::new(config, credentials, sockets.shards.len());
-    let watched = commons.clone();
+    let shared = NodeShared::new(config, credentials, sockets.shards.len());
+    let watched = shared.clone();
     std::thread::Builder::new()
         .name("certificates".into())
         .spawn(move || certificates::watch(watched, files, expires))?;
-    crate::block_on(run(commons, directory, sockets))
+    crate::block_on(run(shared, Arc::new(directory), sockets))
 }
 
 /// Fails if a node with these settings could not listen now.
@@ -86,11 +68,11 @@ pub fn check_ports(settings: &abreast_config::NodeSettings) -> anyhow::Result<()
     Sockets::bind(settings).map(drop)
 }
 
-async fn run(commons: Arc<Commons>, directory: DataDirectory, sockets: Sockets) -> anyhow::Result<()> {
+async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: Sockets) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let Commons { config, credentials, .. } = &*commons;
-    let (settings, claim) = (&config.node, commons.claim());
-    let network = Network::new(Dialer::new(credentials.trust.clone()), claim);
+    let NodeShared { config, credentials, .. } = &*shared;
+    let (settings, identity) = (&config.node, shared.identity());
+    let network = Network::new(shared.dialer(), identity, LevelMark(directory.clone()));
     let voter = match sockets.controller {
         Some(socket) => {
             let listener = Listener::new(socket, credentials, MAX_CONTROL_CONNECTIONS)?;
@@ -98,7 +80,7 @@ async fn run(commons: Arc<Commons>, directory: DataDirectory, sockets: Sockets) 
         }
         None => None,
     };
-    if directory.opening() == 1 {
+    if directory.open_count() == 1 {
         tracing::warn!(
             "{:?} was blank, so this node joins a running cluster and copies what it should hold. If it had data, check \
              log.dirs and the mount. A new cluster is founded only by the `data` folders that `abreast init` writes",
@@ -106,39 +88,53 @@ async fn run(commons: Arc<Commons>, directory: DataDirectory, sockets: Sockets) 
         );
     }
     let book = AddressBook::open(settings, directory.voters());
-    let (session, control) = Session::start(config.clone(), network.clone(), voter.clone(), book);
+    let (client, controller) = ControllerClient::start(config.clone(), network.clone(), voter.clone(), book);
 
     let clean_stop = directory.take_clean_stop()?;
     let count = sockets.shards.len();
-    let (siblings, inboxes): (Vec<_>, Vec<_>) = (0..count).map(|_| tokio::sync::mpsc::unbounded_channel()).unzip();
-    crate::http::spawn(sockets.http, Observer::new(commons.clone(), control.clone(), siblings.clone()))?;
-    let (mut shards, mut kafka) = (Vec::new(), Some(sockets.kafka));
-    for (index, (socket, jobs)) in sockets.shards.into_iter().zip(inboxes).enumerate() {
-        let (commons, control) = (commons.clone(), control.clone());
-        let (siblings, kafka, root) = (siblings.clone(), kafka.take(), directory.partitions());
-        shards.push(ShardSeed { index, count, commons, control, socket, kafka, siblings, jobs, root }.spawn()?);
+    let (senders, job_queues) = ShardSenders::new(count);
+    crate::http::spawn(sockets.http, Monitor::new(shared.clone(), controller.clone(), senders.clone()))?;
+    let (kafka_acceptor, kafka_queues) = kafka::Acceptor::new(sockets.kafka, count);
+    let mut kafka_acceptor = Some(kafka_acceptor);
+    let mut shards = Vec::new();
+    for (((index, socket), jobs), kafka_connections) in
+        sockets.shards.into_iter().enumerate().zip(job_queues).zip(kafka_queues)
+    {
+        let shard = ShardConfig {
+            index,
+            count,
+            shared: shared.clone(),
+            controller: controller.clone(),
+            socket,
+            kafka_acceptor: kafka_acceptor.take(),
+            kafka_connections,
+            senders: senders.clone(),
+            jobs,
+            logs_directory: directory.partitions(),
+        };
+        shards.push(shard.spawn()?);
     }
     let mut found = BTreeMap::new();
     for shard in &mut shards {
         found.extend(shard.recovered().await?);
     }
-    let (node, logs, dashboard) = (claim.node, found.len(), settings.dashboard_url());
+    let (node, logs, dashboard) = (identity.node, found.len(), settings.dashboard_url());
     tracing::info!("node {node} listens on {} and {dashboard} (logs: {logs}, shards: {count})", settings.listener);
 
     let registration = registration(&directory, config, sockets.advertised, clean_stop.as_ref(), &found);
     let unspoilt = clean_stop.filter(|_| registration.suspect.is_empty());
     let joining = async {
         if settings.roles.broker {
-            session.register(registration).await?;
+            client.register(registration).await?;
         }
         std::future::pending::<anyhow::Result<()>>().await
     };
     tokio::select! {
         failed = joining => failed?,
-        () = session.removal() => {
+        () = client.removal() => {
             // One that was serving has done what was asked of it. One that is started again is a mistake.
-            let removal = crate::controller::removed(node).message;
-            anyhow::ensure!(control.view.borrow().image.version > 0, removal);
+            let removal = node_removed(node).message;
+            anyhow::ensure!(controller.image().version > 0, removal);
             tracing::info!("{removal}");
         }
         _ = terminate.recv() => {}
@@ -146,14 +142,14 @@ async fn run(commons: Arc<Commons>, directory: DataDirectory, sockets: Sockets) 
     }
 
     tracing::info!("stopping");
-    commons.life.is_stopping.store(true, Relaxed);
-    session.leave().await;
+    shared.is_stopping.store(true, Relaxed);
+    client.leave().await;
     let mut log_ends = Vec::new();
     for closed in futures_util::future::join_all(shards.into_iter().map(|shard| shard.close())).await {
         log_ends.extend(closed?);
     }
     // A process that never registered has changed nothing, so the last stop stands as it was.
-    if let Some(node_epoch) = session.epoch().or(unspoilt.map(|mark| mark.node_epoch))
+    if let Some(node_epoch) = client.epoch().or(unspoilt.map(|mark| mark.node_epoch))
         && let Err(error) = directory.mark_clean_stop(&CleanStop { node_epoch, log_ends })
     {
         tracing::warn!("{error}; the next start will count as one after a crash");
@@ -171,7 +167,7 @@ fn registration(
     config: &NodeConfig,
     shards: Vec<String>,
     clean_stop: Option<&CleanStop>,
-    found: &BTreeMap<PartitionId, Found>,
+    found: &BTreeMap<PartitionId, FoundLog>,
 ) -> Registration {
     let end_of = |id| found.get(id).map_or(Offset(0), |log| log.end);
     let shrunk =
@@ -179,10 +175,10 @@ fn registration(
     let damaged = found.iter().filter(|(_, log)| log.damaged).map(|(id, _)| id);
     Registration {
         directory: directory.identity().directory,
-        opening: directory.opening(),
+        open_count: directory.open_count(),
         incarnation: fastrand::u64(..),
         rack: config.node.rack.clone(),
-        is_guarded: config.node.authentication,
+        requires_authentication: config.node.authentication,
         shards,
         clean_stop: clean_stop.map(|mark| mark.node_epoch),
         intact: found.iter().filter(|(_, log)| log.intact).map(|(&id, _)| id).collect(),

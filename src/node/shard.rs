@@ -1,49 +1,55 @@
-//! A shard: one thread with its disk queue, its QUIC endpoint and its replicas.
+//! Starting and stopping a shard: one thread with its own disk queue, QUIC endpoint and replicas.
 
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use abreast_net::quic::{Dialer, Listener};
+use abreast_net::quic::Listener;
 use abreast_record::PartitionId;
 use abreast_storage::disk::{self, Disk, Engine, SyncTrackingDisk};
 use abreast_storage::{Store, StoreLimits};
 use anyhow::Context;
 use nix::sys::resource::{Resource, getrlimit};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 use tokio::task::spawn_local;
+use tokio::time::Instant;
 
-use super::control::ControlHandle;
-use super::replicas::{Found, LogEnds, Replicas};
-use super::siblings::{Job, Siblings};
-use super::{Clients, Commons};
-use crate::replica::{Neighbours, Upstreams};
+use crate::broker::{Broker, JobQueue, NodeShared, ShardParts, ShardSenders};
+use crate::controller::client::{ControllerHandle, MetadataView};
+use crate::groups::GroupCoordinators;
+use crate::replica::{self, FoundLog, LogEnds, ReplicaLifecycle, ReplicaManager};
+use crate::{kafka, native};
 
-const MAX_CONNECTIONS: usize = 16_384;
-/// Descriptors left over for UDP, HTTP, the Raft log and the runtime.
+const MAX_QUIC_CONNECTIONS: usize = 16_384;
+/// File descriptors that are kept free for UDP, HTTP, the Raft log and the runtime.
 const SPARE_FILES: usize = 256 + crate::http::MAX_CONNECTIONS;
 
-pub(super) struct ShardSeed {
+/// All that a shard's thread is given when it starts.
+pub(super) struct ShardConfig {
     pub index: usize,
+    /// How many shards the node has.
     pub count: usize,
-    pub commons: Arc<Commons>,
-    pub control: ControlHandle,
+    pub shared: Arc<NodeShared>,
+    pub controller: ControllerHandle,
     pub socket: std::net::UdpSocket,
-    /// The first shard takes Kafka's connections, and deals them out.
-    pub kafka: Option<std::net::TcpListener>,
-    pub siblings: Siblings,
-    pub jobs: mpsc::UnboundedReceiver<Job>,
-    pub root: PathBuf,
+    /// Only the first shard has this. It accepts Kafka's connections for all the shards.
+    pub kafka_acceptor: Option<kafka::Acceptor>,
+    pub kafka_connections: kafka::ConnectionQueue,
+    pub senders: ShardSenders,
+    pub jobs: JobQueue,
+    pub logs_directory: PathBuf,
 }
 
+/// The main thread's hold on a running shard.
 pub(super) struct ShardHandle {
-    recovered: oneshot::Receiver<Vec<(PartitionId, Found)>>,
+    recovered: oneshot::Receiver<Vec<(PartitionId, FoundLog)>>,
     stop: oneshot::Sender<oneshot::Sender<LogEnds>>,
 }
 
 impl ShardHandle {
-    pub async fn recovered(&mut self) -> anyhow::Result<Vec<(PartitionId, Found)>> {
+    /// Waits until the shard has recovered its logs.
+    pub async fn recovered(&mut self) -> anyhow::Result<Vec<(PartitionId, FoundLog)>> {
         (&mut self.recovered).await.context("a shard failed to start")
     }
 
@@ -55,27 +61,25 @@ impl ShardHandle {
     }
 }
 
-/// How many descriptors the logs may have, and again Kafka's connections.
+/// The logs get one half of the node's file descriptors, and Kafka's connections get the other half.
 fn half_the_files() -> usize {
     let allowed = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft as usize);
     allowed.saturating_sub(SPARE_FILES) / 2
 }
 
-impl ShardSeed {
+impl ShardConfig {
     pub fn spawn(self) -> anyhow::Result<ShardHandle> {
-        let ((announce, recovered), (stop, stopped)) = (oneshot::channel(), oneshot::channel());
-        let wanted = if self.commons.config.node.io_uring { Engine::IoUring } else { Engine::BlockingPool };
+        let (report_recovery, recovered) = oneshot::channel();
+        let (stop, stop_requested) = oneshot::channel();
+        let wanted = if self.shared.config.node.io_uring { Engine::IoUring } else { Engine::BlockingPool };
         std::thread::Builder::new().name(format!("shard-{}", self.index)).spawn(move || {
             let Err(error) = disk::run(wanted, async |disk, engine| {
-                let disk = if std::env::var_os(super::TRACK_SYNCS_VARIABLE).is_some() {
-                    Rc::new(SyncTrackingDisk(disk))
-                } else {
-                    disk
-                };
-                if let Err(error) = self.run(disk, engine, announce, stopped).await {
+                let tracks_syncs = std::env::var_os(super::TRACK_SYNCS_VARIABLE).is_some();
+                let disk = if tracks_syncs { Rc::new(SyncTrackingDisk(disk)) } else { disk };
+                if let Err(error) = self.run(disk, engine, report_recovery, stop_requested).await {
                     crate::fatal(format_args!("{error:#}"));
                 }
-                // The runtime is never dropped: the process ends with it still able to finish what is in flight.
+                // The runtime is never dropped, so that I/O in flight can finish until the process ends.
                 std::future::pending::<std::convert::Infallible>().await
             });
             crate::fatal(format_args!("cannot start a shard's runtime: {error}"));
@@ -83,62 +87,92 @@ impl ShardSeed {
         Ok(ShardHandle { recovered, stop })
     }
 
-    fn limits(&self) -> StoreLimits {
-        let open_files = (half_the_files() / self.count).saturating_sub(Store::BUSY_FILES).clamp(16, 16_384);
-        let (tail_cache_bytes, direct_writes) =
-            (self.commons.config.node.tail_cache_bytes / self.count, self.commons.config.node.direct_writes);
-        StoreLimits { open_files, tail_cache_bytes, direct_writes, ..StoreLimits::default() }
+    fn store_limits(&self) -> StoreLimits {
+        let settings = &self.shared.config.node;
+        StoreLimits {
+            open_files: (half_the_files() / self.count).saturating_sub(Store::MAX_IN_FLIGHT_FILES).clamp(16, 16_384),
+            tail_cache_bytes: settings.tail_cache_bytes / self.count,
+            direct_writes: settings.direct_writes,
+            ..StoreLimits::default()
+        }
     }
 
     async fn run(
         self,
         disk: Rc<dyn Disk>,
-        engine: Engine,
-        announce: oneshot::Sender<Vec<(PartitionId, Found)>>,
-        stopped: oneshot::Receiver<oneshot::Sender<LogEnds>>,
+        disk_engine: Engine,
+        report_recovery: oneshot::Sender<Vec<(PartitionId, FoundLog)>>,
+        stop_requested: oneshot::Receiver<oneshot::Sender<LogEnds>>,
     ) -> anyhow::Result<()> {
-        let claim = self.commons.claim();
-        let neighbours = Rc::new(Neighbours {
-            me: claim.node,
-            store: Store::new(disk, &self.root, self.limits()),
-            replicas: Default::default(),
-            upstreams: Upstreams::new(Dialer::new(self.commons.credentials.trust.clone()), claim),
-            downstreams: Default::default(),
-            surroundings: Default::default(),
-            meters: self.commons.meters[self.index].clone(),
-            throttles: self.commons.throttles.clone(),
-            controller: self.control.requests.clone(),
-        });
-        let listener = Listener::new(self.socket, &self.commons.credentials, MAX_CONNECTIONS)?;
-        let endpoint = listener.endpoint.clone();
-        let place = (self.index, self.siblings);
-        let clients = Clients::new(self.commons.clone(), neighbours.clone(), self.control.clone(), engine, place);
-        let mut shard = Replicas::new(&clients);
-        spawn_local(clients.clone().work(self.jobs));
-        if let Some(listener) = self.kafka {
-            let most = self.commons.config.node.max_connections.min(half_the_files());
-            spawn_local(crate::kafka::accept(tokio::net::TcpListener::from_std(listener)?, clients.clone(), most));
-        }
-        spawn_local(super::door::accept(listener, clients));
+        let store = Store::new(disk, &self.logs_directory, self.store_limits());
+        let ShardConfig { index, count, shared, controller, senders, .. } = self;
+        let settings = &shared.config.node;
+        let metrics = shared.metrics.for_shard();
+        let replicas = ReplicaManager::new(
+            shared.identity(),
+            shared.dialer(),
+            store,
+            metrics,
+            shared.throttles.clone(),
+            controller.clone(),
+        );
+        let groups = GroupCoordinators::new(replicas.clone());
+        let parts = ShardParts { index, senders, replicas: replicas.clone(), groups: groups.clone(), disk_engine };
+        let broker = Broker::new(shared.clone(), controller.clone(), parts);
 
-        spawn_local(self.control.clone().attend_shard(self.index, neighbours.surroundings.clone()));
-        spawn_local(super::scrub::scrub(neighbours.clone(), self.control.clone(), self.count));
-        let cleaner_memory = self.commons.config.node.cleaner_memory_bytes / self.count;
-        spawn_local(super::cleaner::clean(neighbours.clone(), self.control.clone(), cleaner_memory));
-        let _ = announce.send(shard.recover(&self.commons.life).await?);
-        let asked = tokio::select! {
-            done = stopped => done.ok(),
-            () = shard.follow(self.control) => None,
+        let listener = Listener::new(self.socket, &shared.credentials, MAX_QUIC_CONNECTIONS)?;
+        let endpoint = listener.endpoint.clone();
+        if let Some(acceptor) = self.kafka_acceptor {
+            acceptor.start(shared.clone(), settings.max_connections.min(half_the_files()))?;
+        }
+        spawn_local(self.jobs.run(broker.clone()));
+        spawn_local(self.kafka_connections.run(broker.clone()));
+        spawn_local(native::accept(listener, broker));
+        spawn_local(replicas.clone().run_reporting(index));
+        spawn_local(replica::run_scrubber(replicas.clone(), count));
+        spawn_local(replica::run_cleaner(replicas.clone(), settings.cleaner_memory_bytes / count));
+
+        let mut lifecycle = ReplicaLifecycle::new(replicas.clone(), index, count);
+        let _ = report_recovery.send(lifecycle.recover(&shared.recovery).await?);
+        let done = tokio::select! {
+            done = stop_requested => done.ok(),
+            () = follow_metadata(controller, &mut lifecycle, &groups) => None,
         };
-        // The main thread has failed and is ending the process. The last line is to be its cause.
-        let Some(done) = asked else { return Ok(()) };
-        let log_ends = shard.close().await?;
-        // Lets the last answers to producers and consumers leave before their connections are closed.
+        // Without a request to stop, the main thread has failed and is ending the process. This shard returns quietly, so
+        // that the last line of the log is the main thread's error.
+        let Some(done) = done else { return Ok(()) };
+        groups.close();
+        let log_ends = lifecycle.close().await?;
+        // The last responses to producers and consumers get time to leave before their connections are closed.
         tokio::time::sleep(Duration::from_millis(20)).await;
         endpoint.close(0u32.into(), b"the node is stopping");
-        neighbours.upstreams.close().await;
+        replicas.close_links().await;
         let _ = tokio::time::timeout(Duration::from_millis(10), endpoint.wait_idle()).await;
         let _ = done.send(log_ends);
         Ok(())
+    }
+}
+
+/// Gives each new image to the shard's replicas and then to its coordinators, and applies retention when that is due.
+async fn follow_metadata(
+    mut controller: ControllerHandle,
+    lifecycle: &mut ReplicaLifecycle,
+    groups: &Rc<GroupCoordinators>,
+) {
+    let mut last_retention = Instant::now();
+    loop {
+        let MetadataView { image, epoch } = controller.view.borrow_and_update().clone();
+        let retention_due = last_retention + image.cluster_settings().retention_interval;
+        if let Some(epoch) = epoch {
+            lifecycle.apply(&image, epoch);
+            groups.apply(image);
+        }
+        tokio::select! {
+            changed = controller.view.changed() => if changed.is_err() { return },
+            () = tokio::time::sleep_until(retention_due) => {
+                last_retention = Instant::now();
+                lifecycle.apply_retention();
+            }
+        }
     }
 }

@@ -1,5 +1,5 @@
-//! One partition replica. It passes each input to the replication rules and carries out their effects, and decides
-//! nothing itself.
+//! The actor of one partition replica. It passes each command to the replication protocol and carries out the effects
+//! that come back. It makes no decision of the protocol itself.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -7,169 +7,165 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use abreast_config::TopicSettings;
-use abreast_net::api::{Acks, Checksum, FoundOffset, GetChecksum, LogState, OffsetQuery, Produced, RecordsDeleted};
-use abreast_net::peer::{Cursor, FollowerEntry, FollowerSays, LeaderSays};
+use abreast_net::peer::{Cursor, FollowerEntry, FollowerMessage, LeaderMessage};
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{LeaderEpoch, NodeId, Offset, PartitionId};
-use abreast_storage::{Batch, Log, LogConfig, ReadError, Recovered, Report, Retention, StorageError, Store};
+use abreast_record::{CheckedBatch, LeaderEpoch, Offset, PartitionId};
+use abreast_storage::{Batch, Log, LogConfig, ReadError, RecoveredLog, Report, Retention, StorageError, Store};
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, SpawnHandle};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::task::spawn_local;
 
-use super::cleaning::Turn;
-use super::consumers::{self, Consumers, Fetch, Looked, Place};
-use super::intake;
-use super::meters::Stopwatch;
-use super::upstream::Upstream;
-use super::{Neighbours, Reply};
-use crate::replication::{Assignment, Effect, LinkId, Peer, ReadOrder, Replica, Route, Write};
+use super::cleaner::CleanerTurn;
+use super::consumers::{self, Consumers, PendingFetch};
+use super::follower_link::FollowerLink;
+use super::latency::ProduceLatency;
+use super::{
+    Append, Appended, Checksum, ChecksumRequest, FetchPosition, FoundOffset, OffsetQuery, Probe, ReplicaHandle,
+    ReplicaManager, ReplicaStatus, Reply, intake,
+};
+use crate::replication::{Acks, Assignment, Effect, LinkId, Peer, ReadOrder, Replica, Route, Write};
 
 const LONGEST_SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
+/// All that the metadata says about one replica.
 #[derive(Clone)]
-pub struct Setup {
+pub(super) struct Setup {
+    /// The topic's name, for logs.
+    pub topic: Arc<str>,
     pub assignment: Assignment,
     pub settings: Arc<TopicSettings>,
 }
 
-/// How far a replica has got, and if it leads, how many records each follower is behind.
-pub struct Standing {
-    pub log: LogState,
-    pub lags: Vec<(NodeId, u64)>,
-}
-
-pub enum Input {
-    Setup(Setup),
-    /// With when it arrived.
-    Write(Write<Reply<Produced>>, Instant),
-    Fetch(Fetch),
+/// A message in the actor's mailbox. [`ReplicaHandle`] has a method for each that comes from outside the actor.
+pub(super) enum Command {
+    Append(Append, Reply<Appended>),
+    Fetch(PendingFetch),
+    Probe(FetchPosition, Reply<Probe>),
     FindOffset {
-        believed: Option<LeaderEpoch>,
+        current_leader_epoch: Option<LeaderEpoch>,
         query: OffsetQuery,
         reply: Reply<FoundOffset>,
     },
-    Look(Place, Reply<Looked>),
     DeleteRecords {
         before: Option<Offset>,
         deadline: Instant,
-        reply: Reply<RecordsDeleted>,
+        reply: Reply<Offset>,
     },
-    Checksum(GetChecksum, Reply<Checksum>),
-    Describe(oneshot::Sender<Standing>),
+    Checksum(ChecksumRequest, Reply<Checksum>),
+    Status(Reply<ReplicaStatus>),
+    Configure(Setup),
+    Link(LinkEvent),
+    ApplyRetention,
+    Compact(CleanerTurn),
+    Close(oneshot::Sender<Offset>),
+    Remove(oneshot::Sender<()>),
+    /// From the replica's own log.
+    Disk(Report),
+    /// A read for a follower has its share of the link's send budget, and now waits only for the disk.
+    ReadBegun(ReadOrder),
+    /// A read for a follower has ended. `permit` is the batches' share of the link's send budget.
+    ReadDone {
+        order: ReadOrder,
+        batches: Vec<Batch>,
+        permit: OwnedSemaphorePermit,
+    },
+}
+
+/// What a replication link tells one of its replicas.
+pub(super) enum LinkEvent {
     FromFollower {
         peer: Peer,
         cursor: Cursor,
-        says: FollowerSays,
+        message: FollowerMessage,
     },
     FromLeader {
         cursor: Cursor,
-        says: LeaderSays,
+        message: LeaderMessage,
         batches: Vec<Batch>,
     },
-    LinkOpened(Route),
-    LinkSilent {
+    /// The link to the leader has connected, or connected again.
+    Opened(Route),
+    /// Nothing has come from a follower since `since`. If the link is `closed`, nothing more will come.
+    Silent {
         link: LinkId,
         since: Instant,
         closed: bool,
     },
-    LinkHeard(LinkId),
-    Disk(Report),
-    ReadBegun(ReadOrder),
-    /// The permit is the room that the batches take in the link's queue.
-    Read {
-        order: ReadOrder,
-        batches: Vec<Batch>,
-        room: OwnedSemaphorePermit,
-    },
-    ApplyRetention,
-    Clean(Turn),
-    /// Answers with where the log ends, once it is synced and closed.
-    Close(oneshot::Sender<Offset>),
-    Remove(oneshot::Sender<()>),
+    /// A silent follower is heard again.
+    Heard(LinkId),
 }
 
-impl Input {
-    /// Answers whoever waits for it, when there is no replica to give it to.
-    pub fn refuse(self, refusal: Refusal) {
-        match self {
-            Input::Write(write, _) => (write.waiter)(Err(refusal)),
-            Input::Fetch(fetch) => (fetch.reply)(Err(refusal)),
-            Input::FindOffset { reply, .. } => reply(Err(refusal)),
-            Input::Look(_, reply) => reply(Err(refusal)),
-            Input::DeleteRecords { reply, .. } => reply(Err(refusal)),
-            Input::Checksum(_, reply) => reply(Err(refusal)),
-            _ => {}
-        }
-    }
-}
-
-impl actix::Message for Input {
+impl actix::Message for Command {
     type Result = ();
 }
 
-/// An open log, and the mailbox of the actor that will own it.
-pub struct Dormant {
+/// A log that has been opened and recovered, and the mailbox of the actor that will own it. The actor starts once the
+/// metadata has said what the replica's part is.
+pub(super) struct RecoveredReplica {
     pub log: Log,
-    pub recovered: Recovered,
+    pub recovered: RecoveredLog,
     context: Context<ReplicaActor>,
 }
 
-impl Dormant {
-    /// The address takes messages at once, and they wait until the actor starts.
+impl RecoveredReplica {
+    /// The handle takes requests at once. They wait in the mailbox until the actor starts.
     pub fn open(
         store: &Rc<Store>,
         id: PartitionId,
-    ) -> (Addr<ReplicaActor>, impl Future<Output = Result<Dormant, StorageError>> + use<>) {
-        let (context, store) = (Context::new(), store.clone());
+    ) -> (ReplicaHandle, impl Future<Output = Result<RecoveredReplica, StorageError>> + use<>) {
+        let context = Context::new();
+        let store = store.clone();
         let address: Addr<ReplicaActor> = context.address();
-        let owner = address.clone();
+        let handle = ReplicaHandle::new(address.clone());
         let opening = async move {
-            let (log, recovered) = Log::open(&store, id, move |report| owner.do_send(Input::Disk(report))).await?;
-            Ok(Dormant { log, recovered, context })
+            let (log, recovered) = Log::open(&store, id, move |report| address.do_send(Command::Disk(report))).await?;
+            Ok(RecoveredReplica { log, recovered, context })
         };
-        (address, opening)
+        (handle, opening)
     }
 
-    pub fn start(self, neighbours: Rc<Neighbours>, id: PartitionId, setup: Setup) {
-        let Dormant { log, recovered, context } = self;
-        log.configure(log_config(&setup.settings));
-        let noted = recovered.high_watermark;
-        let rules =
-            Replica::new(Instant::now(), neighbours.me, neighbours.surroundings.clone(), recovered, setup.assignment);
-        let (consumers, effects) = (Consumers::default(), Vec::new());
-        let settings = setup.settings;
+    pub fn start(self, manager: Rc<ReplicaManager>, id: PartitionId, setup: Setup) {
+        let RecoveredReplica { log, recovered, context } = self;
+        let Setup { topic, assignment, settings } = setup;
+        log.configure(log_config(&settings));
         context.run(ReplicaActor {
             id,
-            neighbours,
+            topic,
+            stored_high_watermark: recovered.high_watermark,
+            protocol: Replica::new(Instant::now(), manager.node, manager.shard_health.clone(), recovered, assignment),
+            manager,
             log,
-            rules,
             settings,
-            consumers,
-            effects,
-            noted,
-            upstream: None,
-            rooms: VecDeque::new(),
+            consumers: Consumers::default(),
+            effects: Vec::new(),
+            follower_link: None,
+            read_permits: VecDeque::new(),
             timer: None,
-            stopwatch: Stopwatch::default(),
+            latency: ProduceLatency::default(),
         });
     }
 }
 
-pub struct ReplicaActor {
+/// One replica of one partition. It alone owns the partition's [`Log`] on this node, the state of the replication
+/// protocol, and the producers and consumers that are waiting on the partition.
+pub(super) struct ReplicaActor {
     id: PartitionId,
-    neighbours: Rc<Neighbours>,
+    topic: Arc<str>,
+    manager: Rc<ReplicaManager>,
     log: Log,
-    rules: Replica<Reply<Produced>>,
+    protocol: Replica<Reply<Appended>>,
     settings: Arc<TopicSettings>,
     consumers: Consumers,
-    effects: Vec<Effect<Reply<Produced>>>,
+    /// Always empty between commands. It is kept only so that its memory is used again.
+    effects: Vec<Effect<Reply<Appended>>>,
     /// The high watermark that the log was last told.
-    noted: Offset,
-    upstream: Option<Upstream>,
-    /// For reads that have been handed to the rules, in order. Each goes with its batches to the follower.
-    rooms: VecDeque<OwnedSemaphorePermit>,
+    stored_high_watermark: Offset,
+    /// Set while this replica follows a leader.
+    follower_link: Option<FollowerLink>,
+    /// The permits of the reads that have been given to the protocol, in order. Each goes to the link with its batches.
+    read_permits: VecDeque<OwnedSemaphorePermit>,
     timer: Option<(Instant, SpawnHandle)>,
-    stopwatch: Stopwatch,
+    latency: ProduceLatency,
 }
 
 fn log_config(settings: &TopicSettings) -> LogConfig {
@@ -187,164 +183,200 @@ impl Actor for ReplicaActor {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        self.log.cache_tail(self.rules.is_leader());
+        self.log.cache_tail(self.protocol.is_leader());
         self.carry_out(context);
     }
 }
 
-impl Handler<Input> for ReplicaActor {
+impl Handler<Command> for ReplicaActor {
     type Result = ();
 
-    fn handle(&mut self, input: Input, context: &mut Context<Self>) {
+    fn handle(&mut self, command: Command, context: &mut Context<Self>) {
         if !context.state().alive() {
             return;
         }
-        let (now, was_leader) = (Instant::now(), self.rules.is_leader());
-        let is_full = self.neighbours.store.is_full();
-        match input {
-            Input::Setup(setup) => {
-                self.log.configure(log_config(&setup.settings));
-                self.settings = setup.settings;
-                self.rules.on_assignment(now, setup.assignment);
-                self.consumers.review(&self.rules, &self.log, context.address(), now);
+        let now = Instant::now();
+        let was_leader = self.protocol.is_leader();
+        match command {
+            Command::Append(request, reply) => self.append(now, request, reply),
+            Command::Fetch(fetch) => {
+                self.log.cache_tail(true);
+                self.consumers.admit(fetch, &self.protocol, &self.log, context.address(), now);
             }
-            Input::Write(write, _) if is_full && was_leader => {
-                let message = format!("node {}'s disk is full; writes resume when it has room", self.neighbours.me);
-                (write.waiter)(Err(Refusal::new(ErrorCode::StorageError, message)));
+            Command::Probe(position, reply) => {
+                self.log.cache_tail(true);
+                return reply(self.consumers.probe(&self.protocol, position, now));
             }
-            Input::Write(write, arrived) => self.write(now, write, arrived),
-            Input::DeleteRecords { reply, .. } if !self.settings.cleanup.delete => {
+            Command::FindOffset { current_leader_epoch, query, reply } => {
+                consumers::find_offset(&self.protocol, &self.log, current_leader_epoch, query, reply)
+            }
+            Command::DeleteRecords { reply, .. } if !self.settings.cleanup.delete => {
                 return reply(Err(Refusal::new(ErrorCode::PolicyViolation, "the topic's cleanup.policy lacks delete")));
             }
-            Input::DeleteRecords { before, deadline, reply } => {
-                let deleted = |done: Produced| RecordsDeleted { log_start: done.base_offset };
-                self.rules.on_delete(now, before, deadline, Box::new(move |outcome| reply(outcome.map(deleted))));
+            Command::DeleteRecords { before, deadline, reply } => {
+                let reply: Reply<Appended> = Box::new(move |outcome| reply(outcome.map(|done| done.base_offset)));
+                self.protocol.on_delete(now, before, deadline, reply);
             }
-            Input::Look(place, reply) => {
-                self.log.cache_tail(true);
-                return reply(self.consumers.look(&self.rules, place, now));
+            Command::Checksum(request, reply) => {
+                drop(spawn_local(consumers::checksum(self.log.clone(), request, reply)))
             }
-            Input::Fetch(fetch) => {
-                self.log.cache_tail(true);
-                self.consumers.admit(fetch, &self.rules, &self.log, context.address(), now);
+            Command::Status(reply) => reply(Ok(self.status())),
+            Command::Configure(setup) => {
+                self.log.configure(log_config(&setup.settings));
+                self.settings = setup.settings;
+                self.protocol.on_assignment(now, setup.assignment);
+                self.consumers.review(&self.protocol, &self.log, context.address(), now);
             }
-            Input::FindOffset { believed, query, reply } => {
-                consumers::find_offset(&self.rules, &self.log, believed, query, reply)
-            }
-            Input::Checksum(request, reply) => drop(spawn_local(consumers::checksum(self.log.clone(), request, reply))),
-            Input::Describe(reply) => drop(reply.send(self.describe())),
-            Input::FromFollower { peer, cursor, says } => self.rules.on_follower(now, peer, cursor, says),
-            Input::FromLeader { cursor, says: says @ LeaderSays::Records { .. }, batches }
-                if is_full && !batches.is_empty() =>
-            {
-                self.rules.on_leader_without_room(now, cursor, says);
-            }
-            Input::FromLeader { cursor, says, batches } => self.rules.on_leader(now, cursor, says, batches),
-            Input::LinkOpened(route) => self.rules.on_link_opened(route),
-            Input::LinkSilent { link, since, closed } => self.rules.on_link_silent(link, since, closed),
-            Input::LinkHeard(link) => self.rules.on_link_heard(now, link),
-            Input::Disk(Report::Progress(progress)) => self.rules.on_disk(now, progress),
-            Input::Disk(Report::Damaged(damage)) => self.rules.on_damage(now, damage),
-            Input::Disk(Report::Failed(error)) => crate::fatal(error),
-            Input::ReadBegun(order) => self.rules.on_read_begun(&order),
-            Input::Read { order, batches, room } => {
-                self.rooms.push_back(room);
-                self.rules.on_read(now, &order, batches);
-            }
-            Input::Clean(turn) if self.settings.cleanup.compact => {
-                let all_cleaned = self.rules.share_cleaned(self.log.cleaned());
-                turn.take(self.id, &self.log, &self.settings, self.rules.high_watermark(), all_cleaned);
-            }
-            Input::Clean(_) => return,
-            Input::ApplyRetention if !self.settings.cleanup.delete => return,
-            Input::ApplyRetention => {
+            Command::Link(event) => self.on_link(now, event),
+            Command::ApplyRetention if !self.settings.cleanup.delete => return,
+            Command::ApplyRetention => {
                 let retention = Retention { age: self.settings.retention_age, bytes: self.settings.retention_bytes };
                 let clock = abreast_record::unix_millis(SystemTime::now());
-                self.rules.on_retention(now, self.log.retention_point(retention, clock, self.rules.high_watermark()));
+                self.protocol.on_retention(
+                    now,
+                    self.log.retention_start_offset(retention, clock, self.protocol.high_watermark()),
+                );
             }
-            Input::Close(done) => {
-                return self.end(context, async |log| log.close().await.map(|end| _ = done.send(end)));
+            Command::Compact(_) if !self.settings.cleanup.compact => return,
+            Command::Compact(turn) => {
+                let all_cleaned = self.protocol.share_cleaned(self.log.cleaned());
+                turn.compact(
+                    self.topic.clone(),
+                    self.id,
+                    &self.log,
+                    &self.settings,
+                    self.protocol.high_watermark(),
+                    all_cleaned,
+                );
             }
-            Input::Remove(done) => {
-                return self.end(context, async |log| log.remove().await.map(|()| _ = done.send(())));
+            Command::Close(done) => {
+                return self.stop(context, async |log| log.close().await.map(|end| _ = done.send(end)));
+            }
+            Command::Remove(done) => {
+                return self.stop(context, async |log| log.remove().await.map(|()| _ = done.send(())));
+            }
+            Command::Disk(Report::Progress(progress)) => self.protocol.on_disk(now, progress),
+            Command::Disk(Report::Damaged(damage)) => {
+                let leader_epoch = self.protocol.assignment().state.leader_epoch.0;
+                tracing::error!(topic = &*self.topic, partition = self.id.index, leader_epoch, "{damage}");
+                self.protocol.on_damage(now, damage);
+            }
+            Command::Disk(Report::Failed(error)) => crate::fatal(error),
+            Command::ReadBegun(order) => self.protocol.on_read_begun(&order),
+            Command::ReadDone { order, batches, permit } => {
+                self.read_permits.push_back(permit);
+                self.protocol.on_read(now, &order, batches);
             }
         }
-        if self.rules.is_leader() != was_leader {
+        if self.protocol.is_leader() != was_leader {
+            tracing::debug!(
+                topic = &*self.topic,
+                partition = self.id.index,
+                leader_epoch = self.protocol.assignment().state.leader_epoch.0,
+                "this replica {}",
+                if was_leader { "no longer leads its partition" } else { "now leads its partition" }
+            );
             self.log.cache_tail(!was_leader);
-            self.stopwatch = Stopwatch::default();
+            self.latency = ProduceLatency::default();
         }
-        self.stopwatch.advance(&self.neighbours.meters, now, self.rules.held(), self.rules.high_watermark());
+        self.latency.advance(&self.manager.metrics, now, self.protocol.held(), self.protocol.high_watermark());
         self.carry_out(context);
     }
 }
 
 impl ReplicaActor {
-    fn write(&mut self, now: Instant, write: Write<Reply<Produced>>, arrived: Instant) {
+    fn append(&mut self, now: Instant, request: Append, reply: Reply<Appended>) {
+        if self.manager.store.is_full() && self.protocol.is_leader() {
+            let message = format!("node {}'s disk is full; writes resume when it has room", self.manager.node);
+            return reply(Err(Refusal::new(ErrorCode::StorageError, message)));
+        }
+        let Append { checked: CheckedBatch { header, keyless }, bytes, acks, arrived, deadline } = request;
+        let len = bytes.len();
+        let write = Write { header, keyless, bytes, acks, deadline, waiter: reply };
         let Some(write) = intake::apply_time_rules(&self.settings, write) else { return };
-        let (before, len, awaits_commit) = (self.rules.log_metadata().end, write.bytes.len(), write.acks == Acks::All);
-        self.rules.on_write(now, write);
-        let (end, meters) = (self.rules.log_metadata().end, &self.neighbours.meters);
-        if end > before {
-            meters.records_produced.add(end.past(before) as usize);
-            meters.bytes_produced.add(len);
-            self.stopwatch.start(meters, end, arrived, now, awaits_commit);
+        let old_end = self.protocol.log_metadata().end;
+        self.protocol.on_write(now, write);
+        let new_end = self.protocol.log_metadata().end;
+        if new_end > old_end {
+            let metrics = &self.manager.metrics;
+            metrics.records_produced.inc_by(new_end.past(old_end));
+            metrics.bytes_produced.inc_by(len as u64);
+            self.latency.start(metrics, new_end, arrived, now, acks == Acks::All);
         }
     }
 
-    fn describe(&self) -> Standing {
-        let (log_metadata, high_watermark) = (self.rules.log_metadata(), self.rules.high_watermark());
-        let log = LogState {
+    fn on_link(&mut self, now: Instant, event: LinkEvent) {
+        match event {
+            LinkEvent::FromFollower { peer, cursor, message } => self.protocol.on_follower(now, peer, cursor, message),
+            LinkEvent::FromLeader { cursor, message: message @ LeaderMessage::Records { .. }, batches }
+                if self.manager.store.is_full() && !batches.is_empty() =>
+            {
+                self.protocol.on_leader_without_room(now, cursor, message);
+            }
+            LinkEvent::FromLeader { cursor, message, batches } => {
+                self.protocol.on_leader(now, cursor, message, batches)
+            }
+            LinkEvent::Opened(route) => self.protocol.on_link_opened(route),
+            LinkEvent::Silent { link, since, closed } => self.protocol.on_link_silent(link, since, closed),
+            LinkEvent::Heard(link) => self.protocol.on_link_heard(now, link),
+        }
+    }
+
+    fn status(&self) -> ReplicaStatus {
+        ReplicaStatus {
             partition: self.id,
-            start: log_metadata.start,
-            high_watermark,
-            end: log_metadata.end,
+            start: self.protocol.log_metadata().start,
+            high_watermark: self.protocol.high_watermark(),
+            end: self.protocol.log_metadata().end,
             size_bytes: self.log.size_bytes(),
-        };
-        Standing { log, lags: self.rules.lags() }
+            follower_lags: self.protocol.lags(),
+        }
     }
 
     /// Answers everyone who is waiting, stops, and hands the log to `finish`.
-    fn end(
+    fn stop(
         &mut self,
         context: &mut Context<Self>,
         finish: impl AsyncFnOnce(Log) -> Result<(), StorageError> + 'static,
     ) {
-        self.rules.stop();
+        self.protocol.stop();
         self.carry_out(context);
-        self.consumers.review(&self.rules, &self.log, context.address(), Instant::now());
+        self.consumers.review(&self.protocol, &self.log, context.address(), Instant::now());
         context.stop();
         let log = self.log.clone();
         spawn_local(async move { finish(log).await.unwrap_or_else(|error| crate::fatal(error)) });
     }
 
     fn carry_out(&mut self, context: &mut Context<Self>) {
-        if self.upstream.as_ref().map(Upstream::route) != self.rules.route() {
+        if self.follower_link.as_ref().map(FollowerLink::route) != self.protocol.route() {
             let join = |route| {
-                self.neighbours.upstreams.join(&self.neighbours, route, self.id, &self.rules.assignment().nodes)
+                self.manager.follower_links.join(&self.manager, route, self.id, &self.protocol.assignment().nodes)
             };
-            self.upstream = self.rules.route().and_then(join);
+            self.follower_link = self.protocol.route().and_then(join);
         }
         let mut effects = std::mem::take(&mut self.effects);
-        self.rules.take_effects(&mut effects);
+        self.protocol.take_effects(&mut effects);
         while !effects.is_empty() {
             effects.drain(..).for_each(|effect| self.perform(effect, context));
-            self.rules.take_effects(&mut effects);
+            self.protocol.take_effects(&mut effects);
         }
         self.effects = effects;
-        self.rooms.clear();
-        if std::mem::replace(&mut self.noted, self.rules.high_watermark()) != self.noted {
+        self.read_permits.clear();
+        if std::mem::replace(&mut self.stored_high_watermark, self.protocol.high_watermark())
+            != self.stored_high_watermark
+        {
             let now = Instant::now();
-            self.log.note_high_watermark(self.noted);
-            self.consumers.review(&self.rules, &self.log, context.address(), now);
-            let state = &self.rules.assignment().state;
+            self.log.store_high_watermark(self.stored_high_watermark);
+            self.consumers.review(&self.protocol, &self.log, context.address(), now);
+            let state = &self.protocol.assignment().state;
             if !self.consumers.are_expected(now) && state.isr.len() == state.replicas.len() {
-                self.log.uncache_before(self.noted);
+                self.log.evict_before(self.stored_high_watermark);
             }
         }
         self.arm_timer(context);
     }
 
-    fn perform(&mut self, effect: Effect<Reply<Produced>>, context: &mut Context<Self>) {
+    fn perform(&mut self, effect: Effect<Reply<Appended>>, context: &mut Context<Self>) {
         match effect {
             Effect::Append(batch) => self.log.append(batch),
             Effect::Truncate(end) => self.log.truncate(end),
@@ -352,52 +384,59 @@ impl ReplicaActor {
             Effect::AdvanceStart(start) => self.log.advance_start(start),
             Effect::Sync => self.log.sync(),
             Effect::Read(order) => self.read(order, context),
-            Effect::ToFollower { peer, cursor, says, batches } => {
-                let room = if batches.is_empty() { None } else { self.rooms.pop_front() };
-                if let Some(link) = self.neighbours.downstreams.get(peer.link) {
-                    link.send(self.id, cursor, says, batches, room);
+            Effect::ToFollower { peer, cursor, message, batches } => {
+                let permit = if batches.is_empty() { None } else { self.read_permits.pop_front() };
+                if let Some(link) = self.manager.leader_links.get(peer.link) {
+                    link.send(self.id, cursor, message, batches, permit);
                 }
             }
-            Effect::ToLeader { route, cursor, says } => {
-                if let Some(upstream) = self.upstream.as_ref().filter(|upstream| upstream.route() == route) {
-                    upstream.send(FollowerEntry { partition: self.id, cursor, says });
+            Effect::ToLeader { route, cursor, message } => {
+                if let Some(follower_link) =
+                    self.follower_link.as_ref().filter(|follower_link| follower_link.route() == route)
+                {
+                    follower_link.send(FollowerEntry { partition: self.id, cursor, message });
                 }
             }
-            Effect::ToController(request) => drop(self.neighbours.controller.try_send((self.id, request))),
+            Effect::ToController(request) => {
+                drop(self.manager.controller.replica_requests.try_send((self.id, request)))
+            }
             Effect::Answer(reply, outcome) => {
-                let log_start = self.rules.log_metadata().start;
-                reply(outcome.map(|base_offset| Produced { base_offset, log_start, append_time: None }));
+                let log_start = self.protocol.log_metadata().start;
+                reply(outcome.map(|base_offset| Appended { base_offset, log_start, append_time: None }));
             }
         }
     }
 
     /// Reads for a follower once its link has room. From the tail cache onto a free link, that is at once.
     fn read(&mut self, order: ReadOrder, context: &mut Context<Self>) {
-        let Some(link) = self.neighbours.downstreams.get(order.peer.link) else { return };
+        let Some(link) = self.manager.leader_links.get(order.peer.link) else { return };
         let cached = self.log.read_cached(order.offsets.clone(), order.max_bytes);
         if let Some(batches) = cached
-            && let Some(room) = link.room.try_take(&batches)
+            && let Some(permit) = link.budget.try_acquire(&batches)
         {
-            self.rooms.push_back(room);
-            return self.rules.on_read(Instant::now(), &order, batches);
+            self.read_permits.push_back(permit);
+            return self.protocol.on_read(Instant::now(), &order, batches);
         }
-        let (reading, actor, room) =
-            (self.log.read(order.offsets.clone(), order.max_bytes), context.address(), link.room.clone());
+        let reading = self.log.read(order.offsets.clone(), order.max_bytes);
+        let actor = context.address();
+        let budget = link.budget.clone();
         spawn_local(async move {
-            let Some(room) = room.take(order.max_bytes).await else { return };
-            actor.do_send(Input::ReadBegun(order.clone()));
+            let Some(permit) = budget.acquire(order.max_bytes).await else { return };
+            actor.do_send(Command::ReadBegun(order.clone()));
             let batches = match reading.await {
                 Ok(batches) => batches,
                 Err(ReadError::Disk(error)) => crate::fatal(error),
                 Err(ReadError::Moved | ReadError::Damaged(_)) => Vec::new(),
             };
-            actor.do_send(Input::Read { order, batches, room });
+            actor.do_send(Command::ReadDone { order, batches, permit });
         });
     }
 
     /// The timer is only ever moved earlier. One that fires too soon finds nothing to do, and is set again.
     fn arm_timer(&mut self, context: &mut Context<Self>) {
-        let Some(deadline) = self.rules.deadline().into_iter().chain(self.consumers.deadline()).min() else { return };
+        let Some(deadline) = self.protocol.deadline().into_iter().chain(self.consumers.deadline()).min() else {
+            return;
+        };
         if let Some((_, handle)) = self.timer.take_if(|&mut (armed, _)| deadline < armed) {
             context.cancel_future(handle);
         }
@@ -405,8 +444,8 @@ impl ReplicaActor {
             let fire = |this: &mut ReplicaActor, context: &mut Context<Self>| {
                 let now = Instant::now();
                 this.timer = None;
-                this.rules.on_timer(now);
-                this.consumers.review(&this.rules, &this.log, context.address(), now);
+                this.protocol.on_timer(now);
+                this.consumers.review(&this.protocol, &this.log, context.address(), now);
                 this.carry_out(context);
             };
             (deadline, context.run_later(deadline.saturating_duration_since(Instant::now()), fire))

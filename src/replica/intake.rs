@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use abreast_config::{TimestampType, TopicSettings};
-use abreast_net::api::Produced;
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{BatchError, BatchHeader, Checked, Compression, MAX_EXPANDED_LEN, check_within};
+use abreast_record::{BatchError, BatchHeader, CheckedBatch, Compression, MAX_EXPANDED_LEN, check_within};
 use bytes::BytesMut;
 use tokio::sync::Semaphore;
 
-use super::Reply;
+use super::{Appended, Reply};
 use crate::replication::Write;
 
 /// The most that the shard itself decompresses of one batch, going in and coming out.
@@ -25,7 +24,7 @@ thread_local! {
 }
 
 /// A stream must wait for this before it takes its next write, so that its writes keep their order.
-pub async fn check_batch(mut bytes: BytesMut) -> Result<(Checked, BytesMut), BatchError> {
+pub async fn check_batch(mut bytes: BytesMut) -> Result<(CheckedBatch, BytesMut), BatchError> {
     if BatchHeader::parse(&bytes)?.compression == Compression::None {
         return check_within(&mut bytes, MAX_EXPANDED_LEN).map(|checked| (checked, bytes));
     }
@@ -50,19 +49,19 @@ pub async fn check_batch(mut bytes: BytesMut) -> Result<(Checked, BytesMut), Bat
 /// Gives the batch the time of its append if the topic asks for that, or refuses one from too far in the future.
 pub(super) fn apply_time_rules(
     settings: &TopicSettings,
-    mut write: Write<Reply<Produced>>,
-) -> Option<Write<Reply<Produced>>> {
+    mut write: Write<Reply<Appended>>,
+) -> Option<Write<Reply<Appended>>> {
     let now = abreast_record::unix_millis(SystemTime::now());
     if settings.timestamp_type == TimestampType::LogAppendTime {
         (write.header.append_time, write.header.max_timestamp) = (true, now);
         write.header.write(&mut write.bytes);
-        let (reply, stamped) = (write.waiter, move |produced| Produced { append_time: Some(now), ..produced });
+        let (reply, stamped) = (write.waiter, move |produced| Appended { append_time: Some(now), ..produced });
         return Some(Write {
             waiter: Box::new(move |outcome: Result<_, _>| reply(outcome.map(stamped))) as Reply<_>,
             ..write
         });
     }
-    let (ahead, allowed) = (write.header.max_timestamp.saturating_sub(now), settings.timestamp_lead.as_millis());
+    let (ahead, allowed) = (write.header.max_timestamp.saturating_sub(now), settings.max_timestamp_ahead.as_millis());
     if i128::from(ahead) <= allowed as i128 {
         return Some(write);
     }

@@ -1,58 +1,35 @@
-//! The replica actor, which drives the replication rules over a log, and the links between replicas.
+//! Partition replicas at work: the actor that runs the replication protocol over one log, the manager of a shard's
+//! replicas, and the links between replicas on different nodes.
+//!
+//! Everything outside this module reaches a replica through its [`ReplicaHandle`].
 
 mod actor;
-mod asked;
-mod cleaning;
+mod cleaner;
 mod consumers;
-mod downstream;
+mod follower_link;
+mod handle;
 mod intake;
-mod meters;
-mod room;
+mod latency;
+mod leader_link;
+mod lifecycle;
+mod link_frames;
+mod manager;
+mod reply;
+mod requests;
+mod scrub;
+mod send_budget;
 mod throttle;
-mod upstream;
 
-use std::cell::RefCell;
-use std::rc::Rc;
-use std::sync::Arc;
-
-use abreast_record::{NodeId, PartitionId};
-use abreast_storage::Store;
-use actix::Addr;
-pub use actor::{Dormant, Input, ReplicaActor, Setup, Standing};
-pub use asked::{Asked, Reply};
-pub use cleaning::clean;
-pub use consumers::{Fetch, Fetched, Looked, Place};
-pub use downstream::Downstreams;
+pub use cleaner::run_cleaner;
+pub use handle::ReplicaHandle;
 pub use intake::check_batch;
-pub use meters::{BOUNDS_MICROS, Counter, Meters, Readings, Spread};
-pub use room::Room;
-use rustc_hash::FxHashMap;
+pub use lifecycle::{FoundLog, LogEnds, RecoveryProgress, ReplicaLifecycle};
+pub use manager::ReplicaManager;
+pub use reply::{Reply, ReplyFuture};
+pub use requests::{
+    Append, Appended, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery, Probe,
+    ReplicaStatus,
+};
+pub use scrub::run_scrubber;
+pub use send_budget::SendBudget;
 pub use throttle::Throttles;
-use tokio::sync::mpsc;
-pub use upstream::Upstreams;
-
-use crate::replication::{ReplicaRequest, Surroundings};
-
-/// What the replicas of one shard share.
-pub struct Neighbours {
-    pub me: NodeId,
-    pub store: Rc<Store>,
-    pub replicas: RefCell<FxHashMap<PartitionId, Addr<ReplicaActor>>>,
-    pub upstreams: Upstreams,
-    pub downstreams: Downstreams,
-    pub surroundings: Rc<Surroundings>,
-    pub meters: Arc<Meters>,
-    pub throttles: Arc<Throttles>,
-    /// What does not fit is dropped, and the replica repeats it.
-    pub controller: mpsc::Sender<(PartitionId, ReplicaRequest)>,
-}
-
-impl Neighbours {
-    /// Gives the input back if this shard holds no such replica.
-    pub fn tell(&self, id: PartitionId, input: Input) -> Option<Input> {
-        let replicas = self.replicas.borrow();
-        let Some(replica) = replicas.get(&id) else { return Some(input) };
-        replica.do_send(input);
-        None
-    }
-}

@@ -6,11 +6,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use abreast_net::peer::{Ack, Cursor, FollowerSays, LeaderSays, Position};
+use abreast_net::peer::{Ack, Cursor, FollowerMessage, LeaderMessage, Position};
 use abreast_record::{NodeId, Offset};
-use abreast_storage::{Batch, Producers};
+use abreast_storage::{Batch, ProducerStates};
 
-use super::{Effect, Lane, Local, Replica, Role, Route};
+use super::{Backoff, Effect, Lane, Local, Replica, Role, Route};
 
 /// How many bytes may be on their way to a follower's disk, for one partition.
 const WINDOW: u64 = 4 << 20;
@@ -21,7 +21,8 @@ pub(super) struct Following {
     pub route: Route,
     cursor: Cursor,
     phase: Phase,
-    retry_delay: Duration,
+    /// `None` until a fetch fails, and again once one succeeds.
+    retry: Option<Backoff>,
     /// Nothing has been appended since the log was reset. Only then may a batch begin before the log does.
     just_reset: bool,
     all_cleaned: Offset,
@@ -49,7 +50,7 @@ fn route_to<W>(local: &Local<W>, leader: NodeId) -> Route {
     let epoch = local.assignment.nodes.get(&leader).map(|node| node.epoch).unwrap_or_default();
     let lane = match local.state().isr.contains(&local.me) {
         true => Lane::InSync,
-        false if local.is_newcomer() => Lane::Move,
+        false if local.is_being_added() => Lane::Move,
         false => Lane::CatchUp,
     };
     Route { leader, epoch, lane }
@@ -72,14 +73,8 @@ impl Following {
         local.log.truncate(local.log.end);
         let cursor = Cursor { leader_epoch: local.state().leader_epoch, generation: local.generation };
         let route = route_to(local, leader);
-        let mut following = Following {
-            route,
-            cursor,
-            phase: Phase::Cutting,
-            retry_delay: FIRST_RETRY,
-            just_reset: false,
-            all_cleaned: Offset(0),
-        };
+        let mut following =
+            Following { route, cursor, phase: Phase::Cutting, retry: None, just_reset: false, all_cleaned: Offset(0) };
         following.fetch(local);
         following
     }
@@ -106,8 +101,8 @@ impl Following {
     /// Tells the leader how far this log is compacted, and returns what it last said of all the replicas.
     pub fn share_cleaned<W>(&self, local: &mut Local<W>, cleaned: Offset) -> Offset {
         if self.is_reconciled() {
-            let says = FollowerSays::Cleaned(cleaned);
-            local.effects.push(Effect::ToLeader { route: self.route, cursor: self.cursor, says });
+            let message = FollowerMessage::Cleaned(cleaned);
+            local.effects.push(Effect::ToLeader { route: self.route, cursor: self.cursor, message });
         }
         self.all_cleaned
     }
@@ -128,7 +123,7 @@ impl Following {
 
     /// Opens a new cursor, unless a cut has to finish first.
     fn fetch<W>(&mut self, local: &mut Local<W>) {
-        if local.is_cutting() {
+        if local.is_truncating() {
             self.phase = Phase::Cutting;
             return;
         }
@@ -138,14 +133,14 @@ impl Following {
         fetching.acked = fetching.ack(local);
         let position =
             Position { offset: local.log.end, last_epoch: local.log.last_epoch(), restarted: self.just_reset };
-        let says = FollowerSays::Fetch { position, ack: fetching.acked };
-        local.effects.push(Effect::ToLeader { route: self.route, cursor: self.cursor, says });
+        let message = FollowerMessage::Fetch { position, ack: fetching.acked };
+        local.effects.push(Effect::ToLeader { route: self.route, cursor: self.cursor, message });
         self.phase = Phase::Fetching(fetching);
     }
 
     fn retry_later(&mut self, now: Instant) {
-        self.phase = Phase::WaitingUntil(now + self.retry_delay);
-        self.retry_delay = (self.retry_delay * 2).min(LONGEST_RETRY);
+        let retry = self.retry.get_or_insert_with(|| Backoff::new(FIRST_RETRY, LONGEST_RETRY));
+        self.phase = Phase::WaitingUntil(now + retry.next_delay());
     }
 
     /// A background sync alone is no news to the leader, unless the policy may just have changed.
@@ -157,7 +152,7 @@ impl Following {
         local.high_watermark = local.high_watermark.max(fetching.leader_high_watermark.min(local.disk.written));
         local.advance_start(fetching.leader_start);
         let (written, synced) = (local.disk.written, local.disk.synced);
-        if local.is_newcomer() && synced < written && written >= fetching.leader_high_watermark {
+        if local.is_being_added() && synced < written && written >= fetching.leader_high_watermark {
             local.effects.push(Effect::Sync);
         }
         let (ack, acked) = (fetching.ack(local), fetching.acked);
@@ -171,28 +166,28 @@ impl Following {
             local.effects.push(Effect::ToLeader {
                 route: self.route,
                 cursor: self.cursor,
-                says: FollowerSays::Ack(ack),
+                message: FollowerMessage::Ack(ack),
             });
         }
     }
 
-    fn on_leader<W>(&mut self, local: &mut Local<W>, now: Instant, says: LeaderSays, batches: Vec<Batch>) {
-        match says {
-            LeaderSays::NotNow => self.retry_later(now),
-            LeaderSays::AllCleaned(offset) => self.all_cleaned = offset,
-            LeaderSays::Restart { log_start } => {
-                local.reset(log_start, Producers::from_markers(&batches));
+    fn on_leader<W>(&mut self, local: &mut Local<W>, now: Instant, message: LeaderMessage, batches: Vec<Batch>) {
+        match message {
+            LeaderMessage::NotLeader => self.retry_later(now),
+            LeaderMessage::AllCleaned(offset) => self.all_cleaned = offset,
+            LeaderMessage::Restart { log_start } => {
+                local.reset(log_start, ProducerStates::from_markers(&batches));
                 (self.phase, self.just_reset) = (Phase::Cutting, true);
             }
-            LeaderSays::Diverged { epoch, end } => {
+            LeaderMessage::Diverged { epoch, end } => {
                 let own_end = local.log.epochs.end_of(epoch, local.log.end).map_or(local.log.start, |own| own.end);
                 local.truncate(end.min(own_end));
                 self.phase = Phase::Cutting;
             }
             // A repeat of an earlier reply.
-            LeaderSays::Records { from, .. } if from < local.log.end => {}
-            LeaderSays::Records { from, .. } if from > local.log.end => self.fetch(local),
-            LeaderSays::Records { high_watermark, log_start, .. } => {
+            LeaderMessage::Records { from, .. } if from < local.log.end => {}
+            LeaderMessage::Records { from, .. } if from > local.log.end => self.fetch(local),
+            LeaderMessage::Records { high_watermark, log_start, .. } => {
                 for batch in batches {
                     if !self.accept(local, now, batch) {
                         return;
@@ -202,7 +197,7 @@ impl Following {
                 fetching.leader_high_watermark = fetching.leader_high_watermark.max(high_watermark);
                 fetching.has_reply = true;
                 fetching.leader_start = fetching.leader_start.max(log_start);
-                self.retry_delay = FIRST_RETRY;
+                self.retry = None;
                 self.acknowledge(local, false);
             }
         }
@@ -232,19 +227,19 @@ impl Following {
 }
 
 impl<W> Replica<W> {
-    pub fn on_leader(&mut self, now: Instant, cursor: Cursor, says: LeaderSays, batches: Vec<Batch>) {
+    pub fn on_leader(&mut self, now: Instant, cursor: Cursor, message: LeaderMessage, batches: Vec<Batch>) {
         if let Role::Follower(following) = &mut self.role
             && following.cursor == cursor
             && matches!(following.phase, Phase::Fetching(_))
         {
-            following.on_leader(&mut self.local, now, says, batches);
+            following.on_leader(&mut self.local, now, message, batches);
         }
     }
 
     /// Takes the news from a reply whose batches the disk has no room for, and asks for them again later.
-    pub fn on_leader_without_room(&mut self, now: Instant, cursor: Cursor, says: LeaderSays) {
-        self.on_leader(now, cursor, says, Vec::new());
-        self.on_leader(now, cursor, LeaderSays::NotNow, Vec::new());
+    pub fn on_leader_without_room(&mut self, now: Instant, cursor: Cursor, message: LeaderMessage) {
+        self.on_leader(now, cursor, message, Vec::new());
+        self.on_leader(now, cursor, LeaderMessage::NotLeader, Vec::new());
     }
 
     /// The link on this route is new. Whatever was sent on the old one, either way, may be lost.

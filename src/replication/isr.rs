@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use abreast_record::{NodeEpoch, Offset};
 
 use super::leader::{Follower, Leading};
-use super::{Departure, Effect, Local, Proposal, ReplicaRequest};
+use super::{Backoff, Departure, Effect, Local, Proposal, ReplicaRequest};
 
 const RESEND: Duration = Duration::from_millis(200);
 /// After the controller turns an addition down, the leader's metadata gets this long to show why.
@@ -45,7 +45,8 @@ pub(super) struct Joining {
     target: Option<(Offset, Instant)>,
     trial_until: Option<Instant>,
     resting_until: Option<Instant>,
-    failed_trials: u32,
+    /// The rests after failed trials. `None` until a trial has failed.
+    rests: Option<Backoff>,
     /// While it is benched: a log end that it has yet to reach and since when, and since when it has not been late.
     probe: Option<(Offset, Instant)>,
     good_since: Option<Instant>,
@@ -107,8 +108,8 @@ impl Joining {
 
     fn end_overdue_trial(&mut self, now: Instant) {
         if self.trial_until.take_if(|until| now >= *until).is_some() {
-            self.resting_until = Some(now + (FIRST_REST * (1 << self.failed_trials.min(8))).min(LONGEST_REST));
-            self.failed_trials += 1;
+            let rests = self.rests.get_or_insert_with(|| Backoff::new(FIRST_REST, LONGEST_REST));
+            self.resting_until = Some(now + rests.next_delay());
         }
     }
 }
@@ -127,14 +128,14 @@ impl<W> Leading<W> {
         self.membership.no_additions_until.take_if(|until| now >= *until);
         self.membership.bench_review = None;
         let may_propose = self.membership.pending.is_none() && self.membership.no_additions_until.is_none();
-        let (mut joining, stall_limit) = (Vec::new(), self.stall_limit(local));
-        let trial = (stall_limit.unwrap_or_default() / 2).clamp(SHORTEST_TRIAL, LONGEST_TRIAL);
+        let (mut joining, stall_timeout) = (Vec::new(), self.stall_timeout(local));
+        let trial = (stall_timeout.unwrap_or_default() / 2).clamp(SHORTEST_TRIAL, LONGEST_TRIAL);
         for at in 0..self.followers.len() {
             self.followers[at].joining.end_overdue_trial(now);
             if local.state().isr.contains(&self.followers[at].node) {
                 continue;
             }
-            let benched_until = stall_limit.and_then(|limit| self.benched_until(local, at, limit, now));
+            let benched_until = stall_timeout.and_then(|limit| self.benched_until(local, at, limit, now));
             let follower = &mut self.followers[at];
             // A new leader's high watermark may be stale, but everything committed lies before its epoch's start.
             let held = follower
@@ -162,7 +163,7 @@ impl<W> Leading<W> {
     fn benched_until(&mut self, local: &Local<W>, at: usize, limit: Duration, now: Instant) -> Option<Instant> {
         let (state, follower) = (local.state(), &self.followers[at]);
         let &(_, millis) = state
-            .benched
+            .penalized
             .iter()
             .find(|&&(node, _)| node == follower.node && state.isr.len() >= state.eviction_floor())?;
         let held = follower.held(local).filter(|_| follower.silent_since.is_none());
@@ -184,7 +185,7 @@ impl<W> Leading<W> {
     fn verdict(&self, local: &Local<W>, member: &Follower) -> Option<(Instant, Instant, Fault)> {
         let lag = self
             .behind_since(local, member)
-            .map(|since| (since + local.assignment.policy.lag_limit, since, Fault::Lag));
+            .map(|since| (since + local.assignment.policy.lag_timeout, since, Fault::Lag));
         let stall = self.stall(local, member).map(|(due, since)| (due, since, Fault::Stall));
         lag.into_iter().chain(stall).min_by_key(|&(due, ..)| due)
     }

@@ -4,12 +4,12 @@
 
 use std::time::{Duration, Instant};
 
-use abreast_net::peer::{Ack, Cursor, FollowerSays, LeaderSays, Position};
+use abreast_net::peer::{Ack, Cursor, FollowerMessage, LeaderMessage, Position};
 use abreast_record::{LeaderEpoch, NodeId, Offset};
 use abreast_storage::Batch;
 
 use super::isr::{Joining, Membership};
-use super::pacing::Ground;
+use super::pacing::LagTrend;
 use super::produce::Waiters;
 use super::stalls::Stalls;
 use super::timeline::Timeline;
@@ -43,7 +43,7 @@ pub(super) struct Follower {
     /// Its lag is measured from no earlier than this.
     pub excused_until: Instant,
     pub joining: Joining,
-    pub ground: Ground,
+    pub lag_trend: LagTrend,
 }
 
 pub(super) struct Session {
@@ -111,7 +111,7 @@ impl<W> Leading<W> {
                     silent_since,
                     excused_until: now,
                     joining,
-                    ground: Ground::default(),
+                    lag_trend: LagTrend::default(),
                 });
             }
         }
@@ -168,7 +168,7 @@ impl<W> Leading<W> {
         let superseded = local.assignment.nodes.get(&peer.node).is_some_and(|node| node.epoch > peer.epoch);
         let usable = cursor.leader_epoch == self.epoch && !superseded;
         let Some(follower) = self.follower(peer.node).filter(|_| usable) else {
-            return reply(local, peer, cursor, LeaderSays::NotNow);
+            return reply(local, peer, cursor, LeaderMessage::NotLeader);
         };
         if follower.latest.is_some_and(|(known, latest)| (known.epoch, latest) >= (peer.epoch, cursor)) {
             return;
@@ -209,22 +209,22 @@ impl<W> Leading<W> {
     }
 }
 
-fn reply<W>(local: &mut Local<W>, peer: Peer, cursor: Cursor, says: LeaderSays) {
+fn reply<W>(local: &mut Local<W>, peer: Peer, cursor: Cursor, message: LeaderMessage) {
     // A follower that starts afresh will never see the deleted batches, and may one day be sent their retries.
-    let batches = match says {
-        LeaderSays::Restart { log_start } => local.log.producers.before(log_start).to_markers(),
+    let batches = match message {
+        LeaderMessage::Restart { log_start } => local.log.producers.before(log_start).to_markers(),
         _ => Vec::new(),
     };
-    local.effects.push(Effect::ToFollower { peer, cursor, says, batches });
+    local.effects.push(Effect::ToFollower { peer, cursor, message, batches });
 }
 
 /// What a follower must do before its log is a prefix of this one. `None` if it already is.
-fn correction<W>(local: &Local<W>, Position { offset, last_epoch, restarted }: Position) -> Option<LeaderSays> {
+fn correction<W>(local: &Local<W>, Position { offset, last_epoch, restarted }: Position) -> Option<LeaderMessage> {
     let log_metadata = &local.log;
-    let restart = Some(LeaderSays::Restart { log_start: log_metadata.start });
+    let restart = Some(LeaderMessage::Restart { log_start: log_metadata.start });
     let Some(last_epoch) = last_epoch else {
         // An empty log can stay where it is, but has to be told what the producers wrote before there.
-        let in_place = (offset > Offset(0) && !restarted).then_some(LeaderSays::Restart { log_start: offset });
+        let in_place = (offset > Offset(0) && !restarted).then_some(LeaderMessage::Restart { log_start: offset });
         return if (log_metadata.start..=log_metadata.end).contains(&offset) { in_place } else { restart };
     };
     if offset < log_metadata.start || last_epoch > local.state().leader_epoch {
@@ -233,7 +233,7 @@ fn correction<W>(local: &Local<W>, Position { offset, last_epoch, restarted }: P
     match log_metadata.epochs.end_of(last_epoch, log_metadata.end) {
         None => restart,
         Some(found) if found.epoch == last_epoch && found.end >= offset => None,
-        Some(found) => Some(LeaderSays::Diverged { epoch: found.epoch, end: found.end }),
+        Some(found) => Some(LeaderMessage::Diverged { epoch: found.epoch, end: found.end }),
     }
 }
 
@@ -244,7 +244,7 @@ impl Session {
         }
         if self.next < local.log.start {
             self.open = false;
-            reply(local, self.peer, self.cursor, LeaderSays::Restart { log_start: local.log.start });
+            reply(local, self.peer, self.cursor, LeaderMessage::Restart { log_start: local.log.start });
         } else if self.next < local.log.end && self.sent_bytes < self.ack.grant {
             self.reading = true;
             let (offsets, max_bytes) = (self.next..local.log.end, REPLY_BYTES);
@@ -260,22 +260,22 @@ impl Session {
 
     fn send<W>(&mut self, local: &mut Local<W>, batches: Vec<Batch>) {
         let (high_watermark, log_start) = *self.told.insert((local.high_watermark, local.log.start));
-        let says = LeaderSays::Records { from: self.next, high_watermark, log_start };
+        let message = LeaderMessage::Records { from: self.next, high_watermark, log_start };
         self.next = batches.last().map_or(self.next, |last| last.header.end_offset());
         self.sent_bytes += batches.iter().map(|batch| batch.bytes.len() as u64).sum::<u64>();
-        local.effects.push(Effect::ToFollower { peer: self.peer, cursor: self.cursor, says, batches });
+        local.effects.push(Effect::ToFollower { peer: self.peer, cursor: self.cursor, message, batches });
     }
 }
 
 impl<W> Replica<W> {
-    pub fn on_follower(&mut self, now: Instant, peer: Peer, cursor: Cursor, says: FollowerSays) {
+    pub fn on_follower(&mut self, now: Instant, peer: Peer, cursor: Cursor, message: FollowerMessage) {
         let local = &mut self.local;
-        match (&mut self.role, says) {
-            (Role::Leader(leading), FollowerSays::Fetch { position, ack }) => {
+        match (&mut self.role, message) {
+            (Role::Leader(leading), FollowerMessage::Fetch { position, ack }) => {
                 leading.on_fetch(local, peer, cursor, position, ack);
                 leading.advance(local, now);
             }
-            (Role::Leader(leading), FollowerSays::Ack(ack)) => {
+            (Role::Leader(leading), FollowerMessage::Ack(ack)) => {
                 let Some(session) = leading.session(peer, cursor) else { return };
                 session.ack = Ack {
                     written: session.ack.written.max(ack.written.min(session.next)),
@@ -285,11 +285,11 @@ impl<W> Replica<W> {
                 };
                 leading.advance(local, now);
             }
-            (Role::Leader(leading), FollowerSays::Cleaned(cleaned)) => {
+            (Role::Leader(leading), FollowerMessage::Cleaned(cleaned)) => {
                 leading.session(peer, cursor).into_iter().for_each(|session| session.cleaned = cleaned);
             }
-            (_, FollowerSays::Fetch { .. }) => reply(local, peer, cursor, LeaderSays::NotNow),
-            (_, FollowerSays::Ack(_) | FollowerSays::Cleaned(_)) => {}
+            (_, FollowerMessage::Fetch { .. }) => reply(local, peer, cursor, LeaderMessage::NotLeader),
+            (_, FollowerMessage::Ack(_) | FollowerMessage::Cleaned(_)) => {}
         }
     }
 
@@ -309,7 +309,7 @@ impl<W> Replica<W> {
         (session.reading, session.on_disk) = (false, false);
         if batches.is_empty() {
             session.open = false;
-            return reply(&mut self.local, order.peer, order.cursor, LeaderSays::NotNow);
+            return reply(&mut self.local, order.peer, order.cursor, LeaderMessage::NotLeader);
         }
         session.send(&mut self.local, batches);
         session.serve(&mut self.local);

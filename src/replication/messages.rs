@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use abreast_net::Refusal;
-use abreast_net::peer::{Cursor, FollowerSays, LeaderSays};
+use abreast_net::peer::{Cursor, FollowerMessage, LeaderMessage};
 use abreast_record::{LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionEpoch};
-use abreast_storage::{Batch, Producers};
+use abreast_storage::{Batch, ProducerStates};
 use serde::{Deserialize, Serialize};
 
 /// To be carried out in order.
@@ -14,7 +14,7 @@ pub enum Effect<W> {
     Append(Batch),
     /// Like `Reset`, this is numbered by its place among the cuts, and reported back in the disk's progress.
     Truncate(Offset),
-    Reset(Offset, Producers),
+    Reset(Offset, ProducerStates),
     AdvanceStart(Offset),
     Sync,
     /// Answered by `Replica::on_read`.
@@ -22,13 +22,13 @@ pub enum Effect<W> {
     ToFollower {
         peer: Peer,
         cursor: Cursor,
-        says: LeaderSays,
+        message: LeaderMessage,
         batches: Vec<Batch>,
     },
     ToLeader {
         route: Route,
         cursor: Cursor,
-        says: FollowerSays,
+        message: FollowerMessage,
     },
     /// May be lost. It is repeated until the metadata shows an outcome.
     ToController(ReplicaRequest),

@@ -3,16 +3,18 @@
 //! Events and the time go in, and [`Effect`]s come out. There is no clock, randomness or I/O here, and no protocol
 //! decision anywhere else. Time only ever decides when to ask for something, never what is safe.
 
+mod backoff;
 mod follower;
 mod isr;
 mod leader;
+mod link;
 mod messages;
 mod pacing;
 mod produce;
 mod reads;
+mod repair;
+mod shard_health;
 mod stalls;
-mod standing;
-mod surroundings;
 mod timeline;
 mod tombstones;
 
@@ -22,23 +24,25 @@ use std::time::{Duration, Instant};
 
 use abreast_config::{ClusterSettings, TopicSettings};
 use abreast_record::{NodeId, Offset};
-use abreast_storage::{LogMetadata, Producers, Progress, Recovered};
+use abreast_storage::{LogMetadata, ProducerStates, Progress, RecoveredLog};
+pub(crate) use backoff::Backoff;
+pub use link::{KEEP_ALIVE_INTERVAL, LinkMonitor};
 pub use messages::{
     Departure, Effect, Lane, LinkId, LogReport, Peer, Proposal, ReadOrder, ReplicaRequest, Route, Unfit,
 };
-pub use produce::Write;
-pub use surroundings::Surroundings;
+pub use produce::{Acks, Write};
+pub use shard_health::ShardHealth;
 
 use self::follower::Following;
 use self::leader::Leading;
-use self::standing::Standing;
-use crate::controller::{Nodes, PartitionState};
+use self::repair::RepairState;
+use crate::metadata::{Nodes, PartitionState};
 
 /// The settings that the rules depend on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
-    pub lag_limit: Duration,
-    pub stall_limit: Option<Duration>,
+    pub lag_timeout: Duration,
+    pub stall_timeout: Option<Duration>,
     /// Only synced records count (`flush.messages=1`).
     pub strict: bool,
     pub max_batch_bytes: usize,
@@ -48,8 +52,8 @@ pub struct Policy {
 impl Policy {
     pub fn new(cluster: &ClusterSettings, topic: &TopicSettings) -> Policy {
         Policy {
-            lag_limit: cluster.lag_limit,
-            stall_limit: topic.stall_limit,
+            lag_timeout: cluster.lag_timeout,
+            stall_timeout: topic.stall_timeout,
             strict: topic.flush_records == 1,
             max_batch_bytes: topic.max_batch_bytes,
             needs_keys: topic.cleanup.compact,
@@ -75,12 +79,12 @@ enum Role<W> {
 /// What a replica has in any role.
 struct Local<W> {
     me: NodeId,
-    surroundings: Rc<Surroundings>,
+    shard_health: Rc<ShardHealth>,
     assignment: Assignment,
     /// Of all that has been accepted, written or not.
     log: LogMetadata,
     disk: Progress,
-    cuts_asked: u64,
+    truncations_requested: u64,
     high_watermark: Offset,
     generation: u64,
     effects: Vec<Effect<W>>,
@@ -91,13 +95,13 @@ impl<W> Local<W> {
         &self.assignment.state
     }
 
-    fn is_cutting(&self) -> bool {
-        self.disk.cuts < self.cuts_asked
+    fn is_truncating(&self) -> bool {
+        self.disk.truncations < self.truncations_requested
     }
 
     /// How far this replica may be counted as holding the log.
     fn held(&self) -> Offset {
-        if self.assignment.policy.strict || self.disk.strict || self.is_newcomer() {
+        if self.assignment.policy.strict || self.disk.strict || self.is_being_added() {
             self.disk.synced
         } else {
             self.disk.written
@@ -106,35 +110,36 @@ impl<W> Local<W> {
 
     /// Once it has joined, the old replicas are deleted. Records that were long on their disks must by then be on its
     /// own, so until then it counts only what is synced.
-    fn is_newcomer(&self) -> bool {
-        self.state().is_newcomer(self.me)
+    fn is_being_added(&self) -> bool {
+        self.state().is_being_added(self.me)
     }
 
     /// For a replica that has acked nothing in its part as a newcomer. What it holds may be from before it was last
     /// dropped, and tombstones have since expired without waiting for it.
     fn forget_former_life(&mut self) {
-        let is_stale = self.is_newcomer() && !self.state().is_counted_on(self.me) && self.log.end > Offset(0);
+        let is_stale =
+            self.is_being_added() && !self.state().is_election_candidate(self.me) && self.log.end > Offset(0);
         if is_stale && self.assignment.policy.needs_keys {
-            self.reset(Offset(0), Producers::default());
+            self.reset(Offset(0), ProducerStates::default());
         }
     }
 
     fn truncate(&mut self, end: Offset) {
         self.log.truncate(end);
         self.high_watermark = self.high_watermark.clamp(self.log.start, self.log.end);
-        self.cuts_asked += 1;
+        self.truncations_requested += 1;
         self.effects.push(Effect::Truncate(end));
     }
 
-    fn reset(&mut self, start: Offset, producers: Producers) {
+    fn reset(&mut self, start: Offset, producers: ProducerStates) {
         (self.log, self.high_watermark) = (LogMetadata::resuming_at(start, producers.clone()), start);
-        self.cuts_asked += 1;
+        self.truncations_requested += 1;
         self.effects.push(Effect::Reset(start, producers));
     }
 
     fn advance_start(&mut self, start: Offset) {
         let start = start.min(self.high_watermark);
-        if start > self.log.start && !self.is_cutting() {
+        if start > self.log.start && !self.is_truncating() {
             self.log.advance_start(start);
             self.effects.push(Effect::AdvanceStart(start));
         }
@@ -145,32 +150,32 @@ impl<W> Local<W> {
 pub struct Replica<W> {
     local: Local<W>,
     role: Role<W>,
-    standing: Standing,
+    repair: RepairState,
 }
 
 impl<W> Replica<W> {
     pub fn new(
         now: Instant,
         me: NodeId,
-        surroundings: Rc<Surroundings>,
-        recovered: Recovered,
+        shard_health: Rc<ShardHealth>,
+        recovered: RecoveredLog,
         assignment: Assignment,
     ) -> Replica<W> {
         let end = recovered.log_metadata.end;
         let mut local = Local {
             me,
-            surroundings,
+            shard_health,
             assignment,
             log: recovered.log_metadata,
-            disk: Progress { cuts: 0, written: end, synced: end, strict: recovered.strict },
-            cuts_asked: 0,
+            disk: Progress { truncations: 0, written: end, synced: end, strict: recovered.strict },
+            truncations_requested: 0,
             high_watermark: recovered.high_watermark,
             generation: 0,
             effects: Vec::new(),
         };
         local.forget_former_life();
         let mut replica =
-            Replica { local, role: Role::Idle, standing: Standing::new(recovered.damage, recovered.known_damage) };
+            Replica { local, role: Role::Idle, repair: RepairState::new(recovered.damage, recovered.known_damage) };
         replica.settle(now);
         replica
     }
@@ -186,7 +191,7 @@ impl<W> Replica<W> {
             Role::Leader(leading) => leading.deadline(&self.local),
             Role::Follower(following) => following.deadline(),
         };
-        of_role.into_iter().chain(self.standing.deadline()).min()
+        of_role.into_iter().chain(self.repair.deadline()).min()
     }
 
     pub fn on_timer(&mut self, now: Instant) {
@@ -195,7 +200,7 @@ impl<W> Replica<W> {
             Role::Leader(leading) => leading.on_timer(&mut self.local, now),
             Role::Follower(following) => following.on_timer(&mut self.local, now),
         }
-        self.standing.review(&mut self.local, now);
+        self.repair.review(&mut self.local, now);
     }
 
     pub fn on_assignment(&mut self, now: Instant, assignment: Assignment) {
@@ -217,10 +222,10 @@ impl<W> Replica<W> {
 
     pub fn on_disk(&mut self, now: Instant, progress: Progress) {
         let local = &mut self.local;
-        if progress.cuts < local.cuts_asked {
+        if progress.truncations < local.truncations_requested {
             return;
         }
-        let finished_cut = local.is_cutting();
+        let finished_cut = local.is_truncating();
         local.disk = progress;
         if finished_cut {
             // A cut that was asked for in the middle of a batch lands at that batch's beginning.
@@ -236,7 +241,7 @@ impl<W> Replica<W> {
     }
 
     pub fn on_damage(&mut self, now: Instant, damage: abreast_storage::Damage) {
-        self.standing.on_damage(damage, self.local.is_cutting());
+        self.repair.on_damage(damage, self.local.is_truncating());
         self.settle(now);
     }
 
@@ -245,16 +250,17 @@ impl<W> Replica<W> {
         if let Role::Leader(leading) = &mut self.role {
             self.local.advance_start(start);
             leading.advance(&mut self.local, now);
-            self.standing.review(&mut self.local, now);
+            self.repair.review(&mut self.local, now);
         }
     }
 
     /// Brings the role into line with the assignment.
     fn settle(&mut self, now: Instant) {
         let local = &mut self.local;
-        let cuts_before = local.cuts_asked;
-        self.standing.review(local, now);
-        let leader = local.state().leader.filter(|_| self.standing.can_serve() && local.cuts_asked == cuts_before);
+        let cuts_before = local.truncations_requested;
+        self.repair.review(local, now);
+        let leader =
+            local.state().leader.filter(|_| self.repair.can_serve() && local.truncations_requested == cuts_before);
         self.role = match (std::mem::replace(&mut self.role, Role::Idle), leader) {
             (Role::Leader(mut leading), Some(leader)) if leader == local.me => {
                 leading.on_assignment(local, now);
@@ -270,7 +276,7 @@ impl<W> Replica<W> {
                 }
                 match leader {
                     Some(leader) if leader != local.me => Role::Follower(Following::begin(local, leader)),
-                    Some(_) if !local.is_cutting() => Role::Leader(Box::new(Leading::begin(local, now))),
+                    Some(_) if !local.is_truncating() => Role::Leader(Box::new(Leading::begin(local, now))),
                     _ => Role::Idle,
                 }
             }

@@ -18,7 +18,7 @@ const DELAYS: std::ops::RangeInclusive<Duration> = Duration::from_millis(2)..=Du
 
 /// Of one follower.
 #[derive(Default)]
-pub(super) struct Ground {
+pub(super) struct LagTrend {
     /// When it was last looked at, how far it had got, and how far that was behind.
     sample: Option<(Instant, Offset, u64)>,
     /// Since when it has been further behind than it was then.
@@ -33,36 +33,38 @@ impl<W> Leading<W> {
         let mut longest = Duration::ZERO;
         for follower in &mut self.followers {
             // No copy is missing while a newcomer is behind, and its throttle is not the producers'.
-            let is_missed = !local.state().isr.contains(&follower.node) && !local.state().is_newcomer(follower.node);
+            let is_missed = !local.state().isr.contains(&follower.node) && !local.state().is_being_added(follower.node);
             let is_catching_up = is_missed && follower.silent_since.is_none();
             let Some(held) =
-                follower.held(local).filter(|_| is_catching_up && local.assignment.policy.stall_limit.is_some())
+                follower.held(local).filter(|_| is_catching_up && local.assignment.policy.stall_timeout.is_some())
             else {
-                follower.ground = Ground::default();
+                follower.lag_trend = LagTrend::default();
                 continue;
             };
-            let (ground, gap) = (&mut follower.ground, local.log.end.past(held));
-            let (sampled, held_then, gap_then) = *ground.sample.get_or_insert((now, held, gap));
+            let (lag_trend, gap) = (&mut follower.lag_trend, local.log.end.past(held));
+            let (sampled, held_then, gap_then) = *lag_trend.sample.get_or_insert((now, held, gap));
             if now >= sampled + SAMPLE_EVERY {
-                ground.sample = Some((now, held, gap));
+                lag_trend.sample = Some((now, held, gap));
                 // One that makes no progress at all would gain nothing from a wait.
                 let is_moving = held > held_then;
-                ground.losing =
-                    ground.losing.or(Some((sampled, gap_then))).filter(|&(_, first_gap)| is_moving && gap > first_gap);
-                let over_budget = ground.losing.is_some_and(|(since, _)| now >= since + BUDGET);
-                ground.delay = match ground.delay {
+                lag_trend.losing = lag_trend
+                    .losing
+                    .or(Some((sampled, gap_then)))
+                    .filter(|&(_, first_gap)| is_moving && gap > first_gap);
+                let over_budget = lag_trend.losing.is_some_and(|(since, _)| now >= since + BUDGET);
+                lag_trend.delay = match lag_trend.delay {
                     delay if over_budget && gap >= gap_then => (delay * 2).clamp(*DELAYS.start(), *DELAYS.end()),
                     delay if is_moving && delay >= *DELAYS.start() => delay * 7 / 8,
                     _ => Duration::ZERO,
                 };
-                if over_budget && ground.alerted.is_none_or(|last| now >= last + ALERT_EVERY) {
-                    ground.alerted = Some(now);
+                if over_budget && lag_trend.alerted.is_none_or(|last| now >= last + ALERT_EVERY) {
+                    lag_trend.alerted = Some(now);
                     local
                         .effects
                         .push(Effect::ToController(ReplicaRequest::LosingGround { node: follower.node, records: gap }));
                 }
             }
-            longest = longest.max(ground.delay);
+            longest = longest.max(lag_trend.delay);
         }
         longest
     }

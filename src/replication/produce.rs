@@ -3,10 +3,9 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use abreast_net::api::Acks;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{BatchHeader, Offset};
-use abreast_storage::{Batch, Sequenced};
+use abreast_storage::{Batch, SequenceCheck};
 use bytes::BytesMut;
 
 use super::leader::Leading;
@@ -14,6 +13,17 @@ use super::{Effect, Local, Replica, Role};
 
 /// The most writes that may wait on one partition.
 const MAX_WAITERS: usize = 65_536;
+
+/// What must have happened to a batch before its producer is answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Acks {
+    /// Nothing. The producer gets no response (`acks=0`).
+    None,
+    /// The leader has written the batch (`acks=1`).
+    Leader,
+    /// Every in-sync replica has written the batch (`acks=all`).
+    All,
+}
 
 /// A batch from a producer, already checked.
 pub struct Write<W> {
@@ -139,7 +149,7 @@ impl<W> Leading<W> {
     fn admit(&self, local: &Local<W>, write: &Write<W>) -> Result<Option<Offset>, Refusal> {
         let (len, limit) = (write.header.len, local.assignment.policy.max_batch_bytes);
         let (code, message) = match local.log.producers.check(&write.header) {
-            Sequenced::Next if len > limit => (
+            SequenceCheck::Next if len > limit => (
                 ErrorCode::MessageTooLarge,
                 format!("the batch has {len} bytes, and the topic's max.message.bytes is {limit}"),
             ),
@@ -147,19 +157,19 @@ impl<W> Leading<W> {
                 ErrorCode::NotLeaderOrFollower,
                 format!("node {} can reach neither the controller nor a follower", local.me),
             ),
-            Sequenced::Next if write.keyless && local.assignment.policy.needs_keys => {
+            SequenceCheck::Next if write.keyless && local.assignment.policy.needs_keys => {
                 (ErrorCode::InvalidRecord, "the topic is compacted, so every record needs a key".into())
             }
             _ if write.acks == Acks::All && !local.state().has_min_isr() => {
                 (ErrorCode::NotEnoughReplicas, shortfall(local))
             }
             _ if self.waiters.len() >= MAX_WAITERS => return Err(crowded()),
-            Sequenced::Next => return Ok(None),
-            Sequenced::Duplicate(offset) => return Ok(Some(offset)),
-            Sequenced::OutOfOrder { expected } => {
+            SequenceCheck::Next => return Ok(None),
+            SequenceCheck::Duplicate(offset) => return Ok(Some(offset)),
+            SequenceCheck::OutOfOrder { expected } => {
                 (ErrorCode::OutOfOrderSequenceNumber, format!("this producer's next sequence number is {expected}"))
             }
-            Sequenced::StaleEpoch { current } => {
+            SequenceCheck::StaleEpoch { current } => {
                 (ErrorCode::InvalidProducerEpoch, format!("this producer has since written in epoch {current}"))
             }
         };

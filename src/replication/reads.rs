@@ -10,9 +10,9 @@ use super::leader::Leading;
 use super::{Replica, Role};
 
 impl<W> Replica<W> {
-    fn check_epoch(&self, believed: Option<LeaderEpoch>) -> Result<(), Refusal> {
+    fn check_epoch(&self, current_leader_epoch: Option<LeaderEpoch>) -> Result<(), Refusal> {
         let current = self.local.state().leader_epoch;
-        let code = match believed.unwrap_or(current).cmp(&current) {
+        let code = match current_leader_epoch.unwrap_or(current).cmp(&current) {
             std::cmp::Ordering::Less => ErrorCode::FencedLeaderEpoch,
             std::cmp::Ordering::Greater => ErrorCode::UnknownLeaderEpoch,
             std::cmp::Ordering::Equal => return Ok(()),
@@ -21,8 +21,8 @@ impl<W> Replica<W> {
     }
 
     /// Checks that this replica leads, in the epoch that the caller believes in if it names one.
-    fn leading(&self, believed: Option<LeaderEpoch>) -> Result<&Leading<W>, Refusal> {
-        self.check_epoch(believed)?;
+    fn leading(&self, current_leader_epoch: Option<LeaderEpoch>) -> Result<&Leading<W>, Refusal> {
+        self.check_epoch(current_leader_epoch)?;
         if let Role::Leader(leading) = &self.role { Ok(leading) } else { Err(self.not_leader()) }
     }
 
@@ -37,14 +37,14 @@ impl<W> Replica<W> {
     /// eviction, and its consumers would wait for ever.
     pub fn readable(
         &self,
-        believed: Option<LeaderEpoch>,
+        current_leader_epoch: Option<LeaderEpoch>,
         offset: Offset,
         last_epoch: Option<LeaderEpoch>,
     ) -> Result<Range<Offset>, Refusal> {
-        self.check_epoch(believed)?;
+        self.check_epoch(current_leader_epoch)?;
         let local = &self.local;
         let committed = offset..local.high_watermark.max(offset);
-        let is_known_in_sync = local.state().isr.contains(&local.me) && !local.surroundings.is_controller_lost();
+        let is_known_in_sync = local.state().isr.contains(&local.me) && !local.shard_health.is_controller_lost();
         match &self.role {
             Role::Leader(_) => self.check_position(offset, last_epoch).map(|()| committed),
             Role::Follower(following) if following.is_reconciled() && is_known_in_sync => {
@@ -72,21 +72,25 @@ impl<W> Replica<W> {
         Ok(())
     }
 
-    pub fn earliest(&self, believed: Option<LeaderEpoch>) -> Result<Offset, Refusal> {
-        self.leading(believed).map(|_| self.local.log.start)
+    pub fn earliest(&self, current_leader_epoch: Option<LeaderEpoch>) -> Result<Offset, Refusal> {
+        self.leading(current_leader_epoch).map(|_| self.local.log.start)
     }
 
     /// Where a consumer that last read in `epoch` must not be beyond. `None` if that epoch has yet to begin.
-    pub fn end_of_epoch(&self, believed: Option<LeaderEpoch>, epoch: LeaderEpoch) -> Result<Option<EpochEnd>, Refusal> {
+    pub fn end_of_epoch(
+        &self,
+        current_leader_epoch: Option<LeaderEpoch>,
+        epoch: LeaderEpoch,
+    ) -> Result<Option<EpochEnd>, Refusal> {
         let LogMetadata { start, end, epochs, .. } = &self.local.log;
         let before_all = EpochEnd { epoch, end: *start };
         let has_begun = epoch <= self.local.state().leader_epoch;
-        self.leading(believed).map(|_| has_begun.then(|| epochs.end_of(epoch, *end).unwrap_or(before_all)))
+        self.leading(current_leader_epoch).map(|_| has_begun.then(|| epochs.end_of(epoch, *end).unwrap_or(before_all)))
     }
 
     /// The high watermark, once it is sure not to be below one that an earlier leader gave out.
-    pub fn latest(&self, believed: Option<LeaderEpoch>) -> Result<Offset, Refusal> {
-        if self.local.high_watermark >= self.leading(believed)?.epoch_start {
+    pub fn latest(&self, current_leader_epoch: Option<LeaderEpoch>) -> Result<Offset, Refusal> {
+        if self.local.high_watermark >= self.leading(current_leader_epoch)?.epoch_start {
             return Ok(self.local.high_watermark);
         }
         let message = "the new leader has not yet heard from enough in-sync replicas to know the end of the log";

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use abreast_record::Offset;
 
 use super::leader::{Follower, Leading};
-use super::surroundings::Peak;
+use super::shard_health::Peak;
 use super::timeline::Timeline;
 use super::{Effect, Local, ReplicaRequest, Unfit};
 
@@ -62,14 +62,14 @@ impl<W> Leading<W> {
     }
 
     /// How long a follower may hold the others back. `None` if early eviction is off.
-    pub fn stall_limit(&self, local: &Local<W>) -> Option<Duration> {
-        Some(local.assignment.policy.stall_limit?.max(with_headroom(self.stalls.usual.longest)))
+    pub fn stall_timeout(&self, local: &Local<W>) -> Option<Duration> {
+        Some(local.assignment.policy.stall_timeout?.max(with_headroom(self.stalls.usual.longest)))
     }
 
     /// The same for a follower that is heard all the while.
     pub fn patient_limit(&self, local: &Local<W>) -> Option<Duration> {
-        let (peak, typical) = (local.surroundings.healthy_peak(), local.surroundings.healthy_typical());
-        Some(self.stall_limit(local)?.max(with_headroom(peak)).max(typical * QUEUEING))
+        let (peak, typical) = (local.shard_health.healthy_peak(), local.shard_health.healthy_typical());
+        Some(self.stall_timeout(local)?.max(with_headroom(peak)).max(typical * QUEUEING))
     }
 
     /// Notes how far the fastest replicas have got. To be called before the high watermark moves.
@@ -87,7 +87,7 @@ impl<W> Leading<W> {
             if let Some(arrived) = self.appended.arrival(stalls.shared_end) {
                 let wait = now.saturating_duration_since(arrived.max(stalls.since).max(stalls.spare_since));
                 stalls.usual = stalls.usual.with(wait, now, HALF_LIFE);
-                local.surroundings.note_healthy(now, wait);
+                local.shard_health.note_healthy(now, wait);
             }
             stalls.shared_end = shared_end;
             stalls.shared.extend_to(shared_end, now);
@@ -98,8 +98,8 @@ impl<W> Leading<W> {
     /// When it will have held back the others for too long, and since when it has.
     pub fn stall(&self, local: &Local<W>, follower: &Follower) -> Option<(Instant, Instant)> {
         let since = self.stalling_since(local, follower)?;
-        let heard = follower.session.as_ref().and_then(|session| local.surroundings.last_heard(session.peer.link));
-        let if_silent = heard.map_or(since, |heard| heard.max(since)) + self.stall_limit(local)?;
+        let heard = follower.session.as_ref().and_then(|session| local.shard_health.last_heard(session.peer.link));
+        let if_silent = heard.map_or(since, |heard| heard.max(since)) + self.stall_timeout(local)?;
         Some((if_silent.min(since + self.patient_limit(local)?), since))
     }
 
@@ -107,21 +107,21 @@ impl<W> Leading<W> {
     fn stalling_since(&self, local: &Local<W>, follower: &Follower) -> Option<Instant> {
         let since = self.stalls.shared.arrival(follower.held(local).unwrap_or_default())?;
         let is_at_fault =
-            !follower.waits_for_our_disk() && local.state().can_spare(follower.node, &local.assignment.nodes);
+            !follower.waits_for_our_disk() && local.state().can_evict_early(follower.node, &local.assignment.nodes);
         is_at_fault.then_some(since.max(follower.excused_until).max(self.stalls.since))
     }
 
     /// With neither the controller nor a follower in reach, it has very likely been replaced.
     pub fn is_cut_off(&self, local: &Local<W>) -> bool {
         let mut members = self.members(local).peekable();
-        local.surroundings.is_controller_lost()
+        local.shard_health.is_controller_lost()
             && members.peek().is_some()
             && members.all(|follower| follower.silent_since.is_some())
     }
 
     /// Why another replica had better lead, and when that will have gone on for long enough.
     fn unfit(&self, local: &Local<W>) -> Option<(Instant, Unfit)> {
-        let patience = UNFIT_AFTER.max(local.assignment.policy.stall_limit?.saturating_mul(8));
+        let patience = UNFIT_AFTER.max(local.assignment.policy.stall_timeout?.saturating_mul(8));
         let mut members = self.members(local);
         let silences = members.clone().map(|follower| follower.silent_since);
         // One silent follower says nothing about which of the two is at fault.

@@ -3,7 +3,7 @@
 //! By then no copy holds an older record of its key, so no absence, lost tail or refill can bring the key back. What a
 //! follower says counts only on the cursor that it said it on, since it may have been cut or emptied before the next.
 
-use abreast_net::peer::LeaderSays;
+use abreast_net::peer::LeaderMessage;
 use abreast_record::Offset;
 
 use super::{Effect, Replica, Role};
@@ -20,8 +20,8 @@ impl<W> Replica<W> {
                 let each = sessions().map(|session| session.map_or(Offset(0), |session| session.cleaned));
                 let all = each.fold(cleaned, Offset::min);
                 for session in sessions().flatten() {
-                    let (peer, cursor, says) = (session.peer, session.cursor, LeaderSays::AllCleaned(all));
-                    self.local.effects.push(Effect::ToFollower { peer, cursor, says, batches: Vec::new() });
+                    let (peer, cursor, message) = (session.peer, session.cursor, LeaderMessage::AllCleaned(all));
+                    self.local.effects.push(Effect::ToFollower { peer, cursor, message, batches: Vec::new() });
                 }
                 all
             }

@@ -5,6 +5,7 @@ use abreast_storage::directory::DataDirectory;
 use anyhow::Context;
 
 use crate::controller::quorum::{self, Founders, VoterId};
+use crate::metadata::FeatureLevel;
 
 /// Takes the settings of every voter, none of which may have run yet.
 pub(super) fn found(voters: &[&NodeSettings]) -> anyhow::Result<()> {
@@ -14,10 +15,12 @@ pub(super) fn found(voters: &[&NodeSettings]) -> anyhow::Result<()> {
         let id = VoterId::fresh(settings.node_id);
         founders.insert(id, settings.controller_address().context("a voter lacks the controller role")?.to_string());
         let directory = DataDirectory::open(&settings.data_directory, settings.cluster_id, id.node)?;
-        anyhow::ensure!(directory.opening() == 1, "{:?} has been used before", settings.data_directory);
+        anyhow::ensure!(directory.open_count() == 1, "{:?} has been used before", settings.data_directory);
         directories.push((id, directory));
     }
     for (id, directory) in directories {
+        // The first controller starts the cluster at the feature level that its directory is marked with.
+        directory.raise_format(FeatureLevel::HIGHEST.format())?;
         quorum::found(&directory.quorum(), id, &founders)?;
         // The directory may yet be copied to its host.
         directory.reserve().release();

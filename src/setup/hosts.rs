@@ -101,10 +101,10 @@ fn ports(address: &Address, shard_base: u32) -> impl Iterator<Item = u32> {
 
 /// A second node on a host takes the next port, and the next free run of shards' ports.
 fn addresses(host: &Host, taken: &[(Address, u32)]) -> anyhow::Result<(Address, u32)> {
-    let neighbours = || taken.iter().filter(|(other, _)| other.host == host.name);
-    let next = neighbours().map(|(other, _)| other.port.saturating_add(1)).max().unwrap_or(USUAL_PORT);
+    let manager = || taken.iter().filter(|(other, _)| other.host == host.name);
+    let next = manager().map(|(other, _)| other.port.saturating_add(1)).max().unwrap_or(USUAL_PORT);
     let address = Address { host: host.name.clone(), port: host.port.unwrap_or(next) };
-    let in_use: BTreeSet<u32> = neighbours().flat_map(|(other, shard_base)| ports(other, *shard_base)).collect();
+    let in_use: BTreeSet<u32> = manager().flat_map(|(other, shard_base)| ports(other, *shard_base)).collect();
     ensure!(
         ports(&address, 0).take(3).all(|port| !in_use.contains(&port)),
         "{address} clashes with another node on that host, since each also takes the ports 10 and 20 above its own, \
@@ -163,7 +163,8 @@ fn plan(
             ("shard.port.base", shard_base.to_string()),
         ];
         let own = own.into_iter().chain(hosts.racks.get(at).map(|rack| ("broker.rack", rack.clone())));
-        let (own, _) = NodeConfig::sort(&own.map(|(name, value)| (name.to_owned(), value)).collect::<Vec<_>>())?;
+        let (own, _) =
+            NodeConfig::split_by_scope(&own.map(|(name, value)| (name.to_owned(), value)).collect::<Vec<_>>())?;
         let contact = (roles != "broker").then(|| format!("{id}@{}", address.with_port(address.port + 20)));
         contacts.extend(contact.clone());
         taken.push((address, shard_base));

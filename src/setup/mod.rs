@@ -41,7 +41,7 @@ pub const RESERVED: [&str; 10] = [
 
 /// Checks settings that are meant for every node's file, and sorts them into the node's and the cluster's.
 pub fn common_settings(settings: &[(String, String)]) -> anyhow::Result<(Overrides, Overrides)> {
-    let (node, cluster) = NodeConfig::sort(settings)?;
+    let (node, cluster) = NodeConfig::split_by_scope(settings)?;
     if let Some(name) = RESERVED.iter().find(|&&name| node.contains_key(name)) {
         bail!("{name} cannot be set here, because it differs from node to node");
     }
@@ -173,7 +173,7 @@ impl Folder {
         path: &Path,
         expires: SystemTime,
     ) -> anyhow::Result<()> {
-        crate::access::check_user_name(user).map_err(anyhow::Error::msg)?;
+        crate::metadata::check_user_name(user).map_err(anyhow::Error::msg)?;
         let issued = authority.issue_user(user, expires)?;
         write(path, &(issued.key + &issued.certificate), SECRET)
     }

@@ -100,7 +100,7 @@ impl DataDirectory {
     /// an older binary refuses the directory before it changes anything in it. Calls must not overlap.
     pub fn raise_format(&self, format: u32) -> Result<(), StorageError> {
         if format > self.format() {
-            self.reserve.spend(|| sealed::save(&self.path.join(IDENTITY_FILE), format, &self.identity))?;
+            self.reserve.retry_if_disk_full(|| sealed::save(&self.path.join(IDENTITY_FILE), format, &self.identity))?;
             self.format.store(format, Relaxed);
         }
         Ok(())
@@ -108,7 +108,7 @@ impl DataDirectory {
 
     /// How many times the directory has been opened, including this time. Of two processes that have used the
     /// directory, the later one has the higher count.
-    pub fn opening(&self) -> u64 {
+    pub fn open_count(&self) -> u64 {
         self.open_count
     }
 
@@ -145,7 +145,7 @@ impl DataDirectory {
     }
 
     pub fn mark_clean_stop(&self, marker: &CleanStop) -> Result<(), StorageError> {
-        self.reserve.spend(|| sealed::save(&self.path.join(CLEAN_STOP_FILE), FIRST_FORMAT, marker))
+        self.reserve.retry_if_disk_full(|| sealed::save(&self.path.join(CLEAN_STOP_FILE), FIRST_FORMAT, marker))
     }
 }
 

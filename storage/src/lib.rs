@@ -13,8 +13,10 @@ pub mod sealed;
 mod store;
 
 pub use error::{Damage, StorageError};
-pub use log::{Batch, CompactError, Compaction, Log, LogConfig, Progress, ReadError, Recovered, Report, Retention};
-pub use log_metadata::{EpochEnd, EpochTable, LogMetadata, Producers, Sequenced};
+pub use log::{
+    Batch, CompactError, CompactionParams, Log, LogConfig, Progress, ReadError, RecoveredLog, Report, Retention,
+};
+pub use log_metadata::{EpochEnd, EpochTable, LogMetadata, ProducerStates, SequenceCheck};
 pub use reserve::Reserve;
 pub use store::{Store, StoreLimits};
 

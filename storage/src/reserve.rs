@@ -22,7 +22,7 @@ impl Reserve {
 
     /// Runs `write`. If it fails because the disk is full, frees the reserved space and runs `write` again. Afterwards,
     /// reserves as much of the space again as the disk allows.
-    pub fn spend<T>(&self, mut write: impl FnMut() -> Result<T, StorageError>) -> Result<T, StorageError> {
+    pub fn retry_if_disk_full<T>(&self, mut write: impl FnMut() -> Result<T, StorageError>) -> Result<T, StorageError> {
         let mut outcome = write();
         if outcome.as_ref().is_err_and(StorageError::is_disk_full) {
             self.release();

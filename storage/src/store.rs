@@ -22,7 +22,7 @@ pub(crate) const REMOVED_EXTENSION: &str = "removed";
 /// The limits that apply to all the logs of one [`Store`] together.
 #[derive(Clone, Copy, Debug)]
 pub struct StoreLimits {
-    /// The maximum number of files that stay open between uses. Operations in flight can hold [`Store::BUSY_FILES`]
+    /// The maximum number of files that stay open between uses. Operations in flight can hold [`Store::MAX_IN_FLIGHT_FILES`]
     /// more.
     pub open_files: usize,
     /// The memory for written batches that are cached for readers.
@@ -93,7 +93,7 @@ const MAX_CONCURRENT_BACKGROUND_SYNCS: usize = 8;
 impl Store {
     /// The maximum number of files that operations in flight hold open. A write can hold its file open twice, once for
     /// buffered and once for direct I/O.
-    pub const BUSY_FILES: usize = 2 * MAX_CONCURRENT_WRITES + MAX_CONCURRENT_READS + MAX_CONCURRENT_SYNCS;
+    pub const MAX_IN_FLIGHT_FILES: usize = 2 * MAX_CONCURRENT_WRITES + MAX_CONCURRENT_READS + MAX_CONCURRENT_SYNCS;
 
     pub fn new(disk: Rc<dyn Disk>, root: &Path, limits: StoreLimits) -> Rc<Store> {
         Rc::new(Store {

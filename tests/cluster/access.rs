@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use abreast::controller::protocol::Json;
 use abreast_net::admin::{self, AdminChange, Plan};
-use abreast_net::frame::{Frame, Message, Outgoing};
-use abreast_net::hello::{self, Claim, Purpose};
+use abreast_net::frame::{Frame, Message, OutgoingFrame};
+use abreast_net::hello::{self, NodeIdentity, Purpose};
 use abreast_net::quic::Dialer;
 use abreast_net::rpc::Caller;
 use abreast_net::scram::{Mechanism, Password, Verifier};
-use abreast_net::tls::Trust;
-use abreast_net::{NetError, Refusal, api, groups};
+use abreast_net::tls::ClientTls;
+use abreast_net::{NetError, Refusal, api, groups, level};
 use abreast_record::{BatchBuilder, LeaderEpoch, NodeEpoch, PartitionId, TopicId};
 use futures_util::TryStreamExt;
 
@@ -19,7 +19,7 @@ use crate::harness::*;
 
 struct Case {
     kind: u16,
-    request: Outgoing,
+    request: OutgoingFrame,
     needs: Vec<(Operation, Resource)>,
 }
 
@@ -28,7 +28,7 @@ fn case<M: Message>(request: M, needs: &[(Operation, &Resource)]) -> Case {
     builder.push(1000, None, Some(b"forged"), &[]);
     let payload = (M::KIND == api::Produce::KIND).then(|| builder.finish(Compression::None, None).freeze());
     let needs = needs.iter().map(|&(operation, resource)| (operation, resource.clone())).collect();
-    Case { kind: M::KIND, request: Outgoing::new(&request, payload.into_iter().collect()), needs }
+    Case { kind: M::KIND, request: OutgoingFrame::new(&request, payload.into_iter().collect()), needs }
 }
 
 /// One of each kind of request, and of each kind of change.
@@ -36,7 +36,8 @@ fn cases() -> Vec<Case> {
     use Operation::*;
     let (topic, group, cluster) = (&Resource::topic("secret"), &Resource::group("secret"), &Resource::cluster());
     let (partition, leader_epoch) = (PartitionId { topic: TopicId(1), index: 0 }, LeaderEpoch(0));
-    let (name, member, generation) = (|| "secret".to_owned(), || groups::MemberName::NOBODY, groups::NO_GENERATION);
+    let (name, member, generation) =
+        (|| "secret".to_owned(), || groups::MemberIdentity::NON_MEMBER, groups::NO_GENERATION);
     let change = |change, operation, resource| {
         case(
             admin::Administer { token: fastrand::u64(..), timeout: 30_000, dry_run: false, change },
@@ -62,6 +63,9 @@ fn cases() -> Vec<Case> {
         case(api::NewProducer, &[(Write, topic)]),
         case(api::GetNodeStatus, &[(Describe, cluster)]),
         case(admin::GetHealth { stopping: None }, &[(Describe, cluster)]),
+        case(level::GetRelease, &[(Describe, cluster)]),
+        case(level::GetReleases, &[(Describe, cluster)]),
+        case(level::RaiseLevel { level: level::FeatureLevel::HIGHEST, timeout: 30_000 }, &[(Alter, cluster)]),
         case(admin::GetMoves, &[(Describe, cluster)]),
         case(admin::ListAcls, &[(Describe, cluster)]),
         case(admin::ListUsers, &[(Describe, cluster)]),
@@ -76,7 +80,7 @@ fn cases() -> Vec<Case> {
                 rebalance_timeout: 1,
                 protocol_type: name(),
                 protocols: Vec::new(),
-                id_first: true,
+                requires_member_id: true,
                 can_skip_assignment: true,
             },
             &[(Read, group)],
@@ -168,12 +172,12 @@ fn cases() -> Vec<Case> {
 
 async fn dial(cluster: &Cluster, address: &str, identity: Option<&Pem>) -> Result<quinn::Connection, NetError> {
     let authority = std::fs::read(cluster.file("ca.pem")).unwrap();
-    Dialer::new(Trust::new(Some(&authority), identity.map(|pem| (&pem[..], &pem[..]))).unwrap())
+    Dialer::new(ClientTls::new(Some(&authority), identity.map(|pem| (&pem[..], &pem[..]))).unwrap())
         .connect(address, None)
         .await
 }
 
-async fn ask(connection: &quinn::Connection, request: &Outgoing) -> Result<Frame, NetError> {
+async fn ask(connection: &quinn::Connection, request: &OutgoingFrame) -> Result<Frame, NetError> {
     let frame = Caller::spawn(hello::open(connection, Purpose::Requests, None).await?.0).send(request.clone()).await?;
     if frame.is::<Refusal>() { Err(frame.decode::<Refusal>()?.into()) } else { Ok(frame) }
 }
@@ -270,7 +274,7 @@ async fn every_request_takes_its_rights_and_no_others() {
 async fn a_client_certificate_gives_no_nodes_rights_whatever_its_name() {
     let cluster = Cluster::with_secrets().await;
     let (shard, controller) = (cluster.address(1), cluster.settings(1).controller_address().unwrap().to_string());
-    let claim = Claim { cluster: cluster.settings(1).cluster_id, node: NodeId(1), epoch: NodeEpoch(1) };
+    let claim = NodeIdentity { cluster: cluster.settings(1).cluster_id, node: NodeId(1), epoch: NodeEpoch(1) };
     let refused = Some(ErrorCode::ClusterAuthorizationFailed);
     for pem in ["admin", "node-1.abreast.internal"].map(|user| cluster.certificate(user)) {
         for address in [&shard, &controller] {
@@ -287,7 +291,7 @@ async fn a_client_certificate_gives_no_nodes_rights_whatever_its_name() {
                 refused
             );
         }
-        let survey = Outgoing::new(&Json, vec![r#"{"logs": [], "groups": true}"#.into()]);
+        let survey = OutgoingFrame::new(&Json, vec![r#"{"logs": [], "groups": true}"#.into()]);
         assert_eq!(code(&ask(&dial(&cluster, &shard, Some(&pem)).await.unwrap(), &survey).await), refused);
     }
 }

@@ -1,5 +1,5 @@
 use abreast_net::api::{GetNodeStatus, NodeStatus, Produce, Produced};
-use abreast_net::frame::{self, Outgoing};
+use abreast_net::frame::{self, OutgoingFrame};
 use abreast_net::rpc::Caller;
 use abreast_record::{BatchBuilder, PartitionId, TopicId};
 
@@ -90,7 +90,7 @@ async fn bad_batches_and_frames_get_an_error_and_the_node_serves_on() {
         let produce =
             Produce { partition: PartitionId { topic: TopicId(topic), index: 0 }, acks: Acks::All, timeout: 60_000 };
         let reply =
-            caller.send(Outgoing::new(&produce, vec![batch.to_vec().into()])).await.unwrap().decode::<Produced>();
+            caller.send(OutgoingFrame::new(&produce, vec![batch.to_vec().into()])).await.unwrap().decode::<Produced>();
         assert!(reply.as_ref().unwrap_err().to_string().starts_with(expected), "{reply:?}");
     }
 
@@ -106,7 +106,7 @@ async fn bad_batches_and_frames_get_an_error_and_the_node_serves_on() {
         let reply = stream.frames.next().await.unwrap().decode::<NodeStatus>();
         assert!(reply.as_ref().unwrap_err().to_string().starts_with(expected), "{reply:?}");
     }
-    frame::write(&mut stream.send, [Outgoing::of(&GetNodeStatus).with_id(1)]).await.unwrap();
+    frame::write(&mut stream.send, [OutgoingFrame::of(&GetNodeStatus).with_id(1)]).await.unwrap();
     assert!(stream.frames.next().await.unwrap().decode::<NodeStatus>().unwrap().serving);
     stream.send.write_all(&prefix(8, u32::MAX, 102)).await.unwrap();
     assert!(

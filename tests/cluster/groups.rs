@@ -2,8 +2,8 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::Duration;
 
-use abreast_net::assignment::{Subscription, decode_share};
-use abreast_net::groups::{self as wire, Joined, MemberName};
+use abreast_net::assignment::{Subscription, decode_assignment};
+use abreast_net::groups::{self as wire, Joined, MemberIdentity};
 use abreast_net::rpc::Caller;
 use futures_util::{StreamExt, TryStreamExt};
 use serde_json::json;
@@ -166,7 +166,7 @@ async fn a_native_leader_assigns_for_a_cooperative_member_that_reads_another_top
     let caller = Caller::spawn(cluster.raw(1).await);
     let request = wire::JoinGroup {
         group: "g".into(),
-        member: MemberName::NOBODY,
+        member: MemberIdentity::NON_MEMBER,
         client_id: "\x1b[2J".into(),
         client_host: String::new(),
         session_timeout: 600_000,
@@ -176,15 +176,15 @@ async fn a_native_leader_assigns_for_a_cooperative_member_that_reads_another_top
             name: "cooperative-sticky".into(),
             metadata: Subscription::encode(&["t", "u"]),
         }],
-        id_first: false,
+        requires_member_id: false,
         can_skip_assignment: false,
     };
     let Joined::Generation(joined) = caller.call(&request).await.unwrap() else { panic!("no generation") };
     let (group, generation, member) =
-        ("g".into(), joined.generation, MemberName { id: joined.member_id, instance: None });
+        ("g".into(), joined.generation, MemberIdentity { id: joined.member_id, instance: None });
     let request =
         wire::SyncGroup { group, generation, member, protocol_type: None, protocol: None, assignments: vec![] };
-    let share = decode_share(&caller.call(&request).await.unwrap().assignment).unwrap();
+    let share = decode_assignment(&caller.call(&request).await.unwrap().assignment).unwrap();
     assert_eq!(
         share.iter().map(|(topic, indexes)| (topic.as_str(), indexes.len())).collect::<Vec<_>>(),
         [("t", 1), ("u", 1)]

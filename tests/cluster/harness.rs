@@ -9,7 +9,7 @@ use abreast::local::{Layout, LocalCluster, Plan};
 pub use abreast_client::*;
 use abreast_net::hello::{self, Purpose, Stream};
 use abreast_net::quic::Dialer;
-use abreast_net::tls::Trust;
+use abreast_net::tls::ClientTls;
 use futures_util::TryStreamExt;
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_abreast");
@@ -285,7 +285,8 @@ impl Cluster {
 
     /// A stream to a node's first shard, for requests that the client would never make.
     pub async fn raw(&self, node: u32) -> Stream {
-        let connection = Dialer::new(Trust::new(None, None).unwrap()).connect(&self.address(node), None).await.unwrap();
+        let connection =
+            Dialer::new(ClientTls::new(None, None).unwrap()).connect(&self.address(node), None).await.unwrap();
         hello::open(&connection, Purpose::Requests, None).await.unwrap().0
     }
 

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use abreast_net::api::{Produce, Produced};
-use abreast_net::frame::Outgoing;
+use abreast_net::frame::OutgoingFrame;
 use abreast_net::rpc::Caller;
 use abreast_record::{BatchBuilder, PartitionId, TopicId};
 use futures_util::{FutureExt, TryStreamExt};
@@ -27,7 +27,7 @@ async fn only_the_leader_takes_writes_and_acks_0_has_no_reply() {
         let mut batch = BatchBuilder::with_capacity(0);
         batch.push(0, None, Some(b"1"), &[]);
         let produce = Produce { partition: PartitionId { topic: TopicId(1), index: 0 }, acks, timeout: 60_000 };
-        Outgoing::new(&produce, vec![batch.finish(Compression::None, None).freeze()])
+        OutgoingFrame::new(&produce, vec![batch.finish(Compression::None, None).freeze()])
     };
     let from_follower =
         Caller::spawn(cluster.raw(2).await).send(request(Acks::All)).await.unwrap().decode::<Produced>();

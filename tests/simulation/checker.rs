@@ -8,7 +8,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use abreast_net::api::Acks;
+use abreast::replication::Acks;
 use abreast_record::{BatchHeader, LeaderEpoch, NodeId, Offset, ProducerId};
 use abreast_storage::Batch;
 

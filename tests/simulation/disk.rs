@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use abreast_record::Offset;
-use abreast_storage::{Batch, Damage, LogMetadata, Producers, Progress, Recovered};
+use abreast_storage::{Batch, Damage, LogMetadata, ProducerStates, Progress, RecoveredLog};
 
 #[derive(Debug)]
 pub enum Operation {
     Append(Batch),
     Truncate(Offset),
-    Reset(Offset, Producers),
+    Reset(Offset, ProducerStates),
 }
 
 #[derive(Default)]
@@ -22,9 +22,9 @@ pub struct Disk {
     synced_start: Offset,
     /// As last checkpointed.
     high_watermark: Offset,
-    cuts: u64,
+    truncations: u64,
     /// From before the first batch.
-    producers: Producers,
+    producers: ProducerStates,
     /// The batch that begins here cannot be read.
     pub rotten: Option<Offset>,
 }
@@ -35,7 +35,7 @@ impl Disk {
     }
 
     pub fn progress(&self, strict: bool) -> Progress {
-        Progress { cuts: self.cuts, written: self.end(), synced: self.synced, strict }
+        Progress { truncations: self.truncations, written: self.end(), synced: self.synced, strict }
     }
 
     pub fn batch_at(&self, offset: Offset) -> Option<&Batch> {
@@ -61,7 +61,7 @@ impl Disk {
         if let Some(start) = start {
             (self.written, self.start, self.high_watermark) = (Vec::new(), start, start);
         }
-        self.cuts += 1;
+        self.truncations += 1;
         self.forget_lost_rot();
         self.sync(self.high_watermark.min(self.end()));
     }
@@ -97,7 +97,7 @@ impl Disk {
 
     /// What was queued is gone, and so is an advance of the start that was never recorded.
     pub fn crash(&mut self) {
-        (self.queued, self.start, self.cuts) = (VecDeque::new(), self.synced_start, 0);
+        (self.queued, self.start, self.truncations) = (VecDeque::new(), self.synced_start, 0);
     }
 
     /// Keeps the batches that end at or before `end`.
@@ -108,7 +108,7 @@ impl Disk {
     }
 
     /// Recovery syncs what it finds. With `finds_rot` it stops at the damage.
-    pub fn recover(&mut self, strict: bool, finds_rot: bool) -> Recovered {
+    pub fn recover(&mut self, strict: bool, finds_rot: bool) -> RecoveredLog {
         let damage = self.damage().filter(|_| finds_rot);
         let mut log_metadata = LogMetadata::resuming_at(self.start, self.producers.clone());
         let sound =
@@ -118,6 +118,13 @@ impl Disk {
             log_metadata = LogMetadata::resuming_at(self.start, log_metadata.producers);
         }
         self.sync(self.high_watermark.clamp(log_metadata.start, log_metadata.end));
-        Recovered { log_metadata, high_watermark: self.high_watermark, strict, torn: false, damage, known_damage: None }
+        RecoveredLog {
+            log_metadata,
+            high_watermark: self.high_watermark,
+            strict,
+            torn: false,
+            damage,
+            known_damage: None,
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use abreast::controller::Registration;
 use abreast::replication::{LinkId, Peer, ReplicaRequest};
 use abreast_net::Refusal;
-use abreast_net::peer::{Cursor, FollowerSays, LeaderSays};
+use abreast_net::peer::{Cursor, FollowerMessage, LeaderMessage};
 use abreast_record::{NodeEpoch, NodeId, Offset};
 use abreast_storage::Batch;
 
@@ -21,11 +21,11 @@ use crate::world::{CLIENT, CONTROLLER, Event, World};
 pub enum Message {
     Register(Registration),
     Registered { incarnation: u64, epoch: NodeEpoch },
-    Heartbeat { epoch: NodeEpoch, leaving: bool },
+    Heartbeat { epoch: NodeEpoch, version: u64, leaving: bool },
     Request(NodeEpoch, ReplicaRequest),
     Metadata { version: u64 },
-    FromFollower { peer: Peer, leader_epoch: NodeEpoch, says: Option<(Cursor, FollowerSays)> },
-    FromLeader { link: LinkId, cursor: Cursor, says: LeaderSays, batches: Vec<Batch> },
+    FromFollower { peer: Peer, leader_epoch: NodeEpoch, message: Option<(Cursor, FollowerMessage)> },
+    FromLeader { link: LinkId, cursor: Cursor, message: LeaderMessage, batches: Vec<Batch> },
     Write(Ticket),
     Answer(Ticket, Result<Offset, Refusal>),
 }

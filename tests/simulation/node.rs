@@ -4,10 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use abreast::controller::{NodeStatus, Registration};
-use abreast::replication::{Assignment, Effect, LinkId, Peer, Policy, ReadOrder, Replica, Route, Surroundings};
+use abreast::controller::Registration;
+use abreast::metadata::NodeStatus;
+use abreast::replication::{
+    Assignment, Effect, LinkId, LinkMonitor, Peer, Policy, ReadOrder, Replica, Route, ShardHealth,
+};
 use abreast_record::{DirectoryId, NodeEpoch, NodeId, Offset};
-use abreast_storage::Recovered;
+use abreast_storage::RecoveredLog;
 
 use crate::disk::{Disk, Operation};
 use crate::network::{Message, Packet};
@@ -15,7 +18,6 @@ use crate::producers::Ticket;
 use crate::world::{CLIENT, CONTROLLER, Event, PARTITION, World};
 
 const BEAT: Duration = Duration::from_millis(100);
-const SILENCE: Duration = Duration::from_millis(600);
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -27,6 +29,7 @@ pub enum NodeEvent {
     Sync,
     Read(ReadOrder),
     LinkBroke(LinkId),
+    LinkTimer(LinkId),
     /// A scrub looks at the whole log.
     Scrub,
     Retention(Offset),
@@ -37,7 +40,7 @@ pub struct Node {
     pub disk: Disk,
     pub rack: Option<String>,
     directory: DirectoryId,
-    opening: u64,
+    open_count: u64,
     clean_stop: Option<NodeEpoch>,
     pub process: Option<Process>,
     /// While set, the disk's work waits here.
@@ -53,14 +56,12 @@ pub struct Process {
     registration: Registration,
     pub epoch: Option<NodeEpoch>,
     version: u64,
-    recovered: Option<Recovered>,
+    recovered: Option<RecoveredLog>,
     replica: Option<Replica<Ticket>>,
-    surroundings: Rc<Surroundings>,
-    upstream: Option<(Route, LinkId)>,
-    /// When each follower's link was last heard, and whether it has been reported silent.
-    downstreams: BTreeMap<LinkId, (Instant, bool)>,
+    shard_health: Rc<ShardHealth>,
+    follower_link: Option<(Route, LinkId)>,
+    leader_links: BTreeMap<LinkId, LinkMonitor>,
     timer: Option<Instant>,
-    last_beat: Instant,
     next_sync: Instant,
     /// While set, everything waits here.
     paused: Option<Vec<NodeEvent>>,
@@ -89,15 +90,15 @@ impl World {
         if node.process.is_some() {
             return;
         }
-        node.opening += 1;
+        node.open_count += 1;
         let recovered = node.disk.recover(strict, finds_rot);
         let only_if = |listed: bool| listed.then_some(PARTITION).into_iter().collect::<BTreeSet<_>>();
         let registration = Registration {
             directory: node.directory,
-            opening: node.opening,
+            open_count: node.open_count,
             incarnation,
             rack: node.rack.clone(),
-            is_guarded: false,
+            requires_authentication: false,
             shards: vec![String::new()],
             clean_stop: node.clean_stop.take(),
             intact: only_if(strict),
@@ -110,11 +111,10 @@ impl World {
             version: 0,
             recovered: Some(recovered),
             replica: None,
-            surroundings: Rc::default(),
-            upstream: None,
-            downstreams: BTreeMap::new(),
+            shard_health: Rc::default(),
+            follower_link: None,
+            leader_links: BTreeMap::new(),
             timer: None,
-            last_beat: now,
             next_sync: now + SYNC_INTERVAL,
             paused: None,
             leaving_by: None,
@@ -208,7 +208,9 @@ impl World {
         let (now, strict, most) = (self.now, self.quorum.is_strict(), self.random.usize(1..8));
         if !matches!(
             event,
-            NodeEvent::Beat | NodeEvent::Packet(Packet { message: Message::FromFollower { says: None, .. }, .. })
+            NodeEvent::Beat
+                | NodeEvent::LinkTimer(_)
+                | NodeEvent::Packet(Packet { message: Message::FromFollower { message: None, .. }, .. })
         ) {
             self.trace(format_args!("node {id}: {event:?}"));
         }
@@ -220,6 +222,13 @@ impl World {
         match (event, &mut process.replica) {
             (NodeEvent::Beat, _) => self.beat(id),
             (NodeEvent::Packet(packet), _) => self.on_packet(id, packet.message),
+            (NodeEvent::LinkTimer(link), replica) => {
+                let monitor = process.leader_links.get_mut(&link).unwrap();
+                if let (true, Some(replica)) = (monitor.on_timer(now), replica) {
+                    replica.on_link_silent(link, monitor.last_heard(), false);
+                }
+                self.arm_link_timer(id, link);
+            }
             (_, None) => {}
             (NodeEvent::Timer(due), Some(replica)) => {
                 if process.timer.take_if(|armed| *armed == due).is_some() {
@@ -253,9 +262,15 @@ impl World {
                 }
             }
             (NodeEvent::Retention(start), Some(replica)) => replica.on_retention(now, start),
-            (NodeEvent::LinkBroke(link), Some(_)) => _ = process.upstream.take_if(|(_, current)| *current == link),
+            (NodeEvent::LinkBroke(link), Some(_)) => _ = process.follower_link.take_if(|(_, current)| *current == link),
         }
         self.carry_out(id);
+    }
+
+    fn arm_link_timer(&mut self, id: NodeId, link: LinkId) {
+        if let Some(due) = self.nodes[&id].process.as_ref().unwrap().leader_links[&link].deadline() {
+            self.later(id, due.saturating_duration_since(self.now), NodeEvent::LinkTimer(link));
+        }
     }
 
     fn on_disk_later(&mut self, id: NodeId, event: NodeEvent) {
@@ -268,7 +283,9 @@ impl World {
         let shown = self.quorum.history[process.version as usize].nodes.get(&id).map(|node| node.epoch);
         let message = match process.epoch {
             None => Message::Register(process.registration.clone()),
-            Some(epoch) if shown == Some(epoch) => Message::Heartbeat { epoch, leaving: process.leaving_by.is_some() },
+            Some(epoch) if shown == Some(epoch) => {
+                Message::Heartbeat { epoch, version: process.version, leaving: process.leaving_by.is_some() }
+            }
             Some(_) => return,
         };
         self.send(id, CONTROLLER, message);
@@ -279,16 +296,9 @@ impl World {
         self.later(id, BEAT, NodeEvent::Beat);
         let (now, latest, in_touch) = (self.now, self.quorum.image().version, self.reaches_controller(id));
         let process = self.node(id).process.as_mut().unwrap();
-        process.surroundings.set_controller_lost(!in_touch);
-        let was_paused = now > std::mem::replace(&mut process.last_beat, now) + 2 * BEAT;
-        for (&link, (heard, silent)) in &mut process.downstreams {
-            if let (true, Some(replica)) = (!was_paused && !*silent && now >= *heard + SILENCE, &mut process.replica) {
-                *silent = true;
-                replica.on_link_silent(link, *heard, false);
-            }
-        }
-        let (is_stale, upstream, epoch, leaving_by) =
-            (process.version < latest, process.upstream, process.epoch, process.leaving_by);
+        process.shard_health.set_controller_lost(!in_touch);
+        let (is_stale, follower_link, epoch, leaving_by) =
+            (process.version < latest, process.follower_link, process.epoch, process.leaving_by);
         if now >= process.next_sync {
             process.next_sync = now + SYNC_INTERVAL;
             self.on_disk_later(id, NodeEvent::Sync);
@@ -296,9 +306,9 @@ impl World {
         if is_stale {
             self.send(CONTROLLER, id, Message::Metadata { version: latest });
         }
-        if let (Some((route, link)), Some(epoch)) = (upstream, epoch) {
+        if let (Some((route, link)), Some(epoch)) = (follower_link, epoch) {
             let peer = Peer { node: id, epoch, link };
-            self.send(id, route.leader, Message::FromFollower { peer, leader_epoch: route.epoch, says: None });
+            self.send(id, route.leader, Message::FromFollower { peer, leader_epoch: route.epoch, message: None });
         }
         if leaving_by.is_some_and(|deadline| now >= deadline) {
             self.exit_cleanly(id);
@@ -329,23 +339,29 @@ impl World {
                 process.version = version;
                 self.apply_metadata(id);
             }
-            (Message::FromFollower { peer, leader_epoch, says }, replica) if process.epoch == Some(leader_epoch) => {
-                process.surroundings.on_link_heard(now, peer.link);
-                let was_silent = process.downstreams.insert(peer.link, (now, false)).is_some_and(|(_, silent)| silent);
-                match (replica, says) {
-                    (Some(replica), says) => {
+            (Message::FromFollower { peer, leader_epoch, message }, replica) if process.epoch == Some(leader_epoch) => {
+                process.shard_health.on_link_heard(now, peer.link);
+                let is_new = !process.leader_links.contains_key(&peer.link);
+                let was_silent = process.leader_links.entry(peer.link).or_insert(LinkMonitor::new(now)).on_frame(now);
+                match (replica, message) {
+                    (Some(replica), message) => {
                         if was_silent {
                             replica.on_link_heard(now, peer.link);
                         }
-                        says.into_iter().for_each(|(cursor, says)| replica.on_follower(now, peer, cursor, says));
+                        message
+                            .into_iter()
+                            .for_each(|(cursor, message)| replica.on_follower(now, peer, cursor, message));
                     }
                     (None, _) => self.later(peer.node, BEAT, NodeEvent::LinkBroke(peer.link)),
+                }
+                if is_new || was_silent {
+                    self.arm_link_timer(id, peer.link);
                 }
             }
             // The stream does not reach the process that it was meant for.
             (Message::FromFollower { peer, .. }, _) => self.later(peer.node, BEAT, NodeEvent::LinkBroke(peer.link)),
-            (Message::FromLeader { link, cursor, says, batches }, Some(replica)) if link.0 > process.incarnation => {
-                replica.on_leader(now, cursor, says, batches);
+            (Message::FromLeader { link, cursor, message, batches }, Some(replica)) if link.0 > process.incarnation => {
+                replica.on_leader(now, cursor, message, batches);
             }
             (Message::Write(ticket), Some(replica)) => replica.on_write(now, self.writes.encode(ticket, now)),
             _ => {}
@@ -371,11 +387,11 @@ impl World {
                         replica.stop();
                         replica.take_effects(&mut unanswered);
                     }
-                    (*disk, process.upstream, process.timer) = (Disk::default(), None, None);
+                    (*disk, process.follower_link, process.timer) = (Disk::default(), None, None);
                     process.recovered = Some(disk.recover(self.quorum.is_strict(), false));
                 }
                 (Some(recovered), replica) => {
-                    *replica = Some(Replica::new(self.now, id, process.surroundings.clone(), recovered, assignment))
+                    *replica = Some(Replica::new(self.now, id, process.shard_health.clone(), recovered, assignment))
                 }
                 (None, replica) => replica.as_mut().unwrap().on_assignment(self.now, assignment),
             }
@@ -394,18 +410,18 @@ impl World {
 
     fn carry_out(&mut self, id: NodeId) {
         let (link, now, mut effects) = (LinkId(self.unique()), self.now, Vec::new());
-        let Some(Process { replica: Some(replica), epoch: Some(epoch), upstream, timer, .. }) =
+        let Some(Process { replica: Some(replica), epoch: Some(epoch), follower_link, timer, .. }) =
             &mut self.node(id).process
         else {
             return;
         };
         replica.take_effects(&mut effects);
-        if upstream.map(|(route, _)| route) != replica.route() {
+        if follower_link.map(|(route, _)| route) != replica.route() {
             effects.retain(|effect| !matches!(effect, Effect::ToLeader { .. }));
-            *upstream = replica.route().inspect(|&route| replica.on_link_opened(route)).map(|route| (route, link));
+            *follower_link = replica.route().inspect(|&route| replica.on_link_opened(route)).map(|route| (route, link));
             replica.take_effects(&mut effects);
         }
-        let (epoch, upstream) = (*epoch, *upstream);
+        let (epoch, follower_link) = (*epoch, *follower_link);
         if let Some(due) = replica.deadline().filter(|&due| timer.is_none_or(|armed| due < armed)) {
             *timer = Some(due);
             self.later(id, due.saturating_duration_since(now).max(Duration::from_micros(100)), NodeEvent::Timer(due));
@@ -424,16 +440,16 @@ impl World {
                 }
                 Effect::Sync => self.on_disk_later(id, NodeEvent::Sync),
                 Effect::Read(order) => self.later(id, Duration::from_micros(100), NodeEvent::Read(order)),
-                Effect::ToFollower { peer, cursor, says, batches } => {
-                    self.send(id, peer.node, Message::FromLeader { link: peer.link, cursor, says, batches });
+                Effect::ToFollower { peer, cursor, message, batches } => {
+                    self.send(id, peer.node, Message::FromLeader { link: peer.link, cursor, message, batches });
                 }
-                Effect::ToLeader { route, cursor, says } => {
-                    let Some((_, link)) = upstream.filter(|&(current, _)| current == route) else { continue };
+                Effect::ToLeader { route, cursor, message } => {
+                    let Some((_, link)) = follower_link.filter(|&(current, _)| current == route) else { continue };
                     let peer = Peer { node: id, epoch, link };
                     self.send(
                         id,
                         route.leader,
-                        Message::FromFollower { peer, leader_epoch: route.epoch, says: Some((cursor, says)) },
+                        Message::FromFollower { peer, leader_epoch: route.epoch, message: Some((cursor, message)) },
                     );
                 }
                 Effect::ToController(request) => self.send(id, CONTROLLER, Message::Request(epoch, request)),

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use abreast::replication::Acks;
 use abreast::replication::Write;
-use abreast_net::api::Acks;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{BatchBuilder, BatchHeader, Compression, NodeId, Offset, ProducerId, ProducerStamp};
 

@@ -1,12 +1,14 @@
 //! The controller, over a model of the Raft log. A deposed controller goes on deciding for a while, and its writes
 //! can land at any time.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use abreast::controller::{ChangeSet, Controller, Draft, Image, administer};
+use abreast::controller::protocol::Heartbeat;
+use abreast::controller::{AdminChange, AdminRequest, Completion, MovePlan, Pipeline, Request, Response, TakeOver};
+use abreast::metadata::{ChangeSet, FeatureLevel, Image, Release};
 use abreast_config::{Overrides, Scope};
 use abreast_net::Refusal;
-use abreast_net::admin::{AdminChange, Plan};
 use abreast_record::NodeId;
 
 use crate::network::Message;
@@ -18,13 +20,17 @@ pub enum QuorumEvent {
     Commit(u64, ChangeSet),
 }
 
-struct Reign {
-    number: u64,
-    controller: Controller,
-    draft: Draft,
-    writing: bool,
-    /// Answers that wait for a version to be committed.
-    held: Vec<(u64, NodeId, Message)>,
+/// Who waits for a response of the controller.
+enum Caller {
+    Registering {
+        node: NodeId,
+        incarnation: u64,
+    },
+    Operator {
+        token: u64,
+    },
+    /// The sender does not read the response.
+    Nobody,
 }
 
 pub struct Quorum {
@@ -33,7 +39,9 @@ pub struct Quorum {
     settings: Overrides,
     strict: bool,
     /// The active controller is the last.
-    reigns: Vec<Reign>,
+    pipelines: Vec<Pipeline<Caller>>,
+    /// By the token of the operator's request.
+    refusals: BTreeMap<u64, Refusal>,
 }
 
 impl Quorum {
@@ -41,7 +49,7 @@ impl Quorum {
         let checked = settings.iter().map(|(name, value)| Scope::Cluster.check(name, value).unwrap());
         let strict = settings.contains(&("flush.messages", "1".into()));
         let settings = checked.map(|(name, value)| (name.to_owned(), value)).collect();
-        Quorum { history: vec![Image::default()], settings, strict, reigns: Vec::new() }
+        Quorum { history: vec![Image::default()], settings, strict, pipelines: Vec::new(), refusals: BTreeMap::new() }
     }
 
     pub fn image(&self) -> &Image {
@@ -55,12 +63,18 @@ impl Quorum {
 
 impl World {
     pub fn change_controller(&mut self) {
-        let (number, mut draft) = (self.unique(), Draft::new(self.quorum.image().clone()));
-        let controller =
-            Controller::take_over(&mut draft, self.now, CONTROLLER, self.quorum.settings.clone(), &Default::default());
-        self.quorum.reigns.drain(..self.quorum.reigns.len().saturating_sub(1));
-        self.quorum.reigns.push(Reign { number, controller, draft, writing: false, held: Vec::new() });
-        self.after(Duration::ZERO, Event::Quorum(QuorumEvent::Tick(number)));
+        let term = self.unique();
+        let known = TakeOver {
+            node: CONTROLLER,
+            term,
+            image: self.quorum.image().clone(),
+            file_settings: self.quorum.settings.clone(),
+            founding_level: FeatureLevel::HIGHEST,
+            heartbeats: Default::default(),
+        };
+        self.quorum.pipelines.drain(..self.quorum.pipelines.len().saturating_sub(1));
+        self.quorum.pipelines.push(Pipeline::take_over(self.now, 0, known));
+        self.after(Duration::ZERO, Event::Quorum(QuorumEvent::Tick(term)));
     }
 
     pub fn create_partition(&mut self) {
@@ -75,25 +89,38 @@ impl World {
     }
 
     pub fn administer(&mut self, change: AdminChange) {
-        self.try_to_administer(change).unwrap();
+        if let Err(token) = self.submit_change(change) {
+            panic!("{}", self.await_refusal(token));
+        }
     }
 
-    fn try_to_administer(&mut self, change: AdminChange) -> Result<(), Refusal> {
-        let (token, reign) = (self.unique(), self.quorum.reigns.last_mut().unwrap());
-        administer(&reign.controller, &mut reign.draft, token, change)?;
-        self.commit(self.quorum.reigns.len() - 1);
-        Ok(())
+    /// Returns at once. If the controller has decided against the change, the error is the request's token.
+    pub fn submit_change(&mut self, change: AdminChange) -> Result<(), u64> {
+        let (token, active) = (self.unique(), self.quorum.pipelines.len() - 1);
+        let request = Request::Admin(AdminRequest { token, timeout: Duration::MAX, dry_run: false, change });
+        self.quorum.pipelines[active].on_request(self.now, CONTROLLER, request, Caller::Operator { token });
+        self.drive(active);
+        if self.quorum.pipelines[active].image().tokens.contains(&token) { Ok(()) } else { Err(token) }
+    }
+
+    fn await_refusal(&mut self, token: u64) -> Refusal {
+        self.run_until(|world| world.quorum.refusals.contains_key(&token));
+        self.quorum.refusals[&token].clone()
     }
 
     pub fn move_to(&mut self, nodes: &[NodeId]) {
         self.administer(AdminChange::Reassign {
-            plan: Plan::Partitions(vec![("t".into(), 0, nodes.into())]),
+            plan: MovePlan::Partitions(vec![("t".into(), 0, nodes.into())]),
             throttle: None,
         });
     }
 
+    pub fn submit_cancel(&mut self) -> Result<(), u64> {
+        self.submit_change(AdminChange::Reassign { plan: MovePlan::Cancel(Some(("t".into(), 0))), throttle: None })
+    }
+
     pub fn cancel_move(&mut self) -> Result<(), Refusal> {
-        self.try_to_administer(AdminChange::Reassign { plan: Plan::Cancel(Some(("t".into(), 0))), throttle: None })
+        self.submit_cancel().map_err(|token| self.await_refusal(token))
     }
 
     pub fn prefer_leader(&mut self) {
@@ -101,52 +128,59 @@ impl World {
     }
 
     pub fn at_controller(&mut self, from: NodeId, message: Message) {
-        let at = if self.random.u8(..4) == 0 { 0 } else { self.quorum.reigns.len() - 1 };
+        let at = if self.random.u8(..4) == 0 { 0 } else { self.quorum.pipelines.len() - 1 };
         if !matches!(message, Message::Heartbeat { .. }) {
             self.trace(format_args!("controller, from {from}: {message:?}"));
         }
-        let Reign { controller, draft, held, .. } = &mut self.quorum.reigns[at];
-        match message {
+        let (request, caller) = match message {
             Message::Register(registration) => {
-                let incarnation = registration.incarnation;
-                if let Ok(epoch) = controller.register(draft, self.now, from, registration) {
-                    held.push((draft.version(), from, Message::Registered { incarnation, epoch }));
-                }
+                let caller = Caller::Registering { node: from, incarnation: registration.incarnation };
+                (Request::Register(registration), caller)
             }
-            Message::Heartbeat { epoch, leaving } => _ = controller.heartbeat(draft, self.now, from, epoch, leaving),
-            Message::Request(epoch, request) => {
-                controller.replica_request(draft, self.now, from, epoch, PARTITION, request)
+            Message::Heartbeat { epoch, version, leaving } => {
+                let release = Some(Release::this_build());
+                let heartbeat =
+                    Heartbeat { epoch: Some(epoch), version, leaving, voter: None, lacks_controller: false, release };
+                (Request::Heartbeat(heartbeat), Caller::Nobody)
             }
+            Message::Request(epoch, request) => (Request::Replicas(epoch, vec![(PARTITION, request)]), Caller::Nobody),
             other => panic!("{other:?} is not for the controller"),
-        }
-        self.commit(at);
+        };
+        self.quorum.pipelines[at].on_request(self.now, from, request, caller);
+        self.drive(at);
     }
 
-    fn commit(&mut self, at: usize) {
-        let reign = &mut self.quorum.reigns[at];
-        if reign.writing {
-            return;
-        }
-        let (number, committed) = (reign.number, reign.draft.image().version);
-        let released: Vec<_> = reign.held.extract_if(.., |(version, ..)| *version <= committed).collect();
-        if let Some(set) = reign.draft.take() {
-            reign.writing = true;
+    fn drive(&mut self, at: usize) {
+        let pipeline = &mut self.quorum.pipelines[at];
+        let (term, completions) = (pipeline.term(), pipeline.take_completions(self.now));
+        if let Some(set) = pipeline.next_write() {
             let delay = self.latency() * 2;
-            self.after(delay, Event::Quorum(QuorumEvent::Commit(number, set)));
+            self.after(delay, Event::Quorum(QuorumEvent::Commit(term, set)));
         }
-        released.into_iter().for_each(|(_, node, message)| self.send(CONTROLLER, node, message));
+        self.respond(completions);
+    }
+
+    fn respond(&mut self, completions: Vec<Completion<Caller>>) {
+        for Completion { caller, outcome } in completions {
+            match (caller, outcome) {
+                (Caller::Registering { node, incarnation }, Ok(Response::Registered(epoch))) => {
+                    self.send(CONTROLLER, node, Message::Registered { incarnation, epoch });
+                }
+                (Caller::Operator { token }, Err(refusal)) => drop(self.quorum.refusals.insert(token, refusal)),
+                _ => {}
+            }
+        }
     }
 
     pub fn on_quorum_event(&mut self, event: QuorumEvent) {
-        let (QuorumEvent::Tick(number) | QuorumEvent::Commit(number, _)) = event;
-        let at = self.quorum.reigns.iter().position(|reign| reign.number == number);
+        let (QuorumEvent::Tick(term) | QuorumEvent::Commit(term, _)) = event;
+        let at = self.quorum.pipelines.iter().position(|pipeline| pipeline.term() == term);
         match (event, at) {
             (QuorumEvent::Tick(_), None) => {}
             (QuorumEvent::Tick(_), Some(at)) => {
-                let Reign { controller, draft, .. } = &mut self.quorum.reigns[at];
-                controller.tick(draft, self.now);
-                self.after(Controller::TICK, Event::Quorum(QuorumEvent::Tick(number)));
-                self.commit(at);
+                self.quorum.pipelines[at].on_tick(self.now);
+                self.after(Pipeline::<Caller>::TICK_INTERVAL, Event::Quorum(QuorumEvent::Tick(term)));
+                self.drive(at);
             }
             (QuorumEvent::Commit(_, set), _) => {
                 let mut image = self.quorum.image().clone();
@@ -160,13 +194,16 @@ impl World {
                 match at {
                     None => {}
                     Some(at) if took_effect => {
-                        self.quorum.reigns[at].writing = false;
-                        self.commit(at);
+                        self.quorum.pipelines[at].on_committed();
+                        self.drive(at);
                     }
-                    Some(at) if at + 1 < self.quorum.reigns.len() => drop(self.quorum.reigns.remove(at)),
-                    Some(_) => {
-                        self.quorum.reigns.clear();
-                        self.change_controller();
+                    Some(at) => {
+                        let completions = self.quorum.pipelines.remove(at).resign();
+                        self.respond(completions);
+                        if at == self.quorum.pipelines.len() {
+                            self.quorum.pipelines.clear();
+                            self.change_controller();
+                        }
                     }
                 }
             }

@@ -3,8 +3,8 @@
 use std::panic::catch_unwind;
 use std::time::Duration;
 
-use abreast_net::admin::AdminChange;
-use abreast_net::api::Acks;
+use abreast::controller::AdminChange;
+use abreast::replication::Acks;
 use abreast_record::{NodeId, Offset};
 
 use crate::node::NodeEvent;
@@ -49,7 +49,7 @@ fn run(seed: u64, moves: bool) -> World {
         let kind = one_of(&mut random, &kinds);
         inject(&mut world, kind, losses);
         match moves.then(|| random.u8(..8)) {
-            Some(0) => drop(world.cancel_move()),
+            Some(0) => _ = world.submit_cancel(),
             Some(1 | 2) => {
                 let mut targets = world.ids();
                 random.shuffle(&mut targets);

@@ -3,12 +3,12 @@
 //! Unless a script says otherwise: replicas A, B and C, A leads, `min.insync.replicas=2`, `acks=all`, and no early
 //! eviction.
 
-use abreast::controller::Reason;
+use abreast::controller::AdminChange;
+use abreast::metadata::Reason;
+use abreast::replication::Acks;
 use abreast::replication::ReplicaRequest;
 use abreast_net::ErrorCode;
-use abreast_net::admin::AdminChange;
-use abreast_net::api::Acks;
-use abreast_net::peer::LeaderSays;
+use abreast_net::peer::LeaderMessage;
 use abreast_record::{LeaderEpoch, NodeId, Offset, ProducerId, ProducerStamp};
 
 use crate::network::{Message, Packet};
@@ -78,7 +78,7 @@ fn is_proposal(packet: &Packet) -> bool {
 }
 
 fn is_bare_high_watermark(packet: &Packet) -> bool {
-    matches!(&packet.message, Message::FromLeader { batches, says: LeaderSays::Records { .. }, .. } if batches.is_empty())
+    matches!(&packet.message, Message::FromLeader { batches, message: LeaderMessage::Records { .. }, .. } if batches.is_empty())
 }
 
 #[test]
@@ -321,7 +321,7 @@ fn b12_a_divergence_reply_from_an_earlier_epoch_is_ignored() {
     world.hold(|packet| {
         matches!(
             packet.message,
-            Message::FromLeader { says: LeaderSays::Diverged { .. } | LeaderSays::Restart { .. }, .. }
+            Message::FromLeader { message: LeaderMessage::Diverged { .. } | LeaderMessage::Restart { .. }, .. }
         )
     });
     world.stop_and_wait(A);

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use abreast::controller::Reason;
-use abreast_net::admin::AdminChange;
-use abreast_net::api::Acks;
+use abreast::controller::AdminChange;
+use abreast::metadata::Reason;
+use abreast::replication::Acks;
 use abreast_record::NodeId;
 
 use crate::scripts::{A, B, C};
@@ -215,7 +215,7 @@ fn a_stopping_node_waits_for_a_benched_follower_so_that_writes_never_fail() {
         world.stop(stopping);
         world.run_until(|world| !world.state().isr.contains(&stopping));
         assert!(
-            world.quorum.history.iter().flat_map(|image| image.each_partition()).all(|(_, state)| state.has_min_isr())
+            world.quorum.history.iter().flat_map(|image| image.all_partitions()).all(|(_, state)| state.has_min_isr())
         );
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use abreast::controller::PartitionState;
+use abreast::metadata::PartitionState;
 use abreast::replication::Replica;
 use abreast_record::{NodeId, PartitionId, TopicId};
 

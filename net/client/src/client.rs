@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use abreast_net::quic::Dialer;
 use abreast_net::scram::Password;
-use abreast_net::tls::Trust;
+use abreast_net::tls::ClientTls;
 
 use crate::cluster::Cluster;
 use crate::streams::Connections;
@@ -107,7 +107,7 @@ impl ClientBuilder {
 
     /// Connects, and returns once a node has answered.
     pub async fn connect(self) -> Result<Client, Error> {
-        let trust = Trust::new(
+        let trust = ClientTls::new(
             self.ca_certificate.as_deref(),
             self.identity.as_ref().map(|(certificate, key)| (&**certificate, &**key)),
         );

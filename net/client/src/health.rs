@@ -83,6 +83,10 @@ impl Admin {
     /// The reasons why a node should not be stopped now. If the list is empty, then without the node every partition
     /// still has `min.insync.replicas` in sync, and the controller still has a majority.
     pub async fn reasons_not_to_stop(&self, node: NodeId) -> Result<Vec<String>, Error> {
-        Ok(self.cluster.call(&GetHealth { stopping: Some(node) }, Fanout::FORWARDED, |_| Ok(())).await?.objections)
+        Ok(self
+            .cluster
+            .call(&GetHealth { stopping: Some(node) }, Fanout::FORWARDED, |_| Ok(()))
+            .await?
+            .reasons_not_to_stop)
     }
 }

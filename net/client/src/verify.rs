@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 
 use abreast_net::api::{Fetch, GetChecksum, GetLogStates, LogState};
-use abreast_net::frame::{Frame, Outgoing};
+use abreast_net::frame::{Frame, OutgoingFrame};
 use abreast_net::rpc::Request;
 use abreast_record::{BatchError, LeaderEpoch, NodeId, Offset, PartitionId, Record, Records};
 use bytes::{Buf, Bytes};
@@ -245,7 +245,7 @@ impl Cluster {
     ) -> Result<(R::Reply, Frame), Error> {
         let target = target.ok_or_else(|| Error::new(ErrorKind::Unreachable, "the node has no address"))?;
         let attempt = async {
-            let frame = self.streams.get(target).await?.send(Outgoing::of(request)).await.map_err(from_net)?;
+            let frame = self.streams.get(target).await?.send(OutgoingFrame::of(request)).await.map_err(from_net)?;
             Ok((frame.decode().map_err(from_net)?, frame))
         };
         let outcome = tokio::time::timeout_at(deadline_in(self.request_timeout), attempt).await;

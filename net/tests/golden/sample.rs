@@ -3,7 +3,7 @@
 use std::any::type_name;
 use std::fmt::Debug;
 
-use abreast_net::frame::{Decoder, Limits, Message, Outgoing};
+use abreast_net::frame::{Decoder, Limits, Message, OutgoingFrame};
 use bytes::Bytes;
 
 /// The request id of every sample frame.
@@ -27,7 +27,7 @@ pub struct SampleMessage {
     pub type_name: &'static str,
     pub kind: u16,
     pub version: u16,
-    pub frame: Outgoing,
+    pub frame: OutgoingFrame,
 }
 
 impl Sample {
@@ -52,7 +52,7 @@ impl Sample {
         fields: fn(M) -> F,
     ) -> Sample {
         let name = name.into();
-        let frame = Outgoing::new(&message, vec![Bytes::from_static(payload)]).with_id(REQUEST_ID);
+        let frame = OutgoingFrame::new(&message, vec![Bytes::from_static(payload)]).with_id(REQUEST_ID);
         let expected = fields(message);
         Sample {
             name: name.clone(),

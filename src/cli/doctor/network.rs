@@ -7,8 +7,8 @@ use std::time::Duration;
 use abreast_client::{Client, ErrorCode, ErrorKind, NodeId};
 use abreast_config::NodeSettings;
 use abreast_net::NetError;
-use abreast_net::quic::{self, Dialer, NETWORK_PACKET};
-use abreast_net::tls::Trust;
+use abreast_net::quic::{self, Dialer, MAX_NETWORK_PACKET};
+use abreast_net::tls::ClientTls;
 use futures_util::StreamExt;
 use nix::sys::socket::{getsockopt, sockopt};
 use tokio::time::{Instant, sleep, timeout};
@@ -27,7 +27,7 @@ const TOLERANCE: u16 = 100;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Port {
     /// The first shard, whose path is also measured.
-    Clients,
+    Broker,
     Kafka,
     Shard,
     Controller,
@@ -38,7 +38,7 @@ type Targets = BTreeSet<(NodeId, Port, String)>;
 async fn advertised(client: &Client) -> Result<Targets, abreast_client::Error> {
     let (admin, mut targets) = (client.admin(), Targets::new());
     for node in admin.describe_cluster().await?.nodes {
-        targets.extend([Port::Clients, Port::Kafka].map(|port| (node.id, port, node.address.clone())));
+        targets.extend([Port::Broker, Port::Kafka].map(|port| (node.id, port, node.address.clone())));
         targets.extend(node.shards.into_iter().skip(1).map(|address| (node.id, Port::Shard, address)));
     }
     targets.extend(
@@ -49,7 +49,8 @@ async fn advertised(client: &Client) -> Result<Targets, abreast_client::Error> {
 
 pub(super) async fn as_client(connection: &Connection) -> anyhow::Result<Vec<Finding>> {
     let (authority, identity) = (connection.ca_file.as_deref().map(read_pem).transpose()?, connection.identity()?);
-    let trust = Trust::new(authority.as_deref(), identity.as_ref().map(|(certificate, key)| (&**certificate, &**key)))?;
+    let trust =
+        ClientTls::new(authority.as_deref(), identity.as_ref().map(|(certificate, key)| (&**certificate, &**key)))?;
     let error = match connection.with_client(async |client| Ok(advertised(client).await?)).await {
         // Clients have no business with the controllers, so a firewall may well be in the way.
         Ok(targets) => {
@@ -116,7 +117,7 @@ pub(super) async fn as_node(node: &NodeSettings) -> anyhow::Result<Vec<Finding>>
 }
 
 /// What answers is summed up in one finding for each node.
-async fn probe_all(trust: Trust, targets: Targets) -> Vec<Finding> {
+async fn probe_all(trust: ClientTls, targets: Targets) -> Vec<Finding> {
     let dialer = Dialer::new(trust);
     let probes = futures_util::stream::iter(&targets)
         .map(async |(node, port, address)| (*node, probe(&dialer, *node, *port, address).await));
@@ -150,7 +151,7 @@ async fn probe(dialer: &Dialer, node: NodeId, port: Port, address: &str) -> Vec<
     match timeout(PATIENCE, connecting).await.unwrap_or_else(|_| Err(NetError::lost("there was no answer"))) {
         Ok(connection) => {
             let mut findings = vec![Finding::ok("address", format_args!("{protocol} {address}"))];
-            if let Some(connection) = connection.filter(|_| matches!(port, Port::Clients)) {
+            if let Some(connection) = connection.filter(|_| matches!(port, Port::Broker)) {
                 findings.extend(measure_path(node, &connection).await);
             }
             findings
@@ -176,7 +177,7 @@ fn route_mtu(remote: SocketAddr) -> Option<u16> {
 async fn measure_path(node: NodeId, connection: &quinn::Connection) -> Option<Finding> {
     let remote = Some(connection.remote_address()).filter(|&remote| !quic::is_loopback(remote))?;
     let route = route_mtu(remote);
-    let hoped = route.map_or(NETWORK_PACKET, |mtu| mtu.saturating_sub(HEADERS).min(NETWORK_PACKET));
+    let hoped = route.map_or(MAX_NETWORK_PACKET, |mtu| mtu.saturating_sub(HEADERS).min(MAX_NETWORK_PACKET));
     let (deadline, found) = (Instant::now() + PATIENCE, || connection.stats().path.current_mtu);
     while found() + TOLERANCE < hoped && Instant::now() < deadline {
         sleep(Duration::from_millis(20)).await;
@@ -187,7 +188,7 @@ async fn measure_path(node: NodeId, connection: &quinn::Connection) -> Option<Fi
         Some(mtu) if found() + TOLERANCE < hoped => finding.warning(format_args!(
             "this host's route takes {mtu}, and something on the way does not; give every host and switch the same MTU"
         )),
-        _ if found() + TOLERANCE < NETWORK_PACKET => Finding {
+        _ if found() + TOLERANCE < MAX_NETWORK_PACKET => Finding {
             remedy: Some("with an MTU of 9000 on every host and switch, each byte takes far less CPU".into()),
             ..finding
         },

@@ -8,7 +8,6 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use abreast_storage::{StorageError, sealed};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const MARK: &[u8] = b"synced\n";
@@ -24,9 +23,9 @@ fn failed(action: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> S
 }
 
 impl Journal {
-    /// Atomically replaces the file with these records.
-    pub fn create(path: &Path, records: &[impl Serialize]) -> Result<Journal, StorageError> {
-        let bytes = [records.iter().flat_map(|record| sealed::encode(1, record)).collect(), MARK.to_vec()].concat();
+    /// Atomically replaces the file with these records, each from `sealed::encode`.
+    pub fn create(path: &Path, records: &[Vec<u8>]) -> Result<Journal, StorageError> {
+        let bytes = [records.concat(), MARK.to_vec()].concat();
         sealed::replace(path, &bytes)?;
         Journal::resume(path, bytes.len())
     }
@@ -77,7 +76,7 @@ mod tests {
     fn three_records() -> (tempfile::TempDir, PathBuf, Vec<u8>) {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("log");
-        let mut journal = Journal::create(&path, &[1, 2]).unwrap();
+        let mut journal = Journal::create(&path, &[1, 2].map(|number| sealed::encode(1, &number))).unwrap();
         journal.append(&sealed::encode(1, &3)).unwrap();
         let bytes = std::fs::read(&path).unwrap();
         (directory, path, bytes)

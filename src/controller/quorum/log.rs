@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use abreast_record::NodeId;
-use abreast_storage::{Reserve, StorageError, sealed};
+use abreast_storage::{FIRST_FORMAT, Reserve, StorageError, sealed};
 use openraft::storage::{IOFlushed, LogState, RaftLogReader, RaftLogStorage};
 use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
 use serde::{Deserialize, Serialize};
 
+use super::format::{Entry, LogId, Vote};
 use super::journal::Journal;
 use super::{Founders, Types, VoterId};
 
@@ -23,18 +24,25 @@ const FILE: &str = "log";
 enum Record {
     /// Always the first. A voter that joined later has no founders.
     Origin(VoterId, Founders),
-    Vote(VoteOf<Types>),
-    Append(Vec<EntryOf<Types>>),
-    TruncateAfter(Option<LogIdOf<Types>>),
-    Purge(LogIdOf<Types>),
+    Vote(Vote),
+    Append(Vec<Entry>),
+    TruncateAfter(Option<LogId>),
+    Purge(LogId),
+}
+
+impl Record {
+    fn encode(&self) -> Vec<u8> {
+        let entries = if let Record::Append(entries) = self { entries.as_slice() } else { &[] };
+        sealed::encode(entries.iter().map(Entry::format).fold(FIRST_FORMAT, u32::max), self)
+    }
 }
 
 #[derive(Default)]
 struct Contents {
     origin: (VoterId, Founders),
-    vote: Option<VoteOf<Types>>,
-    purged: Option<LogIdOf<Types>>,
-    entries: BTreeMap<u64, EntryOf<Types>>,
+    vote: Option<Vote>,
+    purged: Option<LogId>,
+    entries: BTreeMap<u64, Entry>,
 }
 
 impl Contents {
@@ -78,13 +86,13 @@ pub(super) struct LogStore {
 
 impl LogStore {
     pub fn create(directory: &Path, me: VoterId, founders: Founders) -> Result<(), StorageError> {
-        Journal::create(&directory.join(FILE), &[Record::Origin(me, founders)]).map(drop)
+        Journal::create(&directory.join(FILE), &[Record::Origin(me, founders).encode()]).map(drop)
     }
 
     pub fn open(directory: &Path, node: NodeId, reserve: Reserve) -> Result<LogStore, StorageError> {
         let path = directory.join(FILE);
         if !path.exists() {
-            reserve.spend(|| LogStore::create(directory, VoterId::fresh(node), Founders::new()))?;
+            reserve.retry_if_disk_full(|| LogStore::create(directory, VoterId::fresh(node), Founders::new()))?;
         }
         let (journal, records) = Journal::open(&path)?;
         if !matches!(records.first(), Some(Record::Origin(me, _)) if me.node == node) {
@@ -103,9 +111,23 @@ impl LogStore {
     }
 
     async fn record(&mut self, record: Record) -> io::Result<()> {
-        let (bytes, reserve) = (sealed::encode(1, &record), self.reserve.clone());
+        let (bytes, reserve) = (record.encode(), self.reserve.clone());
         self.reader.0.borrow_mut().apply(record);
-        self.on_journal(move |mut journal| reserve.spend(|| journal.append(&bytes)).map(|()| journal)).await
+        self.on_journal(move |mut journal| reserve.retry_if_disk_full(|| journal.append(&bytes)).map(|()| journal))
+            .await
+    }
+
+    /// Applies a record that drops entries, and replaces the journal with what is left.
+    async fn rewrite_after(&mut self, record: Record) -> io::Result<()> {
+        self.reader.0.borrow_mut().apply(record);
+        let records = self.reader.0.borrow().records();
+        let path = self.path.clone();
+        let reserve = self.reserve.clone();
+        self.on_journal(move |_| {
+            let records: Vec<_> = records.iter().map(Record::encode).collect();
+            reserve.retry_if_disk_full(|| Journal::create(&path, &records))
+        })
+        .await
     }
 
     async fn on_journal(
@@ -123,11 +145,11 @@ impl RaftLogReader<Types> for LogReader {
         &mut self,
         range: R,
     ) -> io::Result<Vec<EntryOf<Types>>> {
-        Ok(self.0.borrow().entries.range(range).map(|(_, entry)| entry.clone()).collect())
+        Ok(self.0.borrow().entries.range(range).map(|(_, entry)| entry.clone().into()).collect())
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<VoteOf<Types>>> {
-        Ok(self.0.borrow().vote)
+        Ok(self.0.borrow().vote.map(Into::into))
     }
 }
 
@@ -137,7 +159,10 @@ impl RaftLogStorage<Types> for LogStore {
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         let contents = self.reader.0.borrow();
         let last = contents.entries.last_key_value().map(|(_, entry)| entry.log_id);
-        Ok(LogState { last_purged_log_id: contents.purged, last_log_id: last.or(contents.purged) })
+        Ok(LogState {
+            last_purged_log_id: contents.purged.map(Into::into),
+            last_log_id: last.or(contents.purged).map(Into::into),
+        })
     }
 
     async fn get_log_reader(&mut self) -> LogReader {
@@ -145,7 +170,7 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
-        self.record(Record::Vote(*vote)).await
+        self.record(Record::Vote((*vote).into())).await
     }
 
     async fn append<I: IntoIterator<Item = EntryOf<Types>>>(
@@ -153,19 +178,22 @@ impl RaftLogStorage<Types> for LogStore {
         entries: I,
         flushed: IOFlushed<Types>,
     ) -> io::Result<()> {
-        self.record(Record::Append(entries.into_iter().collect())).await?;
+        self.record(Record::Append(entries.into_iter().map(Into::into).collect())).await?;
         flushed.io_completed(Ok(()));
         Ok(())
     }
 
     async fn truncate_after(&mut self, last: Option<LogIdOf<Types>>) -> io::Result<()> {
-        self.record(Record::TruncateAfter(last)).await
+        let record = Record::TruncateAfter(last.map(Into::into));
+        let first_dropped = last.map_or(0, |last| last.index + 1);
+        let drops_newer_format =
+            self.reader.0.borrow().entries.range(first_dropped..).any(|(_, entry)| entry.format() > FIRST_FORMAT);
+        // A raise of the feature level that was never committed must leave no trace in the file. The cluster is still
+        // at the old level, so the previous binary has to be able to read the journal.
+        if drops_newer_format { self.rewrite_after(record).await } else { self.record(record).await }
     }
 
     async fn purge(&mut self, last: LogIdOf<Types>) -> io::Result<()> {
-        self.reader.0.borrow_mut().apply(Record::Purge(last));
-        let (path, records) = (self.path.clone(), self.reader.0.borrow().records());
-        let reserve = self.reserve.clone();
-        self.on_journal(move |_| reserve.spend(|| Journal::create(&path, &records))).await
+        self.rewrite_after(Record::Purge(last.into())).await
     }
 }

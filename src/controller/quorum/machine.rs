@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use abreast_storage::{FIRST_FORMAT, Reserve, StorageError, sealed};
+use abreast_storage::{NEWEST_FORMAT, Reserve, StorageError, sealed};
 use futures_util::{Stream, StreamExt};
 use openraft::EntryPayload;
 use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine, Snapshot};
@@ -15,8 +15,9 @@ use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMe
 use tokio::sync::{Mutex, watch};
 
 use super::Types;
+use super::format::SnapshotMeta;
 use crate::controller::protocol::Update;
-use crate::controller::{ChangeSet, Image};
+use crate::metadata::{ChangeSet, Image};
 
 const FILE: &str = "snapshot";
 /// A node that is further behind than this is sent the whole image.
@@ -62,7 +63,8 @@ pub struct Machine {
 impl Machine {
     pub fn open(directory: &Path, reserve: Reserve) -> Result<Machine, StorageError> {
         let path = directory.join(FILE);
-        let stored: Option<Stored> = sealed::load(&path)?;
+        let stored = sealed::load::<(SnapshotMeta, Arc<Image>)>(&path)?;
+        let stored: Option<Stored> = stored.map(|(meta, image)| (meta.into(), image));
         let (meta, image) = stored.clone().unwrap_or_default();
         let applied = Applied { image: watch::Sender::new(image.clone()), recent: Rc::default() };
         Ok(Machine { path, reserve, meta, image, applied, stored: Rc::new(Mutex::new(stored)) })
@@ -78,7 +80,10 @@ impl Machine {
             let (path, snapshot) = (self.path.clone(), (self.meta.clone(), self.image.clone()));
             let reserve = self.reserve.clone();
             let saving = tokio::task::spawn_blocking(move || {
-                reserve.spend(|| sealed::save(&path, 1, &snapshot)).map(|()| snapshot)
+                let (meta, image) = &snapshot;
+                let file = (SnapshotMeta::from(meta.clone()), image);
+                reserve.retry_if_disk_full(|| sealed::save(&path, image.level.format(), &file))?;
+                Ok::<_, StorageError>(snapshot)
             });
             *stored = Some(saving.await?.map_err(io::Error::other)?);
         }
@@ -86,7 +91,7 @@ impl Machine {
     }
 
     fn apply_set(&mut self, set: ChangeSet) -> io::Result<bool> {
-        if set.format > FIRST_FORMAT {
+        if set.format > NEWEST_FORMAT {
             return Err(io::Error::other(StorageError::NewerFormat {
                 path: self.path.with_file_name("log"),
                 found: set.format,

@@ -3,6 +3,7 @@
 //! A voter's identity is its node id and a random id that is stored in its Raft log. A voter that loses its disk,
 //! and with it its votes, so loses its identity too: it can only come back as a new member.
 
+pub mod format;
 mod journal;
 mod log;
 mod machine;
@@ -18,12 +19,13 @@ use abreast_storage::StorageError;
 use abreast_storage::directory::DataDirectory;
 use anyhow::Context;
 pub use machine::{Applied, Machine};
-pub use network::{Network, RaftCall};
+pub(crate) use network::{Network, RaftCall};
 use openraft::{BasicNode, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 
 use self::log::LogStore;
-use super::ChangeSet;
+use super::LevelMark;
+use crate::metadata::ChangeSet;
 
 const SNAPSHOT_EVERY: u64 = 500;
 
@@ -84,6 +86,7 @@ pub struct Quorum {
     pub me: VoterId,
     pub raft: Raft,
     pub applied: Applied,
+    pub level_mark: LevelMark,
 }
 
 impl Quorum {
@@ -108,13 +111,14 @@ impl Quorum {
             install_snapshot_timeout: 30_000,
             ..Default::default()
         };
+        let level_mark = network.level_mark.clone();
         let raft = Raft::new(me, Arc::new(config.validate()?), network, log, machine).await.with_context(remedy)?;
         if !founders.is_empty() && !raft.is_initialized().await? {
             let members: BTreeMap<_, _> =
                 founders.into_iter().map(|(id, address)| (id, BasicNode::new(address))).collect();
             raft.initialize(members).await?;
         }
-        Ok(Quorum { me, raft, applied })
+        Ok(Quorum { me, raft, applied, level_mark })
     }
 }
 

@@ -26,10 +26,10 @@ let wake = () => {};
 
 /**
  * @param {ClusterNode} node
- * @param {number | null} controller
+ * @param {Overview} overview
  * @returns {HTMLElement}
  */
-function card(node, controller) {
+function card(node, { controller, releases }) {
   const vote = node.id === controller ? "controller" : node.voter && "voter";
   const notes = [node.state, vote, node.draining && "draining"].filter(Boolean).join(" · ");
   const load = node.broker ? `${grouped(node.replicas)} replicas, ${grouped(node.leaders)} leading` : "no partitions";
@@ -37,7 +37,7 @@ function card(node, controller) {
     "div",
     node.state === "active" ? "node" : "node down",
     make("div", "", make("b", "", `Node ${node.id} `), notes),
-    make("div", "faint", node.address),
+    make("div", "faint", `${node.address} · version ${releases[node.id]?.version ?? "unknown"}`),
     make("div", "", load, make("span", "bad", node.out_of_sync ? `, ${grouped(node.out_of_sync)} out of sync` : "")),
   );
 }
@@ -107,8 +107,8 @@ function show(overview) {
     grouped,
   );
   fill("counts", `${all} partitions · ${short} under-replicated · ${offline} offline · ${moving} moving`);
-  fill("about", `cluster ${overview.cluster}, seen from node ${overview.me}`);
-  fill("nodes", ...nodes.map((node) => card(node, overview.controller)));
+  fill("about", `cluster ${overview.cluster}, feature level ${overview.featureLevel}, seen from node ${overview.me}`);
+  fill("nodes", ...nodes.map((node) => card(node, overview)));
   showPlots(overview);
 
   page = overview.page;

@@ -17,7 +17,7 @@
  * @typedef {{ cluster: string, me: number, time: number, controller: number | null, problems: string[], counts: Counts,
  *   nodes: ClusterNode[], readings: Record<string, Readings>, bounds: number[], page: number, pageLength: number,
  *   matching: number, partitions: Partition[], groupCount: number, groups: Group[], events: ClusterEvent[],
- *   eventCount: number }} Overview
+ *   eventCount: number, featureLevel: number, releases: Record<string, { version: string } | null> }} Overview
  */
 
 /**

@@ -39,13 +39,13 @@ impl BatchBuilder {
     }
 
     /// An upper bound on how much pushing this record adds to [`size`](Self::size).
-    pub fn room_for(key: Option<&[u8]>, value: Option<&[u8]>, headers: &[Header]) -> usize {
+    pub fn max_record_len(key: Option<&[u8]>, value: Option<&[u8]>, headers: &[Header]) -> usize {
         MAX_RECORD_OVERHEAD + content_len(key, value, headers)
     }
 
-    /// The length of a batch with a single record, where [`room_for`](Self::room_for) returned `max_len` for that
+    /// The length of a batch with a single record, where [`max_record_len`](Self::max_record_len) returned `max_len` for that
     /// record.
-    pub fn len_alone(max_len: usize) -> usize {
+    pub fn single_record_batch_len(max_len: usize) -> usize {
         let len = 3 + max_len - MAX_RECORD_OVERHEAD;
         HEADER_LEN + varint::len(len as i64) + len
     }

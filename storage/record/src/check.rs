@@ -13,7 +13,7 @@ const ZSTD_WINDOW_LOG: u32 = 25;
 
 /// A batch that has passed validation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Checked {
+pub struct CheckedBatch {
     pub header: BatchHeader,
     /// Some record has no key.
     pub keyless: bool,
@@ -33,7 +33,7 @@ pub fn check_produced(batch: &mut [u8]) -> Result<BatchHeader, BatchError> {
 
 /// Like [`check_produced`], but fails with [`BatchError::ExpandsTooFar`] if the records decompress to more than `limit`
 /// bytes.
-pub fn check_within(batch: &mut [u8], limit: usize) -> Result<Checked, BatchError> {
+pub fn check_within(batch: &mut [u8], limit: usize) -> Result<CheckedBatch, BatchError> {
     let header = BatchHeader::parse_checked(batch)?;
     if header.len != batch.len() {
         return Err(BatchError::Malformed("there are extra bytes after the batch"));
@@ -74,7 +74,7 @@ pub fn check_within(batch: &mut [u8], limit: usize) -> Result<Checked, BatchErro
 fn check_records(
     header: BatchHeader,
     mut next: impl FnMut() -> Result<RecordSummary, BatchError>,
-) -> Result<Checked, BatchError> {
+) -> Result<CheckedBatch, BatchError> {
     let mut max_timestamp = i64::MIN;
     let mut keyless = false;
     for expected in 0..header.record_count {
@@ -85,7 +85,7 @@ fn check_records(
         max_timestamp = max_timestamp.max(header.base_timestamp.wrapping_add(record.timestamp_delta));
         keyless |= !record.has_key;
     }
-    Ok(Checked { header: BatchHeader { max_timestamp, append_time: false, ..header }, keyless })
+    Ok(CheckedBatch { header: BatchHeader { max_timestamp, append_time: false, ..header }, keyless })
 }
 
 /// Parses records from a decompressing reader. It accepts exactly the records that [`take_record`] accepts.

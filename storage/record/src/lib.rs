@@ -16,7 +16,7 @@ mod varint;
 
 pub use batch::{BatchHeader, HEADER_LEN, MAX_BATCH_LEN, ProducerStamp, batches, stamp};
 pub use builder::BatchBuilder;
-pub use check::{Checked, check_produced, check_within};
+pub use check::{CheckedBatch, check_produced, check_within};
 pub use compression::{Compression, MAX_EXPANDED_LEN};
 pub use crc::{crc32c, crc32c_append};
 pub use error::BatchError;

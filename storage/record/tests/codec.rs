@@ -29,10 +29,10 @@ fn encode(records: &[Record], codec: Compression) -> BytesMut {
     for record in records {
         let key = record.key.as_deref();
         let value = record.value.as_deref();
-        let max_size = builder.size() + BatchBuilder::room_for(key, value, &record.headers);
+        let max_size = builder.size() + BatchBuilder::max_record_len(key, value, &record.headers);
         builder.push(record.timestamp, key, value, &record.headers);
         assert!(builder.size() <= max_size);
-        assert!(builder.count() > 1 || builder.size() == BatchBuilder::len_alone(max_size - HEADER_LEN));
+        assert!(builder.count() > 1 || builder.size() == BatchBuilder::single_record_batch_len(max_size - HEADER_LEN));
     }
     builder.finish(codec, None)
 }
@@ -128,7 +128,7 @@ proptest! {
             assert_eq!(checked, Err(BatchError::AppendTime));
         } else {
             let keyless = records.iter().any(|record| record.key.is_none());
-            assert_eq!((checked, batch), (Ok(Checked { header, keyless }), good));
+            assert_eq!((checked, batch), (Ok(CheckedBatch { header, keyless }), good));
         }
     }
 

@@ -26,10 +26,10 @@ use std::time::Duration;
 
 use abreast_record::{BatchHeader, Compression, HEADER_LEN, LeaderEpoch, Offset, PartitionId, ProducerStamp};
 use bytes::Bytes;
-pub use compaction::{CompactError, Compaction};
+pub use compaction::{CompactError, CompactionParams};
 pub(crate) use direct::DirectIoBreaker;
 pub use reader::ReadError;
-pub use recovery::Recovered;
+pub use recovery::RecoveredLog;
 use tokio::sync::{Mutex, Notify, RwLock};
 use tokio::time::Instant;
 
@@ -40,7 +40,7 @@ use self::tail::Tail;
 use self::truncation::Truncation;
 use crate::error::{IoContext, ignore_not_found};
 use crate::store::{FileKey, REMOVED_EXTENSION};
-use crate::{Damage, LogMetadata, Producers, StorageError, Store};
+use crate::{Damage, LogMetadata, ProducerStates, StorageError, Store};
 
 /// One whole batch, with its header parsed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -124,7 +124,7 @@ pub struct Retention {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     /// How many of the requested truncations and resets are finished and durable.
-    pub cuts: u64,
+    pub truncations: u64,
     /// The end offset of the batches that are written to the files.
     pub written: Offset,
     /// The end offset of the batches that are synced to disk.
@@ -236,7 +236,7 @@ impl LogInner {
         let progress = {
             let state = self.state.borrow();
             Progress {
-                cuts: state.truncations_done,
+                truncations: state.truncations_done,
                 written: state.log_metadata.end,
                 synced: state.synced,
                 strict: state.strict,
@@ -276,7 +276,7 @@ impl LogInner {
 /// A handle to one partition's log, which owns the partition's directory and segment files. Clones refer to the same
 /// log.
 ///
-/// Call [`open`](Self::open), then [`configure`](Self::configure). If [`Recovered::damage`] is set, truncate or reset
+/// Call [`open`](Self::open), then [`configure`](Self::configure). If [`RecoveredLog::damage`] is set, truncate or reset
 /// the log before appending. [`append`](Self::append), [`truncate`](Self::truncate) and [`reset`](Self::reset) only
 /// queue their work, and the callback receives a [`Progress`] when it is done. Finish with [`close`](Self::close) or
 /// [`remove`](Self::remove).
@@ -290,7 +290,7 @@ impl Log {
         store: &Rc<Store>,
         id: PartitionId,
         report: impl Fn(Report) + 'static,
-    ) -> Result<(Log, Recovered), StorageError> {
+    ) -> Result<(Log, RecoveredLog), StorageError> {
         let (shared, recovered) = recovery::open(store, id, Box::new(report)).await?;
         Ok((Log(shared), recovered))
     }
@@ -308,7 +308,7 @@ impl Log {
 
     /// Drops the cached batches that end at or before `end`. Freeing them early lets their memory be reused while it is
     /// still in the CPU's cache.
-    pub fn uncache_before(&self, end: Offset) {
+    pub fn evict_before(&self, end: Offset) {
         self.0.evict(end);
     }
 
@@ -325,7 +325,7 @@ impl Log {
     pub fn truncate(&self, end: Offset) {
         let below_start = end < self.0.state.borrow().log_metadata.start;
         if below_start {
-            self.reset(end, Producers::default())
+            self.reset(end, ProducerStates::default())
         } else {
             self.request_truncation(Truncation::To(end), end)
         }
@@ -333,7 +333,7 @@ impl Log {
 
     /// Durably empties the log and moves its start offset to `start`. `producers` is the producer state from the
     /// batches before `start`.
-    pub fn reset(&self, start: Offset, producers: Producers) {
+    pub fn reset(&self, start: Offset, producers: ProducerStates) {
         self.request_truncation(Truncation::Reset(start, producers), Offset(0));
     }
 
@@ -355,7 +355,7 @@ impl Log {
 
     /// Stores a high watermark for the next start. The stored value is only a hint, and the log must never be truncated
     /// to it.
-    pub fn note_high_watermark(&self, high_watermark: Offset) {
+    pub fn store_high_watermark(&self, high_watermark: Offset) {
         self.0.state.borrow_mut().high_watermark = high_watermark;
         syncer::wake(&self.0);
     }
@@ -368,7 +368,7 @@ impl Log {
 
     /// The start offset that the log would have if `retention` were applied now. No segment that ends after `limit`
     /// counts as expired.
-    pub fn retention_point(&self, retention: Retention, now_millis: i64, limit: Offset) -> Offset {
+    pub fn retention_start_offset(&self, retention: Retention, now_millis: i64, limit: Offset) -> Offset {
         let state = self.0.state.borrow();
         let mut size = state.segments.iter().map(|segment| segment.len).sum::<u64>();
         let expired = state.segments.iter().take_while(|segment| {

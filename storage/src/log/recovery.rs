@@ -24,7 +24,7 @@ const SCAN_BYTES: usize = 1 << 20;
 
 /// What [`Log::open`](super::Log::open) found on disk.
 #[derive(Clone, Debug, Default)]
-pub struct Recovered {
+pub struct RecoveredLog {
     /// The metadata of the recovered batches, all of which are synced.
     pub log_metadata: LogMetadata,
     pub high_watermark: Offset,
@@ -42,7 +42,7 @@ pub(super) async fn open(
     store: &Rc<Store>,
     id: PartitionId,
     report: Box<dyn Fn(Report)>,
-) -> Result<(Rc<LogInner>, Recovered), StorageError> {
+) -> Result<(Rc<LogInner>, RecoveredLog), StorageError> {
     let directory = store.root.join(id.to_string());
     let listing = ignore_not_found(store.disk.list(directory.clone()).await.context("list", &directory))?;
     // A full disk can leave a directory with no data in it. Treat such a directory as missing.
@@ -95,12 +95,12 @@ pub(super) async fn open(
             let _permit = store.read_permits.acquire().await;
             recover(&log, listing.into_iter().collect()).await?
         }
-        None => Recovered::default(),
+        None => RecoveredLog::default(),
     };
     Ok((log, recovered))
 }
 
-async fn recover(log: &LogInner, mut files: BTreeMap<String, u64>) -> Result<Recovered, StorageError> {
+async fn recover(log: &LogInner, mut files: BTreeMap<String, u64>) -> Result<RecoveredLog, StorageError> {
     let found = Checkpoint::read(log).await?;
     let checkpoint = found.unwrap_or_default();
     log.state.borrow_mut().has_gaps = checkpoint.has_gaps;
@@ -161,7 +161,7 @@ async fn recover(log: &LogInner, mut files: BTreeMap<String, u64>) -> Result<Rec
             detail: format!("in {:?}, as a read found before the restart", log.directory),
         });
         let torn = damage.is_none() && scan_error.is_some();
-        Recovered { log_metadata, high_watermark, strict: checkpoint.strict, torn, damage, known_damage }
+        RecoveredLog { log_metadata, high_watermark, strict: checkpoint.strict, torn, damage, known_damage }
     };
     if recovered.damage.is_some() {
         return Ok(recovered);

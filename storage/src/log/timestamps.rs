@@ -16,7 +16,7 @@ type RecordTimestamps<'a> = &'a mut dyn Iterator<Item = (Offset, i64)>;
 
 impl Log {
     /// The first record below `limit` whose timestamp is at least `timestamp`.
-    pub async fn find_time(&self, timestamp: i64, limit: Offset) -> Result<TimestampMatch, ReadError> {
+    pub async fn find_timestamp(&self, timestamp: i64, limit: Offset) -> Result<TimestampMatch, ReadError> {
         let _permit = self.0.store.read_permits.acquire().await;
         let _rename_guard = self.0.rename_lock.read().await;
         self.first_at_or_after(timestamp, limit).await
@@ -24,7 +24,7 @@ impl Log {
 
     /// Among the records below `limit`, finds the first that has the greatest timestamp. Negative timestamps are
     /// ignored.
-    pub async fn find_max_time(&self, limit: Offset) -> Result<TimestampMatch, ReadError> {
+    pub async fn find_max_timestamp(&self, limit: Offset) -> Result<TimestampMatch, ReadError> {
         let log = &self.0;
         let _permit = log.store.read_permits.acquire().await;
         let _rename_guard = log.rename_lock.read().await;

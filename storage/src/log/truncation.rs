@@ -16,7 +16,7 @@ use super::syncer::{self, SyncLevel};
 use super::{LogInner, Report, writer};
 use crate::disk::OpenMode;
 use crate::error::IoContext;
-use crate::{LogMetadata, Producers, StorageError};
+use crate::{LogMetadata, ProducerStates, StorageError};
 
 const SCAN_BYTES: usize = 256 << 10;
 
@@ -26,7 +26,7 @@ pub(super) enum Truncation {
     /// Remove every batch that ends after this offset.
     To(Offset),
     /// Remove all batches, and continue from this offset with this producer state.
-    Reset(Offset, Producers),
+    Reset(Offset, ProducerStates),
 }
 
 pub(super) async fn perform(log: &Rc<LogInner>, truncation: Truncation) -> Result<(), StorageError> {
@@ -112,7 +112,7 @@ async fn shorten_segments(log: &LogInner, target_end: Offset) -> Result<Offset, 
     Ok(boundary.offset)
 }
 
-async fn reset(log: &Rc<LogInner>, start: Offset, producers: Producers) -> Result<(), StorageError> {
+async fn reset(log: &Rc<LogInner>, start: Offset, producers: ProducerStates) -> Result<(), StorageError> {
     writer::ensure_directory(log).await?;
     let previous = {
         let state = &mut *log.state.borrow_mut();

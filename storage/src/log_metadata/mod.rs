@@ -5,7 +5,7 @@ mod producers;
 
 use abreast_record::{BatchHeader, LeaderEpoch, Offset};
 pub use epochs::{EpochEnd, EpochTable};
-pub use producers::{Producers, Sequenced};
+pub use producers::{ProducerStates, SequenceCheck};
 use serde::{Deserialize, Serialize};
 
 /// A log's start and end offsets, leader epochs and idempotent producers.
@@ -19,7 +19,7 @@ pub struct LogMetadata {
     /// The log end offset (LEO): the next offset to write.
     pub end: Offset,
     pub epochs: EpochTable,
-    pub producers: Producers,
+    pub producers: ProducerStates,
 }
 
 impl LogMetadata {
@@ -28,7 +28,7 @@ impl LogMetadata {
     }
 
     /// The metadata of an empty log, with the producer state from the batches before `start`.
-    pub fn resuming_at(start: Offset, producers: Producers) -> LogMetadata {
+    pub fn resuming_at(start: Offset, producers: ProducerStates) -> LogMetadata {
         LogMetadata { producers, ..LogMetadata::empty_at(start) }
     }
 

@@ -39,7 +39,7 @@ type RecentBatches = VecDeque<RecentBatch>;
 ///
 /// It is serialized as a map in order of producer id.
 #[derive(Clone)]
-pub struct Producers(
+pub struct ProducerStates(
     // The cache is unbounded, and `evict_excess` applies the limit. Cloning a bounded cache would allocate its whole
     // capacity, for every partition.
     LruCache<ProducerId, RecentBatches>,
@@ -47,7 +47,7 @@ pub struct Producers(
 
 /// The result of checking a batch's sequence number against the producer's earlier batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sequenced {
+pub enum SequenceCheck {
     /// The batch may be appended: it has the next sequence number, or its producer is unknown or not idempotent.
     Next,
     /// The batch is already in the log, with this base offset.
@@ -58,24 +58,24 @@ pub enum Sequenced {
     StaleEpoch { current: u16 },
 }
 
-impl Producers {
-    pub fn check(&self, batch: &BatchHeader) -> Sequenced {
-        let Some(stamp) = batch.producer else { return Sequenced::Next };
-        let Some(recent) = self.0.peek(&stamp.id) else { return Sequenced::Next };
-        let Some(last) = recent.back() else { return Sequenced::Next };
+impl ProducerStates {
+    pub fn check(&self, batch: &BatchHeader) -> SequenceCheck {
+        let Some(stamp) = batch.producer else { return SequenceCheck::Next };
+        let Some(recent) = self.0.peek(&stamp.id) else { return SequenceCheck::Next };
+        let Some(last) = recent.back() else { return SequenceCheck::Next };
         if stamp.epoch < last.epoch {
-            return Sequenced::StaleEpoch { current: last.epoch };
+            return SequenceCheck::StaleEpoch { current: last.epoch };
         }
         let sent = (stamp.epoch, stamp.first_sequence, batch.span);
         if let Some(original) = recent.iter().find(|known| (known.epoch, known.sequence, known.span) == sent) {
-            return Sequenced::Duplicate(original.offset);
+            return SequenceCheck::Duplicate(original.offset);
         }
         let expected = if stamp.epoch > last.epoch { 0 } else { ProducerStamp::advance(last.sequence, last.span) };
-        if stamp.first_sequence == expected { Sequenced::Next } else { Sequenced::OutOfOrder { expected } }
+        if stamp.first_sequence == expected { SequenceCheck::Next } else { SequenceCheck::OutOfOrder { expected } }
     }
 
     /// Returns a copy with only the batches that end at or before `offset`.
-    pub fn before(&self, offset: Offset) -> Producers {
+    pub fn before(&self, offset: Offset) -> ProducerStates {
         self.filtered(|batch| batch.offset.plus(batch.span.into()) <= offset)
     }
 
@@ -89,14 +89,14 @@ impl Producers {
         self.by_id().into_iter().flat_map(|(id, recent)| recent.iter().map(move |batch| marker(id, batch))).collect()
     }
 
-    pub fn from_markers(markers: &[Batch]) -> Producers {
+    pub fn from_markers(markers: &[Batch]) -> ProducerStates {
         let mut by_id = BTreeMap::<ProducerId, RecentBatches>::new();
         for Batch { header, .. } in markers {
             if let Some(stamp) = header.producer {
                 push_batch(by_id.entry(stamp.id).or_default(), stamp, header);
             }
         }
-        Producers::from_entries(by_id)
+        ProducerStates::from_entries(by_id)
     }
 
     /// The base offsets of all the remembered batches, sorted.
@@ -122,10 +122,10 @@ impl Producers {
     }
 
     /// Builds the cache in LRU order, whatever the order of `entries`.
-    fn from_entries(entries: impl IntoIterator<Item = (ProducerId, RecentBatches)>) -> Producers {
+    fn from_entries(entries: impl IntoIterator<Item = (ProducerId, RecentBatches)>) -> ProducerStates {
         let mut entries: Vec<_> = entries.into_iter().filter(|(_, recent)| !recent.is_empty()).collect();
         entries.sort_unstable_by_key(|(id, recent)| (last_offset(recent), *id));
-        let mut producers = Producers::default();
+        let mut producers = ProducerStates::default();
         for (id, recent) in entries {
             producers.0.put(id, recent);
         }
@@ -134,8 +134,10 @@ impl Producers {
     }
 
     /// Returns a copy with only the batches for which `keep` is true.
-    fn filtered(&self, keep: impl Fn(&RecentBatch) -> bool) -> Producers {
-        Producers::from_entries(self.0.iter().map(|(&id, recent)| (id, recent.iter().copied().filter(&keep).collect())))
+    fn filtered(&self, keep: impl Fn(&RecentBatch) -> bool) -> ProducerStates {
+        ProducerStates::from_entries(
+            self.0.iter().map(|(&id, recent)| (id, recent.iter().copied().filter(&keep).collect())),
+        )
     }
 
     fn evict_excess(&mut self) {
@@ -165,35 +167,35 @@ fn last_offset(recent: &RecentBatches) -> Option<Offset> {
     recent.back().map(|batch| batch.offset)
 }
 
-impl Default for Producers {
-    fn default() -> Producers {
-        Producers(LruCache::unbounded())
+impl Default for ProducerStates {
+    fn default() -> ProducerStates {
+        ProducerStates(LruCache::unbounded())
     }
 }
 
-impl PartialEq for Producers {
-    fn eq(&self, other: &Producers) -> bool {
+impl PartialEq for ProducerStates {
+    fn eq(&self, other: &ProducerStates) -> bool {
         self.0.len() == other.0.len() && self.0.iter().all(|(id, recent)| other.0.peek(id) == Some(recent))
     }
 }
 
-impl Eq for Producers {}
+impl Eq for ProducerStates {}
 
-impl fmt::Debug for Producers {
+impl fmt::Debug for ProducerStates {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Producers").field(&self.by_id()).finish()
     }
 }
 
-impl Serialize for Producers {
+impl Serialize for ProducerStates {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.by_id().serialize(serializer)
     }
 }
 
-impl<'de> Deserialize<'de> for Producers {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Producers, D::Error> {
-        BTreeMap::deserialize(deserializer).map(Producers::from_entries)
+impl<'de> Deserialize<'de> for ProducerStates {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<ProducerStates, D::Error> {
+        BTreeMap::deserialize(deserializer).map(ProducerStates::from_entries)
     }
 }
 
@@ -210,7 +212,7 @@ mod tests {
     }
 
     /// Appends a batch from a new producer, and returns the ids of the producers that this evicts.
-    fn evicted_by_new_producer(producers: &mut Producers, offset: u64) -> Vec<u64> {
+    fn evicted_by_new_producer(producers: &mut ProducerStates, offset: u64) -> Vec<u64> {
         let before: Vec<ProducerId> = producers.by_id().into_keys().collect();
         producers.record(&header(1_000_000 + offset, 0, offset));
         before.into_iter().filter(|id| !producers.0.contains(id)).map(|id| id.0).collect()
@@ -219,12 +221,12 @@ mod tests {
     #[test]
     fn the_producer_whose_last_batch_has_the_lowest_offset_is_evicted() {
         // Ids fall as offsets rise, so the order of the JSON and of the markers is the reverse of the LRU order.
-        let mut original = Producers::default();
+        let mut original = ProducerStates::default();
         (0..LIMIT).for_each(|offset| original.record(&header(LIMIT - offset, 0, offset)));
         // The oldest producer writes again, so it becomes the newest.
         original.record(&header(LIMIT, 1, LIMIT));
         // A retry from the next oldest producer is not in the log, so it must not change the order.
-        assert_eq!(original.check(&header(LIMIT - 1, 0, 0)), Sequenced::Duplicate(Offset(1)));
+        assert_eq!(original.check(&header(LIMIT - 1, 0, 0)), SequenceCheck::Duplicate(Offset(1)));
 
         let mut truncated = original.clone();
         truncated.record(&header(LIMIT - 1, 1, LIMIT + 1));
@@ -233,7 +235,7 @@ mod tests {
         let copies = [
             ("clone", original.clone()),
             ("JSON", serde_json::from_slice(&serde_json::to_vec(&original).unwrap()).unwrap()),
-            ("markers", Producers::from_markers(&original.to_markers())),
+            ("markers", ProducerStates::from_markers(&original.to_markers())),
             ("truncate", truncated),
             ("before", before),
         ];
@@ -248,7 +250,7 @@ mod tests {
 
     #[test]
     fn the_json_and_the_markers_are_in_order_of_producer_id() {
-        let mut producers = Producers::default();
+        let mut producers = ProducerStates::default();
         assert_eq!(serde_json::to_string(&producers).unwrap(), "{}");
         for (id, sequence, offset) in [(10, 0, 5), (200, 0, 6), (9, 4, 7), (10, 1, 8)] {
             producers.record(&header(id, sequence, offset));
@@ -259,7 +261,7 @@ mod tests {
             r#""200":[{"epoch":3,"sequence":0,"span":1,"offset":6}]}"#,
         );
         assert_eq!(serde_json::to_string(&producers).unwrap(), json);
-        assert_eq!(serde_json::from_str::<Producers>(json).unwrap(), producers);
+        assert_eq!(serde_json::from_str::<ProducerStates>(json).unwrap(), producers);
         let markers: Vec<BatchHeader> = producers.to_markers().iter().map(|marker| marker.header).collect();
         assert_eq!(markers, [header(9, 4, 7), header(10, 0, 5), header(10, 1, 8), header(200, 0, 6)]);
     }

@@ -18,7 +18,7 @@ const CODECS: [Compression; 5] =
 const EVERYTHING: Offset = Offset(u64::MAX);
 const HOUR: Duration = Duration::from_secs(3600);
 
-const EAGER: Compaction = Compaction {
+const EAGER: CompactionParams = CompactionParams {
     committed: EVERYTHING,
     all_cleaned: EVERYTHING,
     tombstone_retention: Duration::ZERO,
@@ -118,7 +118,7 @@ impl History {
 
     async fn check_restart(&self, disk: &FaultyDisk) -> TestLog {
         let test_log = TestLog::on(disk).await;
-        let Recovered { log_metadata, damage, known_damage, .. } = &test_log.recovered;
+        let RecoveredLog { log_metadata, damage, known_damage, .. } = &test_log.recovered;
         assert_eq!((damage, known_damage), (&None, &None));
         assert_eq!(log_metadata.producers, replay(&self.batches).producers);
         assert!(disk.files("compacting").is_empty());
@@ -162,7 +162,7 @@ proptest! {
                     0..3 => history.write(&test_log, amount as usize, keys).await,
                     3..6 => {
                         let committed = Offset(history.end().0.saturating_sub(amount)).max(test_log.log.cleaned());
-                        let params = Compaction { committed, memory_bytes: amount as usize * 100, ..EAGER };
+                        let params = CompactionParams { committed, memory_bytes: amount as usize * 100, ..EAGER };
                         let outcome = test_log.log.compact(params, from_now(HOUR)).await;
                         assert!(matches!(outcome, Ok(_) | Err(CompactError::Read(ReadError::Moved))));
                         assert!(outcome.is_ok() || start > Offset(0));
@@ -228,7 +228,8 @@ fn other_operations_are_safe_at_every_step_of_a_compaction() {
                 let test_log = TestLog::on(&disk).await;
                 let due = disk.changes() + changes;
                 let committed = history.batches[65].header.base_offset;
-                let compacting = spawn_local(test_log.log.compact(Compaction { committed, ..EAGER }, from_now(HOUR)));
+                let compacting =
+                    spawn_local(test_log.log.compact(CompactionParams { committed, ..EAGER }, from_now(HOUR)));
                 while disk.changes() < due && !compacting.is_finished() {
                     yield_now().await;
                 }
@@ -240,7 +241,7 @@ fn other_operations_are_safe_at_every_step_of_a_compaction() {
                         history.batches.truncate(65);
                         history.was_truncated = true;
                         test_log.log.truncate(committed);
-                        assert!(test_log.wait_for(|progress| progress.cuts == 1).await);
+                        assert!(test_log.wait_for(|progress| progress.truncations == 1).await);
                     }
                     "retention" => {
                         start = history.batches[40].header.base_offset;
@@ -288,7 +289,7 @@ fn with_memory_for_six_keys_the_result_is_the_same_and_small_segments_are_merged
         for memory_bytes in [0, 1 << 20] {
             let copy = disk.after_kill();
             let test_log = TestLog::on(&copy).await;
-            assert!(test_log.log.compact(Compaction { memory_bytes, ..EAGER }, from_now(HOUR)).await.unwrap());
+            assert!(test_log.log.compact(CompactionParams { memory_bytes, ..EAGER }, from_now(HOUR)).await.unwrap());
             assert!(copy.files(".log").len() * 2 < disk.files(".log").len());
             results.push((test_log.log.cleaned(), history.check(&test_log, Offset(0)).await));
         }
@@ -303,7 +304,7 @@ fn a_tombstone_stays_for_its_time_and_until_every_replica_has_compacted_past_it(
         let mut history = History::new(4);
         let test_log = TestLog::on(&disk).await;
         history.write(&test_log, 60, 40).await;
-        let params = Compaction { tombstone_retention: 2 * HOUR, ..EAGER };
+        let params = CompactionParams { tombstone_retention: 2 * HOUR, ..EAGER };
         assert!(test_log.log.compact(params, from_now(Duration::ZERO)).await.unwrap());
         test_log.log.close().await.unwrap();
 
@@ -315,8 +316,11 @@ fn a_tombstone_stays_for_its_time_and_until_every_replica_has_compacted_past_it(
         };
         let (ran, kept) = after(params, HOUR).await;
         assert!(!ran && kept.len() > 2);
-        assert_eq!(after(Compaction { all_cleaned: kept[0], ..params }, 3 * HOUR).await, (false, kept.clone()));
-        assert_eq!(after(Compaction { all_cleaned: kept[2], ..params }, 3 * HOUR).await, (true, kept[2..].to_vec()));
+        assert_eq!(after(CompactionParams { all_cleaned: kept[0], ..params }, 3 * HOUR).await, (false, kept.clone()));
+        assert_eq!(
+            after(CompactionParams { all_cleaned: kept[2], ..params }, 3 * HOUR).await,
+            (true, kept[2..].to_vec())
+        );
         assert_eq!(after(params, 3 * HOUR).await, (true, Vec::new()));
         assert_eq!(after(params, 3 * HOUR).await, (false, Vec::new()));
     });
@@ -326,14 +330,14 @@ fn a_tombstone_stays_for_its_time_and_until_every_replica_has_compacted_past_it(
 fn the_ratio_and_the_lags_decide_when_a_log_is_due() {
     simulate(async {
         let (disk, _) = half_compacted(5).await;
-        let lazy = Compaction { dirty_ratio: 1.0, all_cleaned: Offset(0), ..EAGER };
+        let lazy = CompactionParams { dirty_ratio: 1.0, all_cleaned: Offset(0), ..EAGER };
         for (params, due) in [
             (lazy, false),
-            (Compaction { dirty_ratio: 0.1, ..lazy }, true),
-            (Compaction { max_lag: HOUR / 2, ..lazy }, true),
-            (Compaction { min_lag: HOUR / 2, ..EAGER }, true),
-            (Compaction { min_lag: 2 * HOUR, ..EAGER }, false),
-            (Compaction { committed: Offset(1), ..EAGER }, false),
+            (CompactionParams { dirty_ratio: 0.1, ..lazy }, true),
+            (CompactionParams { max_lag: HOUR / 2, ..lazy }, true),
+            (CompactionParams { min_lag: HOUR / 2, ..EAGER }, true),
+            (CompactionParams { min_lag: 2 * HOUR, ..EAGER }, false),
+            (CompactionParams { committed: Offset(1), ..EAGER }, false),
         ] {
             let test_log = TestLog::on(&disk.after_kill()).await;
             assert_eq!(test_log.log.compact(params, from_now(HOUR)).await.unwrap(), due, "{params:?}");
@@ -365,7 +369,7 @@ fn a_follower_that_ends_at_any_batch_can_continue_from_the_compacted_log() {
     simulate(async {
         let (disk, history) = half_compacted(7).await;
         let leader = TestLog::on(&disk).await;
-        let params = Compaction { all_cleaned: Offset(0), ..EAGER };
+        let params = CompactionParams { all_cleaned: Offset(0), ..EAGER };
         assert!(leader.log.compact(params, from_now(HOUR)).await.unwrap());
         assert!(leader.read_all(Offset(0)).await.unwrap().len() < history.batches.len());
         for held in 0..history.batches.len() {
@@ -387,7 +391,7 @@ fn a_truncation_lowers_the_compacted_offset() {
         let (disk, _) = half_compacted(8).await;
         let test_log = TestLog::on(&disk).await;
         test_log.log.truncate(Offset(test_log.log.cleaned().0 - 1));
-        assert!(test_log.wait_for(|progress| progress.cuts == 1).await);
+        assert!(test_log.wait_for(|progress| progress.truncations == 1).await);
         let end = test_log.progress().written;
         test_log.log.append(batch(end, 100, 50, 1, 0));
         assert!(test_log.wait_for(|progress| progress.synced > end).await);

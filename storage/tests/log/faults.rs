@@ -61,7 +61,7 @@ fn damage_found_at_start_is_kept_until_the_owner_truncates_it() {
         }
         let test_log = TestLog::on(&disk).await;
         test_log.log.truncate(Offset(18));
-        assert!(test_log.wait_for(|progress| progress.cuts == 1).await);
+        assert!(test_log.wait_for(|progress| progress.truncations == 1).await);
         let repaired = TestLog::on(&disk.after_power_cut(0)).await;
         assert_eq!(repaired.recovered.damage, None);
         assert_eq!(repaired.read_all(Offset(0)).await.unwrap(), written[..9]);
@@ -80,7 +80,7 @@ fn damage_that_a_read_found_is_remembered_until_it_is_truncated() {
         let test_log = TestLog::on(&disk).await;
         assert_eq!(test_log.recovered.known_damage.as_ref().map(|damage| damage.offset), Some(Offset(2)));
         test_log.log.truncate(Offset(2));
-        assert!(test_log.wait_for(|progress| progress.cuts == 1).await);
+        assert!(test_log.wait_for(|progress| progress.truncations == 1).await);
         assert_eq!(TestLog::on(&disk.after_power_cut(0)).await.recovered.known_damage, None);
     });
 }
@@ -227,8 +227,8 @@ fn an_empty_log_takes_the_whole_batch_that_its_start_falls_in() {
     simulate(async {
         let disk = FaultyDisk::default();
         let test_log = TestLog::on(&disk).await;
-        test_log.log.reset(Offset(105), Producers::default());
-        assert!(test_log.wait_for(|progress| progress.cuts == 1).await);
+        test_log.log.reset(Offset(105), ProducerStates::default());
+        assert!(test_log.wait_for(|progress| progress.truncations == 1).await);
         let straddling = batch(Offset(100), 1, 10, 5, 0);
         test_log.log.append(straddling.clone());
         assert!(test_log.wait_for(|progress| progress.synced == Offset(110)).await);
@@ -248,12 +248,12 @@ fn producers_are_remembered_after_their_batches_are_deleted_or_the_log_is_reset(
         tokio::time::sleep(Duration::from_millis(10)).await;
         assert!(disk.files(".log").is_empty());
         let producers = TestLog::on(&disk.after_power_cut(0)).await.recovered.log_metadata.producers;
-        assert_eq!(producers.check(&last), Sequenced::Duplicate(Offset(58)));
+        assert_eq!(producers.check(&last), SequenceCheck::Duplicate(Offset(58)));
 
         let other = FaultyDisk::default();
         let test_log = TestLog::on(&other).await;
-        test_log.log.reset(Offset(60), Producers::from_markers(&producers.to_markers()));
-        assert!(test_log.wait_for(|progress| progress.cuts == 1).await);
+        test_log.log.reset(Offset(60), ProducerStates::from_markers(&producers.to_markers()));
+        assert!(test_log.wait_for(|progress| progress.truncations == 1).await);
         assert_eq!(TestLog::on(&other.after_power_cut(0)).await.recovered.log_metadata.producers, producers);
     });
 }
@@ -263,7 +263,7 @@ fn retention_takes_whole_old_segments_below_the_limit() {
     simulate(async {
         let test_log = TestLog::on(&FaultyDisk::default()).await;
         let len = test_log.fill(30).await[0].bytes.len() as u64;
-        let point = |retention, limit| test_log.log.retention_point(retention, 30_000, Offset(limit)).0;
+        let point = |retention, limit| test_log.log.retention_start_offset(retention, 30_000, Offset(limit)).0;
         let by_age = |seconds| Retention { age: Some(Duration::from_secs(seconds)), bytes: None };
         let by_size = |batches| Retention { age: None, bytes: Some(batches * len) };
         assert_eq!(

@@ -45,7 +45,7 @@ pub struct Reports {
 pub struct TestLog {
     pub store: Rc<Store>,
     pub log: Log,
-    pub recovered: Recovered,
+    pub recovered: RecoveredLog,
     pub reports: Rc<RefCell<Reports>>,
 }
 
@@ -71,7 +71,8 @@ impl TestLog {
         log.configure(small_segments());
         log.cache_tail(true);
         let end = recovered.log_metadata.end;
-        reports.borrow_mut().progress = Progress { cuts: 0, written: end, synced: end, strict: recovered.strict };
+        reports.borrow_mut().progress =
+            Progress { truncations: 0, written: end, synced: end, strict: recovered.strict };
         TestLog { store, log, recovered, reports }
     }
 

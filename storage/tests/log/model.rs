@@ -100,7 +100,7 @@ impl ModelRun {
         self.durable = if after.batches.is_empty() { Offset(0) } else { before.synced.min(after.end()) };
         self.before_truncation = Some(std::mem::replace(&mut self.model, after));
         request(&self.test_log.log);
-        let done = self.test_log.wait_for(|progress| progress.cuts > before.cuts).await;
+        let done = self.test_log.wait_for(|progress| progress.truncations > before.truncations).await;
         if done {
             assert_eq!(
                 (self.test_log.progress().written, self.test_log.progress().synced),
@@ -132,7 +132,7 @@ impl ModelRun {
                 self.epoch += 1;
                 return self
                     .truncate(Model { start: Offset(to), batches: Vec::new() }, |log| {
-                        log.reset(Offset(to), Producers::default())
+                        log.reset(Offset(to), ProducerStates::default())
                     })
                     .await;
             }
@@ -156,7 +156,7 @@ impl ModelRun {
                 let expected = records
                     .filter(|record| (start..limit).contains(&record.offset))
                     .find(|record| record.timestamp >= time);
-                let found = log.find_time(time, limit).await.unwrap();
+                let found = log.find_timestamp(time, limit).await.unwrap();
                 assert_eq!(found.map(|(offset, ..)| offset), expected.map(|record| record.offset));
 
                 let limit = start.plus(limit.past(start) * time as u64 / 900).min(limit);
@@ -165,7 +165,7 @@ impl ModelRun {
                 let expected = records
                     .filter(|record| (start..limit).contains(&record.offset))
                     .min_by_key(|record| -record.timestamp);
-                let found = log.find_max_time(limit).await.unwrap();
+                let found = log.find_max_timestamp(limit).await.unwrap();
                 assert_eq!(found.map(|(offset, ..)| offset), expected.map(|record| record.offset));
             }
             Step::Reopen => {

@@ -26,7 +26,7 @@ fn both_engines_write_truncate_reopen_and_remove() {
             let test_log = TestLog::at(disk.clone(), root.path()).await;
             let written = test_log.fill(40).await;
             test_log.log.truncate(Offset(50));
-            assert!(test_log.wait_for(|progress| progress.cuts == 1).await);
+            assert!(test_log.wait_for(|progress| progress.truncations == 1).await);
             test_log.log.close().await.unwrap();
 
             let test_log = TestLog::at(disk, root.path()).await;
@@ -58,7 +58,7 @@ fn large_appends_that_nobody_reads_leave_the_same_file() {
                 }
                 written.pop();
                 test_log.log.truncate(Offset(written.len() as u64));
-                assert!(test_log.wait_for(|progress| progress.cuts == u64::from(epoch)).await);
+                assert!(test_log.wait_for(|progress| progress.truncations == u64::from(epoch)).await);
             }
             test_log.log.close().await.unwrap();
             let file = std::fs::read(root.path().join(ID.to_string()).join(format!("{:020}.log", 0))).unwrap();
@@ -113,7 +113,7 @@ fn a_data_directory_serves_one_process_of_one_node_of_one_cluster() {
     assert!(refusal(2, 1).contains("another cluster"));
     assert!(refusal(1, 2).contains("belongs to node 1"));
     let second = open(1, 1).unwrap();
-    assert_eq!((second.identity(), second.opening()), (identity, 2));
+    assert_eq!((second.identity(), second.open_count()), (identity, 2));
     assert_eq!([second.take_clean_stop().unwrap(), second.take_clean_stop().unwrap()], [Some(marker), None]);
 }
 

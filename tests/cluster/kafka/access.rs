@@ -226,7 +226,7 @@ impl Secured {
             self.0.read_exact(&mut reply).map(|()| (reply, 0)).unwrap()
         };
         let password = Password::new(user.into(), password.into());
-        let greeting = password.greet();
+        let greeting = password.client_first();
         let (proof, expected) = password.prove(mechanism, &greeting, &say(&greeting).0).unwrap();
         let (last, code) = say(&proof);
         assert_eq!(last == expected.as_bytes(), code == 0);

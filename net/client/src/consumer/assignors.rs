@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use abreast_net::assignment::Subscription;
-use abreast_net::groups::{ByTopic, MemberName};
+use abreast_net::groups::{ByTopic, MemberIdentity};
 
 pub(super) const RANGE: &str = "range";
 pub(super) const COOPERATIVE_STICKY: &str = "cooperative-sticky";
@@ -18,7 +18,7 @@ type Assignees<'a> = BTreeMap<&'a str, Vec<Option<usize>>>;
 /// Returns each member's id and assignment.
 pub(super) fn assign(
     protocol: &str,
-    mut members: Vec<(MemberName, Subscription)>,
+    mut members: Vec<(MemberIdentity, Subscription)>,
     counts: &PartitionCounts,
 ) -> Vec<(String, ByTopic<i32>)> {
     // Sort by instance id first. A static member's id changes when it restarts, but its assignment should not.
@@ -60,7 +60,7 @@ fn range<'a>(subscribers: &BTreeMap<&'a str, BTreeSet<usize>>, counts: &Partitio
 /// Balances the members' partition counts while moving few partitions. A partition that must move is assigned to nobody
 /// while its old owner still reads it. That owner then gives it up and joins again.
 fn sticky<'a>(
-    members: &[(MemberName, Subscription)],
+    members: &[(MemberIdentity, Subscription)],
     subscribers: &BTreeMap<&'a str, BTreeSet<usize>>,
     counts: &PartitionCounts,
 ) -> Assignees<'a> {
@@ -125,7 +125,7 @@ mod tests {
         let members = members.iter().zip(0..).map(|(&(topics, owned), generation)| {
             let topics = topics.chars().map(String::from).collect();
             let owned = vec![("t".into(), owned.to_vec())];
-            (MemberName { id: generation.to_string(), instance: None }, Subscription { topics, owned, generation })
+            (MemberIdentity { id: generation.to_string(), instance: None }, Subscription { topics, owned, generation })
         });
         let assigned = assign(protocol, members.collect(), &PartitionCounts::from([("t".into(), 5), ("u".into(), 2)]));
         let shown = |(topic, indexes): &(String, Vec<i32>)| format!("{topic}{indexes:?}");

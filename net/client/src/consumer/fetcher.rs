@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use abreast_net::api::{Fetch, Fetched, FindOffset, OffsetQuery};
-use abreast_net::frame::{Frame, Outgoing};
+use abreast_net::frame::{Frame, OutgoingFrame};
 use abreast_net::rpc::Request;
 use abreast_record::{BatchHeader, Offset, TopicId};
 use bytes::Bytes;
@@ -84,7 +84,7 @@ impl FetchContext {
                         "the topic was deleted, and a new topic has the same name",
                     ));
                 }
-                let request = Outgoing::of(&request(&leader));
+                let request = OutgoingFrame::of(&request(&leader));
                 let frame = streams.get(&leader.target).await?.send(request).await.map_err(from_net)?;
                 Ok((frame.decode().map_err(from_net)?, frame))
             };
@@ -124,7 +124,7 @@ impl FetchContext {
             .filter(|nearest| nearest.partition.topic == self.topic)?;
         let attempt = async {
             let frame =
-                self.streams.get(&nearest.target).await.ok()?.send(Outgoing::of(&request(&nearest))).await.ok()?;
+                self.streams.get(&nearest.target).await.ok()?.send(OutgoingFrame::of(&request(&nearest))).await.ok()?;
             Some((frame.decode().ok()?, frame))
         };
         tokio::select! {

@@ -8,8 +8,8 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use abreast_net::assignment::{Subscription, decode_share, encode_assignment};
-use abreast_net::groups::{self as api, CONSUMER, Generation, Joined, MemberName};
+use abreast_net::assignment::{Subscription, decode_assignment, encode_assignment};
+use abreast_net::groups::{self as api, CONSUMER, Generation, Joined, MemberIdentity};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
@@ -144,8 +144,8 @@ impl Member {
         lock(&self.assignment)
     }
 
-    fn name(&self) -> MemberName {
-        MemberName { id: self.assignment().member_id.clone(), instance: self.config.instance.clone() }
+    fn name(&self) -> MemberIdentity {
+        MemberIdentity { id: self.assignment().member_id.clone(), instance: self.config.instance.clone() }
     }
 
     async fn run(self: Arc<Self>) {
@@ -201,7 +201,7 @@ impl Member {
                 rebalance_timeout: millis(REBALANCE_TIMEOUT) as i32,
                 protocol_type: CONSUMER.into(),
                 protocols: vec![offer(RANGE), offer(COOPERATIVE_STICKY)],
-                id_first: true,
+                requires_member_id: true,
                 can_skip_assignment: true,
             };
             // The coordinator answers within the longest rebalance timeout of any member, which is not known here.
@@ -243,7 +243,7 @@ impl Member {
         };
         let synced = self.coordinator.call_within(Duration::MAX, &request).await?;
         let malformed = || Error::new(ErrorKind::Protocol, "the group's leader sent an assignment that cannot be read");
-        let assignment = decode_share(&synced.assignment).ok_or_else(malformed)?.into_iter();
+        let assignment = decode_assignment(&synced.assignment).ok_or_else(malformed)?.into_iter();
         let own = assignment.filter(|(topic, _)| *topic == self.topic).flat_map(|(_, indexes)| indexes);
         Ok((own.filter_map(|index| index.try_into().ok()).collect(), metadata))
     }
@@ -346,7 +346,7 @@ impl Member {
         let id = std::mem::take(&mut self.assignment().member_id);
         if !id.is_empty() && self.config.instance.is_none() {
             let group = self.coordinator.group.clone();
-            let members = vec![MemberName { id, instance: None }];
+            let members = vec![MemberIdentity { id, instance: None }];
             let _ = self.coordinator.call_within(LEAVE_TIMEOUT, &api::LeaveGroup { group, members }).await;
         }
     }

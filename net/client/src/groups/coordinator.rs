@@ -107,7 +107,7 @@ impl Coordinator {
     pub async fn commit(
         &self,
         generation: i32,
-        member: api::MemberName,
+        member: api::MemberIdentity,
         offsets: ByTopic<(u32, Offset)>,
     ) -> Result<(), Error> {
         let to_wire = |(partition, offset): (u32, Offset)| api::PartitionOffset {

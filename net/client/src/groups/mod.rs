@@ -4,8 +4,8 @@ mod coordinator;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use abreast_net::assignment::decode_share;
-use abreast_net::groups::{self as api, CONSUMER, GroupState, MemberName, NO_GENERATION, OFFSETS_TOPIC};
+use abreast_net::assignment::decode_assignment;
+use abreast_net::groups::{self as api, CONSUMER, GroupState, MemberIdentity, NO_GENERATION, OFFSETS_TOPIC};
 use abreast_record::{NodeId, Offset};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
@@ -138,11 +138,11 @@ impl Admin {
             return Err(no_such_group(name));
         }
         let members = group.members.into_iter().map(|member| {
-            let assignment = decode_share(&member.assignment).filter(|_| group.protocol_type == CONSUMER);
+            let assignment = decode_assignment(&member.assignment).filter(|_| group.protocol_type == CONSUMER);
             let partitions = assignment.into_iter().flatten().flat_map(|(topic, indexes)| {
                 indexes.into_iter().filter_map(move |index| Some((topic.clone(), index.try_into().ok()?)))
             });
-            let MemberName { id, instance } = member.name;
+            let MemberIdentity { id, instance } = member.name;
             let partitions = partitions.collect();
             GroupMember { id, instance_id: instance, client_id: member.client_id, host: member.client_host, partitions }
         });
@@ -195,7 +195,7 @@ impl Admin {
         let mut topics = BTreeMap::<_, Vec<_>>::new();
         offsets.into_iter().for_each(|(topic, index, offset)| topics.entry(topic).or_default().push((index, offset)));
         let coordinator = Coordinator::find(&self.cluster, name.into()).await?;
-        match coordinator.commit(NO_GENERATION, MemberName::NOBODY, topics.into_iter().collect()).await {
+        match coordinator.commit(NO_GENERATION, MemberIdentity::NON_MEMBER, topics.into_iter().collect()).await {
             Err(error) if error.code() == Some(ErrorCode::UnknownMemberId) => {
                 Err(coordinator.with_subject(Error::refused(ErrorCode::NonEmptyGroup, "the group has members")))
             }

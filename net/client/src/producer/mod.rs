@@ -186,7 +186,7 @@ impl Producer {
     /// the [`Delivery`] to learn whether the record was stored. If this call fails or is cancelled, the record was not
     /// queued.
     pub async fn send(&self, topic: &str, record: Record) -> Result<Delivery, Error> {
-        let len = BatchBuilder::room_for(record.key.as_deref(), record.value.as_deref(), &record.headers);
+        let len = BatchBuilder::max_record_len(record.key.as_deref(), record.value.as_deref(), &record.headers);
         let now = abreast_record::unix_millis(SystemTime::now());
         let mut memory = self.reserve(len, now).await?;
         let mut looked_up = false;
@@ -302,7 +302,7 @@ impl Topic {
             return Err(Error::refused(ErrorCode::InvalidRecord, message));
         }
         let limit = topic.max_batch_bytes as usize;
-        let len_with_header = BatchBuilder::len_alone(len);
+        let len_with_header = BatchBuilder::single_record_batch_len(len);
         if len_with_header > limit && settings.compression == Compression::None {
             let message = format!(
                 "with its framing the record takes {len_with_header} bytes, and max.message.bytes of {:?} is {limit}",

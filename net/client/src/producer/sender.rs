@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use abreast_net::api::{Acks, Produce, Produced};
-use abreast_net::frame::Outgoing;
+use abreast_net::frame::OutgoingFrame;
 use abreast_net::rpc::Caller;
 use abreast_record::{BatchHeader, ProducerStamp};
 use backon::ExponentialBackoff;
@@ -175,7 +175,7 @@ impl Sender {
             // time.
             let timeout = millis(batch.deadline.saturating_duration_since(Instant::now()).mul_f32(0.9));
             let request =
-                Outgoing::new(&Produce { partition: leader.partition, acks, timeout }, vec![batch.bytes.clone()]);
+                OutgoingFrame::new(&Produce { partition: leader.partition, acks, timeout }, vec![batch.bytes.clone()]);
             batch.reply = Some(match acks {
                 Acks::None => {
                     caller.send_one_way(request).map(|written| written.map(|()| None).map_err(from_net)).boxed()

@@ -119,7 +119,7 @@ fn health(state: NodeState) -> Health {
         possible_losses: 12,
         throttle: 13,
         problems: vec!["a problem".into()],
-        objections: vec!["a reason not to stop".into()],
+        reasons_not_to_stop: vec!["a reason not to stop".into()],
     }
 }
 

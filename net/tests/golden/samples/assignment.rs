@@ -1,6 +1,6 @@
 //! Protocol 1: Kafka's consumer protocol, which group members send inside `JoinGroup` and `SyncGroup`.
 
-use abreast_net::assignment::{Subscription, decode_share, encode_assignment};
+use abreast_net::assignment::{Subscription, decode_assignment, encode_assignment};
 
 use crate::sample::Sample;
 
@@ -10,7 +10,7 @@ pub fn samples() -> Vec<Sample> {
     let assignment = vec![("orders".to_owned(), vec![11, 12]), ("payments-eu".to_owned(), vec![13])];
     vec![
         Sample::embedded("consumer.subscription", subscription, Subscription::encode(&topics), Subscription::decode),
-        Sample::embedded("consumer.assignment", assignment.clone(), encode_assignment(&assignment), decode_share),
-        Sample::embedded("consumer.assignment.empty", Vec::new(), encode_assignment(&Vec::new()), decode_share),
+        Sample::embedded("consumer.assignment", assignment.clone(), encode_assignment(&assignment), decode_assignment),
+        Sample::embedded("consumer.assignment.empty", Vec::new(), encode_assignment(&Vec::new()), decode_assignment),
     ]
 }

@@ -6,12 +6,12 @@ use abreast_record::NodeId;
 use super::Variants;
 use crate::sample::Sample;
 
-fn static_member() -> MemberName {
-    MemberName { id: "member-1".into(), instance: Some("instance-1".into()) }
+fn static_member() -> MemberIdentity {
+    MemberIdentity { id: "member-1".into(), instance: Some("instance-1".into()) }
 }
 
-fn dynamic_member() -> MemberName {
-    MemberName { id: "member-2".into(), instance: None }
+fn dynamic_member() -> MemberIdentity {
+    MemberIdentity { id: "member-2".into(), instance: None }
 }
 
 pub fn group_states() -> Variants<GroupState> {
@@ -48,11 +48,11 @@ pub fn samples() -> Vec<Sample> {
         rebalance_timeout: 12,
         protocol_type: "consumer".into(),
         protocols: vec![Protocol { name: "range".into(), metadata: vec![21, 22] }],
-        id_first: true,
+        requires_member_id: true,
         can_skip_assignment: false,
     };
     let dynamic_join =
-        JoinGroup { member: dynamic_member(), id_first: false, can_skip_assignment: true, ..join.clone() };
+        JoinGroup { member: dynamic_member(), requires_member_id: false, can_skip_assignment: true, ..join.clone() };
     let sync = SyncGroup {
         group: group(),
         generation: 11,

@@ -6,25 +6,25 @@ use abreast_record::{LeaderEpoch, Offset};
 use super::{Variants, partition};
 use crate::sample::Sample;
 
-pub fn follower_messages() -> Variants<FollowerSays> {
+pub fn follower_messages() -> Variants<FollowerMessage> {
     let ack = Ack { written: Offset(21), synced: Offset(22), start: Offset(23), grant: 24 };
     let position = Position { offset: Offset(25), last_epoch: Some(LeaderEpoch(26)), restarted: false };
     let empty_log = Position { offset: Offset(27), last_epoch: None, restarted: true };
     vec![
-        ("fetch", FollowerSays::Fetch { position, ack }),
-        ("fetch_after_restart", FollowerSays::Fetch { position: empty_log, ack }),
-        ("ack", FollowerSays::Ack(ack)),
-        ("cleaned", FollowerSays::Cleaned(Offset(28))),
+        ("fetch", FollowerMessage::Fetch { position, ack }),
+        ("fetch_after_restart", FollowerMessage::Fetch { position: empty_log, ack }),
+        ("ack", FollowerMessage::Ack(ack)),
+        ("cleaned", FollowerMessage::Cleaned(Offset(28))),
     ]
 }
 
-pub fn leader_messages() -> Variants<LeaderSays> {
+pub fn leader_messages() -> Variants<LeaderMessage> {
     vec![
-        ("records", LeaderSays::Records { from: Offset(21), high_watermark: Offset(22), log_start: Offset(23) }),
-        ("diverged", LeaderSays::Diverged { epoch: LeaderEpoch(24), end: Offset(25) }),
-        ("restart", LeaderSays::Restart { log_start: Offset(26) }),
-        ("not_leader", LeaderSays::NotNow),
-        ("all_cleaned", LeaderSays::AllCleaned(Offset(27))),
+        ("records", LeaderMessage::Records { from: Offset(21), high_watermark: Offset(22), log_start: Offset(23) }),
+        ("diverged", LeaderMessage::Diverged { epoch: LeaderEpoch(24), end: Offset(25) }),
+        ("restart", LeaderMessage::Restart { log_start: Offset(26) }),
+        ("not_leader", LeaderMessage::NotLeader),
+        ("all_cleaned", LeaderMessage::AllCleaned(Offset(27))),
     ]
 }
 
@@ -35,11 +35,11 @@ pub fn samples() -> Vec<Sample> {
         Sample::frame("follower.keep_alive", FromFollower(Vec::new())),
         Sample::frame("leader.keep_alive", FromLeader(Vec::new())),
     ];
-    samples.extend(follower_messages().into_iter().map(|(name, says)| {
-        Sample::frame(format!("follower.{name}"), FromFollower(vec![FollowerEntry { partition, cursor, says }]))
+    samples.extend(follower_messages().into_iter().map(|(name, message)| {
+        Sample::frame(format!("follower.{name}"), FromFollower(vec![FollowerEntry { partition, cursor, message }]))
     }));
-    samples.extend(leader_messages().into_iter().map(|(name, says)| {
-        let message = FromLeader(vec![LeaderEntry { partition, cursor, says, len: 7 }]);
+    samples.extend(leader_messages().into_iter().map(|(name, message)| {
+        let message = FromLeader(vec![LeaderEntry { partition, cursor, message, len: 7 }]);
         Sample::with_payload(format!("leader.{name}"), message, b"batches")
     }));
     samples

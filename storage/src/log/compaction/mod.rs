@@ -31,7 +31,7 @@ const SCAN_BYTES: usize = 256 << 10;
 
 /// The parameters of one compaction.
 #[derive(Clone, Copy, Debug)]
-pub struct Compaction {
+pub struct CompactionParams {
     /// The high watermark. Records at or after this offset are not removed, and do not supersede earlier records.
     pub committed: Offset,
     /// The offset up to which every replica is compacted. Later tombstones are kept, because a replica may still need
@@ -70,7 +70,7 @@ impl Log {
     /// The compaction stops if a truncation is requested after this call. Calls must not overlap.
     pub fn compact(
         &self,
-        params: Compaction,
+        params: CompactionParams,
         now_millis: i64,
     ) -> impl Future<Output = Result<bool, CompactError>> + use<> {
         let plan = plan(&self.0.state.borrow(), &params, now_millis);
@@ -105,7 +105,7 @@ impl Log {
 }
 
 /// Returns `None` unless a compaction is due.
-fn plan(state: &LogState, params: &Compaction, now: i64) -> Option<CompactionPlan> {
+fn plan(state: &LogState, params: &CompactionParams, now: i64) -> Option<CompactionPlan> {
     let (_, closed) = state.segments.split_last().filter(|_| state.is_healthy())?;
     let limit = params.committed.min(state.synced);
     let cleanable = closed.iter().take_while(|segment| segment.end <= limit && segment.age(now) >= params.min_lag);
@@ -134,7 +134,7 @@ struct CompactionPlan {
 struct CompactionJob {
     log: Rc<LogInner>,
     truncations_done: u64,
-    params: Compaction,
+    params: CompactionParams,
     end: Offset,
     delete_horizon: Offset,
 }

@@ -1,0 +1,261 @@
+//! Logging clients in, and deciding each of their requests.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use abreast_config::NodeSettings;
+use abreast_net::access::{CLUSTER_NAME, Operation, ResourceKind};
+use abreast_net::scram::{Challenge, ClientFirst, Mechanism};
+use abreast_net::{ErrorCode, Refusal};
+use abreast_record::PartitionId;
+
+use super::acls::AccessRequest;
+use super::connections::ConnectionLimiter;
+use super::failed_logins::{FAILURE_WINDOW, FailedLogins};
+use super::grant::{ClusterGrant, GroupGrant, NodeGrant, PartitionGrant, Right};
+use super::principal::Identity;
+use super::{ConnectionPermit, Principal};
+use crate::metadata::{ANONYMOUS, Image, Topic, node_removed, quoted};
+use crate::metrics::Metrics;
+
+/// A connection that must log in is closed if it has not done so in this time.
+pub const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
+/// A failed login is answered only after this delay.
+const FAILURE_DELAY: Duration = Duration::from_millis(100);
+
+/// The resource that an operation is on.
+#[derive(Clone, Copy)]
+pub enum ResourceRef<'a> {
+    Cluster,
+    Topic(&'a str),
+    /// A topic that the client named by its id. An id is easy to guess, so a refusal does not show the topic's name.
+    TopicById(&'a str),
+    Group(&'a str),
+    /// At least one topic, whichever that is.
+    SomeTopic,
+}
+
+/// Decides who may connect to a node and what each client may do. A node has one, which all its threads share.
+///
+/// It owns the node's access settings and its limits by address. Users and ACLs are part of the metadata, so each call
+/// is given the current [`Image`].
+pub struct Authorizer {
+    is_enforcing: bool,
+    allows_anonymous: bool,
+    super_users: Vec<String>,
+    connections: Arc<ConnectionLimiter>,
+    failed_logins: FailedLogins,
+    metrics: Arc<Metrics>,
+}
+
+fn unauthenticated(message: impl ToString) -> Refusal {
+    Refusal::new(ErrorCode::SaslAuthenticationFailed, message)
+}
+
+impl Authorizer {
+    pub fn new(settings: &NodeSettings, metrics: Arc<Metrics>) -> Authorizer {
+        Authorizer {
+            is_enforcing: settings.authentication,
+            allows_anonymous: settings.allow_anonymous,
+            super_users: settings.super_users.clone().map(|users| users.0).unwrap_or_default(),
+            connections: ConnectionLimiter::new(settings.max_connections_per_address),
+            failed_logins: FailedLogins::new(),
+            metrics,
+        }
+    }
+
+    /// Counts a new connection. The error says which limit its address has reached.
+    pub fn admit(&self, address: IpAddr) -> Result<ConnectionPermit, String> {
+        self.connections.admit(address.to_canonical()).inspect_err(|_| self.metrics.refused_connections.inc())
+    }
+
+    /// The user whose ACLs apply, or `None` if the principal may do anything.
+    ///
+    /// The credential is checked again on every call, so the open connections of a deleted user lose their rights too.
+    fn user<'a>(&self, image: &Image, principal: &'a Principal) -> Result<Option<&'a str>, Refusal> {
+        let user = match &principal.identity {
+            _ if !self.is_enforcing => return Ok(None),
+            Identity::Node(node) if image.removed.contains(node) => {
+                return Err(unauthenticated(node_removed(*node).message));
+            }
+            Identity::Node(_) => return Ok(None),
+            Identity::Anonymous if self.allows_anonymous => ANONYMOUS,
+            Identity::Anonymous => {
+                return Err(unauthenticated("this cluster takes a client certificate, or a user and password"));
+            }
+            Identity::Certificate { expires, .. } if SystemTime::now() > *expires => {
+                return Err(unauthenticated("the client's certificate has expired"));
+            }
+            Identity::Password { user, serial } if image.users.serial(user) != Some(*serial) => {
+                return Err(unauthenticated(format!("user {} has been deleted", quoted(user))));
+            }
+            Identity::Certificate { user, .. } | Identity::Password { user, .. } => user,
+        };
+        Ok(Some(user).filter(|user| !self.super_users.iter().any(|name| name == user)))
+    }
+
+    /// Fails if the principal has to log in first, or if its credential is no longer valid.
+    pub fn check_authenticated(&self, image: &Image, principal: &Principal) -> Result<(), Refusal> {
+        self.user(image, principal).map(drop)
+    }
+
+    /// For leaving things out of a response. A request that is to be refused goes through [`check`](Self::check).
+    pub fn permits(
+        &self,
+        image: &Image,
+        principal: &Principal,
+        operation: Operation,
+        resource: ResourceRef<'_>,
+    ) -> bool {
+        let user = match self.user(image, principal) {
+            Ok(Some(user)) => user,
+            // Until this node has metadata, it cannot know whether the other node has been removed.
+            Ok(None) if self.is_enforcing && principal.node().is_some() => return check_has_metadata(image).is_ok(),
+            other => return other.is_ok(),
+        };
+        let request = |kind| AccessRequest { user, address: principal.address, operation, kind };
+        match resource {
+            ResourceRef::Cluster => request(ResourceKind::Cluster).is_allowed(&image.acls, CLUSTER_NAME),
+            ResourceRef::Topic(name) | ResourceRef::TopicById(name) => {
+                request(ResourceKind::Topic).is_allowed(&image.acls, name)
+            }
+            ResourceRef::Group(name) => request(ResourceKind::Group).is_allowed(&image.acls, name),
+            ResourceRef::SomeTopic => request(ResourceKind::Topic).is_allowed_anywhere(&image.acls),
+        }
+    }
+
+    /// Like [`permits`](Self::permits), but a denial is counted, logged and explained.
+    pub fn check(
+        &self,
+        image: &Image,
+        principal: &Principal,
+        operation: Operation,
+        resource: ResourceRef<'_>,
+    ) -> Result<(), Refusal> {
+        if self.permits(image, principal, operation, resource) {
+            return Ok(());
+        }
+        let user = quoted(self.user(image, principal)?.unwrap_or_default());
+        check_has_metadata(image)?;
+        let (code, what) = match resource {
+            ResourceRef::Cluster => (ErrorCode::ClusterAuthorizationFailed, "the cluster".to_owned()),
+            ResourceRef::Topic(name) => (ErrorCode::TopicAuthorizationFailed, format!("topic {}", quoted(name))),
+            ResourceRef::TopicById(_) => (ErrorCode::TopicAuthorizationFailed, "this topic".to_owned()),
+            ResourceRef::Group(name) => (ErrorCode::GroupAuthorizationFailed, format!("group {}", quoted(name))),
+            ResourceRef::SomeTopic => (ErrorCode::ClusterAuthorizationFailed, "any topic".to_owned()),
+        };
+        self.metrics.denied_requests.inc();
+        let message = format!("user {user} is not allowed {operation} on {what}");
+        tracing::debug!(client = %principal.address, "{message}");
+        Err(Refusal::new(code, message))
+    }
+
+    pub fn authorize_partition<R: Right>(
+        &self,
+        image: &Image,
+        principal: &Principal,
+        topic: &Topic,
+        index: u32,
+    ) -> Result<PartitionGrant<R>, Refusal> {
+        self.check(image, principal, R::OPERATION, ResourceRef::TopicById(&topic.name))?;
+        Ok(PartitionGrant::new(PartitionId { topic: topic.id, index }))
+    }
+
+    pub fn authorize_group<R: Right>(
+        &self,
+        image: &Image,
+        principal: &Principal,
+        group: &str,
+    ) -> Result<GroupGrant<R>, Refusal> {
+        self.check(image, principal, R::OPERATION, ResourceRef::Group(group)).map(|()| GroupGrant::new(group))
+    }
+
+    pub fn authorize_cluster(&self, image: &Image, principal: &Principal) -> Result<ClusterGrant, Refusal> {
+        self.check(image, principal, Operation::Describe, ResourceRef::Cluster).map(|()| ClusterGrant(()))
+    }
+
+    /// This takes a node's certificate even where clients need no credential. No ACL gives a client a node's rights.
+    pub fn authorize_node(&self, image: &Image, principal: &Principal) -> Result<NodeGrant, Refusal> {
+        let node = principal.node().filter(|node| !image.removed.contains(node));
+        node.map(NodeGrant)
+            .ok_or_else(|| Refusal::new(ErrorCode::ClusterAuthorizationFailed, "only a node may ask this"))
+    }
+
+    /// Answers the client's first SCRAM message. Without a `mechanism`, the strongest that the user has is chosen.
+    pub fn begin_scram(
+        &self,
+        image: &Image,
+        mechanism: Option<Mechanism>,
+        message: &[u8],
+    ) -> Result<Challenge, Refusal> {
+        check_has_metadata(image)?;
+        let greeting =
+            ClientFirst::parse(message).ok_or_else(|| unauthenticated("the first message is not SCRAM's"))?;
+        let verifier = image.users.verifier(&greeting.user, mechanism);
+        Ok(greeting.challenge(verifier))
+    }
+
+    /// Checks the client's second SCRAM message. Returns who the client now is, and the last message to send to it.
+    pub async fn finish_scram(
+        &self,
+        image: &Image,
+        address: IpAddr,
+        challenge: &Challenge,
+        message: &[u8],
+    ) -> Result<(Principal, String), Refusal> {
+        let user = &challenge.greeting.user;
+        // The password may have changed since the challenge.
+        let is_current = || image.users.get(user).contains(&challenge.verifier);
+        self.attempt_login(image, address, user, || challenge.verify(message).filter(|_| is_current())).await
+    }
+
+    /// For HTTP, where the client sends the password itself.
+    pub async fn log_in(
+        &self,
+        image: &Image,
+        address: IpAddr,
+        user: &str,
+        password: &str,
+    ) -> Result<Principal, Refusal> {
+        check_has_metadata(image)?;
+        let accepts = || image.users.verifier(user, None).accepts(password).then_some(());
+        Ok(self.attempt_login(image, address, user, accepts).await?.0)
+    }
+
+    /// `verify` returns `None` for a wrong password. It is not called while the address is locked out.
+    async fn attempt_login<T>(
+        &self,
+        image: &Image,
+        address: IpAddr,
+        user: &str,
+        verify: impl FnOnce() -> Option<T>,
+    ) -> Result<(Principal, T), Refusal> {
+        let now = Instant::now();
+        let address = address.to_canonical();
+        let message = if self.failed_logins.is_locked_out(now, address, user) {
+            format!("too many logins from {address} have failed; wait {} seconds", FAILURE_WINDOW.as_secs())
+        } else if let Some((verified, serial)) = verify().zip(image.users.serial(user)) {
+            return Ok((Principal { identity: Identity::Password { user: user.into(), serial }, address }, verified));
+        } else {
+            self.failed_logins.record(now, address, user);
+            // An unknown name is not logged, because it may be a password that was typed in the wrong field.
+            let is_known = !image.users.get(user).is_empty();
+            let name = if is_known { format!("user {}", quoted(user)) } else { "an unknown user".into() };
+            tracing::warn!(client = %address, "a login from {address} as {name} failed");
+            "the user or the password is wrong".into()
+        };
+        self.metrics.failed_logins.inc();
+        tokio::time::sleep(FAILURE_DELAY).await;
+        Err(unauthenticated(message))
+    }
+}
+
+/// A node without metadata knows no users or ACLs. The client is then told to try again, and not that it has no right.
+fn check_has_metadata(image: &Image) -> Result<(), Refusal> {
+    if image.version > 0 {
+        Ok(())
+    } else {
+        Err(Refusal::new(ErrorCode::NotController, "the node has not yet reached a controller"))
+    }
+}

@@ -1,0 +1,154 @@
+//! Requests about records. Each is authorized, and then routed to a replica.
+
+use std::time::{Duration, Instant};
+
+use abreast_net::access::Operation;
+use abreast_net::{ErrorCode, Refusal};
+use abreast_record::{BatchError, LeaderEpoch, Offset, PartitionId, ProducerId};
+use bytes::BytesMut;
+
+use super::router::Router;
+use super::{ClientSession, limit_wait};
+use crate::access::ResourceRef;
+use crate::access::grant::{PartitionGrant, Right, Write};
+use crate::metadata::OFFSETS_TOPIC;
+use crate::replica::{
+    Append, Appended, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery, Probe,
+    ReplicaStatus, Reply, ReplyFuture, check_batch,
+};
+use crate::replication::Acks;
+
+fn invalid_batch(error: BatchError) -> Refusal {
+    let code = match error {
+        BatchError::Crc { .. } | BatchError::Version(3..) => ErrorCode::CorruptMessage,
+        BatchError::AppendTime => ErrorCode::InvalidTimestamp,
+        _ => ErrorCode::InvalidRecord,
+    };
+    Refusal::new(code, error)
+}
+
+impl ClientSession {
+    /// Checks one batch, and sends it to the partition's replica. `reply` is called once the batch has its acks.
+    ///
+    /// This returns as soon as the batch is on its way. A connection must wait for that before it produces its next
+    /// batch, so that its batches keep their order.
+    pub async fn produce(
+        &self,
+        id: PartitionId,
+        batch: BytesMut,
+        acks: Acks,
+        timeout: Duration,
+        reply: Reply<Appended>,
+    ) {
+        let arrived = Instant::now();
+        let grant = match self.authorize_produce(id) {
+            Ok(grant) => grant,
+            Err(refusal) => return reply(Err(refusal)),
+        };
+        match check_batch(batch).await {
+            Ok((checked, bytes)) => {
+                let request = Append { checked, bytes, acks, arrived, deadline: arrived + limit_wait(timeout) };
+                self.broker.router.append(grant, request, reply);
+            }
+            Err(error) => reply(Err(invalid_batch(error))),
+        }
+    }
+
+    /// No client may write to the offsets topic, whatever its rights. Only coordinators write there.
+    fn authorize_produce(&self, id: PartitionId) -> Result<PartitionGrant<Write>, Refusal> {
+        let grant = self.authorize_partition(id)?;
+        if self.broker.controller.view.borrow().image.topic_name(id) == OFFSETS_TOPIC {
+            return Err(Refusal::new(
+                ErrorCode::InvalidTopic,
+                format!("{OFFSETS_TOPIC} is internal, and takes no records"),
+            ));
+        }
+        Ok(grant)
+    }
+
+    /// Calls `route` if the client has the right that `route` needs. Otherwise `reply` gets the refusal.
+    fn authorize_and_route<R: Right, T>(
+        &self,
+        id: PartitionId,
+        reply: Reply<T>,
+        route: impl FnOnce(&Router, PartitionGrant<R>, Reply<T>),
+    ) {
+        match self.authorize_partition(id) {
+            Ok(grant) => route(&self.broker.router, grant, reply),
+            Err(refusal) => reply(Err(refusal)),
+        }
+    }
+
+    /// Like `authorize_and_route`, for a caller that awaits the outcome. The request is sent before this returns.
+    fn request<R: Right, T: Send + 'static>(
+        &self,
+        id: PartitionId,
+        route: impl FnOnce(&Router, PartitionGrant<R>, Reply<T>),
+    ) -> ReplyFuture<T> {
+        ReplyFuture::new(|reply| self.authorize_and_route(id, reply, route))
+    }
+
+    pub fn fetch(&self, id: PartitionId, request: FetchRequest, reply: Reply<Fetched>) {
+        let bytes_consumed = self.broker.shared.metrics.bytes_consumed.clone();
+        let reply = Box::new(move |outcome: Result<Fetched, Refusal>| {
+            bytes_consumed.inc_by(
+                outcome.iter().flat_map(|fetched| &fetched.batches).map(|batch| batch.bytes.len() as u64).sum(),
+            );
+            reply(outcome);
+        });
+        self.authorize_and_route(id, reply, |router, grant, reply| router.fetch(grant, request, reply));
+    }
+
+    pub fn probe(&self, id: PartitionId, position: FetchPosition) -> ReplyFuture<Probe> {
+        self.request(id, |router, grant, reply| router.probe(grant, position, reply))
+    }
+
+    pub fn find_offset(
+        &self,
+        id: PartitionId,
+        current_leader_epoch: Option<LeaderEpoch>,
+        query: OffsetQuery,
+    ) -> ReplyFuture<FoundOffset> {
+        self.request(id, |router, grant, reply| router.find_offset(grant, current_leader_epoch, query, reply))
+    }
+
+    /// Deletes the records below an offset, or all committed records. The outcome is the new start of the log.
+    pub fn delete_records(&self, id: PartitionId, before: Option<Offset>, timeout: Duration) -> ReplyFuture<Offset> {
+        let deadline = Instant::now() + limit_wait(timeout);
+        self.request(id, |router, grant, reply| router.delete_records(grant, before, deadline, reply))
+    }
+
+    pub fn checksum(&self, id: PartitionId, request: ChecksumRequest) -> ReplyFuture<Checksum> {
+        self.request(id, |router, grant, reply| router.checksum(grant, request, reply))
+    }
+
+    /// Partitions that this very shard does not hold are left out.
+    pub async fn replica_statuses(&self, partitions: Vec<PartitionId>) -> Result<Vec<ReplicaStatus>, Refusal> {
+        let router = &self.broker.router;
+        let held = partitions.into_iter().filter(|&id| router.holds(id));
+        let grants: Vec<_> = if self.may(Operation::Describe, ResourceRef::Cluster) {
+            let cluster = self.authorize_cluster()?;
+            held.map(|id| cluster.describe(id)).collect()
+        } else {
+            held.map(|id| self.authorize_partition(id)).collect::<Result<_, _>>()?
+        };
+        Ok(router.statuses(&grants).await)
+    }
+
+    /// An id for an idempotent producer, which no producer of this cluster has had before.
+    pub fn new_producer_id(&self) -> Result<ProducerId, Refusal> {
+        if !self.may(Operation::IdempotentWrite, ResourceRef::Cluster) {
+            self.check_writes_some_topic()?;
+        }
+        let broker = &self.broker;
+        let view = broker.controller.view.borrow();
+        let serial = broker.producer_ids_issued.get();
+        let registered = view.epoch.and_then(|_| view.image.nodes.get(&broker.node_id()));
+        let none_left =
+            || Refusal::new(ErrorCode::NotController, format!("node {} has no producer ids to give", broker.node_id()));
+        let id =
+            registered.and_then(|node| node.producer_id(broker.router.shard as u8, serial)).ok_or_else(none_left)?;
+        broker.producer_ids_issued.set(serial + 1);
+        Ok(id)
+    }
+}

@@ -1,0 +1,174 @@
+//! The only way from a request to a replica or a coordinator.
+//!
+//! The router's fields are private to this file, and each method that reaches a replica takes a grant, which only the
+//! authorizer can make. The grant names the partition or the group, and its type names the right that was checked.
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use abreast_net::hello::{NodeIdentity, Purpose, Stream};
+use abreast_net::{ErrorCode, Refusal};
+use abreast_record::{LeaderEpoch, NodeId, Offset, PartitionId};
+use futures_util::future::join_all;
+use tokio::sync::oneshot;
+
+use super::{ShardParts, ShardSenders};
+use crate::access::grant::{ClusterGrant, Delete, Describe, GroupGrant, NodeGrant, PartitionGrant, Read, Right, Write};
+use crate::controller::client::ControllerHandle;
+use crate::coordinator::Context;
+use crate::groups::{GroupCoordinator, GroupCoordinators, GroupProgress, ListedGroups};
+use crate::metadata::Image;
+use crate::replica::{
+    Append, Appended, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery, Probe,
+    ReplicaHandle, ReplicaManager, ReplicaStatus, Reply, ReplyFuture,
+};
+
+/// After this many replicas have been asked for their status, other work on the shard gets a turn.
+const STATUSES_AT_ONCE: usize = 256;
+
+/// Takes an authorized request to the replica that it is for, on whichever of the node's shards that is.
+pub(super) struct Router {
+    pub shard: usize,
+    pub senders: ShardSenders,
+    replicas: Rc<ReplicaManager>,
+    groups: Rc<GroupCoordinators>,
+    controller: ControllerHandle,
+}
+
+/// The refusal for a partition of which node `me` has no replica.
+pub(super) fn not_held(image: &Image, me: NodeId, id: PartitionId) -> Refusal {
+    if image.is_deleted(id.topic) {
+        return Refusal::new(ErrorCode::UnknownTopicOrPartition, "the topic has been deleted");
+    }
+    Refusal::new(ErrorCode::NotLeaderOrFollower, format!("node {me} does not hold the partition"))
+}
+
+impl Router {
+    pub fn new(
+        ShardParts { index, senders, replicas, groups, .. }: ShardParts,
+        controller: ControllerHandle,
+    ) -> Router {
+        Router { shard: index, senders, replicas, groups, controller }
+    }
+
+    /// Calls `call` with the partition's replica, on that replica's shard. If there is none, `reply` gets a refusal.
+    fn route<T: 'static>(
+        &self,
+        id: PartitionId,
+        reply: Reply<T>,
+        call: impl FnOnce(&ReplicaHandle, Reply<T>) + Send + 'static,
+    ) {
+        let shard = self.senders.shard_of(id);
+        if shard != self.shard {
+            return self.senders.send(shard, move |broker| broker.router.route(id, reply, call));
+        }
+        match self.replicas.replica(id) {
+            Some(replica) => call(&replica, reply),
+            None => reply(Err(not_held(&self.controller.image(), self.replicas.node, id))),
+        }
+    }
+
+    pub fn append(&self, grant: PartitionGrant<Write>, request: Append, reply: Reply<Appended>) {
+        self.route(grant.partition(), reply, move |replica, reply| replica.append(request, reply));
+    }
+
+    pub fn fetch(&self, grant: PartitionGrant<Read>, request: FetchRequest, reply: Reply<Fetched>) {
+        self.route(grant.partition(), reply, move |replica, reply| replica.fetch(request, reply));
+    }
+
+    pub fn probe(&self, grant: PartitionGrant<Read>, position: FetchPosition, reply: Reply<Probe>) {
+        self.route(grant.partition(), reply, move |replica, reply| replica.probe(position, reply));
+    }
+
+    pub fn checksum(&self, grant: PartitionGrant<Read>, request: ChecksumRequest, reply: Reply<Checksum>) {
+        self.route(grant.partition(), reply, move |replica, reply| replica.checksum(request, reply));
+    }
+
+    pub fn find_offset(
+        &self,
+        grant: PartitionGrant<Describe>,
+        current_leader_epoch: Option<LeaderEpoch>,
+        query: OffsetQuery,
+        reply: Reply<FoundOffset>,
+    ) {
+        self.route(grant.partition(), reply, move |replica, reply| {
+            replica.find_offset(current_leader_epoch, query, reply)
+        });
+    }
+
+    pub fn delete_records(
+        &self,
+        grant: PartitionGrant<Delete>,
+        before: Option<Offset>,
+        deadline: Instant,
+        reply: Reply<Offset>,
+    ) {
+        self.route(grant.partition(), reply, move |replica, reply| replica.delete_records(before, deadline, reply));
+    }
+
+    /// Whether this very shard has a replica of the partition.
+    pub fn holds(&self, id: PartitionId) -> bool {
+        self.replicas.replica(id).is_some()
+    }
+
+    /// Partitions that this very shard does not hold are left out.
+    pub async fn statuses(&self, grants: &[PartitionGrant<Describe>]) -> Vec<ReplicaStatus> {
+        let mut statuses = Vec::new();
+        for chunk in grants.chunks(STATUSES_AT_ONCE) {
+            let replicas = chunk.iter().filter_map(|grant| self.replicas.replica(grant.partition()));
+            let pending = replicas.map(|replica| ReplyFuture::new(|reply| replica.status(reply)));
+            statuses.extend(join_all(pending).await.into_iter().flatten());
+        }
+        statuses
+    }
+
+    /// Serves a replication link, if it comes from the node that it claims to come from.
+    pub async fn serve_follower(&self, grant: NodeGrant, stream: Stream, purpose: Purpose, follower: NodeIdentity) {
+        if grant.node() == follower.node {
+            self.replicas.serve_follower(stream, purpose, follower).await;
+        }
+    }
+
+    /// Gives a request to the group's coordinator. It fails with `NotCoordinator` if that is not on this very shard.
+    pub fn with_coordinator<R: Right, T>(
+        &self,
+        grant: GroupGrant<R>,
+        request: impl FnOnce(&mut GroupCoordinator, &Context) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        self.groups.with_coordinator(grant.group(), request)
+    }
+
+    pub fn not_coordinator(&self) -> Refusal {
+        self.groups.not_coordinator()
+    }
+
+    /// The groups of this shard that are in one of `states`, and that the client `may_describe`.
+    pub fn list_groups(&self, states: &[String], may_describe: impl Fn(&str) -> bool) -> Result<ListedGroups, Refusal> {
+        let mut listed = self.groups.list(states)?;
+        listed.groups.retain(|listed| may_describe(&listed.group));
+        Ok(listed)
+    }
+
+    /// See [`GroupCoordinators::progress`].
+    pub fn group_progress(&self, _: ClusterGrant, max_offsets: usize) -> (Vec<GroupProgress>, usize) {
+        self.groups.progress(max_offsets)
+    }
+
+    /// Adds what this shard has counted to the node's metrics.
+    pub fn flush_metrics(&self) {
+        self.replicas.metrics.flush();
+    }
+
+    pub async fn wait_for_write_capacity(&self, id: PartitionId) {
+        let shard = self.senders.shard_of(id);
+        if shard == self.shard {
+            return self.replicas.wait_for_write_capacity().await;
+        }
+        let (done, has_capacity) = oneshot::channel();
+        self.senders.spawn(shard, async |broker| {
+            broker.router.replicas.wait_for_write_capacity().await;
+            let _ = done.send(());
+        });
+        let _ = has_capacity.await;
+    }
+}

@@ -1,0 +1,84 @@
+//! What a shard reports of its replicas and groups, for the metrics and the dashboard. Nodes also ask each other for
+//! this, as JSON.
+
+use abreast_net::Refusal;
+use abreast_record::{NodeId, Offset, PartitionId};
+use serde::{Deserialize, Serialize};
+
+use super::{Broker, ClientSession};
+use crate::access::grant::ClusterGrant;
+use crate::groups::GroupProgress;
+use crate::metrics::MetricsSnapshot;
+
+/// The most committed offsets that one shard reports.
+const MAX_OFFSETS: usize = 200_000;
+
+/// What one shard is asked to report on.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct StatsRequest {
+    pub(super) logs: Vec<PartitionId>,
+    /// Whether to report the groups that the shard coordinates.
+    pub(super) groups: bool,
+}
+
+/// How far one replica has got.
+#[derive(Serialize, Deserialize)]
+pub struct LogStats {
+    pub partition: PartitionId,
+    pub high_watermark: Offset,
+    pub end: Offset,
+    pub size_bytes: u64,
+    /// On a leader, how many records each follower is behind.
+    pub lags: Vec<(NodeId, u64)>,
+}
+
+/// The report of one shard, or the merged reports of all the shards of a node.
+#[derive(Default, Serialize, Deserialize)]
+pub struct ShardStats {
+    pub logs: Vec<LogStats>,
+    pub groups: Vec<GroupProgress>,
+    /// How many groups did not fit into the report.
+    pub groups_left_out: usize,
+    /// The traffic of the whole node. Only its first shard reports this.
+    #[serde(rename = "readings")]
+    pub metrics: Option<MetricsSnapshot>,
+}
+
+impl ShardStats {
+    pub(super) fn merge(mut self, other: ShardStats) -> ShardStats {
+        self.logs.extend(other.logs);
+        self.groups.extend(other.groups);
+        self.groups_left_out += other.groups_left_out;
+        self.metrics = self.metrics.or(other.metrics);
+        self
+    }
+}
+
+impl Broker {
+    pub(super) async fn stats(&self, grant: ClusterGrant, request: StatsRequest) -> ShardStats {
+        let grants: Vec<_> = request.logs.into_iter().map(|id| grant.describe(id)).collect();
+        let logs = self.router.statuses(&grants).await.into_iter().map(|status| LogStats {
+            partition: status.partition,
+            high_watermark: status.high_watermark,
+            end: status.end,
+            size_bytes: status.size_bytes,
+            lags: status.follower_lags,
+        });
+        let (groups, groups_left_out) =
+            if request.groups { self.router.group_progress(grant, MAX_OFFSETS) } else { Default::default() };
+        self.router.flush_metrics();
+        let metrics = (self.router.shard == 0).then(|| self.shared.metrics.snapshot());
+        ShardStats { logs: logs.collect(), groups, groups_left_out, metrics }
+    }
+}
+
+impl ClientSession {
+    /// Only another node may ask for this. `read` gives the request, and is not called for any other client.
+    pub async fn shard_stats(
+        &self,
+        read: impl FnOnce() -> Result<StatsRequest, Refusal>,
+    ) -> Result<ShardStats, Refusal> {
+        let grant = self.authorize_node()?.cluster();
+        Ok(self.broker.stats(grant, read()?).await)
+    }
+}

@@ -1,0 +1,136 @@
+//! What a node's other threads hold of the controller client.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use abreast_net::admin::{Administer, GetHealth};
+use abreast_net::frame::{Frame, OutgoingFrame};
+use abreast_net::level::RaiseLevel;
+use abreast_net::rpc::{Caller, Request};
+use abreast_net::{ErrorCode, NetError, Refusal};
+use abreast_record::{NodeEpoch, NodeId, PartitionId};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::RETRY_DELAY;
+use super::contacts::Contact;
+use crate::controller::{AdminOutcome, AdminRequest, Health, protocol, wire};
+use crate::metadata::{FeatureLevel, Image};
+use crate::replication::ReplicaRequest;
+
+/// A node with a shard that has not run for this long lets its session time out, so that its partitions move.
+const SHARD_HUNG_AFTER: Duration = Duration::from_secs(3);
+
+/// The node's copy of the metadata.
+#[derive(Clone, Default)]
+pub struct MetadataView {
+    pub image: Arc<Image>,
+    /// Set once the image shows this process's registration. Until then the image describes the node's previous process.
+    pub epoch: Option<NodeEpoch>,
+}
+
+impl MetadataView {
+    /// Whether this very process has registered as node `me`, and is active.
+    pub fn is_serving(&self, me: NodeId) -> bool {
+        self.epoch.is_some() && self.image.is_active(me)
+    }
+}
+
+/// The voter that has most recently said that it is the active controller, and a stream to it.
+#[derive(Clone)]
+pub(super) struct ActiveController {
+    pub contact: Contact,
+    pub term: u64,
+    pub caller: Caller,
+}
+
+/// Gives any thread the node's current metadata, and a way to send requests to the active controller.
+#[derive(Clone)]
+pub struct ControllerHandle {
+    pub view: watch::Receiver<MetadataView>,
+    pub(super) active: watch::Receiver<Option<ActiveController>>,
+    /// Whether this node's vote counts. `None` on a node without the controller role.
+    pub voting: watch::Receiver<Option<bool>>,
+    /// A request that does not fit into this queue is dropped, and its replica sends it again.
+    pub replica_requests: mpsc::Sender<(PartitionId, ReplicaRequest)>,
+    /// When each shard last showed that it runs.
+    pub(super) shards_last_ran: watch::Sender<BTreeMap<usize, Instant>>,
+}
+
+impl ControllerHandle {
+    pub fn image(&self) -> Arc<Image> {
+        self.view.borrow().image.clone()
+    }
+
+    /// The active controller, if this node can reach one.
+    pub fn active_node(&self) -> Option<NodeId> {
+        self.active.borrow().as_ref().map(|active| active.contact.0)
+    }
+
+    /// Waits until [`active_node`](Self::active_node) may have changed. Fails when the node is stopping.
+    pub async fn active_node_changed(&mut self) -> Result<(), watch::error::RecvError> {
+        self.active.changed().await
+    }
+
+    /// Each shard calls this a few times a second.
+    pub fn report_shard_running(&self, index: usize) {
+        self.shards_last_ran.send_modify(|times| _ = times.insert(index, Instant::now()));
+    }
+
+    pub fn has_hung_shard(&self) -> bool {
+        self.shards_last_ran.borrow().values().any(|time| time.elapsed() > SHARD_HUNG_AFTER)
+    }
+
+    pub async fn administer(&self, request: AdminRequest) -> Result<AdminOutcome, Refusal> {
+        self.forward(request.timeout, Administer::from(request)).await.map(Into::into)
+    }
+
+    /// With `stopping`, the result also says why that node should not be stopped now.
+    pub async fn health(&self, stopping: Option<NodeId>, limit: Duration) -> Result<Health, Refusal> {
+        self.forward(limit, GetHealth { stopping }).await.map(Into::into)
+    }
+
+    /// Returns the version of the metadata that shows the level.
+    pub async fn raise_level(&self, level: FeatureLevel, limit: Duration) -> Result<u64, Refusal> {
+        Ok(self.forward(limit, RaiseLevel { level, timeout: wire::millis(limit) }).await?.version)
+    }
+
+    /// Fails with `RequestTimedOut` if no active controller has answered within `limit`.
+    async fn forward<R: Request>(&self, limit: Duration, request: R) -> Result<R::Reply, Refusal> {
+        let Ok(response) = timeout(limit, self.call(OutgoingFrame::of(&request))).await else {
+            let message = "no active controller answered in time; a majority of the controller voters must be running";
+            return Err(Refusal::new(ErrorCode::RequestTimedOut, message));
+        };
+        response.and_then(|frame| frame.decode()).map_err(protocol::refusal)
+    }
+
+    /// Sends a request again and again until an active controller answers it. The request must be safe to repeat.
+    pub(super) async fn call(&self, request: OutgoingFrame) -> Result<Frame, NetError> {
+        let mut active = self.active.clone();
+        loop {
+            let current = active.borrow_and_update().clone();
+            let attempt = async {
+                let Some(controller) = current else { return std::future::pending().await };
+                let response = controller.caller.send(request.clone()).await;
+                match response.and_then(refusal_as_error) {
+                    Err(NetError::Lost(_)) => {}
+                    Err(NetError::Refused(refusal)) if refusal.code() == ErrorCode::NotController => {}
+                    // This node has been removed. Its heartbeats get the same refusal, and they stop the node.
+                    Err(NetError::Refused(refusal)) if refusal.code() == ErrorCode::BrokerIdNotRegistered => {}
+                    outcome => return Some(outcome),
+                }
+                sleep(RETRY_DELAY).await;
+                None
+            };
+            tokio::select! {
+                outcome = attempt => if let Some(outcome) = outcome { return outcome },
+                changed = active.changed() => changed.map_err(|_| NetError::lost("the node is stopping"))?,
+            }
+        }
+    }
+}
+
+fn refusal_as_error(frame: Frame) -> Result<Frame, NetError> {
+    if frame.is::<Refusal>() { Err(frame.decode::<Refusal>()?.into()) } else { Ok(frame) }
+}

@@ -1,0 +1,137 @@
+//! Heartbeats go to every voter, and the responses say which voter is the active controller. So a node finds a new
+//! controller within one heartbeat interval, however the old one failed.
+
+use std::convert::Infallible;
+use std::rc::Rc;
+
+use abreast_net::hello::{self, Purpose};
+use abreast_net::rpc::Caller;
+use abreast_net::{ErrorCode, NetError};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::contacts::{Contact, Contacts};
+use super::handle::ActiveController;
+use super::{ControllerClient, HEARTBEAT_TIMEOUT, MetadataView, RETRY_DELAY};
+use crate::controller::protocol::{self, Control, Heartbeat, HeartbeatResponse};
+use crate::metadata::Release;
+
+impl ControllerClient {
+    pub(super) fn add_contacts(self: &Rc<Self>, mut contacts: Contacts) {
+        contacts.extend(self.heartbeat_tasks.borrow().keys().cloned());
+        self.set_contacts(contacts);
+    }
+
+    /// From now on, heartbeats go to these voters and to no others.
+    pub(super) fn set_contacts(self: &Rc<Self>, contacts: Contacts) {
+        let mut tasks = self.heartbeat_tasks.borrow_mut();
+        if tasks.keys().eq(&contacts) {
+            return;
+        }
+        for (contact, task) in tasks.extract_if(.., |contact, _| !contacts.contains(contact)) {
+            task.abort();
+            self.forget_if_active(&contact);
+        }
+        let may_vote = contacts.iter().any(|(node, _)| *node == self.network.identity.node);
+        self.network.connect_to_voters(if may_vote { &contacts } else { const { &Contacts::new() } });
+        for contact in contacts {
+            tasks
+                .entry(contact.clone())
+                .or_insert_with(|| spawn_local(self.clone().heartbeat_loop(contact)).abort_handle());
+        }
+    }
+
+    fn forget_if_active(&self, contact: &Contact) {
+        self.active.send_if_modified(|active| active.take_if(|active| active.contact == *contact).is_some());
+    }
+
+    /// Sends heartbeats to one voter, and connects again whenever that fails.
+    async fn heartbeat_loop(self: Rc<Self>, contact: Contact) {
+        let mut last_error = None;
+        loop {
+            let Err(error) = self.connect_and_send_heartbeats(&contact).await;
+            self.forget_if_active(&contact);
+            match &error {
+                // Another process has taken this node's id, or this binary does not support the cluster's level.
+                NetError::Refused(refusal) if refusal.code() == ErrorCode::StaleBrokerEpoch => crate::fatal(refusal),
+                NetError::Refused(refusal) if refusal.code() == ErrorCode::BrokerIdNotRegistered => {
+                    return self.is_removed.send_modify(|is_removed| *is_removed = true);
+                }
+                NetError::Lost(_) => {}
+                _ if last_error.as_ref() != Some(&error) => {
+                    let (voter, address) = &contact;
+                    tracing::warn!(peer = voter.0, "voter {voter} at {address}: {error}")
+                }
+                _ => {}
+            }
+            last_error = Some(error);
+            sleep(RETRY_DELAY).await;
+        }
+    }
+
+    async fn connect_and_send_heartbeats(self: &Rc<Self>, contact: &Contact) -> Result<Infallible, NetError> {
+        let no_answer = |_| NetError::lost("no answer");
+        let connect = async {
+            let connection = self.network.dialer.connect(&contact.1, Some(contact.0)).await?;
+            let open = async || {
+                let (stream, _) = hello::open(&connection, Purpose::Requests, Some(self.network.identity)).await?;
+                Ok::<_, NetError>(Caller::spawn(stream))
+            };
+            // Heartbeats have a stream of their own, so that none waits behind metadata.
+            tokio::try_join!(open(), open())
+        };
+        let (heartbeats, other_requests) = timeout(2 * HEARTBEAT_TIMEOUT, connect).await.map_err(no_answer)??;
+        let mut view = self.view.subscribe();
+        let mut unanswered = FuturesUnordered::new();
+        let mut next_due = Instant::now();
+        loop {
+            tokio::select! {
+                biased;
+                Some(response) = unanswered.next() => {
+                    let frame = Result::map_err(response, no_answer)??;
+                    self.on_heartbeat_response(contact, &other_requests, protocol::decode(&frame)?);
+                    continue;
+                }
+                _ = view.changed() => {}
+                () = tokio::time::sleep_until(next_due) => {}
+            }
+            let view = view.borrow_and_update().clone();
+            let heartbeat = self.heartbeat(&view);
+            let interval = view.image.cluster_settings().heartbeat_interval;
+            let is_urgent = heartbeat.leaving || heartbeat.lacks_controller;
+            next_due = Instant::now() + if is_urgent { interval.min(RETRY_DELAY / 2) } else { interval };
+            unanswered
+                .push(timeout(HEARTBEAT_TIMEOUT, heartbeats.send(protocol::encode(&Control::Heartbeat(heartbeat)))));
+        }
+    }
+
+    fn heartbeat(&self, view: &MetadataView) -> Heartbeat {
+        let own_address = self.config.node.controller_address().map(ToString::to_string);
+        Heartbeat {
+            epoch: view.epoch.filter(|_| !self.handle.has_hung_shard()),
+            version: view.image.version,
+            leaving: self.is_leaving.get(),
+            voter: self.voter.as_ref().map(|voter| voter.id()).zip(own_address),
+            lacks_controller: self.active.borrow().is_none(),
+            release: Some(Release::this_build()),
+        }
+    }
+
+    fn on_heartbeat_response(self: &Rc<Self>, contact: &Contact, caller: &Caller, response: HeartbeatResponse) {
+        if !response.voters.is_empty() {
+            self.add_contacts(self.address_book.of(&response.voters));
+        }
+        self.voting.send_replace(self.voter.as_ref().map(|voter| voter.is_voting()));
+        self.active.send_if_modified(|active| match response.active_term {
+            None => active.take_if(|active| active.contact.0 == contact.0).is_some(),
+            Some(term) if active.as_ref().is_some_and(|active| active.term >= term) => false,
+            Some(term) => {
+                *active = Some(ActiveController { contact: contact.clone(), term, caller: caller.clone() });
+                true
+            }
+        });
+        self.seen_by_all.send_if_modified(|seen| std::mem::replace(seen, response.seen_by_all.max(*seen)) != *seen);
+    }
+}

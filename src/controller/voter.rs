@@ -1,0 +1,196 @@
+//! A node's controller role: its listener, its place in the quorum, and its actor. One that is not among the voters
+//! stands by, with nothing to do.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use abreast_config::NodeConfig;
+use abreast_net::admin::{Administer, GetHealth};
+use abreast_net::frame::Frame;
+use abreast_net::hello::{self, NodeIdentity};
+use abreast_net::level::{GetRelease, RaiseLevel};
+use abreast_net::quic::Listener;
+use abreast_net::rpc::{Requests, Responder};
+use abreast_net::{ErrorCode, Refusal, tls};
+use abreast_record::NodeId;
+use abreast_storage::directory::DataDirectory;
+use actix::{Actor, Addr};
+use openraft::async_runtime::WatchReceiver;
+use tokio::task::spawn_local;
+
+use super::actor::{ControllerActor, FromNode};
+use super::membership::VoterMembership;
+use super::protocol::{self, Control, Update};
+use super::quorum::{Network, Quorum, VoterId};
+use super::{AdminChange, AdminRequest, Request};
+use crate::metadata::{FeatureLevel, Release, check_node_supports, node_removed};
+
+const CHANGES_WAIT: Duration = Duration::from_secs(1);
+const HAND_OVER_WAIT: Duration = Duration::from_millis(500);
+/// How long one that is no node may stay, to be told so.
+const STRANGER_WAIT: Duration = Duration::from_secs(1);
+
+/// A node's controller role. It owns the controller listener, the node's Raft instance and the controller actor.
+pub(crate) struct Voter {
+    quorum: Rc<Quorum>,
+    membership: Rc<VoterMembership>,
+    actor: Addr<ControllerActor>,
+    identity: NodeIdentity,
+    listener: Listener,
+}
+
+impl Voter {
+    pub async fn start(
+        config: &NodeConfig,
+        directory: &DataDirectory,
+        listener: Listener,
+        network: Network,
+    ) -> anyhow::Result<Rc<Voter>> {
+        let (identity, timeout) = (network.identity, config.node.election_timeout);
+        let quorum = Rc::new(Quorum::start(directory, timeout, network).await?);
+        let membership = VoterMembership::new(quorum.clone());
+        let actor = ControllerActor::new(quorum.clone(), membership.clone(), config.cluster.clone(), timeout).start();
+        let voter = Rc::new(Voter { quorum, membership, actor, identity, listener });
+        spawn_local(voter.clone().accept());
+        Ok(voter)
+    }
+
+    pub fn id(&self) -> VoterId {
+        self.quorum.me
+    }
+
+    /// Whether its vote counts, which it does not while it stands by, or refills after losing its disk.
+    pub fn is_voting(&self) -> bool {
+        self.membership.is_voting()
+    }
+
+    /// Hands Raft leadership to the most current of the others, if this voter has it, and leaves.
+    pub async fn stop(&self) {
+        let (raft, me) = (&self.quorum.raft, self.quorum.me);
+        let progress = raft.metrics().borrow_watched().replication.clone().unwrap_or_default();
+        let others =
+            progress.into_iter().filter_map(|(id, matched)| Some((matched, self.membership.last_heard(id)?, id)));
+        if let Some((.., successor)) =
+            others.filter(|&(_, heard, id)| id != me && heard.elapsed() < self.membership.patience()).max()
+        {
+            let _ = raft.trigger().transfer_leader(successor).await;
+            let moved = |metrics: &openraft::RaftMetrics<_>| metrics.current_leader.is_some_and(|leader| leader != me);
+            let _ = raft.wait(Some(HAND_OVER_WAIT)).metrics(moved, "a successor").await;
+        }
+        self.listener.endpoint.close(0u32.into(), b"stopping");
+        let _ = raft.shutdown().await;
+    }
+
+    async fn accept(self: Rc<Self>) {
+        while let Some(mut arrival) = self.listener.accept().await {
+            let voter = self.clone();
+            spawn_local(async move {
+                let Some(connection) = arrival.handshake().await else { return };
+                let holder = tls::peer_certificate(&connection)
+                    .and_then(|der| abreast_net::certificate::CertificateSubject::of(&der));
+                let serving = async {
+                    while let Ok(stream) = connection.accept_bi().await {
+                        spawn_local(voter.clone().serve(connection.clone(), stream));
+                    }
+                };
+                if holder.is_some_and(|holder| holder.node.is_some()) {
+                    drop(arrival);
+                    abreast_net::quic::raise_receive_window(&connection);
+                    return serving.await;
+                }
+                let _ = tokio::time::timeout(STRANGER_WAIT, serving).await;
+                connection.close(0u32.into(), b"this is a controller listener, for nodes alone");
+            });
+        }
+    }
+
+    async fn serve(self: Rc<Self>, connection: quinn::Connection, stream: (quinn::SendStream, quinn::RecvStream)) {
+        let admit = |_, identity: Option<NodeIdentity>, version| {
+            let message = "this is a controller listener, for nodes alone; clients use the port in `listeners`";
+            let identity = identity.ok_or_else(|| Refusal::new(ErrorCode::ClusterAuthorizationFailed, message))?;
+            self.check_version(identity.node, version)
+        };
+        let greeting = hello::accept(&connection, stream, self.identity.cluster, self.identity.node, admit);
+        let Ok((stream, _, Some(NodeIdentity { node, .. }))) = greeting.await else { return };
+        let mut requests = Requests::new(stream);
+        while let Some((frame, responder)) = requests.next().await {
+            if self.quorum.applied.image().removed.contains(&node) {
+                responder.refuse(node_removed(node));
+            } else if let Err(refusal) = self.check_version(node, responder.version()) {
+                responder.refuse(refusal);
+            } else {
+                self.dispatch(node, &frame, responder);
+            }
+        }
+    }
+
+    /// Refuses a node whose protocol version shows that it is too old for the cluster. Every voter does this, and not
+    /// only the active controller, so that such a node takes no part in Raft and stops at its first contact.
+    fn check_version(&self, node: NodeId, version: u16) -> Result<(), Refusal> {
+        let level = self.quorum.level_mark.get().max(self.quorum.applied.image().level);
+        check_node_supports(node, FeatureLevel::FIRST..=FeatureLevel(version), level)
+    }
+
+    fn dispatch(self: &Rc<Self>, node: NodeId, frame: &Frame, responder: Responder) {
+        let request = if frame.is::<Administer>() {
+            frame.decode().map(|request: Administer| Request::Admin(request.into()))
+        } else if frame.is::<GetHealth>() {
+            let recently = 3 * self.quorum.applied.image().cluster_settings().heartbeat_interval;
+            let voters = self.membership.voters(Some(recently));
+            frame.decode().map(|GetHealth { stopping }| Request::Health { stopping, voters })
+        } else if frame.is::<RaiseLevel>() {
+            frame.decode().map(|RaiseLevel { level, .. }| Request::RaiseLevel(level))
+        } else if frame.is::<GetRelease>() {
+            return responder.reply(Ok(Release::this_build()));
+        } else {
+            return match protocol::decode(frame) {
+                Ok(control) => self.control(node, control, responder),
+                Err(error) => responder.refuse(protocol::refusal(error)),
+            };
+        };
+        let voter = self.clone();
+        spawn_local(async move {
+            let prepare = async {
+                let request = request.map_err(protocol::refusal)?;
+                if let Request::Admin(AdminRequest { change: AdminChange::SetVoters { voters }, dry_run, .. }) =
+                    &request
+                {
+                    voter.membership.clone().appoint(voters, *dry_run).await?;
+                }
+                Ok(request)
+            };
+            match prepare.await {
+                Ok(request) => voter.actor.do_send(FromNode { node, request, responder }),
+                Err(refusal) => responder.refuse(refusal),
+            }
+        });
+    }
+
+    fn control(&self, node: NodeId, control: Control, responder: Responder) {
+        let quorum = self.quorum.clone();
+        let request = match control {
+            Control::Raft { to, .. } if to != quorum.me => {
+                return responder
+                    .refuse(Refusal::new(ErrorCode::NotController, format!("this voter is {}, not {to}", quorum.me)));
+            }
+            Control::Raft { call, .. } => {
+                return drop(spawn_local(async move { call.serve(&quorum.raft, responder).await }));
+            }
+            Control::Changes { after } => {
+                return drop(spawn_local(async move {
+                    let update = tokio::time::timeout(CHANGES_WAIT, quorum.applied.after(after)).await;
+                    protocol::reply(responder, Ok(update.unwrap_or(Update::Changes(Vec::new()))));
+                }));
+            }
+            Control::Heartbeat(beat) => {
+                if let Some((id, address)) = beat.voter.as_ref().filter(|(id, _)| id.node == node) {
+                    self.membership.hear(*id, address);
+                }
+                Request::Heartbeat(beat)
+            }
+            Control::Register(registration) => Request::Register(registration),
+            Control::Replicas { epoch, requests } => Request::Replicas(epoch, requests),
+        };
+        self.actor.do_send(FromNode { node, request, responder });
+    }
+}

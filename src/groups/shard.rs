@@ -1,0 +1,61 @@
+//! Requests that concern all the groups of one shard, and finding the coordinator of one group among the shard's.
+
+use std::collections::BTreeSet;
+
+use abreast_net::Refusal;
+
+use super::{GroupCoordinator, GroupProgress, ListedGroups, partition_of};
+use crate::coordinator::{Context, CoordinatorRuntime};
+
+/// In a report of progress, a group counts as at least this many offsets.
+const MIN_OFFSETS_PER_GROUP: usize = 40;
+
+/// The group coordinators of one shard.
+pub type GroupCoordinators = CoordinatorRuntime<GroupCoordinator>;
+
+impl GroupCoordinators {
+    /// Gives a request to a group's coordinator. It fails with `NotCoordinator` if that is not on this shard.
+    pub fn with_coordinator<T>(
+        &self,
+        group: &str,
+        request: impl FnOnce(&mut GroupCoordinator, &Context) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        let id = partition_of(&self.image(), group).ok_or_else(|| self.not_coordinator())?;
+        self.with_machine(id, request)?
+    }
+
+    /// The groups that are in one of these states, named in any letter case. With no states, all groups are listed.
+    pub fn list(&self, states: &[String]) -> Result<ListedGroups, Refusal> {
+        let wanted: BTreeSet<_> = states.iter().map(|state| state.trim().to_ascii_lowercase()).collect();
+        let mut listed = ListedGroups::default();
+        let mut not_loaded = None;
+        self.for_each(|id, coordinator| match coordinator {
+            Ok(coordinator) => {
+                listed.groups.extend(coordinator.list());
+                listed.partitions.push(id.index);
+            }
+            Err(refusal) => not_loaded = Some(refusal.clone()),
+        });
+        listed
+            .groups
+            .retain(|group| wanted.is_empty() || wanted.contains(&format!("{:?}", group.state).to_lowercase()));
+        not_loaded.map_or(Ok(listed), Err)
+    }
+
+    /// The progress of as many loaded groups as fit into `max_offsets`, and the number of groups that did not fit.
+    pub fn progress(&self, max_offsets: usize) -> (Vec<GroupProgress>, usize) {
+        let mut shown = Vec::new();
+        let mut group_count = 0;
+        let mut offset_count = 0;
+        self.for_each(|_, coordinator| {
+            let Ok(coordinator) = coordinator else { return };
+            group_count += coordinator.groups.len();
+            shown.extend(coordinator.progress().take_while(|group| {
+                offset_count += group.offsets.len().max(MIN_OFFSETS_PER_GROUP);
+                offset_count <= max_offsets
+            }));
+        });
+        let left_out = group_count - shown.len();
+        (shown, left_out)
+    }
+}

@@ -1,0 +1,162 @@
+//! Kafka's terms for the node's own: signed numbers with -1 for none, UUIDs, error codes and addresses.
+
+use std::time::Duration;
+
+use abreast_net::access::Operation;
+use abreast_net::{ErrorCode, Refusal};
+use abreast_record::{ClusterId, LeaderEpoch, NodeId, PartitionId, TopicId};
+use kafka_protocol::messages::{BrokerId, TopicName};
+use kafka_protocol::protocol::StrBytes;
+use uuid::Uuid;
+
+use super::requests::Topic;
+use crate::metadata::{self, Image, NodeInfo};
+
+/// For a change whose request gives no timeout.
+pub(super) const WAIT_MILLIS: i32 = 30_000;
+const MAX_MESSAGE_CHARS: usize = 1000;
+
+pub(super) fn operation_number(operation: Operation) -> i8 {
+    Operation::EACH.iter().position(|&known| known == operation).map_or(0, |at| at as i8 + 2)
+}
+
+/// A negative id becomes one that no node has.
+pub(super) fn nodes(ids: &[i32]) -> Vec<NodeId> {
+    ids.iter().map(|&id| NodeId(id as u32)).collect()
+}
+
+pub(super) fn text(words: impl ToString) -> StrBytes {
+    words.to_string().into()
+}
+
+pub(super) fn topic_name(name: impl ToString) -> TopicName {
+    TopicName(text(name))
+}
+
+pub(super) fn number(refusal: &Refusal) -> i16 {
+    match refusal.code() {
+        ErrorCode::LeadershipLost => ErrorCode::NotLeaderOrFollower,
+        ErrorCode::LogTruncated => ErrorCode::OffsetOutOfRange,
+        code => code,
+    }
+    .number()
+}
+
+pub(super) fn code<T>(outcome: &Result<T, Refusal>) -> i16 {
+    outcome.as_ref().err().map_or(0, number)
+}
+
+pub(super) fn message<T>(outcome: &Result<T, Refusal>) -> Option<StrBytes> {
+    outcome.as_ref().err().map(|refusal| refusal.message.chars().take(MAX_MESSAGE_CHARS).collect::<String>().into())
+}
+
+pub(super) fn invalid(message: impl ToString) -> Refusal {
+    Refusal::new(ErrorCode::InvalidRequest, message)
+}
+
+pub(super) fn non_negative(signed: i32) -> u32 {
+    signed.try_into().unwrap_or(0)
+}
+
+/// A negative number of milliseconds counts as none.
+pub(super) fn duration(millis: i32) -> Duration {
+    Duration::from_millis(non_negative(millis).into())
+}
+
+pub(super) fn outcome_code(outcome: Result<(), ErrorCode>) -> i16 {
+    outcome.err().map_or(0, ErrorCode::number)
+}
+
+pub(super) fn epoch(signed: i32) -> Option<LeaderEpoch> {
+    signed.try_into().ok().map(LeaderEpoch)
+}
+
+pub(super) fn signed_epoch(epoch: Option<LeaderEpoch>) -> i32 {
+    epoch.map_or(-1, |epoch| epoch.0 as i32)
+}
+
+pub(super) fn broker(node: impl Into<Option<NodeId>>) -> BrokerId {
+    BrokerId(node.into().map_or(-1, |node| node.0 as i32))
+}
+
+pub(super) fn brokers<'a>(nodes: impl IntoIterator<Item = &'a NodeId>) -> Vec<BrokerId> {
+    nodes.into_iter().map(|&node| broker(node)).collect()
+}
+
+/// Where Kafka's clients reach a node: the TCP port with the number of its first shard's.
+pub(super) struct Endpoint {
+    pub id: BrokerId,
+    pub host: StrBytes,
+    pub port: i32,
+    pub rack: Option<StrBytes>,
+}
+
+impl Endpoint {
+    pub fn of(node: &NodeInfo) -> Endpoint {
+        let (host, port) = node.shards[0].rsplit_once(':').unwrap_or_default();
+        let (host, port) = (text(host.trim_matches(['[', ']'])), port.parse().unwrap_or(-1));
+        Endpoint { id: broker(node.id), host, port, rack: node.rack.as_ref().map(text) }
+    }
+}
+
+/// The node that leads a partition, and its epoch, for a client that has asked another.
+pub(super) fn leader_hint<'a>(
+    image: &'a Image,
+    id: PartitionId,
+    refusal: &Refusal,
+) -> Option<(&'a NodeInfo, LeaderEpoch)> {
+    use ErrorCode::{FencedLeaderEpoch, LeadershipLost, NotLeaderOrFollower};
+    let state = image.partition(id)?;
+    let leader = image.nodes.get(&state.leader?)?;
+    matches!(refusal.code(), NotLeaderOrFollower | LeadershipLost | FencedLeaderEpoch)
+        .then_some((leader, state.leader_epoch))
+}
+
+/// The cluster's id and then the topic's, which makes it unique and never zero.
+pub(super) fn topic_uuid(cluster: ClusterId, topic: TopicId) -> Uuid {
+    Uuid::from_u64_pair(cluster.0, topic.0)
+}
+
+pub(super) fn topic_with_uuid(image: &Image, cluster: ClusterId, id: Uuid) -> Result<&metadata::Topic, Refusal> {
+    let (high, low) = id.as_u64_pair();
+    let topic = image.topics.get(&TopicId(low)).filter(|_| high == cluster.0);
+    topic.ok_or_else(|| Refusal::new(ErrorCode::UnknownTopicId, "no topic has this id"))
+}
+
+pub(super) fn partition_in(topic: &metadata::Topic, index: i32) -> Result<PartitionId, Refusal> {
+    let missing = || Refusal::new(ErrorCode::UnknownTopicOrPartition, format!("the topic has no partition {index}"));
+    let index = u32::try_from(index).ok().filter(|&index| (index as usize) < topic.partitions.len());
+    Ok(PartitionId { topic: topic.id, index: index.ok_or_else(missing)? })
+}
+
+pub(super) fn partition(image: &Image, topic: &str, index: i32) -> Result<PartitionId, Refusal> {
+    partition_in(image.find(topic)?, index)
+}
+
+/// Starts the work for every partition before it waits for any, and keeps them in their topics and their order.
+pub(super) async fn for_each_partition<P, F: Future>(
+    topics: Vec<Topic<P>>,
+    mut work: impl FnMut(&StrBytes, P) -> F,
+) -> impl Iterator<Item = (TopicName, Vec<F::Output>)> {
+    let begun = topics.into_iter().map(|Topic { name, partitions }| {
+        let outcomes = futures_util::future::join_all(partitions.into_iter().map(|asked| work(&name, asked)));
+        async { (TopicName(name), outcomes.await) }
+    });
+    futures_util::future::join_all(begun).await.into_iter()
+}
+
+/// Each distinct item once, with a refusal if it was there more than once.
+pub(super) fn once_each<T, K: Eq + std::hash::Hash>(
+    items: Vec<T>,
+    key: impl Fn(&T) -> K,
+) -> Vec<(T, Result<(), Refusal>)> {
+    let (mut seen, mut distinct) = (std::collections::HashMap::new(), Vec::new());
+    for item in items {
+        let next = distinct.len();
+        match *seen.entry(key(&item)).or_insert(next) {
+            at if at == next => distinct.push((item, Ok(()))),
+            at => distinct[at].1 = Err(invalid("the request names it more than once")),
+        }
+    }
+    distinct
+}

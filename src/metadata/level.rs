@@ -1,0 +1,108 @@
+//! Which feature level each part of the metadata needs.
+//!
+//! The matches here list every variant, so that nobody can add a change or an event without choosing its level. The
+//! controller commits no change that is above the cluster's level, because a node of an older release could not read it.
+
+use abreast_config::{Overrides, Scope};
+use abreast_net::{ErrorCode, Refusal};
+use abreast_record::NodeId;
+
+use super::{Change, EventKind, FeatureLevel, Image, Reason};
+
+const _: () = assert!(FeatureLevel::HIGHEST.0 as u32 == abreast_storage::NEWEST_FORMAT);
+
+/// The lowest level at which the metadata may hold a value for the cluster or topic setting with this name.
+pub fn setting_level(name: &str) -> FeatureLevel {
+    FeatureLevel(Scope::Cluster.level_of(name))
+}
+
+fn settings_level(settings: &Overrides) -> FeatureLevel {
+    settings.keys().map(|name| setting_level(name)).max().unwrap_or_default()
+}
+
+impl Change {
+    /// The lowest feature level at which every node can read and apply this change.
+    pub fn level(&self) -> FeatureLevel {
+        match self {
+            Change::FileSettings(settings)
+            | Change::Settings(settings)
+            | Change::NodeSettings(_, settings)
+            | Change::Topic { overrides: settings, .. } => settings_level(settings),
+            Change::Event(event) => event.kind.level().max(event.reason.level()),
+            Change::Node(_)
+            | Change::DeleteTopic(_)
+            | Change::Partition(..)
+            | Change::Token(_)
+            | Change::Voters(_)
+            | Change::Controller(_)
+            | Change::Draining(..)
+            | Change::RemoveNode(_)
+            | Change::Throttle(_)
+            | Change::AddAcl(_)
+            | Change::RemoveAcl(_)
+            | Change::User(..)
+            | Change::DecoySecret(_) => FeatureLevel(1),
+            Change::Level(_) => FeatureLevel(2),
+        }
+    }
+}
+
+impl EventKind {
+    fn level(self) -> FeatureLevel {
+        use EventKind::*;
+        match self {
+            Controller | Node | IsrJoin | IsrLeave | Leader | Offline | PossibleLoss | Damage | Alert | Move
+            | Voter | Access => FeatureLevel(1),
+            Upgrade => FeatureLevel(2),
+        }
+    }
+}
+
+impl Reason {
+    fn level(self) -> FeatureLevel {
+        use Reason::*;
+        match self {
+            Elected | Started | Restarted | Returned | Fenced | Shutdown | CaughtUp | Lagged | Silent | Stalled
+            | LosingGround | HandedOver | Preferred | LogsCompared | UncleanElection | Damaged | Repaired
+            | Settings | Requested | Moved | Cancelled | Removed => FeatureLevel(1),
+        }
+    }
+}
+
+impl Image {
+    /// Fails, with the command to run, if `feature` needs a higher level than the cluster has.
+    pub fn require_level(&self, needed: FeatureLevel, feature: &str) -> Result<(), Refusal> {
+        if needed <= self.level {
+            return Ok(());
+        }
+        let message = format!(
+            "{feature} needs feature level {needed}, and the cluster is at level {}; once every node runs the new \
+             binary, run `abreast cluster upgrade`",
+            self.level
+        );
+        Err(Refusal::new(ErrorCode::UnsupportedVersion, message))
+    }
+}
+
+/// Refuses a node whose binary does not support the cluster's `level`.
+///
+/// The code is `StaleBrokerEpoch`, because that is the one refusal at which a node of the first release stops and logs
+/// the message.
+pub fn check_node_supports(
+    node: NodeId,
+    supported: std::ops::RangeInclusive<FeatureLevel>,
+    level: FeatureLevel,
+) -> Result<(), Refusal> {
+    let problem = if level > *supported.end() {
+        format!("supports feature levels only up to {}; start it with a newer Abreast", supported.end())
+    } else if level < *supported.start() {
+        format!(
+            "needs at least level {}; start it with an older Abreast, and run `abreast cluster upgrade`",
+            supported.start()
+        )
+    } else {
+        return Ok(());
+    };
+    let message = format!("the cluster is at feature level {level}, and the binary of node {node} {problem}");
+    Err(Refusal::new(ErrorCode::StaleBrokerEpoch, message))
+}

@@ -1,0 +1,26 @@
+//! The cluster's metadata: the [`Image`] that every node holds, the [`Change`]s that lead from one image to the next,
+//! and the history of [`Event`]s.
+//!
+//! Most types here are stored and sent as JSON, so the names of their fields and variants are part of a released
+//! format. Anything new has to name the feature level that it needs, in `level.rs`.
+
+mod acls;
+mod change;
+mod events;
+mod image;
+mod level;
+mod names;
+mod partition;
+mod users;
+
+pub use abreast_net::groups::OFFSETS_TOPIC;
+pub use abreast_net::level::{FeatureLevel, Release};
+pub use acls::{Acls, describe_acl};
+pub use change::{Change, ChangeSet};
+pub use events::{Event, EventKind, Reason, json_name};
+pub(crate) use events::{behind, with_commas};
+pub use image::{Image, NodeInfo, NodeStatus, Nodes, Topic, VoterInfo, Voters, node_removed};
+pub use level::{check_node_supports, setting_level};
+pub use names::{ANONYMOUS, MAX_NAME_LEN, check_topic_name, check_user_name, quoted};
+pub use partition::PartitionState;
+pub use users::Users;

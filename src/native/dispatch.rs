@@ -1,0 +1,176 @@
+//! Serving one stream of requests. A frame's kind and version together choose its handler.
+
+use std::rc::Rc;
+
+use abreast_net::frame::{Frame, Message};
+use abreast_net::hello::Stream;
+use abreast_net::rpc::{Request, Requests, Responder};
+use abreast_net::{Refusal, admin as admin_wire, api, groups as groups_wire, level};
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::task::spawn_local;
+
+use super::{admin, groups, metadata, records};
+use crate::broker::ClientSession;
+use crate::controller::protocol::{self, Json};
+use crate::replica::SendBudget;
+
+/// The share of the stream's send budget that is taken for a response whose length the request does not limit.
+const LARGE_RESPONSE_BYTES: usize = 1 << 20;
+
+/// Builds a response and queues it, with the share of the send budget that it holds until it is sent.
+type Respond = Box<dyn FnOnce(Responder, Option<OwnedSemaphorePermit>)>;
+/// A request that is being handled. It is boxed so that the code which waits for it is compiled only once.
+type Handling = LocalBoxFuture<'static, Result<Respond, Refusal>>;
+
+/// Runs until the stream ends.
+pub(super) async fn serve_requests(session: &Rc<ClientSession>, stream: Stream) {
+    let mut requests = Requests::new(stream);
+    let budget = SendBudget::default();
+    while let Some((frame, responder)) = requests.next().await {
+        if frame.is::<api::Produce>() {
+            // The next frame is not read until this batch is on its way, which keeps the order of a producer's batches.
+            records::produce(session, frame, responder).await;
+        } else {
+            dispatch(Call { session: session.clone(), budget: budget.clone(), responder }, frame);
+        }
+    }
+    budget.close();
+}
+
+fn dispatch(call: Call, frame: Frame) {
+    macro_rules! table {
+        ($($request:ty => $mode:ident($handler:expr),)*) => {
+            match (frame.kind, frame.version) {
+                $((<$request>::KIND, <$request>::VERSION) if <$request>::SINCE <= call.responder.version() => {
+                    match frame.decode::<$request>() {
+                        Ok(request) => call.$mode(request, $handler),
+                        Err(error) => call.responder.refuse(protocol::refusal(error)),
+                    }
+                })*
+                (Json::KIND, Json::VERSION) => call.shard_stats(frame),
+                _ => call.responder.refuse(frame.unsupported()),
+            }
+        };
+    }
+    table! {
+        api::Fetch => own_response(records::fetch),
+        api::FindOffset => small(records::find_offset),
+        api::DeleteRecords => small(records::delete_records),
+        api::GetChecksum => small(records::checksum),
+        api::GetLogStates => small(records::log_states),
+        api::NewProducer => small(records::new_producer),
+        api::GetMetadata => large_after_wait(metadata::metadata),
+        api::GetEvents => large_after_wait(metadata::events),
+        api::GetNodeStatus => small(admin::node_status),
+        admin_wire::Administer => large(admin::administer),
+        admin_wire::GetHealth => large(admin::health),
+        admin_wire::GetMoves => large(admin::moves),
+        admin_wire::ListAcls => large(admin::acls),
+        admin_wire::ListUsers => large(admin::users),
+        level::GetRelease => small(admin::release),
+        level::GetReleases => large(admin::releases),
+        level::RaiseLevel => small(admin::raise_level),
+        groups_wire::FindCoordinator => large(groups::find_coordinator),
+        groups_wire::JoinGroup => large(groups::join),
+        groups_wire::SyncGroup => large(groups::sync),
+        groups_wire::Heartbeat => large(groups::heartbeat),
+        groups_wire::LeaveGroup => large(groups::leave),
+        groups_wire::CommitOffsets => large(groups::commit_offsets),
+        groups_wire::FetchOffsets => large(groups::fetch_offsets),
+        groups_wire::DescribeGroup => large(groups::describe),
+        groups_wire::ListGroups => large(groups::list),
+        groups_wire::DeleteGroup => large(groups::delete),
+        groups_wire::DeleteOffsets => large(groups::delete_offsets),
+    }
+}
+
+/// One request's session, and the way to send its response. Each method is one way of limiting a response's memory.
+struct Call {
+    session: Rc<ClientSession>,
+    budget: SendBudget,
+    responder: Responder,
+}
+
+fn respond_with<M: Message>(build: impl FnOnce() -> M + 'static) -> Respond {
+    Box::new(|responder, permit| responder.reply_with(&build(), Vec::new(), permit))
+}
+
+fn handling<M: Message + 'static>(response: impl Future<Output = Result<M, Refusal>> + 'static) -> Handling {
+    response.map(|outcome| outcome.map(|message| respond_with(|| message))).boxed_local()
+}
+
+impl Call {
+    /// For a response that is no longer than its request, or always short.
+    fn small<R: Request<Reply: 'static>, F>(self, request: R, handler: fn(Rc<ClientSession>, R) -> F)
+    where
+        F: Future<Output = Result<R::Reply, Refusal>> + 'static,
+    {
+        spawn_local(finish(self.responder, handling(handler(self.session, request)), None));
+    }
+
+    /// For a response that may be large, and may be ready at once. The handler starts only when the stream's budget has
+    /// space for the response. If the handler then has to wait, it holds no budget meanwhile.
+    fn large<R: Request<Reply: 'static>, F>(self, request: R, handler: fn(Rc<ClientSession>, R) -> F)
+    where
+        F: Future<Output = Result<R::Reply, Refusal>> + 'static,
+    {
+        spawn_local(start_within_budget(self.responder, handling(handler(self.session, request)), self.budget));
+    }
+
+    /// For a request that waits for the metadata to change. The handler returns a function that builds the response, and
+    /// that function is called only when the stream's budget has space.
+    fn large_after_wait<R: Request, F, B>(self, request: R, handler: fn(Rc<ClientSession>, R) -> F)
+    where
+        F: Future<Output = Result<B, Refusal>> + 'static,
+        B: FnOnce() -> R::Reply + 'static,
+    {
+        let handling = handler(self.session, request).map(|outcome| outcome.map(respond_with)).boxed_local();
+        spawn_local(finish(self.responder, handling, Some(self.budget)));
+    }
+
+    /// For a handler that uses the budget and sends the response by itself.
+    fn own_response<R>(self, request: R, handler: fn(&ClientSession, R, SendBudget, Responder)) {
+        handler(&self.session, request, self.budget, self.responder);
+    }
+
+    fn shard_stats(self, frame: Frame) {
+        spawn_local(async move {
+            let stats = self.session.shard_stats(|| protocol::decode(&frame).map_err(protocol::refusal)).await;
+            protocol::reply(self.responder, stats);
+        });
+    }
+}
+
+async fn start_within_budget(responder: Responder, mut handling: Handling, budget: SendBudget) {
+    let Some(permit) = budget.acquire(LARGE_RESPONSE_BYTES).await else { return };
+    match handling.as_mut().now_or_never() {
+        Some(Ok(respond)) => respond(responder, Some(permit)),
+        Some(Err(refusal)) => responder.refuse(refusal),
+        None => {
+            drop(permit);
+            finish(responder, handling, None).await;
+        }
+    }
+}
+
+/// Waits for the handler, then for space in `budget` if there is one, and responds. It gives up if the stream ends.
+async fn finish(responder: Responder, handling: Handling, budget: Option<SendBudget>) {
+    let ready = async {
+        let respond = handling.await?;
+        let permit = match budget {
+            Some(budget) => budget.acquire(LARGE_RESPONSE_BYTES).await,
+            None => None,
+        };
+        Ok((respond, permit))
+    };
+    tokio::select! {
+        biased;
+        outcome = ready => match outcome {
+            Ok((respond, permit)) => respond(responder, permit),
+            Err(refusal) => responder.refuse(refusal),
+        },
+        () = responder.abandoned() => {}
+    }
+}

@@ -1,0 +1,125 @@
+//! The native requests for the metadata and for its history of events.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use abreast_config::Overrides;
+use abreast_net::access::Operation;
+use abreast_net::{Refusal, api};
+
+use super::duration;
+use crate::access::ResourceRef;
+use crate::broker::ClientSession;
+use crate::metadata::{Event, Image, NodeInfo, OFFSETS_TOPIC, Topic, json_name};
+
+/// Waits for the requested version, and then returns a function that builds the response.
+pub(super) async fn metadata(
+    session: Rc<ClientSession>,
+    request: api::GetMetadata,
+) -> Result<impl FnOnce() -> api::Metadata, Refusal> {
+    let image = session.wait_for_metadata(request.min_version, duration(request.max_wait)).await?;
+    Ok(move || describe(&session, &image, request))
+}
+
+/// Waits for an event, and then returns a function that builds the response.
+pub(super) async fn events(
+    session: Rc<ClientSession>,
+    request: api::GetEvents,
+) -> Result<impl FnOnce() -> api::Events, Refusal> {
+    let image = session.wait_for_events(request.topic.as_deref(), request.from, duration(request.max_wait)).await?;
+    Ok(move || list_events(&image, &request))
+}
+
+fn describe(session: &ClientSession, image: &Image, request: api::GetMetadata) -> api::Metadata {
+    let mut metadata = api::Metadata {
+        cluster: session.broker().cluster_id(),
+        version: image.version,
+        controller: session.broker().active_controller(),
+        possible_losses: image.possible_losses(),
+        nodes: Vec::new(),
+        settings: None,
+        topics: Vec::new(),
+        denied: Vec::new(),
+    };
+    if image.version < request.min_version {
+        return metadata;
+    }
+    let describe_node = |node: &NodeInfo| api::NodeMetadata {
+        id: node.id,
+        epoch: node.epoch,
+        rack: node.rack.clone(),
+        shards: node.shards.clone(),
+        fenced: !node.is_active(),
+    };
+    metadata.nodes = image.nodes.values().map(describe_node).collect();
+    metadata.settings = session.may(Operation::DescribeConfigs, ResourceRef::Cluster).then(|| {
+        let in_force =
+            image.file_settings.iter().chain(&*image.settings).map(|(name, value)| (name.clone(), value.clone()));
+        in_force.collect::<Overrides>().into_iter().collect()
+    });
+    let topics: Vec<&Topic> = match request.topics {
+        None => session.visible_topics(image).collect(),
+        Some(names) => {
+            // A native client finds its group's coordinator from where the offsets topic is.
+            let is_shown = |name: &String| {
+                name == OFFSETS_TOPIC || session.check(Operation::Describe, ResourceRef::Topic(name)).is_ok()
+            };
+            let shown: Vec<String>;
+            (shown, metadata.denied) = names.into_iter().collect::<BTreeSet<_>>().into_iter().partition(is_shown);
+            shown.iter().filter_map(|name| image.topic_named(name)).collect()
+        }
+    };
+    let describe = |topic: &Topic| {
+        describe_topic(image, topic, session.may(Operation::DescribeConfigs, ResourceRef::Topic(&topic.name)))
+    };
+    metadata.topics = topics.into_iter().map(describe).collect();
+    metadata
+}
+
+fn describe_topic(image: &Image, topic: &Topic, with_settings: bool) -> api::TopicMetadata {
+    let partitions = topic.all_partitions().map(|(id, state)| api::PartitionMetadata {
+        leader: state.leader,
+        leader_epoch: state.leader_epoch,
+        replicas: state.replicas.iter().map(|&node| (node, image.shard_on(node, id))).collect(),
+        isr: state.isr.clone(),
+        eligible: state.elr.clone(),
+        min_isr: state.min_isr,
+        adding: state.adding(),
+        removing: state.removing(),
+    });
+    let settings = image.topic_settings(&topic.overrides);
+    api::TopicMetadata {
+        id: topic.id,
+        name: topic.name.to_string(),
+        settings: with_settings.then(|| Overrides::clone(&topic.overrides).into_iter().collect()),
+        max_batch_bytes: settings.max_batch_bytes as u32,
+        // The offsets topic refuses every write. A client should learn that from the node, and not be told to add keys.
+        needs_keys: settings.cleanup.compact && &*topic.name != OFFSETS_TOPIC,
+        partitions: partitions.collect(),
+    }
+}
+
+/// A topic's events are those of its partitions.
+fn list_events(image: &Image, request: &api::GetEvents) -> api::Events {
+    let numbered = image.events.iter().zip(image.event_count - image.events.len() as u64..);
+    let wanted = numbered.filter(|&(event, number)| {
+        let topic = event.partition.as_ref().map(|(topic, _)| &**topic);
+        number >= request.from && request.topic.as_deref().is_none_or(|wanted| topic == Some(wanted))
+    });
+    api::Events {
+        events: wanted.map(|(event, number)| describe_event(event, number)).collect(),
+        next: image.event_count.max(request.from),
+    }
+}
+
+fn describe_event(event: &Event, number: u64) -> api::Event {
+    api::Event {
+        number,
+        time: event.time,
+        partition: event.partition.as_ref().map(|(topic, index)| (topic.to_string(), *index)),
+        node: event.node,
+        kind: json_name(event.kind),
+        reason: json_name(event.reason),
+        text: event.text.clone(),
+    }
+}

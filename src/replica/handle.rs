@@ -1,0 +1,92 @@
+//! The typed way to one replica.
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use abreast_record::{LeaderEpoch, Offset};
+use actix::Addr;
+use tokio::sync::oneshot;
+
+use super::actor::{Command, LinkEvent, ReplicaActor, Setup};
+use super::cleaner::CleanerTurn;
+use super::consumers::PendingFetch;
+use super::{
+    Append, Appended, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery, Probe,
+    ReplicaStatus, Reply,
+};
+
+/// Sends requests to one replica's actor, from the thread of that replica's shard. It is cheap to clone.
+///
+/// The actor takes requests in the order in which they were sent. If it stops first, it drops their replies unanswered.
+#[derive(Clone)]
+pub struct ReplicaHandle(Rc<Addr<ReplicaActor>>);
+
+impl ReplicaHandle {
+    pub(super) fn new(address: Addr<ReplicaActor>) -> ReplicaHandle {
+        ReplicaHandle(Rc::new(address))
+    }
+
+    /// The reply comes once the batch has the acks that it asks for.
+    pub fn append(&self, request: Append, reply: Reply<Appended>) {
+        self.0.do_send(Command::Append(request, reply));
+    }
+
+    pub fn fetch(&self, request: FetchRequest, reply: Reply<Fetched>) {
+        self.0.do_send(Command::Fetch(PendingFetch { request, permit: None, reply }));
+    }
+
+    pub fn probe(&self, position: FetchPosition, reply: Reply<Probe>) {
+        self.0.do_send(Command::Probe(position, reply));
+    }
+
+    pub fn find_offset(
+        &self,
+        current_leader_epoch: Option<LeaderEpoch>,
+        query: OffsetQuery,
+        reply: Reply<FoundOffset>,
+    ) {
+        self.0.do_send(Command::FindOffset { current_leader_epoch, query, reply });
+    }
+
+    /// Deletes the records below an offset, or all committed records. The reply is the new start of the log, and comes
+    /// once no in-sync replica has the records.
+    pub fn delete_records(&self, before: Option<Offset>, deadline: Instant, reply: Reply<Offset>) {
+        self.0.do_send(Command::DeleteRecords { before, deadline, reply });
+    }
+
+    pub fn checksum(&self, request: ChecksumRequest, reply: Reply<Checksum>) {
+        self.0.do_send(Command::Checksum(request, reply));
+    }
+
+    pub fn status(&self, reply: Reply<ReplicaStatus>) {
+        self.0.do_send(Command::Status(reply));
+    }
+
+    pub(super) fn configure(&self, setup: Setup) {
+        self.0.do_send(Command::Configure(setup));
+    }
+
+    pub(super) fn on_link(&self, event: LinkEvent) {
+        self.0.do_send(Command::Link(event));
+    }
+
+    pub(super) fn apply_retention(&self) {
+        self.0.do_send(Command::ApplyRetention);
+    }
+
+    pub(super) fn compact(&self, turn: CleanerTurn) {
+        self.0.do_send(Command::Compact(turn));
+    }
+
+    /// Stops the replica. The result is the end of its log, once that is synced and closed.
+    pub(super) fn close(&self) -> oneshot::Receiver<Offset> {
+        let (done, closed) = oneshot::channel();
+        self.0.do_send(Command::Close(done));
+        closed
+    }
+
+    /// Stops the replica, and deletes its log.
+    pub(super) fn remove(&self, done: oneshot::Sender<()>) {
+        self.0.do_send(Command::Remove(done));
+    }
+}

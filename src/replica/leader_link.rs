@@ -1,0 +1,187 @@
+//! The leader's end of a replication link.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Instant;
+
+use abreast_net::NetError;
+use abreast_net::frame::{self, FrameReader, OutgoingFrame};
+use abreast_net::hello::{NodeIdentity, Purpose, Stream};
+use abreast_net::peer::{Cursor, FollowerEntry, FollowerMessage, FromFollower, FromLeader, LeaderEntry, LeaderMessage};
+use abreast_record::PartitionId;
+use abreast_storage::Batch;
+use rustc_hash::{FxHashMap, FxHashSet};
+use tokio::sync::{Notify, OwnedSemaphorePermit};
+
+use super::actor::LinkEvent;
+use super::link_frames::next_known_frame;
+use super::{ReplicaManager, SendBudget};
+use crate::replication::{LinkId, LinkMonitor, Peer};
+
+/// A follower starts on a frame only once it has all of it, so frames are ended at about this size.
+const FRAME_BYTES: usize = 512 << 10;
+
+struct Queued {
+    entry: LeaderEntry,
+    batches: Vec<Batch>,
+    _permit: Option<OwnedSemaphorePermit>,
+}
+
+#[derive(Default)]
+pub(super) struct LeaderLink {
+    pub budget: SendBudget,
+    queue: RefCell<VecDeque<Queued>>,
+    wake: Notify,
+}
+
+#[derive(Default)]
+pub(super) struct LeaderLinks {
+    links: RefCell<FxHashMap<LinkId, Rc<LeaderLink>>>,
+    last_id: Cell<u64>,
+}
+
+impl LeaderLinks {
+    pub(super) fn get(&self, id: LinkId) -> Option<Rc<LeaderLink>> {
+        self.links.borrow().get(&id).cloned()
+    }
+
+    /// Serves one follower's stream until it ends.
+    pub async fn serve(&self, manager: &ReplicaManager, mut stream: Stream, purpose: Purpose, follower: NodeIdentity) {
+        self.last_id.update(|id| id + 1);
+        let (peer, link) = (
+            Peer { node: follower.node, epoch: follower.epoch, link: LinkId(self.last_id.get()) },
+            Rc::<LeaderLink>::default(),
+        );
+        self.links.borrow_mut().insert(peer.link, link.clone());
+        let _ = stream.send.set_priority(if purpose == Purpose::Replication { 0 } else { -1 });
+        let mut listening = Listening {
+            manager,
+            link: &link,
+            peer,
+            partitions: FxHashSet::default(),
+            monitor: LinkMonitor::new(Instant::now()),
+        };
+        let Err(error) = tokio::select! {
+            failed = listening.run(&mut stream.frames) => failed,
+            failed = link.write(manager, purpose, &mut stream.send) => failed,
+        };
+        tracing::debug!(peer = peer.node.0, "the link from node {} ended: {error}", peer.node);
+        self.links.borrow_mut().remove(&peer.link);
+        link.budget.close();
+        manager.shard_health.on_link_closed(peer.link);
+        listening.notify_all(|| LinkEvent::Silent {
+            link: peer.link,
+            since: listening.monitor.last_heard(),
+            closed: true,
+        });
+        stream.refuse(&error).await;
+    }
+}
+
+impl LeaderLink {
+    pub fn send(
+        &self,
+        partition: PartitionId,
+        cursor: Cursor,
+        message: LeaderMessage,
+        batches: Vec<Batch>,
+        permit: Option<OwnedSemaphorePermit>,
+    ) {
+        let len = batches.iter().map(|batch| batch.bytes.len() as u32).sum();
+        self.queue.borrow_mut().push_back(Queued {
+            entry: LeaderEntry { partition, cursor, message, len },
+            batches,
+            _permit: permit,
+        });
+        self.wake.notify_one();
+    }
+
+    async fn write(
+        &self,
+        manager: &ReplicaManager,
+        purpose: Purpose,
+        send: &mut quinn::SendStream,
+    ) -> Result<std::convert::Infallible, NetError> {
+        loop {
+            let (mut taken, mut bytes) = (Vec::new(), 0);
+            while bytes < FRAME_BYTES
+                && let Some(queued) = self.queue.borrow_mut().pop_front()
+            {
+                bytes += size_of::<LeaderEntry>() + queued.entry.len as usize;
+                taken.push(queued);
+            }
+            if taken.is_empty() {
+                self.wake.notified().await;
+                continue;
+            }
+            let batch_bytes = bytes - taken.len() * size_of::<LeaderEntry>();
+            if purpose == Purpose::Move {
+                manager.throttles.sending.pass(batch_bytes).await;
+            }
+            manager.metrics.replication_sent.inc_by(batch_bytes as u64);
+            let header = FromLeader(taken.iter().map(|queued| queued.entry).collect());
+            let payload = taken.iter_mut().flat_map(|queued| queued.batches.drain(..)).map(|batch| batch.bytes);
+            frame::write(send, [OutgoingFrame::new(&header, payload.collect())]).await?;
+        }
+    }
+}
+
+struct Listening<'a> {
+    manager: &'a ReplicaManager,
+    link: &'a LeaderLink,
+    peer: Peer,
+    /// Those that have been fetched on this link.
+    partitions: FxHashSet<PartitionId>,
+    monitor: LinkMonitor,
+}
+
+impl Listening<'_> {
+    fn notify_all(&self, event: impl Fn() -> LinkEvent) {
+        self.partitions.iter().for_each(|&partition| self.manager.on_link(partition, event()));
+    }
+
+    async fn run(&mut self, frames: &mut FrameReader) -> Result<std::convert::Infallible, NetError> {
+        let link = self.peer.link;
+        let mut timer = std::pin::pin!(tokio::time::sleep_until(Instant::now().into()));
+        loop {
+            let deadline = self.monitor.deadline().map(Into::into);
+            if let Some(due) = deadline.filter(|&due| due != timer.deadline()) {
+                timer.as_mut().reset(due);
+            }
+            let frame = tokio::select! {
+                biased;
+                frame = next_known_frame::<FromFollower>(frames, self.peer.node) => frame?,
+                () = &mut timer, if deadline.is_some() => {
+                    if self.monitor.on_timer(Instant::now()) {
+                        self.notify_all(|| LinkEvent::Silent { link, since: self.monitor.last_heard(), closed: false });
+                    }
+                    continue;
+                }
+            };
+            let now = Instant::now();
+            self.manager.shard_health.on_link_heard(now, link);
+            if self.monitor.on_frame(now) {
+                self.notify_all(|| LinkEvent::Heard(link));
+            }
+            for entry in frame.access::<FromFollower>()?.0.iter() {
+                let Ok(entry) = rkyv::api::low::deserialize::<FollowerEntry, rkyv::rancor::Infallible>(entry);
+                self.deliver(entry);
+            }
+        }
+    }
+
+    fn deliver(&mut self, FollowerEntry { partition, cursor, message }: FollowerEntry) {
+        let replica = self.manager.replica(partition);
+        if let Some(replica) = &replica {
+            replica.on_link(LinkEvent::FromFollower { peer: self.peer, cursor, message });
+        }
+        match message {
+            FollowerMessage::Fetch { .. } if replica.is_none() => {
+                self.link.send(partition, cursor, LeaderMessage::NotLeader, Vec::new(), None)
+            }
+            FollowerMessage::Fetch { .. } => drop(self.partitions.insert(partition)),
+            FollowerMessage::Ack(_) | FollowerMessage::Cleaned(_) => {}
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The replicas of one shard, and what they share.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use abreast_net::hello::{NodeIdentity, Purpose, Stream};
+use abreast_net::quic::Dialer;
+use abreast_record::{NodeId, PartitionId};
+use abreast_storage::Store;
+use rustc_hash::FxHashMap;
+use tokio::time::timeout;
+
+use super::actor::LinkEvent;
+use super::follower_link::FollowerLinks;
+use super::leader_link::LeaderLinks;
+use super::{ReplicaHandle, Throttles};
+use crate::controller::client::ControllerHandle;
+use crate::metrics::ShardMetrics;
+use crate::replication::ShardHealth;
+
+const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Finds a shard's replicas by partition. It owns their handles, the shard's replication links and its store of logs.
+///
+/// Each shard has one, which stays on the shard's thread. A [`ReplicaLifecycle`](super::ReplicaLifecycle) adds and
+/// removes the replicas.
+pub struct ReplicaManager {
+    pub node: NodeId,
+    pub metrics: ShardMetrics,
+    pub(super) store: Rc<Store>,
+    pub(super) replicas: RefCell<FxHashMap<PartitionId, ReplicaHandle>>,
+    pub(super) follower_links: FollowerLinks,
+    pub(super) leader_links: LeaderLinks,
+    pub(super) shard_health: Rc<ShardHealth>,
+    pub(super) throttles: Arc<Throttles>,
+    pub(super) controller: ControllerHandle,
+}
+
+impl ReplicaManager {
+    /// The shard's followers connect to their leaders through `dialer`, as the node in `claim`.
+    pub fn new(
+        identity: NodeIdentity,
+        dialer: Dialer,
+        store: Rc<Store>,
+        metrics: ShardMetrics,
+        throttles: Arc<Throttles>,
+        controller: ControllerHandle,
+    ) -> Rc<ReplicaManager> {
+        Rc::new(ReplicaManager {
+            node: identity.node,
+            metrics,
+            store,
+            replicas: RefCell::default(),
+            follower_links: FollowerLinks::new(dialer, identity),
+            leader_links: LeaderLinks::default(),
+            shard_health: Rc::default(),
+            throttles,
+            controller,
+        })
+    }
+
+    /// `None` if this shard holds no replica of the partition.
+    pub fn replica(&self, id: PartitionId) -> Option<ReplicaHandle> {
+        self.replicas.borrow().get(&id).cloned()
+    }
+
+    /// Does nothing if this shard holds no replica of the partition.
+    pub(super) fn on_link(&self, id: PartitionId, event: LinkEvent) {
+        if let Some(replica) = self.replicas.borrow().get(&id) {
+            replica.on_link(event);
+        }
+    }
+
+    /// Waits until the shard's disk has written enough of what is queued to take more.
+    pub async fn wait_for_write_capacity(&self) {
+        self.store.wait_for_write_capacity().await;
+    }
+
+    /// Serves one stream from a follower on another node, until that stream ends.
+    pub async fn serve_follower(&self, stream: Stream, purpose: Purpose, follower: NodeIdentity) {
+        self.leader_links.serve(self, stream, purpose, follower).await;
+    }
+
+    pub async fn close_links(&self) {
+        self.follower_links.close().await;
+    }
+
+    /// Runs for the life of the shard. It shows the node that the shard is not hung, passes on the shard's metrics, and
+    /// lets the replicas know whether a controller can be reached.
+    pub async fn run_reporting(self: Rc<Self>, shard: usize) {
+        let mut controller = self.controller.clone();
+        loop {
+            controller.report_shard_running(shard);
+            self.metrics.flush();
+            self.shard_health.set_controller_lost(controller.active_node().is_none());
+            if let Ok(Err(_)) = timeout(REPORT_INTERVAL, controller.active_node_changed()).await {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! What can be asked of a replica, and what it answers.
+
+use std::time::Instant;
+
+use abreast_record::{CheckedBatch, LeaderEpoch, NodeId, Offset, PartitionId};
+use abreast_storage::Batch;
+use bytes::BytesMut;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use super::SendBudget;
+use crate::replication::Acks;
+
+/// One batch to append, which has passed [`check_batch`](super::check_batch).
+pub struct Append {
+    pub checked: CheckedBatch,
+    pub bytes: BytesMut,
+    pub acks: Acks,
+    /// When the batch reached this node, for the latency metrics.
+    pub arrived: Instant,
+    pub deadline: Instant,
+}
+
+/// Where a batch is in the log.
+pub struct Appended {
+    pub base_offset: Offset,
+    pub log_start: Offset,
+    /// The timestamp that every record was given, if the topic has `message.timestamp.type=LogAppendTime`.
+    pub append_time: Option<i64>,
+}
+
+/// Where a consumer wants to go on reading.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct FetchPosition {
+    /// The leader epoch in the consumer's metadata. Without it, the replica does not check the epoch.
+    pub current_leader_epoch: Option<LeaderEpoch>,
+    pub offset: Offset,
+    /// The epoch of the last batch that the consumer read. It shows whether the log has been truncated since.
+    pub last_epoch: Option<LeaderEpoch>,
+}
+
+/// A read of committed batches. If there are none yet, it waits for some until the deadline.
+pub struct FetchRequest {
+    pub position: FetchPosition,
+    pub max_bytes: usize,
+    pub deadline: Instant,
+    /// The batches are read only once they fit into this budget.
+    pub budget: SendBudget,
+}
+
+/// The batches that a fetch found.
+pub struct Fetched {
+    pub high_watermark: Offset,
+    pub log_start: Offset,
+    pub batches: Vec<Batch>,
+    /// The batches' share of the send budget. Hold it until they have been sent.
+    pub permit: Option<OwnedSemaphorePermit>,
+}
+
+/// What a fetch would find. A consumer that waits on many partitions at once probes them all, and reads only some.
+pub struct Probe {
+    pub high_watermark: Offset,
+    pub log_start: Offset,
+    pub has_records: bool,
+    pub is_leader: bool,
+    pub max_batch_bytes: usize,
+    /// Closes when this probe may be out of date.
+    pub changed: oneshot::Receiver<()>,
+}
+
+/// Which offset of a partition to look up.
+#[derive(Clone, Copy)]
+pub enum OffsetQuery {
+    Earliest,
+    /// The high watermark.
+    Latest,
+    /// The first committed record with at least this timestamp, or else the high watermark.
+    Time(i64),
+    /// The first committed record with the greatest timestamp, or else the high watermark.
+    MaxTime,
+    /// The end of the greatest known leader epoch that is not above this one.
+    EndOfEpoch(LeaderEpoch),
+}
+
+/// The answer to an [`OffsetQuery`].
+pub struct FoundOffset {
+    pub offset: Offset,
+    /// The record's timestamp, if a record was found by time.
+    pub timestamp: Option<i64>,
+    /// The epoch of the record there, or the epoch that ends there. `None` for an epoch that has not begun.
+    pub epoch: Option<LeaderEpoch>,
+}
+
+/// Asks a replica to read the next part of `from..until` from its files, and to add those batches to a CRC32C.
+#[derive(Clone, Copy)]
+pub struct ChecksumRequest {
+    pub from: Offset,
+    pub until: Offset,
+    /// The CRC32C so far.
+    pub sum: u32,
+}
+
+/// The answer to a [`ChecksumRequest`].
+pub struct Checksum {
+    /// Where the next request should begin.
+    pub next: Offset,
+    /// How many bytes were read.
+    pub bytes: u32,
+    pub sum: u32,
+}
+
+/// How far one replica has got.
+pub struct ReplicaStatus {
+    pub partition: PartitionId,
+    pub start: Offset,
+    pub high_watermark: Offset,
+    pub end: Offset,
+    pub size_bytes: u64,
+    /// On a leader, how many records each follower is behind.
+    pub follower_lags: Vec<(NodeId, u64)>,
+}

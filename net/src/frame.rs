@@ -88,7 +88,7 @@ impl Frame {
 
     /// The reply to a frame whose kind or version the receiver does not handle.
     pub fn unsupported(&self) -> Refusal {
-        let message = format!("version {} of message kind {} is not supported", self.version, self.kind);
+        let message = format!("version {} of message kind {} is not known here", self.version, self.kind);
         Refusal::new(ErrorCode::UnsupportedVersion, message)
     }
 }

@@ -5,6 +5,8 @@
 //! HTTP has a thread of its own, and uses a [`Monitor`].
 
 mod admin;
+#[cfg(test)]
+mod golden_json;
 mod groups;
 mod lag;
 mod monitor;

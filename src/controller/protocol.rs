@@ -114,6 +114,3 @@ pub(crate) fn refusal(error: NetError) -> Refusal {
         _ => Refusal::new(ErrorCode::InvalidRequest, error),
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -54,7 +54,13 @@ pub(super) async fn render(monitor: &Monitor, grant: ClusterGrant) -> String {
         let stats = monitor.node_stats(grant, &image, me, &held, true).await;
         add_lag(&scrape, &image, &stats, &HighWatermarks::fetch(monitor, grant, &image, &stats.groups).await);
     }
-    let families = [scrape.0.gather(), monitor.shared.metrics.registry.gather()].concat();
+    let mut families = [scrape.0.gather(), monitor.shared.metrics.registry.gather()].concat();
+    // The library sorts labels by name. This series was released with `topic` first, and scripts may match on its text.
+    let replica_lags = families.iter_mut().filter(|family| family.name() == "abreast_replica_lag_records");
+    for metric in replica_lags.flat_map(|family| family.mut_metric()) {
+        let labels = metric.take_label().into_iter().rev().collect();
+        metric.set_label(labels);
+    }
     TextEncoder::new().encode_to_string(&families).expect("every family has a name and a metric")
 }
 
@@ -104,7 +110,6 @@ fn add_cluster(scrape: &Scrape, image: &Image) {
     scrape.gauge("voters", "Controller voters.", image.voters.len() as u64);
     let live_voters = image.voters.values().filter(|voter| voter.is_live).count();
     scrape.gauge("live_voters", "Controller voters that the active controller hears from.", live_voters as u64);
-    scrape.gauge("feature_level", "The cluster's feature level.", image.level.0);
 }
 
 fn add_events(scrape: &Scrape, image: &Image) {

@@ -1,33 +1,23 @@
 //! Data that a release wrote opens, whole, in every later one.
 //!
 //! `tests/fixtures/format-N` is one node's data directory in that format, and never changes. When a release brings a
-//! new format, `cargo test --test cluster write_the_fixture -- --ignored` adds one.
+//! new format, `cargo test --test cluster write_the_fixture -- --ignored` adds one, and `RELEASED_FORMATS` then lists it.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use abreast::local::{Layout, LocalCluster, Plan};
-use abreast_storage::FIRST_FORMAT;
+use abreast_storage::NEWEST_FORMAT;
 use futures_util::TryStreamExt;
 
 use crate::harness::*;
 
+const RELEASED_FORMATS: [u32; 1] = [1];
 const CODECS: [Compression; 5] =
     [Compression::None, Compression::Gzip, Compression::Snappy, Compression::Lz4, Compression::Zstd];
 
 fn fixture(format: u32) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/format-{format}"))
-}
-
-/// Leaves out the file that only takes up room.
-fn copy(from: &Path, to: &Path) {
-    std::fs::create_dir_all(to).unwrap();
-    for entry in from.read_dir().unwrap().flatten().filter(|entry| entry.file_name() != "reserve") {
-        match entry.file_type().unwrap().is_dir() {
-            true => copy(&entry.path(), &to.join(entry.file_name())),
-            false => _ = std::fs::copy(entry.path(), to.join(entry.file_name())).unwrap(),
-        }
-    }
 }
 
 fn time(number: u64) -> SystemTime {
@@ -48,7 +38,7 @@ fn acls() -> Vec<Acl> {
 #[tokio::test]
 #[ignore = "writes into the source tree"]
 async fn write_the_fixture() {
-    assert!(!fixture(FIRST_FORMAT).exists(), "a released format's fixture never changes");
+    assert!(!fixture(NEWEST_FORMAT).exists(), "a released format's fixture never changes");
     let mut cluster = nodes(1)
         .secure()
         .set(("offsets.topic.num.partitions", "1"))
@@ -96,12 +86,12 @@ async fn write_the_fixture() {
     eventually(async || cluster.data(1).join("quorum/snapshot").metadata()).await;
     cluster.topic("last", [1], &[("retention.bytes", "12345")]).await;
     cluster.stop([1]).await;
-    copy(&cluster.data(1), &fixture(FIRST_FORMAT));
+    copy_data(&cluster.data(1), &fixture(NEWEST_FORMAT));
 }
 
 #[tokio::test]
 async fn every_released_format_opens_whole() {
-    for format in 1..=FIRST_FORMAT {
+    for format in RELEASED_FORMATS {
         let (directory, ports) = (scratch(), Ports::take());
         let settings = pairs(&[("authentication.enable", "true"), ("num.shards", "2")]);
         let layout =
@@ -109,7 +99,7 @@ async fn every_released_format_opens_whole() {
                 .unwrap();
         let (node, file) = (layout.settings(NodeId(1)).unwrap().clone(), layout.config_file(NodeId(1)));
         std::fs::remove_dir_all(&node.data_directory).unwrap();
-        copy(&fixture(format), &node.data_directory);
+        copy_data(&fixture(format), &node.data_directory);
         let identity: abreast_storage::directory::Identity =
             abreast_storage::sealed::load(&fixture(format).join("identity")).unwrap().unwrap();
         let text = std::fs::read_to_string(&file).unwrap();
@@ -146,5 +136,19 @@ async fn every_released_format_opens_whole() {
         assert_eq!(found[&0], Offset(70));
         let delivery = client.producer().build().send("plain", Record::new("more")).await.unwrap();
         assert_eq!(delivery.await.unwrap().offset, Some(Offset(100)));
+
+        // The new binary writes nothing in a newer format until the level is raised, and loses nothing when it is.
+        assert_eq!(u32::from(admin.versions().await.unwrap().feature_level), format);
+        nodes.stop(&[NodeId(1)]).await.unwrap();
+        assert_eq!(formats_in(&node.data_directory).last(), Some(&format));
+        nodes.start_all().unwrap();
+        let upgrade = nodes.ready(PATIENCE).await.unwrap().admin().upgrade().await.unwrap();
+        assert_eq!([upgrade.previous_feature_level, upgrade.feature_level].map(u32::from), [format, NEWEST_FORMAT]);
+        nodes.kill(&[NodeId(1)]);
+        assert_eq!(formats_in(&node.data_directory).last(), Some(&NEWEST_FORMAT));
+        nodes.start_all().unwrap();
+        let client = nodes.ready(PATIENCE).await.unwrap();
+        assert_eq!(u32::from(client.admin().versions().await.unwrap().feature_level), NEWEST_FORMAT);
+        assert_eq!((read(&client, "plain").await.len(), client.admin().list_acls().await.unwrap()), (96, acls()));
     }
 }

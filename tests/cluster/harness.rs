@@ -99,7 +99,14 @@ impl Setup {
         for (node, name, value) in self.own_settings {
             layout.set(NodeId(node), &[(name, value)]).unwrap();
         }
-        let mut nodes = LocalCluster::new(layout, Path::new(PROGRAM));
+        Cluster::run_in(directory, ports, layout, Path::new(PROGRAM)).await
+    }
+}
+
+impl Cluster {
+    /// Starts every node of a cluster that has been founded in `directory`.
+    pub async fn run_in(directory: tempfile::TempDir, ports: Ports, layout: Layout, program: &Path) -> Cluster {
+        let mut nodes = LocalCluster::new(layout, program);
         nodes.start_all().unwrap();
         nodes.ready(PATIENCE).await.unwrap();
         let everyone: Vec<_> =
@@ -291,7 +298,11 @@ impl Cluster {
     }
 
     pub fn command(&self, line: &str) -> Command {
-        let mut command = program(line);
+        self.command_of(Path::new(PROGRAM), line)
+    }
+
+    pub fn command_of(&self, binary: &Path, line: &str) -> Command {
+        let mut command = program_at(binary, line);
         command
             .args(["--bootstrap-server", &self.nodes.layout.bootstrap()])
             .env("ABREAST_CERT_FILE", self.file("admin.pem"));
@@ -318,7 +329,11 @@ pub fn text(record: ConsumedRecord) -> String {
 }
 
 pub fn program(line: &str) -> Command {
-    let mut command = Command::new(PROGRAM);
+    program_at(Path::new(PROGRAM), line)
+}
+
+pub fn program_at(binary: &Path, line: &str) -> Command {
+    let mut command = Command::new(binary);
     command.args(line.split_whitespace());
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("ABREAST_")) {
         command.env_remove(name);
@@ -346,4 +361,40 @@ pub fn assert_fails(output: Output, expected: &[&str]) {
 
 pub fn because(node: u32, reason: &str) -> (u32, String) {
     (node, reason.to_owned())
+}
+
+/// The bytes of every file below a directory, by relative path.
+pub fn files_in(directory: &Path) -> std::collections::BTreeMap<PathBuf, Vec<u8>> {
+    let mut files = std::collections::BTreeMap::new();
+    for entry in directory.read_dir().unwrap().flatten() {
+        let name = PathBuf::from(entry.file_name());
+        if entry.file_type().unwrap().is_dir() {
+            files.extend(files_in(&entry.path()).into_iter().map(|(inner, bytes)| (name.join(inner), bytes)));
+        } else {
+            files.insert(name, std::fs::read(entry.path()).unwrap());
+        }
+    }
+    files
+}
+
+/// Copies a data directory, without the file that only takes up space.
+pub fn copy_data(from: &Path, to: &Path) {
+    for (name, bytes) in files_in(from).into_iter().filter(|(name, _)| name != Path::new("reserve")) {
+        std::fs::create_dir_all(to.join(&name).parent().unwrap()).unwrap();
+        std::fs::write(to.join(name), bytes).unwrap();
+    }
+}
+
+/// The format versions that the files in a stopped node's data directory name.
+pub fn formats_in(data: &Path) -> std::collections::BTreeSet<u32> {
+    let mut formats = std::collections::BTreeSet::new();
+    for (name, bytes) in files_in(data) {
+        if name.ends_with("checkpoint") {
+            formats.extend(bytes.first_chunk().map(|&first| u32::from_be_bytes(first)));
+        } else if bytes.starts_with(b"abreast ") {
+            let heads = str::from_utf8(&bytes).unwrap().lines().filter_map(|line| line.strip_prefix("abreast "));
+            formats.extend(heads.map(|head| head.split(' ').next().unwrap().parse::<u32>().unwrap()));
+        }
+    }
+    formats
 }

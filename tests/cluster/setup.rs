@@ -214,3 +214,18 @@ async fn a_node_says_when_its_directory_was_blank() {
     let cluster = nodes(2).start().await;
     assert_eq!([1, 2].map(|node| cluster.log(node).contains("was blank")), [false, true]);
 }
+
+#[tokio::test]
+async fn json_logs_can_be_filtered_by_node_topic_partition_and_epoch() {
+    let mut cluster = nodes(2).set(("logging.format", "json")).start().await;
+    cluster.topic("orders", [2, 1], &[]).await;
+    cluster.kill([2]);
+    let lines = || cluster.log(1).lines().filter_map(|line| serde_json::from_str(line).ok()).collect::<Vec<Value>>();
+    let election =
+        eventually(async || lines().into_iter().find(|line| line["kind"] == "leader").ok_or("no election")).await;
+    let fields = ["topic", "partition", "leader_epoch", "peer"].map(|name| election[name].to_string());
+    assert_eq!(fields, ["\"orders\"", "0", "1", "1"]);
+    assert!(
+        lines().iter().all(|line| line["node"] == 1 && line["timestamp"].is_string() && line["target"].is_string())
+    );
+}

@@ -1,1 +1,187 @@
+use abreast_record::DirectoryId;
 
+use super::*;
+use crate::controller::AdminChange;
+use crate::controller::quorum::VoterId;
+
+/// A pipeline whose writes are committed at once. Its callers have no identity.
+struct Active {
+    pipeline: Pipeline<()>,
+    now: Instant,
+    written: Vec<ChangeSet>,
+}
+
+impl Active {
+    fn take_over(image: Image, founding_level: FeatureLevel) -> Active {
+        let now = Instant::now();
+        let known = TakeOver {
+            node: NodeId(1),
+            term: 1,
+            image,
+            file_settings: Overrides::new(),
+            founding_level,
+            heartbeats: LastHeartbeats::default(),
+        };
+        let mut active = Active { pipeline: Pipeline::take_over(now, 0, known), now, written: Vec::new() };
+        active.commit();
+        active
+    }
+
+    /// At level 1, with brokers 1 and 2 and the controller-only node 3, all of this build.
+    fn with_nodes() -> Active {
+        let mut active = Active::take_over(Image::default(), FeatureLevel::FIRST);
+        for node in [1, 2] {
+            active.register(node).unwrap();
+        }
+        (1..=3).for_each(|node| drop(active.heartbeat(node, Some(Release::this_build())).unwrap()));
+        active
+    }
+
+    fn commit(&mut self) {
+        if let Some(set) = self.pipeline.next_write() {
+            self.written.push(set);
+            self.pipeline.on_committed();
+        }
+    }
+
+    /// Waits out the propagation, without moving the clock of later requests.
+    fn request(&mut self, node: u32, request: Request) -> Result<Response, Refusal> {
+        self.pipeline.on_request(self.now, NodeId(node), request, ());
+        self.commit();
+        self.pipeline.take_completions(self.now + LEVEL_PROPAGATION_TIMEOUT).pop().unwrap().outcome
+    }
+
+    fn register(&mut self, node: u32) -> Result<Response, Refusal> {
+        let registration = Registration {
+            directory: DirectoryId(1),
+            open_count: 1,
+            incarnation: 1,
+            rack: None,
+            requires_authentication: false,
+            shards: vec!["host:1".into()],
+            clean_stop: None,
+            intact: BTreeSet::new(),
+            suspect: BTreeSet::new(),
+        };
+        self.request(node, Request::Register(registration))
+    }
+
+    fn heartbeat_request(&self, node: u32, release: Option<Release>) -> Request {
+        let image = self.pipeline.image();
+        Request::Heartbeat(Heartbeat {
+            epoch: image.nodes.get(&NodeId(node)).map(|node| node.epoch),
+            version: image.version,
+            leaving: false,
+            voter: (node == 3).then(|| (VoterId::default(), "host:3".into())),
+            lacks_controller: false,
+            release,
+        })
+    }
+
+    fn heartbeat(&mut self, node: u32, release: Option<Release>) -> Result<Response, Refusal> {
+        self.request(node, self.heartbeat_request(node, release))
+    }
+
+    fn raise(&mut self) -> Result<Response, Refusal> {
+        self.request(1, Request::RaiseLevel(FeatureLevel(2)))
+    }
+}
+
+fn create_topic() -> Request {
+    let (assignment, settings) = Default::default();
+    let change =
+        AdminChange::CreateTopic { name: "t".into(), partitions: None, replication_factor: None, assignment, settings };
+    Request::Admin(AdminRequest::new(change, Duration::MAX))
+}
+
+#[test]
+fn only_an_empty_cluster_takes_the_founding_level() {
+    assert_eq!(Active::take_over(Image::default(), FeatureLevel(2)).pipeline.image().level, FeatureLevel(2));
+    let running = Active::with_nodes().pipeline.image().clone();
+    assert_eq!(Active::take_over(running, FeatureLevel(2)).pipeline.image().level, FeatureLevel::FIRST);
+}
+
+#[test]
+fn the_level_is_raised_only_when_every_node_runs_and_supports_it() {
+    let mut active = Active::with_nodes();
+    active.now += 2 * NOT_RUNNING_AFTER;
+    active.heartbeat(1, Some(Release::this_build())).unwrap();
+    active.heartbeat(3, None).unwrap();
+    let refusal = active.raise().unwrap_err();
+    let named =
+        ["node 1", "node 2 does not answer", "node 3 runs version 0.1.0"].map(|words| refusal.message.contains(words));
+    assert_eq!((refusal.code(), named), (ErrorCode::FeatureUpdateFailed, [false, true, true]), "{refusal}");
+    assert!(active.written.iter().all(|set| set.format == 1));
+
+    (2..=3).for_each(|node| drop(active.heartbeat(node, Some(Release::this_build())).unwrap()));
+    active.raise().unwrap();
+    let raised = active.pipeline.image().clone();
+    assert_eq!((raised.level, active.written.last().unwrap().format), (FeatureLevel(2), 2));
+    active.raise().unwrap();
+    active.request(1, Request::RaiseLevel(FeatureLevel::FIRST)).unwrap();
+    assert_eq!(*active.pipeline.image(), raised);
+}
+
+#[test]
+fn a_raise_is_answered_once_it_is_committed_and_every_node_has_it() {
+    let mut active = Active::with_nodes();
+    active.pipeline.on_request(active.now, NodeId(1), Request::RaiseLevel(FeatureLevel(2)), ());
+    assert!(active.pipeline.take_completions(active.now + LEVEL_PROPAGATION_TIMEOUT).is_empty());
+    active.commit();
+    let completions_after_heartbeat = |node| {
+        let heartbeat = active.heartbeat_request(node, Some(Release::this_build()));
+        active.pipeline.on_request(active.now, NodeId(node), heartbeat, ());
+        active.pipeline.take_completions(active.now).len()
+    };
+    assert_eq!([1, 2, 3].map(completions_after_heartbeat), [1, 1, 2]);
+}
+
+#[test]
+fn after_the_raise_an_old_node_is_refused_and_cannot_register() {
+    let mut active = Active::with_nodes();
+    active.raise().unwrap();
+    for outcome in [active.heartbeat(2, None), active.heartbeat(4, None), active.register(4)] {
+        assert_eq!(outcome.unwrap_err().code(), ErrorCode::StaleBrokerEpoch);
+    }
+    assert!(!active.pipeline.image().nodes.contains_key(&NodeId(4)));
+}
+
+#[test]
+fn a_request_above_the_level_changes_nothing_and_names_the_command() {
+    // No request needs level 2 yet. So the cluster is put below level 1, which makes creating a topic too new for it.
+    let mut active = Active::with_nodes();
+    let mut too_low = active.pipeline.image().clone();
+    too_low.level = FeatureLevel(0);
+    active.pipeline.draft = Draft::new(too_low.clone());
+    let refusal = active.request(9, create_topic()).unwrap_err();
+    assert_eq!(refusal.code(), ErrorCode::UnsupportedVersion);
+    assert!(refusal.message.contains("needs feature level 1") && refusal.message.contains("`abreast cluster upgrade`"));
+    assert_eq!(*active.pipeline.image(), too_low);
+}
+
+#[test]
+#[should_panic(expected = "older nodes cannot read")]
+fn the_controller_never_writes_a_change_of_its_own_that_is_above_the_level() {
+    let mut active = Active::with_nodes();
+    active.pipeline.draft.push(Change::Event(std::sync::Arc::new(crate::metadata::Event {
+        time: 0,
+        partition: None,
+        node: None,
+        kind: EventKind::Upgrade,
+        reason: Reason::Requested,
+        text: String::new(),
+    })));
+    active.commit();
+}
+
+#[test]
+fn resigning_refuses_only_what_is_not_committed() {
+    let mut active = Active::with_nodes();
+    active.pipeline.on_request(active.now, NodeId(1), create_topic(), ());
+    active.commit();
+    assert!(active.pipeline.take_completions(active.now).is_empty());
+    active.pipeline.on_request(active.now, NodeId(1), Request::RaiseLevel(FeatureLevel(2)), ());
+    let codes: Vec<_> =
+        active.pipeline.resign().into_iter().map(|done| done.outcome.err().map(|it| it.code())).collect();
+    assert_eq!(codes, [None, Some(ErrorCode::NotController)]);
+}

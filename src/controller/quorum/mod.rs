@@ -149,6 +149,29 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_raise_of_the_level_that_is_truncated_leaves_the_log_in_the_old_format() {
+        use openraft::storage::{RaftLogStorage, RaftLogStorageExt};
+        let (directory, mut log, _) = OnDisk.build().await.unwrap();
+        let entry = |index: u64, format: u32| {
+            let log_id = serde_json::json!({"leader_id": {"term": 1, "node_id": "1/1"}, "index": index});
+            let payload = serde_json::json!({"Normal": {"format": format, "based_on": index, "changes": []}});
+            let entry: format::Entry =
+                serde_json::from_value(serde_json::json!({"log_id": log_id, "payload": payload})).unwrap();
+            openraft::type_config::alias::EntryOf::<Types>::from(entry)
+        };
+        let has_format_2 = || std::fs::read_to_string(directory.path().join("log")).unwrap().contains("abreast 2 ");
+        log.blocking_append([entry(0, 1)]).await.unwrap();
+        assert!(!has_format_2());
+        log.blocking_append([entry(1, 2)]).await.unwrap();
+        assert!(has_format_2());
+        log.truncate_after(Some(entry(0, 1).log_id)).await.unwrap();
+        assert!(!has_format_2());
+        let reserve = abreast_storage::Reserve::in_directory(directory.path());
+        let state = LogStore::open(directory.path(), NodeId(0), reserve).unwrap().get_log_state().await.unwrap();
+        assert_eq!(state.last_log_id, Some(entry(0, 1).log_id));
+    }
+
+    #[tokio::test]
     async fn the_store_passes_openrafts_own_suite() {
         tokio::task::LocalSet::new().run_until(Suite::test_all(OnDisk)).await.unwrap();
     }

@@ -1,5 +1,5 @@
 # Prometheus alerting rules for one Abreast cluster, whose nodes are scraped as the job `abreast`.
-# Every node reports the figures of the whole cluster, so those are taken with max().
+# Every node reports the cluster-wide metrics, so the rules take the max() of those metrics.
 groups:
   - name: abreast
     rules:
@@ -16,7 +16,8 @@ groups:
         annotations:
           summary: "{{ $value }} partitions are below min.insync.replicas, and refuse acks=all."
       - alert: AbreastNoController
-        # A node that has started without one knows no users, and so cannot be scraped.
+        # A node that has not reached a controller since it started knows no users, and so cannot be scraped.
+        # absent() covers that case.
         expr: max(abreast_controller_known) == 0 or absent(abreast_controller_known)
         for: 30s
         labels: { severity: critical }

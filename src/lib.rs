@@ -1,6 +1,6 @@
 //! Internal to Abreast: the broker and its command line. Applications use `abreast-client`.
 //!
-//! Nothing here is a stable interface. What is public is so for this package's own tests and benchmarks.
+//! Nothing here is a stable interface. Items are public only for this package's own tests and benchmarks.
 //! `docs/architecture.md` follows a record through these modules.
 
 #[cfg(doctest)]
@@ -33,13 +33,13 @@ mod replica;
 pub mod replication;
 mod setup;
 
-/// Ends the process at once, with `cause` as its last line. For faults that a node must not outlive.
+/// Logs `cause` and ends the process at once. This is for faults after which a node must not keep running.
 pub(crate) fn fatal(cause: impl std::fmt::Display) -> ! {
     tracing::error!("stopping: {cause}");
     std::process::exit(1)
 }
 
-/// Runs `work` on this thread, with local tasks.
+/// Runs `work` to completion on this thread, in a runtime that supports `spawn_local`.
 #[doc(hidden)]
 pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

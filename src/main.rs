@@ -1,4 +1,7 @@
-/// It keeps freed batches for reuse, in huge pages. Under glibc's allocator, copying them is a fifth slower.
+//! The `abreast` program.
+
+/// mimalloc keeps the memory of freed batches for reuse, in huge pages. With glibc's allocator, copying batches is a
+/// fifth slower.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

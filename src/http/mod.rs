@@ -1,6 +1,8 @@
-//! Health, metrics and the dashboard, on a thread of their own so that they answer while the shards recover.
+//! The HTTP server for health checks, metrics and the dashboard. It has a thread of its own, so that it responds while
+//! the shards recover.
 //!
-//! Nothing here changes anything. `/health` and `/ready` are open to all, and the rest takes `Describe` on the cluster.
+//! No route changes anything. `/health` and `/ready` are open to everyone, and the other routes need `Describe` on the
+//! cluster.
 
 mod metrics;
 mod overview;
@@ -19,19 +21,26 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use self::routes::{Client, Site};
+use self::routes::{ConnectionHandler, ServerState};
 use crate::access::{LOGIN_TIMEOUT, Principal};
 use crate::broker::Monitor;
 
 pub const MAX_CONNECTIONS: usize = 128;
 const MAX_CONNECTIONS_PER_ADDRESS: usize = 32;
 const MAX_HEAD_BYTES: usize = 16 << 10;
-/// For a request to arrive, and for the last response to leave.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// However it behaves, a connection gives up its place after this long.
-const LIFETIME: Duration = Duration::from_secs(300);
-const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+/// How long a request's headers may take to arrive, and how long a connection's last response may take to leave.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// Every connection is closed after this long, even an active one, so that no client keeps a connection slot forever.
+const MAX_CONNECTION_AGE: Duration = Duration::from_secs(300);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
+/// A connection that is being served, which counts against the connection limits.
+struct OpenConnection {
+    address: IpAddr,
+    task: JoinHandle<()>,
+}
+
+/// Starts the HTTP thread, which runs until the process ends.
 pub fn spawn(listener: std::net::TcpListener, monitor: Monitor) -> std::io::Result<()> {
     let serving = move || {
         let Err(error) = crate::block_on(accept(listener, monitor));
@@ -41,73 +50,77 @@ pub fn spawn(listener: std::net::TcpListener, monitor: Monitor) -> std::io::Resu
 }
 
 async fn accept(listener: std::net::TcpListener, monitor: Monitor) -> anyhow::Result<Infallible> {
-    let (listener, site) = (TcpListener::from_std(listener)?, Rc::new(Site::new(monitor)));
-    let mut open = Vec::<(IpAddr, JoinHandle<()>)>::new();
+    let listener = TcpListener::from_std(listener)?;
+    let server = Rc::new(ServerState::new(monitor));
+    let mut open = Vec::<OpenConnection>::new();
     loop {
-        let Ok((stream, peer)) = listener.accept().await else {
-            sleep(ACCEPT_RETRY).await;
+        let Ok((stream, client)) = listener.accept().await else {
+            sleep(ACCEPT_RETRY_DELAY).await;
             continue;
         };
-        open.retain(|(_, task)| !task.is_finished());
-        let (site, address) = (site.clone(), peer.ip());
-        let count = |address| open.iter().filter(|(other, _)| *other == address).count();
-        let refused = &site.node.shared.metrics.refused_connections;
+        open.retain(|connection| !connection.task.is_finished());
+        let server = server.clone();
+        let address = client.ip();
+        let count = |address| open.iter().filter(|connection| connection.address == address).count();
+        let refused = &server.monitor.shared.metrics.refused_connections;
         if count(address) >= MAX_CONNECTIONS_PER_ADDRESS {
             refused.inc();
             continue;
         }
-        // Idle connections must not keep a health check out.
+        // Idle connections must not keep a health check out. So at the limit, the address with the most connections
+        // loses its oldest one.
         if open.len() >= MAX_CONNECTIONS
-            && let Some(oldest_of_greediest) = (0..open.len()).rev().max_by_key(|&at| count(open[at].0))
+            && let Some(evicted) = (0..open.len()).rev().max_by_key(|&index| count(open[index].address))
         {
             refused.inc();
-            open.remove(oldest_of_greediest).1.abort();
+            open.remove(evicted).task.abort();
         }
         let serving = async move {
-            if let Err(error) = receive(&site, stream, address).await {
-                tracing::debug!(client = %peer, "the HTTP connection from {peer} ended: {error}");
+            if let Err(error) = serve_connection(&server, stream, address).await {
+                tracing::debug!(client = %client, "the HTTP connection from {client} ended: {error}");
             }
         };
-        open.push((address, tokio::task::spawn_local(serving)));
+        open.push(OpenConnection { address, task: tokio::task::spawn_local(serving) });
     }
 }
 
-async fn receive(site: &Rc<Site>, stream: TcpStream, address: IpAddr) -> anyhow::Result<()> {
-    let shared = &site.node.shared;
+/// Admits a client, does the TLS handshake if the node uses TLS, and serves requests until the connection ends.
+async fn serve_connection(server: &Rc<ServerState>, stream: TcpStream, address: IpAddr) -> anyhow::Result<()> {
+    let shared = &server.monitor.shared;
     let permit = shared.authorizer.admit(address).map_err(anyhow::Error::msg)?;
     permit.mark_authenticated();
     stream.set_nodelay(true)?;
     if !shared.config.node.uses_tls() {
-        return converse(Client::new(site.clone(), Principal::new(address, None)), stream).await;
+        return serve_requests(ConnectionHandler::new(server.clone(), Principal::new(address, None)), stream).await;
     }
-    let (deadline, refused) = (Instant::now() + LOGIN_TIMEOUT, &shared.metrics.refused_connections);
-    let mut first = [0];
-    timeout_at(deadline, stream.peek(&mut first)).await.inspect_err(|_| refused.inc())??;
-    // A method begins with a capital, and a TLS record does not.
-    if first[0].is_ascii_uppercase() {
+    let deadline = Instant::now() + LOGIN_TIMEOUT;
+    let refused = &shared.metrics.refused_connections;
+    let mut first_byte = [0];
+    timeout_at(deadline, stream.peek(&mut first_byte)).await.inspect_err(|_| refused.inc())??;
+    // An HTTP method starts with a capital letter, and a TLS record does not.
+    if first_byte[0].is_ascii_uppercase() {
         refused.inc();
         let service = service_fn(|_| async { Ok::<_, Infallible>(routes::use_https()) });
-        return Ok(
-            timeout(PATIENCE, server().keep_alive(false).serve_connection(TokioIo::new(stream), service)).await??
-        );
+        let serving = http_builder().keep_alive(false).serve_connection(TokioIo::new(stream), service);
+        return Ok(timeout(REQUEST_TIMEOUT, serving).await??);
     }
     let (stream, principal) = shared.accept_tls(stream, address, deadline).await?;
-    converse(Client::new(site.clone(), principal), stream).await
+    serve_requests(ConnectionHandler::new(server.clone(), principal), stream).await
 }
 
-fn server() -> http1::Builder {
+fn http_builder() -> http1::Builder {
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD_BYTES);
+    builder.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
     builder
 }
 
-async fn converse(client: Client, stream: impl AsyncRead + AsyncWrite + Unpin) -> anyhow::Result<()> {
-    let client = &client;
-    let service = service_fn(|request| async move { Ok::<_, Infallible>(client.answer(request).await) });
-    let mut connection = std::pin::pin!(server().serve_connection(TokioIo::new(stream), service));
-    if let Ok(ended) = timeout(LIFETIME, connection.as_mut()).await {
-        return Ok(ended?);
+async fn serve_requests(handler: ConnectionHandler, stream: impl AsyncRead + AsyncWrite + Unpin) -> anyhow::Result<()> {
+    let handler = &handler;
+    let service = service_fn(|request| async move { Ok::<_, Infallible>(handler.handle(request).await) });
+    let mut connection = std::pin::pin!(http_builder().serve_connection(TokioIo::new(stream), service));
+    if let Ok(result) = timeout(MAX_CONNECTION_AGE, connection.as_mut()).await {
+        return Ok(result?);
     }
     connection.as_mut().graceful_shutdown();
-    Ok(timeout(PATIENCE, connection).await??)
+    Ok(timeout(REQUEST_TIMEOUT, connection).await??)
 }

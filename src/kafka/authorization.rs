@@ -1,4 +1,4 @@
-//! What Kafka's protocol needs of the client's rights, beyond the checks in the node's own requests.
+//! The authorization checks that Kafka's protocol needs in addition to the checks in `ClientSession`.
 
 use abreast_net::Refusal;
 use abreast_net::access::Operation::{self, *};
@@ -10,14 +10,14 @@ use crate::access::ResourceRef;
 use crate::metadata::{Image, Topic, check_topic_name};
 
 impl Connection {
-    /// A client that may not describe a topic does not learn whether it exists.
+    /// Finds a topic by name. A client that may not describe the topic does not learn whether it exists.
     pub(super) fn topic<'a>(&self, image: &'a Image, name: &str) -> Result<&'a Topic, Refusal> {
         self.session.check(Describe, ResourceRef::Topic(name))?;
         image.find(name)
     }
 
-    /// The same, but it says so if no topic could have the name.
-    pub(super) fn topic_named<'a>(&self, image: &'a Image, name: &str) -> Result<&'a Topic, Refusal> {
+    /// Like [`Self::topic`], but an illegal topic name gets its own error.
+    pub(super) fn topic_checking_name<'a>(&self, image: &'a Image, name: &str) -> Result<&'a Topic, Refusal> {
         self.session.check(Describe, ResourceRef::Topic(name))?;
         image.find(name).map_err(|missing| check_topic_name(name).err().unwrap_or(missing))
     }
@@ -31,17 +31,22 @@ impl Connection {
         convert::partition_in(self.topic(image, topic)?, index)
     }
 
-    /// What a client that has `asked` is told that it may do, as a bit for each operation.
-    pub(super) fn operations(&self, asked: bool, on: ResourceRef<'_>) -> i32 {
-        let possible: &[Operation] = match on {
-            _ if !asked => return i32::MIN,
-            ResourceRef::Cluster if !self.session.may(Describe, on) => &[],
+    /// The operations that the client may perform on `resource`, with one bit for each. If the client did not request
+    /// them, the result is `i32::MIN`, which Kafka uses for "omitted".
+    pub(super) fn authorized_operations(&self, is_requested: bool, resource: ResourceRef<'_>) -> i32 {
+        let possible: &[Operation] = match resource {
+            _ if !is_requested => return i32::MIN,
+            ResourceRef::Cluster if !self.session.may(Describe, resource) => &[],
             ResourceRef::Cluster => {
                 &[Create, Alter, Describe, ClusterAction, DescribeConfigs, AlterConfigs, IdempotentWrite]
             }
             ResourceRef::Group(_) => &[Read, Delete, Describe, DescribeConfigs, AlterConfigs],
             _ => &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs],
         };
-        possible.iter().filter(|&&it| self.session.may(it, on)).map(|&it| 1 << convert::operation_number(it)).sum()
+        possible
+            .iter()
+            .filter(|&&operation| self.session.may(operation, resource))
+            .map(|&operation| 1 << convert::operation_number(operation))
+            .sum()
     }
 }

@@ -1,6 +1,5 @@
 //! ApiVersions, DescribeCluster, DescribeLogDirs and ElectLeaders.
 
-use crate::controller::AdminChange;
 use abreast_net::access::Operation;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::PartitionId;
@@ -15,31 +14,34 @@ use kafka_protocol::messages::{
     ApiVersionsResponse, DescribeClusterResponse, DescribeLogDirsResponse, ElectLeadersResponse,
 };
 
-use super::connection::{Connection, Response};
+use super::connection::{Connection, EncodedResponse};
 use super::convert::{self, Endpoint};
 use super::requests::{
-    API_VERSIONS, ApiVersions, DescribeCluster, DescribeLogDirs, ElectLeaders, Header, PRODUCE, SERVED, Topic,
+    API_VERSIONS, ApiVersions, DescribeCluster, DescribeLogDirs, ElectLeaders, Header, PRODUCE, SUPPORTED_APIS, Topic,
 };
 use crate::access::ResourceRef;
+use crate::controller::AdminChange;
 use crate::metadata::{Image, PartitionState};
 
 const MISMATCHED_ENDPOINT_TYPE: i16 = 114;
 const UNSUPPORTED_ENDPOINT_TYPE: i16 = 115;
 
-fn offered() -> impl Iterator<Item = ApiVersion> {
-    SERVED.iter().map(|(key, versions)| {
-        // librdkafka before 2.11.1 compresses only for a broker that offers Produce from 0. Kafka offers it too.
+fn advertised_apis() -> impl Iterator<Item = ApiVersion> {
+    SUPPORTED_APIS.iter().map(|(key, versions)| {
+        // librdkafka before 2.11.1 compresses only if the broker advertises Produce from version 0. Kafka also
+        // advertises version 0 without supporting it.
         let oldest = if *key == PRODUCE { 0 } else { *versions.start() };
         ApiVersion::default().with_api_key(*key).with_min_version(oldest).with_max_version(*versions.end())
     })
 }
 
-/// In the oldest form, which every client can read, with the versions to try.
-pub(super) fn unknown_api_versions(correlation: i32) -> Response {
+/// The response to an ApiVersions request of an unsupported version. It is encoded as version 0, which every client can
+/// read, and it lists the versions to try.
+pub(super) fn unsupported_api_versions(correlation_id: i32) -> EncodedResponse {
     let response = ApiVersionsResponse::default()
         .with_error_code(ErrorCode::UnsupportedVersion.number())
-        .with_api_keys(offered().filter(|api| api.api_key == API_VERSIONS).collect());
-    Header { correlation, ..Header::default() }.respond(&response)
+        .with_api_keys(advertised_apis().filter(|api| api.api_key == API_VERSIONS).collect());
+    Header { correlation_id, ..Header::default() }.respond(&response)
 }
 
 fn every_partition(image: &Image) -> Vec<Topic<i32>> {
@@ -49,48 +51,54 @@ fn every_partition(image: &Image) -> Vec<Topic<i32>> {
 
 impl Connection {
     pub(super) fn api_versions(&self, version: i16, request: ApiVersions) -> ApiVersionsResponse {
-        let is_word = |word: &str| {
-            let is_plain = |c: char| c.is_ascii_alphanumeric();
-            word.starts_with(is_plain)
-                && word.ends_with(is_plain)
-                && word.chars().all(|c| is_plain(c) || "-.".contains(c))
+        let is_valid_name = |name: &str| {
+            let is_alphanumeric = |c: char| c.is_ascii_alphanumeric();
+            name.starts_with(is_alphanumeric)
+                && name.ends_with(is_alphanumeric)
+                && name.chars().all(|c| is_alphanumeric(c) || "-.".contains(c))
         };
-        if version >= 3 && !(is_word(&request.software) && is_word(&request.software_version)) {
+        if version >= 3
+            && !(is_valid_name(&request.client_software_name) && is_valid_name(&request.client_software_version))
+        {
             return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.number());
         }
-        self.is_java.set(&*request.software == "apache-kafka-java");
-        ApiVersionsResponse::default().with_api_keys(offered().collect())
+        self.is_java.set(&*request.client_software_name == "apache-kafka-java");
+        ApiVersionsResponse::default().with_api_keys(advertised_apis().collect())
     }
 
     pub(super) fn describe_cluster(&self, request: DescribeCluster) -> DescribeClusterResponse {
-        let (image, response) = (self.session.image(), DescribeClusterResponse::default());
+        let image = self.session.image();
+        let response = DescribeClusterResponse::default();
         if request.endpoint_type != 1 {
             let code = if request.endpoint_type == 2 { MISMATCHED_ENDPOINT_TYPE } else { UNSUPPORTED_ENDPOINT_TYPE };
             return response
                 .with_error_code(code)
                 .with_error_message(Some("only brokers speak Kafka's protocol".into()));
         }
-        let brokers = image.nodes.values().filter(|node| node.is_active() || request.include_fenced).map(|node| {
-            let Endpoint { id, host, port, rack } = Endpoint::of(node);
-            let broker = DescribeClusterBroker::default().with_broker_id(id).with_is_fenced(!node.is_active());
-            broker.with_host(host).with_port(port).with_rack(rack)
-        });
+        let brokers =
+            image.nodes.values().filter(|node| node.is_active() || request.include_fenced_brokers).map(|node| {
+                let Endpoint { id, host, port, rack } = Endpoint::of(node);
+                let broker = DescribeClusterBroker::default().with_broker_id(id).with_is_fenced(!node.is_active());
+                broker.with_host(host).with_port(port).with_rack(rack)
+            });
         response
             .with_cluster_id(convert::text(self.session.broker().cluster_id()))
-            .with_controller_id(self.controller(&image))
+            .with_controller_id(self.controller_id(&image))
             .with_brokers(brokers.collect())
-            .with_cluster_authorized_operations(self.operations(request.operations, ResourceRef::Cluster))
+            .with_cluster_authorized_operations(
+                self.authorized_operations(request.include_cluster_authorized_operations, ResourceRef::Cluster),
+            )
     }
 
     pub(super) async fn describe_log_dirs(&self, request: DescribeLogDirs) -> DescribeLogDirsResponse {
         if let Err(refusal) = self.session.check(Operation::Describe, ResourceRef::Cluster) {
-            return DescribeLogDirsResponse::default().with_error_code(convert::number(&refusal));
+            return DescribeLogDirsResponse::default().with_error_code(convert::refusal_code(&refusal));
         }
         let image = self.session.image();
-        let asked = request.topics.unwrap_or_else(|| every_partition(&image));
-        let ids = asked
+        let requested = request.topics.unwrap_or_else(|| every_partition(&image));
+        let ids = requested
             .iter()
-            .flat_map(|topic| topic.partitions.iter().map(|&it| convert::partition(&image, &topic.name, it)));
+            .flat_map(|topic| topic.partitions.iter().map(|&index| convert::partition(&image, &topic.name, index)));
         let mut partitions: Vec<PartitionId> = ids.flatten().collect();
         partitions.sort();
         partitions.dedup();
@@ -111,10 +119,9 @@ impl Connection {
         });
 
         let path = self.session.broker().shared.config.node.data_directory.clone();
-        let look_at_disk =
-            move || (std::path::absolute(&path).unwrap_or(path.clone()), nix::sys::statvfs::statvfs(&path));
+        let stat_disk = move || (std::path::absolute(&path).unwrap_or(path.clone()), nix::sys::statvfs::statvfs(&path));
         let mut directory = DescribeLogDirsResult::default().with_topics(topics.collect());
-        if let Ok((path, space)) = tokio::task::spawn_blocking(look_at_disk).await {
+        if let Ok((path, space)) = tokio::task::spawn_blocking(stat_disk).await {
             directory.log_dir = convert::text(path.display());
             if let Ok(space) = space {
                 directory.total_bytes = (space.blocks() * space.fragment_size()) as i64;
@@ -125,39 +132,43 @@ impl Connection {
     }
 
     pub(super) async fn elect_leaders(&self, request: ElectLeaders) -> ElectLeadersResponse {
-        let (image, unclean, is_for_all) = (self.session.image(), request.kind == 1, request.topics.is_none());
+        let image = self.session.image();
+        let unclean = request.election_type == 1;
+        let is_for_all = request.topics.is_none();
         let allowed = self.session.check(Operation::Alter, ResourceRef::Cluster);
-        let asked = request.topics.or_else(|| allowed.is_ok().then(|| every_partition(&image))).unwrap_or_default();
-        let kind = allowed.and(if (0..=1).contains(&request.kind) {
+        let requested = request.topics.or_else(|| allowed.is_ok().then(|| every_partition(&image))).unwrap_or_default();
+        let checked = allowed.and(if (0..=1).contains(&request.election_type) {
             Ok(())
         } else {
-            Err(convert::invalid("no such kind of election"))
+            Err(convert::invalid_request("there is no such election type"))
         });
-        let is_settled =
-            move |state: &PartitionState| state.leader.is_some_and(|it| unclean || it == state.replicas[0]);
-        let topics = convert::for_each_partition(asked, |topic, index| {
-            let (id, topic) = (kind.clone().and_then(|()| convert::partition(&image, topic, index)), topic.clone());
+        let has_wanted_leader =
+            move |state: &PartitionState| state.leader.is_some_and(|leader| unclean || leader == state.replicas[0]);
+        let topics = convert::for_each_partition(requested, |topic, index| {
+            let id = checked.clone().and_then(|()| convert::partition(&image, topic, index));
+            let topic = topic.clone();
             async move {
                 let elect = async {
-                    let has_settled = |id| self.session.image().partition(id).is_some_and(|state| is_settled(state));
+                    let is_elected =
+                        |id| self.session.image().partition(id).is_some_and(|state| has_wanted_leader(state));
                     let id = id?;
-                    if has_settled(id) {
+                    if is_elected(id) {
                         return Err(Refusal::new(
                             ErrorCode::ElectionNotNeeded,
-                            "the partition already has that leader",
+                            "the partition already has the leader that this election would choose",
                         ));
                     }
                     let change =
                         AdminChange::Elect { topic: Some(topic.to_string()), partition: Some(id.index), unclean };
-                    self.change(change, request.timeout, false).await?;
+                    self.apply_change(change, request.timeout_ms, false).await?;
                     let out_of_sync =
                         Refusal::new(ErrorCode::PreferredLeaderNotAvailable, "the first replica is not in sync");
-                    if unclean || has_settled(id) { Ok(()) } else { Err(out_of_sync) }
+                    if unclean || is_elected(id) { Ok(()) } else { Err(out_of_sync) }
                 };
                 let outcome = elect.await;
                 let result =
-                    PartitionResult::default().with_partition_id(index).with_error_code(convert::code(&outcome));
-                result.with_error_message(convert::message(&outcome))
+                    PartitionResult::default().with_partition_id(index).with_error_code(convert::error_code(&outcome));
+                result.with_error_message(convert::error_message(&outcome))
             }
         });
         let topics = topics.await.map(|(name, mut results)| {
@@ -165,7 +176,7 @@ impl Connection {
             ReplicaElectionResult::default().with_topic(name).with_partition_result(results)
         });
         ElectLeadersResponse::default()
-            .with_error_code(convert::code(&kind))
+            .with_error_code(convert::error_code(&checked))
             .with_replica_election_results(topics.collect())
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use crate::controller::AdminChange;
 use abreast_config::{Overrides, Scope, Setting, ValueType};
 use abreast_net::access::Operation;
 use abreast_net::{ErrorCode, Refusal};
@@ -18,72 +17,103 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::connection::Connection;
-use super::convert::{self, WAIT_MILLIS};
+use super::convert::{self, DEFAULT_TIMEOUT_MS};
 use super::requests::{
-    AlterConfigs, AlteredResource, DescribeConfigs, DescribedResource, Edit, IncrementalAlterConfigs,
+    AlterConfigs, AlterConfigsResource, AlterableConfig, DescribeConfigs, DescribeConfigsResource,
+    IncrementalAlterConfigs,
 };
 use crate::access::ResourceRef;
+use crate::controller::AdminChange;
 use crate::metadata::{Image, check_topic_name};
 
-// Kinds of resource.
+// Kafka's resource types.
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
-// Where a value comes from.
-const TOPICS_OWN: i8 = 1;
-const NODES_OWN: i8 = 2;
-const CLUSTERS: i8 = 3;
-const FILE: i8 = 4;
-const DEFAULT: i8 = 5;
-// Operations on a setting.
+// Kafka's config sources, which say where a value comes from.
+const DYNAMIC_TOPIC_CONFIG: i8 = 1;
+const DYNAMIC_BROKER_CONFIG: i8 = 2;
+const DYNAMIC_DEFAULT_BROKER_CONFIG: i8 = 3;
+const STATIC_BROKER_CONFIG: i8 = 4;
+const DEFAULT_CONFIG: i8 = 5;
+// The operations of IncrementalAlterConfigs.
 const SET: i8 = 0;
 const DELETE: i8 = 1;
 const APPEND: i8 = 2;
 const SUBTRACT: i8 = 3;
 
-/// The response is hundreds of times as long as the request.
-const MOST_DESCRIBED: usize = 20_000;
+/// The limit on the resources in one DescribeConfigs request, whose response is hundreds of times as long as the
+/// request.
+const MAX_DESCRIBED_RESOURCES: usize = 20_000;
 
-pub(super) struct Described {
+/// One setting of a topic or a broker, as DescribeConfigs shows it.
+pub(super) struct DescribedConfig {
     pub name: &'static str,
     setting: &'static Setting,
     read_only: bool,
-    /// Each place that gives it a value, the one in force first: the name there, the value and the source.
-    layers: Vec<(&'static str, StrBytes, i8)>,
+    /// Every value that is given for the setting. The first is the value in force.
+    synonyms: Vec<Synonym>,
 }
 
-impl Described {
+/// The value that one source gives to a setting, and the setting's name in that source.
+struct Synonym {
+    name: &'static str,
+    value: StrBytes,
+    source: i8,
+}
+
+impl DescribedConfig {
     pub fn value(&self) -> Option<StrBytes> {
-        self.layers.first().map(|(_, value, _)| value.clone())
+        self.synonyms.first().map(|synonym| synonym.value.clone())
     }
 
     pub fn source(&self) -> i8 {
-        self.layers.first().map_or(DEFAULT, |&(.., source)| source)
+        self.synonyms.first().map_or(DEFAULT_CONFIG, |synonym| synonym.source)
     }
 }
 
-fn values(scope: Scope, layers: &[(&Overrides, i8)]) -> Vec<Described> {
+/// Describes every setting of `scope`. `layers` pairs each set of overrides with its source, highest priority first.
+fn configs_in(scope: Scope, layers: &[(&Overrides, i8)]) -> Vec<DescribedConfig> {
     let describe = |setting: &'static Setting| {
         let set = layers.iter().filter_map(|&(layer, source)| {
-            let name = if source == TOPICS_OWN { setting.name } else { setting.cluster_name };
-            Some((name, convert::text(layer.get(name)?), source))
+            let name = if source == DYNAMIC_TOPIC_CONFIG { setting.name } else { setting.cluster_name };
+            Some(Synonym { name, value: convert::text(layer.get(name)?), source })
         });
-        let layers = set.chain(setting.default.map(|value| (setting.cluster_name, value.into(), DEFAULT))).collect();
-        Described { name: scope.name_of(setting), setting, read_only: scope == Scope::Node, layers }
+        let default = setting.default.map(|value| Synonym {
+            name: setting.cluster_name,
+            value: value.into(),
+            source: DEFAULT_CONFIG,
+        });
+        let synonyms = set.chain(default).collect();
+        DescribedConfig { name: scope.name_of(setting), setting, read_only: scope == Scope::Node, synonyms }
     };
     scope.settings().map(describe).collect()
 }
 
-pub(super) fn topic_values(image: &Image, own: &Overrides) -> Vec<Described> {
-    values(Scope::Topic, &[(own, TOPICS_OWN), (&image.settings, CLUSTERS), (&image.file_settings, FILE)])
+pub(super) fn topic_configs(image: &Image, overrides: &Overrides) -> Vec<DescribedConfig> {
+    configs_in(
+        Scope::Topic,
+        &[
+            (overrides, DYNAMIC_TOPIC_CONFIG),
+            (&image.settings, DYNAMIC_DEFAULT_BROKER_CONFIG),
+            (&image.file_settings, STATIC_BROKER_CONFIG),
+        ],
+    )
 }
 
-fn cluster_values(image: &Image, node: Option<NodeId>) -> Vec<Described> {
-    let own = node.and_then(|node| image.node_settings.get(&node)).cloned().unwrap_or_default();
-    values(Scope::Cluster, &[(&own, NODES_OWN), (&image.settings, CLUSTERS), (&image.file_settings, FILE)])
+fn cluster_configs(image: &Image, node: Option<NodeId>) -> Vec<DescribedConfig> {
+    let overrides = node.and_then(|node| image.node_settings.get(&node)).cloned().unwrap_or_default();
+    configs_in(
+        Scope::Cluster,
+        &[
+            (&overrides, DYNAMIC_BROKER_CONFIG),
+            (&image.settings, DYNAMIC_DEFAULT_BROKER_CONFIG),
+            (&image.file_settings, STATIC_BROKER_CONFIG),
+        ],
+    )
 }
 
-fn unknown_kind() -> Refusal {
-    convert::invalid("only topics and brokers have settings")
+fn unknown_resource_type() -> Refusal {
+    convert::invalid_request("only topics and brokers have settings")
 }
 
 fn type_number(setting: &Setting) -> i8 {
@@ -97,103 +127,129 @@ fn type_number(setting: &Setting) -> i8 {
     }
 }
 
-/// What the setting is to become. `None` takes it back to its default.
-fn edited(current: &[Described], Edit { name, operation, value }: &Edit) -> Result<Option<String>, Refusal> {
+/// The new value of a setting. `None` resets the setting to its default.
+fn new_value(
+    current: &[DescribedConfig],
+    AlterableConfig { name, operation, value }: &AlterableConfig,
+) -> Result<Option<String>, Refusal> {
     let value = match (*operation, value) {
         (DELETE, _) => return Ok(None),
-        (_, None) => return Err(convert::invalid(format!("{name:?} has no value"))),
+        (_, None) => return Err(convert::invalid_request(format!("{name:?} has no value"))),
         (SET, Some(value)) => return Ok(Some(value.to_string())),
         (APPEND | SUBTRACT, Some(value)) => value,
-        _ => return Err(convert::invalid("no such operation on a setting")),
+        _ => return Err(convert::invalid_request("there is no such operation on a setting")),
     };
-    let list = current.iter().find(|it| it.name == &**name && it.setting.value_type() == ValueType::List);
+    let list = current.iter().find(|config| config.name == &**name && config.setting.value_type() == ValueType::List);
     let list = list.ok_or_else(|| Refusal::new(ErrorCode::InvalidConfig, format!("{name:?} is not a list")))?;
-    let (old, given) = (list.value().unwrap_or_default(), value.split(',').map(str::trim));
+    let old = list.value().unwrap_or_default();
+    let given = value.split(',').map(str::trim);
     let kept = old.split(',').map(str::trim).filter(|item| !given.clone().any(|other| other == *item));
     Ok(Some(kept.chain(given.clone().filter(|_| *operation == APPEND)).collect::<Vec<_>>().join(",")))
 }
 
 impl Connection {
-    fn check_settings(&self, operation: Operation, kind: i8, name: &str) -> Result<(), Refusal> {
-        self.session.check(operation, if kind == TOPIC { ResourceRef::Topic(name) } else { ResourceRef::Cluster })
+    fn authorize_configs(&self, operation: Operation, resource_type: i8, name: &str) -> Result<(), Refusal> {
+        self.session
+            .check(operation, if resource_type == TOPIC { ResourceRef::Topic(name) } else { ResourceRef::Cluster })
     }
 
-    fn values_of(&self, image: &Image, kind: i8, name: &str) -> Result<Vec<Described>, Refusal> {
-        self.check_settings(Operation::DescribeConfigs, kind, name)?;
-        let me = self.session.broker().node_id();
-        match kind {
-            TOPIC => Ok(topic_values(image, &check_topic_name(name).and_then(|()| image.find(name))?.overrides)),
-            BROKER if name.is_empty() => {
-                Ok(cluster_values(image, None).extract_if(.., |it| it.source() == CLUSTERS).collect())
+    fn resource_configs(&self, image: &Image, resource_type: i8, name: &str) -> Result<Vec<DescribedConfig>, Refusal> {
+        self.authorize_configs(Operation::DescribeConfigs, resource_type, name)?;
+        let node_id = self.session.broker().node_id();
+        match resource_type {
+            TOPIC => Ok(topic_configs(image, &check_topic_name(name).and_then(|()| image.find(name))?.overrides)),
+            BROKER if name.is_empty() => Ok(cluster_configs(image, None)
+                .extract_if(.., |config| config.source() == DYNAMIC_DEFAULT_BROKER_CONFIG)
+                .collect()),
+            BROKER if name == node_id.to_string() => {
+                let node_configs =
+                    configs_in(Scope::Node, &[(&self.session.broker().shared.config.own, STATIC_BROKER_CONFIG)]);
+                Ok(cluster_configs(image, Some(node_id)).into_iter().chain(node_configs).collect())
             }
-            BROKER if name == me.to_string() => {
-                let own = values(Scope::Node, &[(&self.session.broker().shared.config.own, FILE)]);
-                Ok(cluster_values(image, Some(me)).into_iter().chain(own).collect())
+            BROKER => {
+                Err(convert::invalid_request(format!("this is node {node_id}, and each node describes only itself")))
             }
-            BROKER => Err(convert::invalid(format!("this is node {me}, and each node describes only itself"))),
-            _ => Err(unknown_kind()),
+            _ => Err(unknown_resource_type()),
         }
     }
 
     pub(super) fn describe_configs(&self, request: DescribeConfigs) -> DescribeConfigsResponse {
         let image = self.session.image();
-        let entry = |described: Described| {
-            let synonyms = described.layers.iter().filter(|_| request.synonyms).map(|(name, value, source)| {
-                DescribeConfigsSynonym::default()
-                    .with_name((*name).into())
-                    .with_value(Some(value.clone()))
-                    .with_source(*source)
-            });
+        let entry = |config: DescribedConfig| {
+            let synonyms =
+                config.synonyms.iter().filter(|_| request.include_synonyms).map(|Synonym { name, value, source }| {
+                    DescribeConfigsSynonym::default()
+                        .with_name((*name).into())
+                        .with_value(Some(value.clone()))
+                        .with_source(*source)
+                });
             DescribeConfigsResourceResult::default()
-                .with_name(described.name.into())
-                .with_value(described.value())
-                .with_read_only(described.read_only)
-                .with_config_source(described.source())
+                .with_name(config.name.into())
+                .with_value(config.value())
+                .with_read_only(config.read_only)
+                .with_config_source(config.source())
                 .with_synonyms(synonyms.collect())
-                .with_config_type(type_number(described.setting))
-                .with_documentation(request.documentation.then(|| described.setting.explanation.into()))
+                .with_config_type(type_number(config.setting))
+                .with_documentation(request.include_documentation.then(|| config.setting.explanation.into()))
         };
-        let resources = convert::once_each(request.resources, |resource| (resource.kind, resource.name.clone()));
-        let results = resources.into_iter().enumerate().map(|(at, (DescribedResource { kind, name, keys }, _))| {
-            let found = match at {
-                ..MOST_DESCRIBED => self.values_of(&image, kind, &name),
-                _ => Err(convert::invalid(format!("one request describes at most {MOST_DESCRIBED} resources"))),
-            };
-            let keys = keys.unwrap_or_default();
-            let is_wanted = |described: &Described| keys.is_empty() || keys.iter().any(|key| &**key == described.name);
-            DescribeConfigsResult::default()
-                .with_resource_type(kind)
-                .with_resource_name(name)
-                .with_error_code(convert::code(&found))
-                .with_error_message(convert::message(&found))
-                .with_configs(found.into_iter().flatten().filter(is_wanted).map(entry).collect())
+        let resources = convert::deduplicate(request.resources, |resource| {
+            (resource.resource_type, resource.resource_name.clone())
         });
+        let results = resources.into_iter().enumerate().map(
+            |(index, (DescribeConfigsResource { resource_type, resource_name, configuration_keys }, _))| {
+                let found = match index {
+                    ..MAX_DESCRIBED_RESOURCES => self.resource_configs(&image, resource_type, &resource_name),
+                    _ => Err(convert::invalid_request(format!(
+                        "one request describes at most {MAX_DESCRIBED_RESOURCES} resources"
+                    ))),
+                };
+                let keys = configuration_keys.unwrap_or_default();
+                let is_requested =
+                    |config: &DescribedConfig| keys.is_empty() || keys.iter().any(|key| &**key == config.name);
+                DescribeConfigsResult::default()
+                    .with_resource_type(resource_type)
+                    .with_resource_name(resource_name)
+                    .with_error_code(convert::error_code(&found))
+                    .with_error_message(convert::error_message(&found))
+                    .with_configs(found.into_iter().flatten().filter(is_requested).map(entry).collect())
+            },
+        );
         DescribeConfigsResponse::default().with_results(results.collect())
     }
 
-    /// With `replace`, whatever the edits leave out goes back to its default.
-    async fn alter(&self, resource: &AlteredResource<Edit>, replace: bool, dry_run: bool) -> Result<(), Refusal> {
-        self.check_settings(Operation::AlterConfigs, resource.kind, &resource.name)?;
-        let (image, mut named, node) = (self.session.image(), HashSet::new(), resource.name.parse().ok().map(NodeId));
-        let (scope, current) = match resource.kind {
-            TOPIC => (Scope::Topic, topic_values(&image, &image.find(&resource.name)?.overrides)),
-            BROKER if resource.name.is_empty() || node.is_some() => (Scope::Cluster, cluster_values(&image, node)),
-            BROKER => return Err(convert::invalid("a broker is named by its id")),
-            _ => return Err(unknown_kind()),
-        };
-        let mut settings: Vec<_> = current.iter().filter(|_| replace).map(|it| (it.name.to_owned(), None)).collect();
-        for edit in &resource.edits {
-            if !named.insert(&edit.name) {
-                return Err(convert::invalid(format!("{:?} is given twice", edit.name)));
+    /// With `replace`, every setting that the request leaves out is reset to its default.
+    async fn alter_resource(
+        &self,
+        resource: &AlterConfigsResource<AlterableConfig>,
+        replace: bool,
+        dry_run: bool,
+    ) -> Result<(), Refusal> {
+        self.authorize_configs(Operation::AlterConfigs, resource.resource_type, &resource.resource_name)?;
+        let image = self.session.image();
+        let mut seen = HashSet::new();
+        let node = resource.resource_name.parse().ok().map(NodeId);
+        let (scope, current) = match resource.resource_type {
+            TOPIC => (Scope::Topic, topic_configs(&image, &image.find(&resource.resource_name)?.overrides)),
+            BROKER if resource.resource_name.is_empty() || node.is_some() => {
+                (Scope::Cluster, cluster_configs(&image, node))
             }
-            // A setting that does not exist is not set, so there is nothing to delete.
+            BROKER => return Err(convert::invalid_request("a broker is named by its id")),
+            _ => return Err(unknown_resource_type()),
+        };
+        let mut settings: Vec<_> =
+            current.iter().filter(|_| replace).map(|config| (config.name.to_owned(), None)).collect();
+        for edit in &resource.configs {
+            if !seen.insert(&edit.name) {
+                return Err(convert::invalid_request(format!("{:?} is given twice", edit.name)));
+            }
+            // Deleting an unknown setting is not an error: it has no value, so there is nothing to delete.
             if edit.operation != DELETE || Scope::find(&[scope], &edit.name).is_ok() {
-                settings.push((edit.name.to_string(), edited(&current, edit)?));
+                settings.push((edit.name.to_string(), new_value(&current, edit)?));
             }
         }
         let change = match (scope, node) {
             (Scope::Topic, _) => AdminChange::AlterTopic {
-                name: resource.name.to_string(),
+                name: resource.resource_name.to_string(),
                 partitions: None,
                 assignment: Vec::new(),
                 settings,
@@ -201,48 +257,63 @@ impl Connection {
             (_, Some(node)) => AdminChange::AlterNode { node, settings },
             (_, None) => AdminChange::AlterCluster { settings },
         };
-        self.change(change, WAIT_MILLIS, dry_run).await.map_err(|refusal| match (scope, refusal.code()) {
+        self.apply_change(change, DEFAULT_TIMEOUT_MS, dry_run).await.map_err(|refusal| match (scope, refusal.code()) {
             (Scope::Cluster, ErrorCode::InvalidConfig | ErrorCode::ResourceNotFound) => {
-                convert::invalid(refusal.message)
+                convert::invalid_request(refusal.message)
             }
             _ => refusal,
         })
     }
 
-    async fn alter_each(
+    async fn alter_resources(
         &self,
-        resources: Vec<AlteredResource<Edit>>,
+        resources: Vec<AlterConfigsResource<AlterableConfig>>,
         replace: bool,
         dry_run: bool,
-    ) -> impl Iterator<Item = (AlteredResource<Edit>, Result<(), Refusal>)> {
-        let resources = convert::once_each(resources, |resource| (resource.kind, resource.name.clone()));
+    ) -> impl Iterator<Item = (AlterConfigsResource<AlterableConfig>, Result<(), Refusal>)> {
+        let resources =
+            convert::deduplicate(resources, |resource| (resource.resource_type, resource.resource_name.clone()));
         let altering = resources.into_iter().map(async |(resource, unique)| {
-            let outcome = if unique.is_ok() { self.alter(&resource, replace, dry_run).await } else { unique };
+            let outcome = if unique.is_ok() { self.alter_resource(&resource, replace, dry_run).await } else { unique };
             (resource, outcome)
         });
         join_all(altering).await.into_iter()
     }
 
-    pub(super) async fn replace_configs(&self, request: AlterConfigs) -> AlterConfigsResponse {
-        let resources = request.resources.into_iter().map(|AlteredResource { kind, name, edits }| {
-            let edits = edits.into_iter().map(|it| Edit { name: it.name, operation: SET, value: it.value });
-            AlteredResource { kind, name, edits: edits.collect() }
-        });
+    pub(super) async fn alter_configs(&self, request: AlterConfigs) -> AlterConfigsResponse {
+        let resources =
+            request.resources.into_iter().map(|AlterConfigsResource { resource_type, resource_name, configs }| {
+                let configs = configs.into_iter().map(|config| AlterableConfig {
+                    name: config.name,
+                    operation: SET,
+                    value: config.value,
+                });
+                AlterConfigsResource { resource_type, resource_name, configs: configs.collect() }
+            });
         let results =
-            self.alter_each(resources.collect(), true, request.validate_only).await.map(|(resource, outcome)| {
+            self.alter_resources(resources.collect(), true, request.validate_only).await.map(|(resource, outcome)| {
                 let result = alter_configs_response::AlterConfigsResourceResponse::default();
-                let result = result.with_resource_type(resource.kind).with_resource_name(resource.name);
-                result.with_error_code(convert::code(&outcome)).with_error_message(convert::message(&outcome))
+                let result =
+                    result.with_resource_type(resource.resource_type).with_resource_name(resource.resource_name);
+                result
+                    .with_error_code(convert::error_code(&outcome))
+                    .with_error_message(convert::error_message(&outcome))
             });
         AlterConfigsResponse::default().with_responses(results.collect())
     }
 
-    pub(super) async fn edit_configs(&self, request: IncrementalAlterConfigs) -> IncrementalAlterConfigsResponse {
+    pub(super) async fn incremental_alter_configs(
+        &self,
+        request: IncrementalAlterConfigs,
+    ) -> IncrementalAlterConfigsResponse {
         let results =
-            self.alter_each(request.resources, false, request.validate_only).await.map(|(resource, outcome)| {
+            self.alter_resources(request.resources, false, request.validate_only).await.map(|(resource, outcome)| {
                 let result = incremental_alter_configs_response::AlterConfigsResourceResponse::default();
-                let result = result.with_resource_type(resource.kind).with_resource_name(resource.name);
-                result.with_error_code(convert::code(&outcome)).with_error_message(convert::message(&outcome))
+                let result =
+                    result.with_resource_type(resource.resource_type).with_resource_name(resource.resource_name);
+                result
+                    .with_error_code(convert::error_code(&outcome))
+                    .with_error_message(convert::error_message(&outcome))
             });
         IncrementalAlterConfigsResponse::default().with_responses(results.collect())
     }

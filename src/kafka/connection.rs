@@ -1,7 +1,7 @@
-//! One client's connection. Responses keep the order of their requests.
+//! One Kafka client's connection. Responses are sent in the order of their requests.
 //!
-//! Writes are handed to their replicas as they arrive, so that several are in flight. Any other request waits for
-//! those before it, and nothing more is read until it is answered.
+//! A Produce request is passed to its replicas as soon as it arrives, so that several can be in flight. Any other
+//! request waits for the requests before it, and no further request is read until its response has been sent.
 
 use std::cell::{Cell, RefCell};
 use std::io::IoSlice;
@@ -19,271 +19,296 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::decode::DecodeError;
 use super::login::Login;
-use super::memory::{Held, Memory, UNCOUNTED};
+use super::memory::{MemoryPool, Reservation, UNTRACKED_BYTES};
 use super::requests::{self, API_VERSIONS, PRODUCE, Request};
 use super::{cluster, fetch, produce};
 use crate::access::{ConnectionPermit, LOGIN_TIMEOUT, Principal};
 use crate::broker::{Broker, ClientSession};
 
-/// Writes that may be unanswered at once.
-const IN_FLIGHT: u32 = 128;
-const READ_AHEAD: usize = 2048;
-/// A request is given this much memory once it has begun to arrive. A larger one earns the rest by arriving.
-const TRUSTED_LEN: usize = 1 << 20;
-/// The longest request that is not a write.
-const MAX_OTHER_LEN: usize = 32 << 20;
-/// A request of up to this length is decoded however short memory is.
-const TINY: usize = 1024;
-/// Roughly what each of a request's array items takes while it is being answered.
+/// How many Produce requests of one connection may be waiting for their responses.
+const MAX_IN_FLIGHT: u32 = 128;
+const READ_BUFFER_BYTES: usize = 2048;
+/// The most memory that a request is given on the strength of its length prefix alone. After that, the reservation
+/// doubles each time the request has filled it.
+const INITIAL_RESERVATION_BYTES: usize = 1 << 20;
+/// The limit on the length of every request except Produce.
+const MAX_NON_PRODUCE_BYTES: usize = 32 << 20;
+/// A request of up to this length does not wait for memory, unless earlier requests are still in flight.
+const SMALL_REQUEST_BYTES: usize = 1024;
+/// Roughly how much memory each array item of a request takes while the request is handled.
 const ITEM_BYTES: usize = 512;
-/// How long requests go on being answered after the client has closed its side.
-const PARTING: Duration = Duration::from_secs(1);
+/// How long responses are still sent after the node has stopped reading, as when the client has closed its side.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// The kernel's limit on the buffers of one vectored write.
-const MAX_PARTS: usize = 1024;
+const MAX_IO_SLICES: usize = 1024;
 
-/// Why a connection ends.
+/// Why the node closes a connection.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Hangup {
+pub(super) enum ConnectionError {
     #[error(transparent)]
     Io(#[from] std::io::Error),
     #[error(transparent)]
     Decode(#[from] DecodeError),
-    #[error("a request claims {0} bytes, so this is not Kafka's protocol, or socket.request.max.bytes is too low")]
+    #[error(
+        "a request has a length of {0} bytes: this is not Kafka's protocol, or socket.request.max.bytes is too low"
+    )]
     Oversized(usize),
-    #[error("it held memory that others were waiting for")]
+    #[error("the client was too slow, and held memory that other connections were waiting for")]
     TooSlow,
-    #[error("it was idle for connections.max.idle.ms")]
+    #[error("the client was idle for connections.max.idle.ms")]
     Idle,
     #[error("{0}")]
     Refused(String),
 }
 
-/// A whole frame, in parts. With none, nothing is sent.
-pub(super) type Response = Result<Vec<Bytes>, Hangup>;
+/// The buffers that make up one response frame. If there are none, nothing is sent, as for `acks=0`.
+pub(super) type EncodedResponse = Result<Vec<Bytes>, ConnectionError>;
 
+/// The state of one client's connection, shared by the future that reads requests and the future that sends responses.
+///
+/// [`serve`] creates it. Each of the other files in this module adds the methods that handle its own requests.
 pub(super) struct Connection {
     pub session: Rc<ClientSession>,
     pub permit: ConnectionPermit,
-    pub memory: Rc<Memory>,
+    pub memory: Rc<MemoryPool>,
     pub login: RefCell<Login>,
-    /// The client has said that it is Kafka's own.
+    /// The client has named itself as Apache Kafka's Java client in ApiVersions.
     pub is_java: Cell<bool>,
-    pub refused_firsts: RefCell<produce::RefusedFirsts>,
-    pub watches: RefCell<fetch::Watches>,
-    /// For the response that is being gathered or sent.
-    pub response_memory: RefCell<Held>,
-    idle_limit: Duration,
+    pub blocked_producers: RefCell<produce::BlockedProducers>,
+    pub fetch_cache: RefCell<fetch::FetchCache>,
+    /// The memory of the response that is being built or sent.
+    pub response_memory: RefCell<Reservation>,
+    idle_timeout: Duration,
+    /// Each request holds one permit from before it is read until its response has been sent.
     slots: Semaphore,
 }
 
-type Pending<'a> = (LocalBoxFuture<'a, Response>, SemaphorePermit<'a>);
+/// A request that has been read, in the queue for its response to be sent.
+struct PendingResponse<'a> {
+    response: LocalBoxFuture<'a, EncodedResponse>,
+    slot: SemaphorePermit<'a>,
+}
 
+/// Admits a client, does the TLS handshake if the node uses TLS, and serves requests until the connection ends.
 pub(super) async fn serve(
     broker: Rc<Broker>,
-    memory: Rc<Memory>,
+    memory: Rc<MemoryPool>,
     stream: std::net::TcpStream,
-    peer: SocketAddr,
-) -> Result<(), Hangup> {
-    let permit = broker.shared.authorizer.admit(peer.ip()).map_err(Hangup::Refused)?;
+    client: SocketAddr,
+) -> Result<(), ConnectionError> {
+    let permit = broker.shared.authorizer.admit(client.ip()).map_err(ConnectionError::Refused)?;
     stream.set_nodelay(true)?;
     let mut stream = TcpStream::from_std(stream)?;
     if !broker.shared.config.node.uses_tls() {
-        return converse(ClientSession::new(broker, Principal::new(peer.ip(), None)), permit, memory, stream.split())
-            .await;
+        let session = ClientSession::new(broker, Principal::new(client.ip(), None));
+        return serve_session(session, permit, memory, stream.split()).await;
     }
-    let (stream, principal) = broker.shared.accept_tls(stream, peer.ip(), Instant::now() + LOGIN_TIMEOUT).await?;
-    converse(ClientSession::new(broker, principal), permit, memory, tokio::io::split(stream)).await
+    let (stream, principal) = broker.shared.accept_tls(stream, client.ip(), Instant::now() + LOGIN_TIMEOUT).await?;
+    serve_session(ClientSession::new(broker, principal), permit, memory, tokio::io::split(stream)).await
 }
 
-async fn converse(
+async fn serve_session(
     session: Rc<ClientSession>,
     permit: ConnectionPermit,
-    memory: Rc<Memory>,
-    (incoming, mut outgoing): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
-) -> Result<(), Hangup> {
+    memory: Rc<MemoryPool>,
+    (reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
+) -> Result<(), ConnectionError> {
     if session.check_authenticated().is_ok() {
         permit.mark_authenticated();
     }
-    let image = session.broker().first_image().await.map_err(|refusal| Hangup::Refused(refusal.message))?;
+    let image = session.broker().first_image().await.map_err(|refusal| ConnectionError::Refused(refusal.message))?;
     let connection = Connection {
         permit,
         login: RefCell::default(),
         is_java: Cell::new(false),
-        refused_firsts: RefCell::default(),
-        watches: RefCell::default(),
-        response_memory: RefCell::new(memory.nothing()),
+        blocked_producers: RefCell::default(),
+        fetch_cache: RefCell::default(),
+        response_memory: RefCell::new(memory.empty_reservation()),
         memory,
-        idle_limit: image.cluster_settings().connection_idle_timeout,
-        slots: Semaphore::new(IN_FLIGHT as usize),
+        idle_timeout: image.cluster_settings().connection_idle_timeout,
+        slots: Semaphore::new(MAX_IN_FLIGHT as usize),
         session,
     };
     drop(image);
-    let (queue, mut pending) = mpsc::unbounded_channel::<Pending>();
-    let overstays = async {
+    let (queue, mut pending) = mpsc::unbounded_channel::<PendingResponse>();
+    let login_check = async {
         sleep(LOGIN_TIMEOUT).await;
         connection.session.check_authenticated()
     };
-    let answering = async {
-        while let Some((response, _slot)) = pending.recv().await {
-            connection.send(&mut outgoing, response.await?).await?;
+    let sending = async {
+        while let Some(PendingResponse { response, slot: _slot }) = pending.recv().await {
+            connection.send(&mut writer, response.await?).await?;
         }
         Ok(())
     };
-    let mut answering = std::pin::pin!(answering);
+    let mut sending = std::pin::pin!(sending);
     tokio::select! {
-        ended = connection.listen(BufReader::with_capacity(READ_AHEAD, incoming), queue) => {
-            let _ = timeout(PARTING, answering).await;
-            ended
+        result = connection.read_requests(BufReader::with_capacity(READ_BUFFER_BYTES, reader), queue) => {
+            let _ = timeout(DRAIN_TIMEOUT, sending).await;
+            result
         }
-        ended = &mut answering => ended,
-        Err(refusal) = overstays => Err(Hangup::Refused(refusal.message)),
+        result = &mut sending => result,
+        Err(refusal) = login_check => Err(ConnectionError::Refused(refusal.message)),
     }
 }
 
 impl Connection {
-    async fn listen<'a>(
+    /// Reads requests and queues their responses, until the client closes its side of the connection.
+    async fn read_requests<'a>(
         &'a self,
-        mut incoming: BufReader<impl AsyncRead + Unpin>,
-        queue: mpsc::UnboundedSender<Pending<'a>>,
-    ) -> Result<(), Hangup> {
+        mut reader: BufReader<impl AsyncRead + Unpin>,
+        queue: mpsc::UnboundedSender<PendingResponse<'a>>,
+    ) -> Result<(), ConnectionError> {
         let mut must_drain = false;
         loop {
-            let slot = self.slots.acquire().await.map_err(|_| Hangup::Idle)?;
-            if !self.await_request(&mut incoming).await? {
+            let slot = self.slots.acquire().await.map_err(|_| ConnectionError::Idle)?;
+            if !self.wait_for_request(&mut reader).await? {
                 return Ok(());
             }
             if must_drain {
-                self.drained().await;
+                self.wait_for_earlier_responses().await;
             }
-            let (frame, mut held) =
-                timeout(self.idle_limit, self.receive(&mut incoming)).await.or(Err(Hangup::Idle))??;
-            if self.login.borrow().is_unframed() {
-                let _ = queue.send((self.log_in_unframed(frame).boxed_local(), slot));
+            let (frame, mut reservation) =
+                timeout(self.idle_timeout, self.read_frame(&mut reader)).await.or(Err(ConnectionError::Idle))??;
+            if self.login.borrow().expects_raw_message() {
+                let _ =
+                    queue.send(PendingResponse { response: self.handle_raw_sasl_message(frame).boxed_local(), slot });
                 continue;
             }
-            let (frame_len, decoded) = (frame.len(), requests::decode(frame));
+            let frame_len = frame.len();
+            let decoded = requests::decode(frame);
             if let Ok((_, request)) = &decoded {
-                self.check_turn(request)?;
+                self.check_login_state(request)?;
             }
             let cost = frame_len + decoded.as_ref().map_or(0, |(header, _)| header.items * ITEM_BYTES);
-            held.set(if cost > UNCOUNTED || self.has_earlier_requests() { cost } else { 0 });
+            reservation.set(if cost > UNTRACKED_BYTES || self.has_earlier_requests() { cost } else { 0 });
             let response = match decoded {
                 Ok((header, Request::Produce(request))) => {
-                    let writes = self.begin_produce(header, request, frame_len).await;
-                    must_drain = writes.has_first_batch;
-                    self.finish_produce(writes).inspect(move |_| drop(held)).boxed_local()
+                    let produce = self.begin_produce(header, request, frame_len).await;
+                    must_drain = produce.has_first_batch;
+                    self.finish_produce(produce).inspect(move |_| drop(reservation)).boxed_local()
                 }
                 Ok((header, request)) => {
                     must_drain = true;
-                    // There is only one such request at a time.
-                    if cost <= UNCOUNTED {
-                        held.set(0);
+                    // Only one request other than Produce is in flight at a time, so a small one need not be counted.
+                    if cost <= UNTRACKED_BYTES {
+                        reservation.set(0);
                     }
-                    self.answer(header, request, held).boxed_local()
+                    self.handle_request(header, request, reservation).boxed_local()
                 }
-                Err(DecodeError::Unsupported { key: API_VERSIONS, correlation, .. }) => {
-                    std::future::ready(cluster::unknown_api_versions(correlation)).boxed_local()
+                Err(DecodeError::Unsupported { api_key: API_VERSIONS, correlation_id, .. }) => {
+                    std::future::ready(cluster::unsupported_api_versions(correlation_id)).boxed_local()
                 }
                 Err(error) => return Err(error.into()),
             };
-            let _ = queue.send((response, slot));
+            let _ = queue.send(PendingResponse { response, slot });
         }
     }
 
-    /// Returns false if the client has closed the connection.
-    async fn await_request(&self, incoming: &mut BufReader<impl AsyncRead + Unpin>) -> Result<bool, Hangup> {
+    /// Waits for the first byte of the next request. Returns false if the client has closed the connection.
+    async fn wait_for_request(&self, reader: &mut BufReader<impl AsyncRead + Unpin>) -> Result<bool, ConnectionError> {
         let idle = async {
-            self.drained().await;
-            sleep(self.idle_limit).await;
+            self.wait_for_earlier_responses().await;
+            sleep(self.idle_timeout).await;
         };
         tokio::select! {
             biased;
-            arrived = incoming.fill_buf() => Ok(!arrived?.is_empty()),
-            () = idle => Err(Hangup::Idle),
+            arrived = reader.fill_buf() => Ok(!arrived?.is_empty()),
+            () = idle => Err(ConnectionError::Idle),
         }
     }
 
-    /// Waits until every earlier request is answered. The caller has the slot for the next.
-    async fn drained(&self) {
-        drop(self.slots.acquire_many(IN_FLIGHT - 1).await);
+    /// Waits until every earlier response has been sent. The caller must hold the slot for the next request.
+    async fn wait_for_earlier_responses(&self) {
+        drop(self.slots.acquire_many(MAX_IN_FLIGHT - 1).await);
     }
 
     fn has_earlier_requests(&self) -> bool {
-        self.slots.available_permits() + 1 < IN_FLIGHT as usize
+        self.slots.available_permits() + 1 < MAX_IN_FLIGHT as usize
     }
 
-    async fn receive(&self, incoming: &mut BufReader<impl AsyncRead + Unpin>) -> Result<(BytesMut, Held), Hangup> {
-        let (memory, len) = (&self.memory, incoming.read_u32().await? as usize);
+    /// Reads one request frame, and reserves memory for it as it arrives.
+    async fn read_frame(
+        &self,
+        reader: &mut BufReader<impl AsyncRead + Unpin>,
+    ) -> Result<(BytesMut, Reservation), ConnectionError> {
+        let memory = &self.memory;
+        let len = reader.read_u32().await? as usize;
         if len > self.session.broker().shared.config.node.max_request_bytes
-            || (len > UNCOUNTED && self.session.check_authenticated().is_err())
+            || (len > UNTRACKED_BYTES && self.session.check_authenticated().is_err())
         {
-            return Err(Hangup::Oversized(len));
+            return Err(ConnectionError::Oversized(len));
         }
-        let (mut held, mut frame, moved) = (memory.nothing(), BytesMut::new(), Cell::new(0));
-        fill(incoming, &mut frame, len.min(UNCOUNTED), &moved).await?;
-        if len > MAX_OTHER_LEN && !frame.starts_with(&PRODUCE.to_be_bytes()) {
-            return Err(Hangup::Oversized(len));
+        let mut reservation = memory.empty_reservation();
+        let mut frame = BytesMut::new();
+        let transferred = Cell::new(0);
+        fill(reader, &mut frame, len.min(UNTRACKED_BYTES), &transferred).await?;
+        if len > MAX_NON_PRODUCE_BYTES && !frame.starts_with(&PRODUCE.to_be_bytes()) {
+            return Err(ConnectionError::Oversized(len));
         }
-        if len > TINY || self.has_earlier_requests() {
-            held.grow(len.min(TRUSTED_LEN)).await;
+        if len > SMALL_REQUEST_BYTES || self.has_earlier_requests() {
+            reservation.grow(len.min(INITIAL_RESERVATION_BYTES)).await;
         }
         let rest = async {
             while frame.len() < len {
-                let until = len.min(TRUSTED_LEN.max(2 * frame.len()));
-                held.grow(until).await;
-                fill(incoming, &mut frame, until, &moved).await?;
+                let until = len.min(INITIAL_RESERVATION_BYTES.max(2 * frame.len()));
+                reservation.grow(until).await;
+                fill(reader, &mut frame, until, &transferred).await?;
             }
-            // Others may have gone past the limit meanwhile, as this one may when it is decoded.
-            if len > UNCOUNTED {
-                held.grow(len).await;
+            // Other requests may have taken the pool past its limit in the meantime, and decoding this request may do
+            // the same. So the limit is checked once more before decoding.
+            if len > UNTRACKED_BYTES {
+                reservation.grow(len).await;
             }
-            Ok::<_, Hangup>(())
+            Ok::<_, ConnectionError>(())
         };
         tokio::select! {
             biased;
             arrived = rest => arrived?,
-            () = memory.overdue(Instant::now(), &moved) => return Err(Hangup::TooSlow),
+            () = memory.wait_until_overdue(Instant::now(), &transferred) => return Err(ConnectionError::TooSlow),
         }
-        Ok((frame, held))
+        Ok((frame, reservation))
     }
 
-    async fn send(&self, outgoing: &mut (impl AsyncWrite + Unpin), parts: Vec<Bytes>) -> Result<(), Hangup> {
-        let (len, moved) = (parts.iter().map(Bytes::len).sum::<usize>(), Cell::new(0));
-        self.response_memory.borrow_mut().set(if len > UNCOUNTED { len } else { 0 });
+    async fn send(&self, writer: &mut (impl AsyncWrite + Unpin), parts: Vec<Bytes>) -> Result<(), ConnectionError> {
+        let len = parts.iter().map(Bytes::len).sum::<usize>();
+        let transferred = Cell::new(0);
+        self.response_memory.borrow_mut().set(if len > UNTRACKED_BYTES { len } else { 0 });
         let mut slices: Vec<IoSlice> = parts.iter().map(|part| IoSlice::new(part)).collect();
         let writing = async {
-            let mut left = &mut slices[..];
-            while moved.get() < len {
-                let count = outgoing.write_vectored(&left[..left.len().min(MAX_PARTS)]).await?;
-                IoSlice::advance_slices(&mut left, count);
-                moved.update(|moved| moved + count);
+            let mut unsent = &mut slices[..];
+            while transferred.get() < len {
+                let count = writer.write_vectored(&unsent[..unsent.len().min(MAX_IO_SLICES)]).await?;
+                IoSlice::advance_slices(&mut unsent, count);
+                transferred.update(|transferred| transferred + count);
             }
-            Ok::<_, Hangup>(outgoing.flush().await?)
+            Ok::<_, ConnectionError>(writer.flush().await?)
         };
         tokio::select! {
             biased;
-            written = timeout(self.idle_limit, writing) => written.or(Err(Hangup::Idle))??,
-            // Even a short response may have requests behind it that hold memory.
-            () = self.memory.overdue(Instant::now(), &moved) => return Err(Hangup::TooSlow),
+            written = timeout(self.idle_timeout, writing) => written.or(Err(ConnectionError::Idle))??,
+            // This applies to a short response too, because the requests queued behind it may hold memory.
+            () = self.memory.wait_until_overdue(Instant::now(), &transferred) => return Err(ConnectionError::TooSlow),
         }
         self.response_memory.borrow_mut().set(0);
         Ok(())
     }
 }
 
+/// Reads until `frame` is `until` bytes long, and keeps `transferred` equal to the length of `frame`.
 async fn fill(
-    incoming: &mut BufReader<impl AsyncRead + Unpin>,
+    reader: &mut BufReader<impl AsyncRead + Unpin>,
     frame: &mut BytesMut,
     until: usize,
-    moved: &Cell<usize>,
+    transferred: &Cell<usize>,
 ) -> std::io::Result<()> {
     frame.reserve(until - frame.len());
     while frame.len() < until {
-        let wanted = until - frame.len();
-        if incoming.read_buf(&mut (&mut *frame).limit(wanted)).await? == 0 {
+        let missing = until - frame.len();
+        if reader.read_buf(&mut (&mut *frame).limit(missing)).await? == 0 {
             return Err(std::io::ErrorKind::UnexpectedEof.into());
         }
-        moved.set(frame.len());
+        transferred.set(frame.len());
     }
     Ok(())
 }

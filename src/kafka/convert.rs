@@ -1,10 +1,14 @@
-//! Kafka's terms for the node's own: signed numbers with -1 for none, UUIDs, error codes and addresses.
+//! Conversions between Kafka's wire values and the node's own types: signed numbers with -1 for none, UUIDs, error
+//! codes and addresses. The file also has two functions for working through the items of a request.
 
+use std::collections::HashMap;
+use std::hash::Hash;
 use std::time::Duration;
 
 use abreast_net::access::Operation;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{ClusterId, LeaderEpoch, NodeId, PartitionId, TopicId};
+use futures_util::future::join_all;
 use kafka_protocol::messages::{BrokerId, TopicName};
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
@@ -12,28 +16,30 @@ use uuid::Uuid;
 use super::requests::Topic;
 use crate::metadata::{self, Image, NodeInfo};
 
-/// For a change whose request gives no timeout.
-pub(super) const WAIT_MILLIS: i32 = 30_000;
+/// The timeout for a metadata change whose request has no timeout field.
+pub(super) const DEFAULT_TIMEOUT_MS: i32 = 30_000;
 const MAX_MESSAGE_CHARS: usize = 1000;
 
+/// Kafka's code for an ACL operation. The codes start at 2, after `UNKNOWN` and `ANY`.
 pub(super) fn operation_number(operation: Operation) -> i8 {
-    Operation::EACH.iter().position(|&known| known == operation).map_or(0, |at| at as i8 + 2)
+    Operation::EACH.iter().position(|&known| known == operation).map_or(0, |index| index as i8 + 2)
 }
 
-/// A negative id becomes one that no node has.
+/// A negative broker id becomes an id that no node has.
 pub(super) fn nodes(ids: &[i32]) -> Vec<NodeId> {
     ids.iter().map(|&id| NodeId(id as u32)).collect()
 }
 
-pub(super) fn text(words: impl ToString) -> StrBytes {
-    words.to_string().into()
+pub(super) fn text(value: impl ToString) -> StrBytes {
+    value.to_string().into()
 }
 
 pub(super) fn topic_name(name: impl ToString) -> TopicName {
     TopicName(text(name))
 }
 
-pub(super) fn number(refusal: &Refusal) -> i16 {
+/// Kafka's error code for a refusal. A code that only Abreast has becomes the nearest Kafka code.
+pub(super) fn refusal_code(refusal: &Refusal) -> i16 {
     match refusal.code() {
         ErrorCode::LeadershipLost => ErrorCode::NotLeaderOrFollower,
         ErrorCode::LogTruncated => ErrorCode::OffsetOutOfRange,
@@ -42,23 +48,25 @@ pub(super) fn number(refusal: &Refusal) -> i16 {
     .number()
 }
 
-pub(super) fn code<T>(outcome: &Result<T, Refusal>) -> i16 {
-    outcome.as_ref().err().map_or(0, number)
+/// Kafka's error code for an outcome, which is 0 for success.
+pub(super) fn error_code<T>(outcome: &Result<T, Refusal>) -> i16 {
+    outcome.as_ref().err().map_or(0, refusal_code)
 }
 
-pub(super) fn message<T>(outcome: &Result<T, Refusal>) -> Option<StrBytes> {
+pub(super) fn error_message<T>(outcome: &Result<T, Refusal>) -> Option<StrBytes> {
     outcome.as_ref().err().map(|refusal| refusal.message.chars().take(MAX_MESSAGE_CHARS).collect::<String>().into())
 }
 
-pub(super) fn invalid(message: impl ToString) -> Refusal {
+pub(super) fn invalid_request(message: impl ToString) -> Refusal {
     Refusal::new(ErrorCode::InvalidRequest, message)
 }
 
+/// A negative number counts as zero.
 pub(super) fn non_negative(signed: i32) -> u32 {
     signed.try_into().unwrap_or(0)
 }
 
-/// A negative number of milliseconds counts as none.
+/// A negative number of milliseconds counts as zero.
 pub(super) fn duration(millis: i32) -> Duration {
     Duration::from_millis(non_negative(millis).into())
 }
@@ -83,7 +91,7 @@ pub(super) fn brokers<'a>(nodes: impl IntoIterator<Item = &'a NodeId>) -> Vec<Br
     nodes.into_iter().map(|&node| broker(node)).collect()
 }
 
-/// Where Kafka's clients reach a node: the TCP port with the number of its first shard's.
+/// Where Kafka clients reach a node. The TCP port has the same number as the UDP port of the node's first shard.
 pub(super) struct Endpoint {
     pub id: BrokerId,
     pub host: StrBytes,
@@ -94,12 +102,13 @@ pub(super) struct Endpoint {
 impl Endpoint {
     pub fn of(node: &NodeInfo) -> Endpoint {
         let (host, port) = node.shards[0].rsplit_once(':').unwrap_or_default();
-        let (host, port) = (text(host.trim_matches(['[', ']'])), port.parse().unwrap_or(-1));
+        let host = text(host.trim_matches(['[', ']']));
+        let port = port.parse().unwrap_or(-1);
         Endpoint { id: broker(node.id), host, port, rack: node.rack.as_ref().map(text) }
     }
 }
 
-/// The node that leads a partition, and its epoch, for a client that has asked another.
+/// The partition's leader and leader epoch, if `refusal` means that the client has the wrong leader or an old epoch.
 pub(super) fn leader_hint<'a>(
     image: &'a Image,
     id: PartitionId,
@@ -112,7 +121,7 @@ pub(super) fn leader_hint<'a>(
         .then_some((leader, state.leader_epoch))
 }
 
-/// The cluster's id and then the topic's, which makes it unique and never zero.
+/// A topic's UUID is the cluster's id followed by the topic's id. This makes the UUID unique and never zero.
 pub(super) fn topic_uuid(cluster: ClusterId, topic: TopicId) -> Uuid {
     Uuid::from_u64_pair(cluster.0, topic.0)
 }
@@ -133,29 +142,28 @@ pub(super) fn partition(image: &Image, topic: &str, index: i32) -> Result<Partit
     partition_in(image.find(topic)?, index)
 }
 
-/// Starts the work for every partition before it waits for any, and keeps them in their topics and their order.
+/// Starts the work for every partition before it waits for any. The results have the same topics and order as the
+/// request.
 pub(super) async fn for_each_partition<P, F: Future>(
     topics: Vec<Topic<P>>,
     mut work: impl FnMut(&StrBytes, P) -> F,
 ) -> impl Iterator<Item = (TopicName, Vec<F::Output>)> {
-    let begun = topics.into_iter().map(|Topic { name, partitions }| {
-        let outcomes = futures_util::future::join_all(partitions.into_iter().map(|asked| work(&name, asked)));
+    let started = topics.into_iter().map(|Topic { name, partitions }| {
+        let outcomes = join_all(partitions.into_iter().map(|partition| work(&name, partition)));
         async { (TopicName(name), outcomes.await) }
     });
-    futures_util::future::join_all(begun).await.into_iter()
+    join_all(started).await.into_iter()
 }
 
-/// Each distinct item once, with a refusal if it was there more than once.
-pub(super) fn once_each<T, K: Eq + std::hash::Hash>(
-    items: Vec<T>,
-    key: impl Fn(&T) -> K,
-) -> Vec<(T, Result<(), Refusal>)> {
-    let (mut seen, mut distinct) = (std::collections::HashMap::new(), Vec::new());
+/// Keeps the first item for each key, in order. An item is paired with a refusal if its key occurred more than once.
+pub(super) fn deduplicate<T, K: Eq + Hash>(items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<(T, Result<(), Refusal>)> {
+    let mut seen = HashMap::new();
+    let mut distinct = Vec::new();
     for item in items {
         let next = distinct.len();
         match *seen.entry(key(&item)).or_insert(next) {
-            at if at == next => distinct.push((item, Ok(()))),
-            at => distinct[at].1 = Err(invalid("the request names it more than once")),
+            index if index == next => distinct.push((item, Ok(()))),
+            index => distinct[index].1 = Err(invalid_request("the request names this resource more than once")),
         }
     }
     distinct

@@ -1,34 +1,38 @@
-//! Reading Kafka's primitive types. No length is believed until the bytes that it promises have been found.
+//! Reading Kafka's primitive types. Nothing is allocated for a length until the request is known to be that long.
 
 use bytes::{Buf, BytesMut};
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-/// The most array items in one request: enough to name every partition of the largest cluster, each in a topic of its own.
+/// The limit on the array items in one request. It is enough to name every partition of the largest cluster, even if
+/// each partition is in a topic of its own.
 const MAX_ITEMS: usize = 2 * crate::controller::MAX_CLUSTER_PARTITIONS + 1000;
-const MAX_TEXT: usize = i16::MAX as usize;
+const MAX_STRING_BYTES: usize = i16::MAX as usize;
 
+/// Why a request could not be decoded.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DecodeError {
     #[error("the request is malformed: {0}")]
     Malformed(&'static str),
     #[error("the request has more than {MAX_ITEMS} items")]
     TooManyItems,
-    #[error("version {version} of API {key} is not served")]
-    Unsupported { key: i16, version: i16, correlation: i32 },
+    #[error("version {version} of API {api_key} is not served")]
+    Unsupported { api_key: i16, version: i16, correlation_id: i32 },
 }
 
-const CUT_SHORT: DecodeError = DecodeError::Malformed("it ends early");
-const NULL: DecodeError = DecodeError::Malformed("a field that must have a value is null");
+const TRUNCATED: DecodeError = DecodeError::Malformed("the frame ends too early");
+const UNEXPECTED_NULL: DecodeError = DecodeError::Malformed("a field that must have a value is null");
 
+/// The unread part of one request, with the version that decides which fields the request has.
 pub(super) struct Reader {
     bytes: BytesMut,
     pub version: i16,
-    /// Lengths are varints, and each structure ends in tagged fields.
+    /// In a flexible version, lengths are varints, and each structure ends in tagged fields.
     pub flexible: bool,
     items_left: usize,
 }
 
+/// A type that can be read from a request.
 pub(super) trait Decode: Sized {
     fn decode(reader: &mut Reader) -> Result<Self, DecodeError>;
 }
@@ -47,40 +51,42 @@ impl Reader {
     }
 
     fn take(&mut self, len: usize) -> Result<BytesMut, DecodeError> {
-        if len <= self.bytes.len() { Ok(self.bytes.split_to(len)) } else { Err(CUT_SHORT) }
+        if len <= self.bytes.len() { Ok(self.bytes.split_to(len)) } else { Err(TRUNCATED) }
     }
 
     fn varint(&mut self) -> Result<usize, DecodeError> {
         let mut value = 0;
         for shift in (0..35).step_by(7) {
-            let byte = self.bytes.try_get_u8().or(Err(CUT_SHORT))?;
+            let byte = self.bytes.try_get_u8().or(Err(TRUNCATED))?;
             value |= usize::from(byte & 0x7f) << shift;
             if byte < 0x80 {
                 return Ok(value);
             }
         }
-        Err(DecodeError::Malformed("a length does not end"))
+        Err(DecodeError::Malformed("a varint is longer than 5 bytes"))
     }
 
-    /// `Fixed` is how versions that are not flexible write it. `None` stands for null.
+    /// Reads the length of a string, array or byte field, or `None` for null. `Fixed` is the type of the length in
+    /// versions that are not flexible.
     fn length<Fixed: Decode + Into<i32>>(&mut self) -> Result<Option<usize>, DecodeError> {
         Ok(if self.flexible { self.varint()?.checked_sub(1) } else { self.read::<Fixed>()?.into().try_into().ok() })
     }
 
     fn count_items(&mut self, count: usize) -> Result<(), DecodeError> {
         if count > self.bytes.len() {
-            return Err(CUT_SHORT);
+            return Err(TRUNCATED);
         }
         self.items_left = self.items_left.checked_sub(count).ok_or(DecodeError::TooManyItems)?;
         Ok(())
     }
 
-    /// No request that is served needs any of its tagged fields.
+    /// Skips the tagged fields at the end of a structure. No supported request needs any of them.
     pub fn skip_tags(&mut self) -> Result<(), DecodeError> {
         let count = if self.flexible { self.varint()? } else { 0 };
         self.count_items(count)?;
         for _ in 0..count {
-            let (_tag, len) = (self.varint()?, self.varint()?);
+            let _tag = self.varint()?;
+            let len = self.varint()?;
             self.take(len)?;
         }
         Ok(())
@@ -91,7 +97,7 @@ macro_rules! numbers {
     ($($type:ty: $get:ident,)*) => {$(
         impl Decode for $type {
             fn decode(reader: &mut Reader) -> Result<$type, DecodeError> {
-                reader.bytes.$get().or(Err(CUT_SHORT))
+                reader.bytes.$get().or(Err(TRUNCATED))
             }
         }
     )*};
@@ -120,9 +126,13 @@ impl Decode for Uuid {
 impl Decode for Option<StrBytes> {
     fn decode(reader: &mut Reader) -> Result<Self, DecodeError> {
         let Some(len) = reader.length::<i16>()? else { return Ok(None) };
-        // A copy, so that a name that is kept does not keep its whole request.
+        // The string is copied, so that keeping a name does not keep the whole request in memory.
         let text = String::from_utf8_lossy(&reader.take(len)?).into_owned();
-        if text.len() <= MAX_TEXT { Ok(Some(text.into())) } else { Err(DecodeError::Malformed("a string is too long")) }
+        if text.len() <= MAX_STRING_BYTES {
+            Ok(Some(text.into()))
+        } else {
+            Err(DecodeError::Malformed("a string is too long"))
+        }
     }
 }
 
@@ -140,7 +150,7 @@ impl<T: Decode> Decode for Option<Vec<T>> {
     }
 }
 
-/// A structure that may be null has a byte in front.
+/// A structure that may be null. On the wire it starts with one byte, which is negative for null.
 pub(super) struct Nullable<T>(pub Option<T>);
 
 impl<T> Default for Nullable<T> {
@@ -157,26 +167,30 @@ impl<T: Decode> Decode for Nullable<T> {
 
 impl Decode for StrBytes {
     fn decode(reader: &mut Reader) -> Result<Self, DecodeError> {
-        reader.read::<Option<Self>>()?.ok_or(NULL)
+        reader.read::<Option<Self>>()?.ok_or(UNEXPECTED_NULL)
     }
 }
 
 impl Decode for BytesMut {
     fn decode(reader: &mut Reader) -> Result<Self, DecodeError> {
-        reader.read::<Option<Self>>()?.ok_or(NULL)
+        reader.read::<Option<Self>>()?.ok_or(UNEXPECTED_NULL)
     }
 }
 
 impl<T: Decode> Decode for Vec<T> {
     fn decode(reader: &mut Reader) -> Result<Self, DecodeError> {
-        reader.read::<Option<Self>>()?.ok_or(NULL)
+        reader.read::<Option<Self>>()?.ok_or(UNEXPECTED_NULL)
     }
 }
 
-/// Declares structures field by field, in wire order. `[versions]` says which have the field, and `= value` what the
-/// others stand for, if not the type's default.
+/// Declares structures field by field, in wire order. `[versions]` gives the versions that have the field. In other
+/// versions the field is `= value` if that is given, and otherwise the type's default.
 macro_rules! structures {
-    ($($name:ident $(<$item:ident>)? {$($field:ident: $type:ty $([$versions:pat])? $(= $default:expr)?,)*})*) => {$(
+    ($(
+        $(#[$doc:meta])*
+        $name:ident $(<$item:ident>)? {$($field:ident: $type:ty $([$versions:pat])? $(= $default:expr)?,)*}
+    )*) => {$(
+        $(#[$doc])*
         pub(super) struct $name $(<$item>)? {
             $(pub $field: $type,)*
         }

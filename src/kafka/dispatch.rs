@@ -1,4 +1,4 @@
-//! Passing each request to what answers it, and encoding the response.
+//! Passing each request to its handler, and encoding the response.
 
 use std::cell::Cell;
 
@@ -6,89 +6,100 @@ use bytes::{BufMut, BytesMut};
 use kafka_protocol::protocol::{Encodable, HeaderVersion};
 use tokio::time::Instant;
 
-use super::connection::{Connection, Hangup, Response};
-use super::memory::Held;
+use super::connection::{Connection, ConnectionError, EncodedResponse};
+use super::memory::Reservation;
 use super::requests::{Header, Request};
 
-/// Room that must be free before a response is built whose length the request does not bound.
-const LONG_RESPONSE: usize = 256 << 10;
+/// How much memory must be free before the node builds a response that may be much longer than its request.
+const RESPONSE_HEADROOM_BYTES: usize = 256 << 10;
 
-/// The length and the header, for a body of `len` bytes.
-pub(super) fn head(correlation: i32, flexible: bool, len: usize) -> BytesMut {
-    let mut head = BytesMut::new();
-    head.put_u32((4 + usize::from(flexible) + len) as u32);
-    head.put_i32(correlation);
-    head.put_bytes(0, flexible.into());
-    head
+/// Encodes the length prefix and the response header, for a body of `len` bytes.
+pub(super) fn response_header(correlation_id: i32, flexible: bool, len: usize) -> BytesMut {
+    let mut response_header = BytesMut::new();
+    response_header.put_u32((4 + usize::from(flexible) + len) as u32);
+    response_header.put_i32(correlation_id);
+    response_header.put_bytes(0, flexible.into());
+    response_header
 }
 
 impl Header {
-    pub(super) fn respond<R: Encodable + HeaderVersion>(&self, response: &R) -> Response {
+    /// Encodes the response to the request that had this header.
+    pub(super) fn respond<R: Encodable + HeaderVersion>(&self, response: &R) -> EncodedResponse {
         let encode = || {
             let len = response.compute_size(self.version)?;
-            let mut frame = head(self.correlation, R::header_version(self.version) > 0, len);
+            let mut frame = response_header(self.correlation_id, R::header_version(self.version) > 0, len);
             frame.reserve(len);
             response.encode(&mut frame, self.version).map(|()| vec![frame.freeze()])
         };
-        encode().map_err(|error| Hangup::Refused(format!("its response cannot be encoded: {error}")))
+        encode().map_err(|error| ConnectionError::Refused(format!("the response cannot be encoded: {error}")))
     }
 }
 
 impl Connection {
-    /// `held` is the request's memory.
-    pub(super) async fn answer(&self, header: Header, request: Request, mut held: Held) -> Response {
+    /// Handles any request except Produce. `reservation` is the memory of the request itself.
+    pub(super) async fn handle_request(
+        &self,
+        header: Header,
+        request: Request,
+        mut reservation: Reservation,
+    ) -> EncodedResponse {
         use Request::*;
-        // These wait for the group's other members, and by then the coordinator has taken what it keeps.
+        // These requests wait for the group's other members. By then the coordinator has taken the data that it keeps,
+        // so the request is no longer counted.
         if let JoinGroup(_) | SyncGroup(_) = request {
-            held.set(0);
+            reservation.set(0);
         }
-        let (memory, nothing_moved) = (&self.memory, Cell::new(0));
-        let answering = async {
-            // These gather from other tasks, so any number could pass the check below before one is counted.
-            let gathers = matches!(request, OffsetFetch(_) | DescribeGroups(_) | ListGroups(_) | DescribeLogDirs(_));
-            let _turn = if gathers { memory.gathering.acquire().await.ok() } else { None };
-            // A long request has waited for room already, and must not wait again while it holds some.
-            if !held.is_something()
+        let memory = &self.memory;
+        let transferred = Cell::new(0);
+        let handling = async {
+            // These requests collect their responses from other tasks. Without the lock, any number of them could pass
+            // the memory check below before the first response is counted.
+            let collects = matches!(request, OffsetFetch(_) | DescribeGroups(_) | ListGroups(_) | DescribeLogDirs(_));
+            let _lock = if collects { memory.collect_lock.acquire().await.ok() } else { None };
+            // A long request has already waited for memory. It must not wait again while it holds a reservation.
+            if !reservation.holds_memory()
                 && !matches!(
                     request,
                     Fetch(_) | Heartbeat(_) | OffsetCommit(_) | ApiVersions(_) | SaslHandshake(_) | SaslAuthenticate(_)
                 )
             {
-                memory.nothing().grow(LONG_RESPONSE).await;
+                memory.empty_reservation().grow(RESPONSE_HEADROOM_BYTES).await;
             }
-            self.route(&header, request, held.is_something()).await
+            self.route(&header, request, reservation.holds_memory()).await
         };
         tokio::select! {
             biased;
-            response = answering => response,
-            () = memory.overdue(Instant::now(), &nothing_moved), if held.is_something() => Err(Hangup::TooSlow),
+            response = handling => response,
+            () = memory.wait_until_overdue(Instant::now(), &transferred), if reservation.holds_memory() => {
+                Err(ConnectionError::TooSlow)
+            }
         }
     }
 
-    async fn route(&self, header: &Header, request: Request, holds_memory: bool) -> Response {
+    async fn route(&self, header: &Header, request: Request, holds_memory: bool) -> EncodedResponse {
         let version = header.version;
         match request {
-            Request::Produce(_) => unreachable!("a write is begun as it arrives"),
+            Request::Produce(_) => unreachable!("a Produce request is started as soon as it is read"),
             Request::Fetch(request) => Ok(self.fetch(header, request, holds_memory).await),
             Request::ListOffsets(request) => header.respond(&self.list_offsets(version, request).await),
-            Request::OffsetForLeaderEpoch(request) => header.respond(&self.epoch_ends(request).await),
+            Request::OffsetForLeaderEpoch(request) => header.respond(&self.offset_for_leader_epoch(request).await),
             Request::DeleteRecords(request) => header.respond(&self.delete_records(request).await),
-            Request::InitProducerId(request) => header.respond(&self.init_producer(request)),
+            Request::InitProducerId(request) => header.respond(&self.init_producer_id(request)),
             Request::ApiVersions(request) => header.respond(&self.api_versions(version, request)),
             Request::Metadata(request) => header.respond(&self.metadata(version, request).await),
-            Request::DescribeTopicPartitions(request) => header.respond(&self.describe_partitions(request)),
+            Request::DescribeTopicPartitions(request) => header.respond(&self.describe_topic_partitions(request)),
             Request::DescribeCluster(request) => header.respond(&self.describe_cluster(request)),
             Request::DescribeLogDirs(request) => header.respond(&self.describe_log_dirs(request).await),
             Request::ElectLeaders(request) => header.respond(&self.elect_leaders(request).await),
-            Request::ListPartitionReassignments(request) => header.respond(&self.list_moves(request)),
-            Request::AlterPartitionReassignments(request) => header.respond(&self.reassign(request).await),
+            Request::ListPartitionReassignments(request) => header.respond(&self.list_reassignments(request)),
+            Request::AlterPartitionReassignments(request) => header.respond(&self.alter_reassignments(request).await),
 
-            Request::SaslHandshake(request) => header.respond(&self.begin_login(version, request)),
-            Request::SaslAuthenticate(request) => header.respond(&self.log_in(request).await),
+            Request::SaslHandshake(request) => header.respond(&self.sasl_handshake(version, request)),
+            Request::SaslAuthenticate(request) => header.respond(&self.sasl_authenticate(request).await),
             Request::DescribeAcls(request) => header.respond(&self.describe_acls(request)),
             Request::CreateAcls(request) => header.respond(&self.create_acls(request).await),
             Request::DeleteAcls(request) => header.respond(&self.delete_acls(request).await),
-            Request::DescribeClientQuotas(request) => header.respond(&self.describe_quotas(request)),
+            Request::DescribeClientQuotas(request) => header.respond(&self.describe_client_quotas(request)),
             Request::DescribeUserScramCredentials(request) => header.respond(&self.describe_users(request)),
             Request::AlterUserScramCredentials(request) => header.respond(&self.alter_users(request).await),
 
@@ -96,8 +107,8 @@ impl Connection {
             Request::CreatePartitions(request) => header.respond(&self.create_partitions(request).await),
             Request::DeleteTopics(request) => header.respond(&self.delete_topics(request).await),
             Request::DescribeConfigs(request) => header.respond(&self.describe_configs(request)),
-            Request::AlterConfigs(request) => header.respond(&self.replace_configs(request).await),
-            Request::IncrementalAlterConfigs(request) => header.respond(&self.edit_configs(request).await),
+            Request::AlterConfigs(request) => header.respond(&self.alter_configs(request).await),
+            Request::IncrementalAlterConfigs(request) => header.respond(&self.incremental_alter_configs(request).await),
             Request::FindCoordinator(request) => header.respond(&self.find_coordinators(version, request).await),
             Request::JoinGroup(request) => header.respond(&self.join_group(header, request).await),
             Request::SyncGroup(request) => header.respond(&self.sync_group(version, request).await),

@@ -1,7 +1,7 @@
-//! Fetch: reading many partitions within one limit, and waiting for any of them.
+//! Fetch: reading many partitions within one size limit, and waiting until any of them has records.
 //!
-//! There are no fetch sessions, so a client names all its partitions every time. The connection remembers which had
-//! nothing, and leaves their replicas alone until they say that something has changed.
+//! There are no fetch sessions, so a client names all its partitions in every request. The connection remembers which
+//! partitions had no records, and does not probe their replicas again until a replica signals a change.
 
 use std::task::Poll;
 
@@ -17,210 +17,253 @@ use tokio::time::{Instant, sleep_until};
 
 use super::connection::Connection;
 use super::convert;
-use super::fetch_response::{self, Answer};
-use super::memory::UNCOUNTED;
+use super::fetch_response::{self, LogBounds, PartitionResponse};
+use super::memory::UNTRACKED_BYTES;
 use super::requests::{Fetch, FetchPartition, FetchTopic, Header};
 use crate::broker::limit_wait;
 use crate::metadata::Image;
-use crate::replica::{FetchPosition, FetchRequest, OffsetQuery, Probe, ReplyFuture, SendBudget};
+use crate::replica::{FetchPosition, FetchRequest, Fetched, OffsetQuery, Probe, ReplyFuture, SendBudget};
 
-/// The most in one response, whatever the client allows, unless a single batch is larger.
+/// The limit on the records in one response, whatever the client allows. Only a single larger batch may exceed it.
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
-/// A response takes at most one part in this many of the memory that is free, so they shrink as it runs short.
-const SHARE: usize = 8;
-const FIRST_WITH_FOLLOWERS: i16 = 11;
-const FIRST_WITH_TOPIC_IDS: i16 = 13;
+/// A response takes at most the free memory divided by this number, so responses shrink as memory runs short.
+const FREE_MEMORY_DIVISOR: usize = 8;
+const FIRST_VERSION_WITH_FOLLOWER_READS: i16 = 11;
+const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 13;
 
+/// What a connection remembers from one Fetch request to the next.
 #[derive(Default)]
-pub(super) struct Watches {
-    /// The partitions of the last fetch that had nothing.
+pub(super) struct FetchCache {
+    /// The partitions that had no records in the last fetch.
     idle: FxHashMap<PartitionId, (FetchPosition, Probe)>,
-    /// Where reading begins when not all that was allowed can be sent, so that no partition starves.
-    turn: usize,
+    /// Which of the ready partitions is read first. It rotates when the node sends less than the client allows, so that
+    /// no partition starves.
+    rotation: usize,
 }
 
-struct Reading {
+/// The progress of one partition within a Fetch request.
+struct PartitionFetch {
     id: PartitionId,
     position: FetchPosition,
     bytes_left: usize,
-    /// While it is fresh.
+    /// The replica's last probe, or `None` if the replica has to be probed again.
     probe: Option<Probe>,
-    /// Nothing more will be added to its answer.
+    /// Nothing more will be added to the partition's response.
     is_done: bool,
-    /// Which topic and partition of the request it is.
-    at: (usize, usize),
+    /// The position of the topic in the request.
+    topic_slot: usize,
+    /// The position of the partition within that topic of the request.
+    partition_slot: usize,
 }
 
-struct Gathering<'a> {
+/// One Fetch request while its response is collected.
+///
+/// After `new`, the caller repeats `probe`, `read` and `wait_for_change` until the response is large enough or is due.
+struct PendingFetch<'a> {
     connection: &'a Connection,
     request: &'a Fetch,
     version: i16,
-    readings: Vec<Reading>,
-    answers: Vec<Vec<Answer>>,
+    /// The partitions of the request that passed the checks in `new`.
+    partitions: Vec<PartitionFetch>,
+    /// One response for each partition, in the request's order of topics and partitions.
+    responses: Vec<Vec<PartitionResponse>>,
+    /// The size of all batches in `responses`.
     bytes: usize,
-    /// Something has been found that the client should hear without waiting.
+    /// The response should be sent without waiting for `min_bytes`: it has an error or a redirect, or it is full.
     is_urgent: bool,
 }
 
 impl Connection {
     pub(super) async fn fetch(&self, header: &Header, request: Fetch, holds_memory: bool) -> Vec<Bytes> {
-        // An epoch above 0 continues a session, and no client was ever given one.
+        // An epoch above 0 continues a fetch session, and this node never creates one.
         if request.session_epoch > 0 {
-            return fetch_response::refusal(header, ErrorCode::FetchSessionIdNotFound);
+            return fetch_response::encode_error(header, ErrorCode::FetchSessionIdNotFound);
         }
-        let deadline = Instant::now() + limit_wait(convert::duration(request.max_wait));
-        let mut gathering = Gathering::begin(self, &request, header.version);
+        let deadline = Instant::now() + limit_wait(convert::duration(request.max_wait_ms));
+        let mut pending = PendingFetch::new(self, &request, header.version);
         loop {
-            gathering.look().await;
-            gathering.read(holds_memory).await;
-            let is_enough = gathering.bytes >= convert::non_negative(request.min_bytes) as usize;
-            if is_enough || gathering.is_urgent || gathering.readings.iter().all(|reading| reading.is_done) {
+            pending.probe().await;
+            pending.read(holds_memory).await;
+            let is_enough = pending.bytes >= convert::non_negative(request.min_bytes) as usize;
+            if is_enough || pending.is_urgent || pending.partitions.iter().all(|partition| partition.is_done) {
                 break;
             }
-            let holds_memory = holds_memory || gathering.bytes > UNCOUNTED;
+            let holds_memory = holds_memory || pending.bytes > UNTRACKED_BYTES;
             tokio::select! {
                 biased;
                 () = sleep_until(deadline) => break,
-                () = self.memory.shortage(), if holds_memory => break,
-                () = gathering.change() => {}
+                () = self.memory.wait_for_shortage(), if holds_memory => break,
+                () = pending.wait_for_change() => {}
             }
         }
-        let idle = gathering.readings.into_iter().filter_map(|it| Some((it.id, (it.position, it.probe?))));
-        self.watches.borrow_mut().idle.extend(idle.filter(|(_, (_, probe))| !probe.has_records));
-        fetch_response::encode(header, &request, gathering.answers)
+        let idle = pending
+            .partitions
+            .into_iter()
+            .filter_map(|partition| Some((partition.id, (partition.position, partition.probe?))));
+        self.fetch_cache.borrow_mut().idle.extend(idle.filter(|(_, (_, probe))| !probe.has_records));
+        fetch_response::encode(header, &request, pending.responses)
     }
 }
 
 /// The follower that a client in `rack` should read from instead of the leader, if there is one.
-fn nearer_replica(image: &Image, id: PartitionId, rack: &str) -> Option<NodeId> {
+fn preferred_read_replica(image: &Image, id: PartitionId, rack: &str) -> Option<NodeId> {
     let state = image.partition(id).filter(|_| !rack.is_empty())?;
     let is_in_rack = |node| image.nodes.get(&node).is_some_and(|node| node.rack.as_deref() == Some(rack));
     nearest_replica(state.leader, &state.isr, is_in_rack).filter(|&node| Some(node) != state.leader)
 }
 
-impl<'a> Gathering<'a> {
-    fn begin(connection: &'a Connection, request: &'a Fetch, version: i16) -> Gathering<'a> {
-        let (image, mut watches) = (connection.session.image(), connection.watches.borrow_mut());
-        // A follower that has lost the controller stops serving, and its replicas do not announce that.
+impl<'a> PendingFetch<'a> {
+    fn new(connection: &'a Connection, request: &'a Fetch, version: i16) -> PendingFetch<'a> {
+        let image = connection.session.image();
+        let mut cache = connection.fetch_cache.borrow_mut();
+        // A follower that has lost the controller stops serving, and its replicas do not signal that change. So the
+        // remembered probes are used only while there is a controller.
         let has_controller = connection.session.broker().active_controller().is_some();
-        let (mut readings, mut answers, mut named) = (Vec::new(), Vec::new(), FxHashSet::default());
-        for FetchTopic { name, id, partitions } in &request.topics {
+        let mut partitions = Vec::new();
+        let mut responses = Vec::new();
+        let mut seen = FxHashSet::default();
+        for FetchTopic { name, id, partitions: topic_partitions } in &request.topics {
             let topic = match version {
-                FIRST_WITH_TOPIC_IDS.. => connection.topic_with_id(&image, *id),
+                FIRST_VERSION_WITH_TOPIC_IDS.. => connection.topic_with_id(&image, *id),
                 _ => connection.topic(&image, name),
             };
-            let mut admit = |at, asked: &FetchPartition| {
-                let id = convert::partition_in(topic.clone()?, asked.index)?;
-                let offset = u64::try_from(asked.offset).or(Err(Refusal::new(ErrorCode::OffsetOutOfRange, "")))?;
-                if !named.insert(id) {
-                    return Err(convert::invalid(""));
+            let mut admit = |topic_slot, partition_slot, requested: &FetchPartition| {
+                let id = convert::partition_in(topic.clone()?, requested.index)?;
+                let offset =
+                    u64::try_from(requested.fetch_offset).or(Err(Refusal::new(ErrorCode::OffsetOutOfRange, "")))?;
+                if !seen.insert(id) {
+                    return Err(convert::invalid_request(""));
                 }
-                let (current_leader_epoch, last_epoch) =
-                    (convert::epoch(asked.leader_epoch), convert::epoch(asked.last_epoch));
+                let current_leader_epoch = convert::epoch(requested.current_leader_epoch);
+                let last_epoch = convert::epoch(requested.last_fetched_epoch);
                 let position = FetchPosition { current_leader_epoch, offset: Offset(offset), last_epoch };
-                let probe = watches
+                let probe = cache
                     .idle
                     .remove(&id)
                     .filter(|(old, _)| *old == position && has_controller)
                     .map(|(_, probe)| probe);
-                let bytes_left = convert::non_negative(asked.max_bytes) as usize;
-                readings.push(Reading { id, position, bytes_left, probe, is_done: false, at });
+                let bytes_left = convert::non_negative(requested.partition_max_bytes) as usize;
+                partitions.push(PartitionFetch {
+                    id,
+                    position,
+                    bytes_left,
+                    probe,
+                    is_done: false,
+                    topic_slot,
+                    partition_slot,
+                });
                 Ok(())
             };
-            let admitted = partitions.iter().enumerate().map(|(at, asked)| admit((answers.len(), at), asked));
             let admitted =
-                admitted.map(|outcome| Answer { error: convert::code(&outcome), ..Answer::default() }).collect();
-            answers.push(admitted);
+                topic_partitions.iter().enumerate().map(|(slot, requested)| admit(responses.len(), slot, requested));
+            let admitted = admitted
+                .map(|outcome| PartitionResponse {
+                    error_code: convert::error_code(&outcome),
+                    ..PartitionResponse::default()
+                })
+                .collect();
+            responses.push(admitted);
         }
-        watches.idle.clear();
-        let is_urgent = answers.iter().flatten().any(|answer: &Answer| answer.error != 0);
-        Gathering { connection, request, version, readings, answers, bytes: 0, is_urgent }
+        cache.idle.clear();
+        let is_urgent = responses.iter().flatten().any(|response: &PartitionResponse| response.error_code != 0);
+        PendingFetch { connection, request, version, partitions, responses, bytes: 0, is_urgent }
     }
 
-    /// Asks the replicas that may have news whether they have records.
-    async fn look(&mut self) {
+    /// Probes each replica that has no valid probe, to learn whether it has records.
+    async fn probe(&mut self) {
         let session = &self.connection.session;
-        let mut asked = Vec::new();
-        for (at, reading) in self.readings.iter_mut().enumerate().filter(|(_, reading)| !reading.is_done) {
-            reading.probe.take_if(|probe| probe.changed.try_recv() != Err(TryRecvError::Empty));
-            asked.push((at, reading.probe.is_none().then(|| session.probe(reading.id, reading.position))));
+        let mut probes = Vec::new();
+        for (index, partition) in self.partitions.iter_mut().enumerate().filter(|(_, partition)| !partition.is_done) {
+            partition.probe.take_if(|probe| probe.changed.try_recv() != Err(TryRecvError::Empty));
+            probes.push((index, partition.probe.is_none().then(|| session.probe(partition.id, partition.position))));
         }
         let image = session.image();
-        for (at, asking) in asked {
-            if let Some(asking) = asking {
-                match asking.await {
-                    Ok(probe) => self.readings[at].probe = Some(probe),
-                    Err(refusal) => self.fail(at, refusal).await,
+        for (index, reply) in probes {
+            if let Some(reply) = reply {
+                match reply.await {
+                    Ok(probe) => self.partitions[index].probe = Some(probe),
+                    Err(refusal) => self.fail(index, refusal).await,
                 }
             }
-            let reading = &mut self.readings[at];
-            let Some(probe) = &reading.probe else { continue };
-            let answer = &mut self.answers[reading.at.0][reading.at.1];
-            answer.bounds = Some((probe.log_start, probe.high_watermark));
-            if probe.is_leader && answer.batches.is_empty() {
-                answer.nearer = session
+            let partition = &mut self.partitions[index];
+            let Some(probe) = &partition.probe else { continue };
+            let response = &mut self.responses[partition.topic_slot][partition.partition_slot];
+            response.bounds = Some(LogBounds { log_start: probe.log_start, high_watermark: probe.high_watermark });
+            if probe.is_leader && response.batches.is_empty() {
+                response.preferred_read_replica = session
                     .broker()
                     .active_controller()
-                    .and_then(|_| nearer_replica(&image, reading.id, &self.request.rack));
-                reading.is_done = answer.nearer.is_some();
-                self.is_urgent |= reading.is_done;
-            } else if !probe.is_leader && self.version < FIRST_WITH_FOLLOWERS {
-                self.fail(at, Refusal::new(ErrorCode::NotLeaderOrFollower, "")).await;
+                    .and_then(|_| preferred_read_replica(&image, partition.id, &self.request.rack_id));
+                partition.is_done = response.preferred_read_replica.is_some();
+                self.is_urgent |= partition.is_done;
+            } else if !probe.is_leader && self.version < FIRST_VERSION_WITH_FOLLOWER_READS {
+                self.fail(index, Refusal::new(ErrorCode::NotLeaderOrFollower, "")).await;
             }
         }
     }
 
-    async fn fail(&mut self, at: usize, refusal: Refusal) {
-        let (session, reading) = (&self.connection.session, &mut self.readings[at]);
-        (reading.probe, reading.is_done, self.is_urgent) = (None, true, true);
-        let answer = &mut self.answers[reading.at.0][reading.at.1];
-        if !answer.batches.is_empty() || refusal.code() == ErrorCode::OffsetNotAvailable {
-            // The next fetch finds out.
+    /// Ends the fetch of one partition after a refusal, and fills in its response.
+    async fn fail(&mut self, index: usize, refusal: Refusal) {
+        let session = &self.connection.session;
+        let partition = &mut self.partitions[index];
+        partition.probe = None;
+        partition.is_done = true;
+        self.is_urgent = true;
+        let response = &mut self.responses[partition.topic_slot][partition.partition_slot];
+        if !response.batches.is_empty() || refusal.code() == ErrorCode::OffsetNotAvailable {
+            // No error is sent now. If the problem lasts, the client's next fetch meets it again.
             return;
         }
-        if let (ErrorCode::LogTruncated, Some(last_epoch)) = (refusal.code(), reading.position.last_epoch) {
-            let find = |query| session.find_offset(reading.id, reading.position.current_leader_epoch, query);
+        if let (ErrorCode::LogTruncated, Some(last_epoch)) = (refusal.code(), partition.position.last_epoch) {
+            let find = |query| session.find_offset(partition.id, partition.position.current_leader_epoch, query);
             let queries = [OffsetQuery::EndOfEpoch(last_epoch), OffsetQuery::Earliest, OffsetQuery::Latest];
-            if let [Ok(cut), Ok(start), Ok(end)] = &join_all(queries.map(find)).await[..] {
-                answer.diverged = Some((cut.epoch.unwrap_or(LeaderEpoch(0)), cut.offset));
-                answer.bounds = Some((start.offset, end.offset));
+            if let [Ok(epoch_end), Ok(start), Ok(end)] = &join_all(queries.map(find)).await[..] {
+                response.diverging_epoch = Some((epoch_end.epoch.unwrap_or(LeaderEpoch(0)), epoch_end.offset));
+                response.bounds = Some(LogBounds { log_start: start.offset, high_watermark: end.offset });
                 return;
             }
         }
         let image = session.image();
-        let leader = convert::leader_hint(&image, reading.id, &refusal).map(|(node, epoch)| (node.clone(), epoch));
-        *answer = Answer { error: convert::number(&refusal), leader, ..Answer::default() };
+        let leader = convert::leader_hint(&image, partition.id, &refusal).map(|(node, epoch)| (node.clone(), epoch));
+        *response =
+            PartitionResponse { error_code: convert::refusal_code(&refusal), leader, ..PartitionResponse::default() };
     }
 
-    /// Reads what there is, as many partitions at a time as are sure to fit.
+    /// Reads the partitions that have records. As many reads run at a time as are sure to fit in the response.
     async fn read(&mut self, holds_memory: bool) {
-        let Connection { session, memory, response_memory, watches, .. } = self.connection;
-        let has_records =
-            |reading: &Reading| !reading.is_done && reading.probe.as_ref().is_some_and(|it| it.has_records);
-        let mut ready: Vec<usize> = (0..self.readings.len()).filter(|&at| has_records(&self.readings[at])).collect();
+        let Connection { session, memory, response_memory, fetch_cache, .. } = self.connection;
+        let has_records = |partition: &PartitionFetch| {
+            !partition.is_done && partition.probe.as_ref().is_some_and(|probe| probe.has_records)
+        };
+        let mut ready: Vec<usize> =
+            (0..self.partitions.len()).filter(|&index| has_records(&self.partitions[index])).collect();
         if ready.is_empty() {
             return;
         }
         let allowed = convert::non_negative(self.request.max_bytes) as usize;
-        let limit = allowed.min(MAX_RESPONSE_BYTES).min((self.bytes + memory.free() / SHARE).max(UNCOUNTED));
+        let limit = allowed
+            .min(MAX_RESPONSE_BYTES)
+            .min((self.bytes + memory.free() / FREE_MEMORY_DIVISOR).max(UNTRACKED_BYTES));
         if limit < allowed {
-            let mut watches = watches.borrow_mut();
-            watches.turn = (watches.turn + 1) % ready.len();
-            ready.rotate_left(watches.turn);
+            let mut cache = fetch_cache.borrow_mut();
+            cache.rotation = (cache.rotation + 1) % ready.len();
+            ready.rotate_left(cache.rotation);
         }
-        // The first batch is sent whatever its size, so there has to be room. Whoever holds some must not wait for more.
-        let needed = limit.max(self.largest_batch(ready[0]));
+        // The first batch is sent whatever its size, so there must be memory for it. A connection that already holds
+        // memory must not wait for more.
+        let needed = limit.max(self.max_batch_bytes(ready[0]));
         if self.bytes == 0 && !holds_memory {
-            memory.nothing().grow(needed).await;
+            memory.empty_reservation().grow(needed).await;
         }
         response_memory.borrow_mut().set(needed);
         let mut ready = ready.into_iter().peekable();
         while ready.peek().is_some() && (self.bytes == 0 || self.bytes < limit) {
-            let (mut promised, mut reads) = (self.bytes, Vec::new());
-            while let Some(at) = ready.next_if(|_| reads.is_empty() || promised < limit) {
-                let Reading { id, position, bytes_left, .. } = self.readings[at];
-                let max_bytes = bytes_left.min(limit.saturating_sub(promised));
-                promised += max_bytes.max(1);
+            let mut planned_bytes = self.bytes;
+            let mut reads = Vec::new();
+            while let Some(index) = ready.next_if(|_| reads.is_empty() || planned_bytes < limit) {
+                let PartitionFetch { id, position, bytes_left, .. } = self.partitions[index];
+                let max_bytes = bytes_left.min(limit.saturating_sub(planned_bytes));
+                planned_bytes += max_bytes.max(1);
                 // This response limits its own memory, and has already found that there are records to read.
                 let request = FetchRequest {
                     position,
@@ -228,12 +271,12 @@ impl<'a> Gathering<'a> {
                     deadline: Instant::now().into(),
                     budget: SendBudget::default(),
                 };
-                reads.push((at, ReplyFuture::new(|reply| session.fetch(id, request, reply))));
+                reads.push((index, ReplyFuture::new(|reply| session.fetch(id, request, reply))));
             }
-            for (at, read) in reads {
+            for (index, read) in reads {
                 match read.await {
-                    Ok(fetched) => self.keep(at, fetched, limit),
-                    Err(refusal) => self.fail(at, refusal).await,
+                    Ok(fetched) => self.add_batches(index, fetched, limit),
+                    Err(refusal) => self.fail(index, refusal).await,
                 }
             }
         }
@@ -241,33 +284,37 @@ impl<'a> Gathering<'a> {
         response_memory.borrow_mut().set(self.bytes);
     }
 
-    fn largest_batch(&self, at: usize) -> usize {
-        self.readings[at].probe.as_ref().map_or(0, |probe| probe.max_batch_bytes)
+    fn max_batch_bytes(&self, index: usize) -> usize {
+        self.partitions[index].probe.as_ref().map_or(0, |probe| probe.max_batch_bytes)
     }
 
-    fn keep(&mut self, at: usize, fetched: crate::replica::Fetched, limit: usize) {
-        let reading = &mut self.readings[at];
-        let answer = &mut self.answers[reading.at.0][reading.at.1];
-        (answer.bounds, reading.probe) = (Some((fetched.log_start, fetched.high_watermark)), None);
+    /// Adds fetched batches to a partition's response, as far as the limits allow.
+    fn add_batches(&mut self, index: usize, fetched: Fetched, limit: usize) {
+        let partition = &mut self.partitions[index];
+        let response = &mut self.responses[partition.topic_slot][partition.partition_slot];
+        response.bounds = Some(LogBounds { log_start: fetched.log_start, high_watermark: fetched.high_watermark });
+        partition.probe = None;
         for batch in fetched.batches {
             let len = batch.bytes.len();
-            if self.bytes > 0 && (len > reading.bytes_left || self.bytes + len > limit) {
-                (reading.is_done, self.is_urgent) = (true, true);
+            if self.bytes > 0 && (len > partition.bytes_left || self.bytes + len > limit) {
+                partition.is_done = true;
+                self.is_urgent = true;
                 return;
             }
-            (self.bytes, reading.bytes_left) = (self.bytes + len, reading.bytes_left.saturating_sub(len));
-            (reading.position.offset, reading.position.last_epoch) =
-                (batch.header.end_offset(), Some(batch.header.leader_epoch));
-            answer.batches.push(batch.bytes);
+            self.bytes += len;
+            partition.bytes_left = partition.bytes_left.saturating_sub(len);
+            partition.position.offset = batch.header.end_offset();
+            partition.position.last_epoch = Some(batch.header.leader_epoch);
+            response.batches.push(batch.bytes);
         }
     }
 
-    /// Ends when some partition is worth another look.
-    async fn change(&mut self) {
+    /// Returns when some partition needs to be probed again.
+    async fn wait_for_change(&mut self) {
         std::future::poll_fn(|context| {
-            for reading in self.readings.iter_mut().filter(|reading| !reading.is_done) {
-                if reading.probe.as_mut().is_none_or(|probe| probe.changed.poll_unpin(context).is_ready()) {
-                    reading.probe = None;
+            for partition in self.partitions.iter_mut().filter(|partition| !partition.is_done) {
+                if partition.probe.as_mut().is_none_or(|probe| probe.changed.poll_unpin(context).is_ready()) {
+                    partition.probe = None;
                     return Poll::Ready(());
                 }
             }

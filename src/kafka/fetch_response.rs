@@ -1,4 +1,4 @@
-//! Encoding a fetch's response around its batches, which go to the socket as they came from the log.
+//! Encoding a Fetch response. Its batches are not copied: they go to the socket in the buffers that came from the log.
 
 use std::collections::BTreeMap;
 
@@ -7,28 +7,38 @@ use abreast_record::{LeaderEpoch, NodeId, Offset};
 use bytes::{BufMut, Bytes, BytesMut};
 
 use super::convert::{self, Endpoint};
-use super::dispatch::head;
+use super::dispatch::response_header;
 use super::requests::{Fetch, Header};
 use crate::metadata::NodeInfo;
 
 const READ_COMMITTED: i8 = 1;
 
-/// What one partition is told.
+/// One partition's part of a Fetch response.
 #[derive(Default)]
-pub(super) struct Answer {
-    pub error: i16,
-    /// The log's start and its high watermark.
-    pub bounds: Option<(Offset, Offset)>,
+pub(super) struct PartitionResponse {
+    pub error_code: i16,
+    pub bounds: Option<LogBounds>,
     pub batches: Vec<Bytes>,
-    pub nearer: Option<NodeId>,
-    pub diverged: Option<(LeaderEpoch, Offset)>,
+    /// The follower in the client's rack that the client should fetch from instead.
+    pub preferred_read_replica: Option<NodeId>,
+    /// Set if the client's position is not in this log: the last epoch that both share, and its end offset.
+    pub diverging_epoch: Option<(LeaderEpoch, Offset)>,
+    /// The current leader, for a client that fetched from the wrong node or with an old epoch.
     pub leader: Option<(NodeInfo, LeaderEpoch)>,
 }
 
+/// The range of offsets that a consumer can read.
+pub(super) struct LogBounds {
+    pub log_start: Offset,
+    pub high_watermark: Offset,
+}
+
+/// Builds a response as a list of buffers, in which encoded fields alternate with batches.
 struct Writer {
     version: i16,
     flexible: bool,
     parts: Vec<Bytes>,
+    /// The fields that have been written since the last buffer in `parts`.
     out: BytesMut,
 }
 
@@ -45,7 +55,7 @@ impl Writer {
         self.out.put_u8(value as u8);
     }
 
-    /// Of an array or of bytes. `None` stands for null.
+    /// Writes the length of an array or of a byte field. `None` stands for null.
     fn length(&mut self, len: Option<usize>) {
         match self.flexible {
             true => self.varint(len.map_or(0, |len| len + 1)),
@@ -61,7 +71,7 @@ impl Writer {
         self.out.put_slice(text.unwrap_or_default().as_bytes());
     }
 
-    /// Ends a structure. Each tag's number is its place in `tags`.
+    /// Ends a structure with its tagged fields. The number of each tag is its index in `tags`.
     fn tags(&mut self, tags: &[Option<BytesMut>]) {
         if self.flexible {
             self.varint(tags.iter().flatten().count());
@@ -73,55 +83,58 @@ impl Writer {
         }
     }
 
+    /// Encodes the value of one tagged field.
     fn tagged(&self, write: impl FnOnce(&mut Writer)) -> BytesMut {
         let mut inner = Writer::new(self.version);
         write(&mut inner);
         inner.out
     }
 
-    /// The throttle time, the error, and a session id that says that there is no session.
-    fn opening(&mut self, error: i16) {
+    /// Writes the throttle time, the error code, and the session id 0, which means that there is no session.
+    fn top_level_fields(&mut self, error_code: i16) {
         self.out.put_i32(0);
         if self.version >= 7 {
-            self.out.put_i16(error);
+            self.out.put_i16(error_code);
             self.out.put_i32(0);
         }
     }
 
-    fn partition(&mut self, index: i32, answer: Answer, isolation: i8) {
-        let (start, end) = answer.bounds.map_or((-1, -1), |(start, end)| (start.0 as i64, end.0 as i64));
+    fn partition(&mut self, index: i32, response: PartitionResponse, isolation_level: i8) {
+        let (start, end) =
+            response.bounds.map_or((-1, -1), |bounds| (bounds.log_start.0 as i64, bounds.high_watermark.0 as i64));
         self.out.put_i32(index);
-        self.out.put_i16(answer.error);
-        // With no transactions, the last stable offset is the high watermark, and none is aborted.
+        self.out.put_i16(response.error_code);
+        // Without transactions, the last stable offset is the high watermark, and the list of aborted transactions is
+        // empty.
         self.out.put_i64(end);
         self.out.put_i64(end);
         if self.version >= 5 {
             self.out.put_i64(start);
         }
-        self.length((isolation == READ_COMMITTED && answer.error == 0).then_some(0));
+        self.length((isolation_level == READ_COMMITTED && response.error_code == 0).then_some(0));
         if self.version >= 11 {
-            self.out.put_i32(convert::broker(answer.nearer).0);
+            self.out.put_i32(convert::broker(response.preferred_read_replica).0);
         }
-        self.length(Some(answer.batches.iter().map(Bytes::len).sum()));
-        if !answer.batches.is_empty() {
+        self.length(Some(response.batches.iter().map(Bytes::len).sum()));
+        if !response.batches.is_empty() {
             self.parts.push(self.out.split().freeze());
-            self.parts.extend(answer.batches);
+            self.parts.extend(response.batches);
         }
-        let diverged = answer.diverged.map(|(epoch, end)| {
+        let diverging_epoch = response.diverging_epoch.map(|(epoch, end)| {
             self.tagged(|inner| {
                 inner.out.put_u32(epoch.0);
                 inner.out.put_u64(end.0);
                 inner.tags(&[]);
             })
         });
-        let leader = answer.leader.filter(|_| self.version >= 16).map(|(node, epoch)| {
+        let leader = response.leader.filter(|_| self.version >= 16).map(|(node, epoch)| {
             self.tagged(|inner| {
                 inner.out.put_u32(node.id.0);
                 inner.out.put_u32(epoch.0);
                 inner.tags(&[]);
             })
         });
-        self.tags(&[diverged, leader]);
+        self.tags(&[diverging_epoch, leader]);
     }
 
     fn endpoints(&mut self, endpoints: BTreeMap<NodeId, Endpoint>) {
@@ -137,34 +150,38 @@ impl Writer {
 
     fn finish(mut self, header: &Header) -> Vec<Bytes> {
         self.parts.push(self.out.freeze());
-        self.parts.insert(0, head(header.correlation, self.flexible, self.parts.iter().map(Bytes::len).sum()).freeze());
+        self.parts.insert(
+            0,
+            response_header(header.correlation_id, self.flexible, self.parts.iter().map(Bytes::len).sum()).freeze(),
+        );
         self.parts
     }
 }
 
-pub(super) fn refusal(header: &Header, code: ErrorCode) -> Vec<Bytes> {
+/// Encodes a response that refuses the whole request.
+pub(super) fn encode_error(header: &Header, code: ErrorCode) -> Vec<Bytes> {
     let mut writer = Writer::new(header.version);
-    writer.opening(code.number());
+    writer.top_level_fields(code.number());
     writer.length(Some(0));
     writer.tags(&[]);
     writer.finish(header)
 }
 
-/// `answers` has the shape of the request's topics and partitions.
-pub(super) fn encode(header: &Header, request: &Fetch, answers: Vec<Vec<Answer>>) -> Vec<Bytes> {
-    let leaders = answers.iter().flatten().filter_map(|answer| answer.leader.as_ref());
+/// `responses` must have the same topics and partitions as the request, in the same order.
+pub(super) fn encode(header: &Header, request: &Fetch, responses: Vec<Vec<PartitionResponse>>) -> Vec<Bytes> {
+    let leaders = responses.iter().flatten().filter_map(|response| response.leader.as_ref());
     let leaders: BTreeMap<_, _> = leaders.map(|(node, _)| (node.id, Endpoint::of(node))).collect();
     let mut writer = Writer::new(header.version);
-    writer.opening(0);
-    writer.length(Some(answers.len()));
-    for (topic, answers) in request.topics.iter().zip(answers) {
+    writer.top_level_fields(0);
+    writer.length(Some(responses.len()));
+    for (topic, responses) in request.topics.iter().zip(responses) {
         match header.version {
             ..=12 => writer.text(Some(&topic.name)),
             _ => writer.out.put_slice(topic.id.as_bytes()),
         }
-        writer.length(Some(answers.len()));
-        for (asked, answer) in topic.partitions.iter().zip(answers) {
-            writer.partition(asked.index, answer, request.isolation);
+        writer.length(Some(responses.len()));
+        for (requested, response) in topic.partitions.iter().zip(responses) {
+            writer.partition(requested.index, response, request.isolation_level);
         }
         writer.tags(&[]);
     }

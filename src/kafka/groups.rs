@@ -1,6 +1,5 @@
-//! Finding a group's coordinator, being a member, and describing and deleting groups.
+//! FindCoordinator, the requests of a group's members, and DescribeGroups, ListGroups and DeleteGroups.
 
-use crate::groups::{HeartbeatRequest, JoinRequest, JoinResponse, LeaveRequest, MemberIdentity, Protocol, SyncRequest};
 use abreast_net::{ErrorCode, Refusal};
 use futures_util::future::join_all;
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
@@ -22,98 +21,110 @@ use super::requests::{
     DeleteGroups, DescribeGroups, FindCoordinator, Header, Heartbeat, JoinGroup, LeaveGroup, ListGroups, SyncGroup,
 };
 use crate::access::ResourceRef;
+use crate::groups::{HeartbeatRequest, JoinRequest, JoinResponse, LeaveRequest, MemberIdentity, Protocol, SyncRequest};
 
-// Kinds of coordinator.
+// The key types of FindCoordinator.
 const GROUP: i8 = 0;
 const TRANSACTION: i8 = 1;
+
+/// The only group type that is supported.
 const CLASSIC: &str = "classic";
 
-pub(super) fn member(id: &StrBytes, instance: &Option<StrBytes>) -> MemberIdentity {
+pub(super) fn member_identity(id: &StrBytes, instance: &Option<StrBytes>) -> MemberIdentity {
     MemberIdentity { id: id.to_string(), instance: instance.as_ref().map(ToString::to_string) }
 }
 
 impl Connection {
-    async fn find_coordinator(&self, kind: i8, key: StrBytes) -> Coordinator {
-        let found = match kind {
+    async fn find_coordinator(&self, key_type: i8, key: StrBytes) -> Coordinator {
+        let found = match key_type {
             GROUP => self.session.find_coordinator(&key).await,
-            // Kafka's own client shows the message with any error but the second, and the others give up only at that.
+            // Kafka's Java client shows the message with any error except TRANSACTIONAL_ID_AUTHORIZATION_FAILED. Other
+            // clients stop retrying only at that error.
             TRANSACTION if self.is_java.get() => Err(Refusal::new(ErrorCode::UnsupportedVersion, NO_TRANSACTIONS)),
             TRANSACTION => Err(Refusal::new(ErrorCode::TransactionalIdAuthorizationFailed, NO_TRANSACTIONS)),
-            _ => Err(convert::invalid("only groups have coordinators")),
+            _ => Err(convert::invalid_request("only groups have coordinators")),
         };
-        let answer = Coordinator::default().with_key(key).with_error_code(convert::code(&found));
-        let answer = answer.with_error_message(convert::message(&found));
+        let response = Coordinator::default().with_key(key).with_error_code(convert::error_code(&found));
+        let response = response.with_error_message(convert::error_message(&found));
         match found.ok().and_then(|node| self.session.image().nodes.get(&node).map(Endpoint::of)) {
-            Some(Endpoint { id, host, port, .. }) => answer.with_node_id(id).with_host(host).with_port(port),
-            None => answer.with_node_id(convert::broker(None)).with_port(-1),
+            Some(Endpoint { id, host, port, .. }) => response.with_node_id(id).with_host(host).with_port(port),
+            None => response.with_node_id(convert::broker(None)).with_port(-1),
         }
     }
 
     pub(super) async fn find_coordinators(&self, version: i16, request: FindCoordinator) -> FindCoordinatorResponse {
         let mut response = FindCoordinatorResponse::default();
         if version >= 4 {
-            for key in request.keys {
-                response.coordinators.push(self.find_coordinator(request.kind, key).await);
+            for key in request.coordinator_keys {
+                response.coordinators.push(self.find_coordinator(request.key_type, key).await);
             }
             return response;
         }
-        let only = self.find_coordinator(request.kind, request.key).await;
-        let response = response.with_error_code(only.error_code).with_error_message(only.error_message);
-        response.with_node_id(only.node_id).with_host(only.host).with_port(only.port)
+        let coordinator = self.find_coordinator(request.key_type, request.key).await;
+        let response = response.with_error_code(coordinator.error_code).with_error_message(coordinator.error_message);
+        response.with_node_id(coordinator.node_id).with_host(coordinator.host).with_port(coordinator.port)
     }
 
     pub(super) async fn join_group(&self, header: &Header, request: JoinGroup) -> JoinGroupResponse {
         let protocols = request.protocols.into_iter();
         let join = JoinRequest {
-            group: request.group.to_string(),
-            member: member(&request.member, &request.instance),
+            group: request.group_id.to_string(),
+            member: member_identity(&request.member_id, &request.group_instance_id),
             client_id: header.client_id.to_string(),
-            session_timeout_ms: request.session_timeout,
-            rebalance_timeout_ms: if header.version > 0 { request.rebalance_timeout } else { request.session_timeout },
+            session_timeout_ms: request.session_timeout_ms,
+            rebalance_timeout_ms: if header.version > 0 {
+                request.rebalance_timeout_ms
+            } else {
+                request.session_timeout_ms
+            },
             protocol_type: request.protocol_type.to_string(),
             protocols: protocols
-                .map(|it| Protocol { name: it.name.to_string(), metadata: it.bytes.to_vec() })
+                .map(|protocol| Protocol { name: protocol.name.to_string(), metadata: protocol.bytes.to_vec() })
                 .collect(),
             requires_member_id: header.version >= 4,
             can_skip_assignment: header.version >= 9,
         };
         let response = JoinGroupResponse::default().with_protocol_name((header.version < 7).then(StrBytes::default));
-        match self.session.on_group_shard(&request.group, async |session| session.join_group(join).await).await {
-            Err(refusal) => response.with_error_code(convert::number(&refusal)).with_member_id(request.member),
+        match self.session.on_group_shard(&request.group_id, async |session| session.join_group(join).await).await {
+            Err(refusal) => response.with_error_code(convert::refusal_code(&refusal)).with_member_id(request.member_id),
             Ok(JoinResponse::IdRequired(id)) => {
                 response.with_error_code(ErrorCode::MemberIdRequired.number()).with_member_id(id.into())
             }
-            Ok(JoinResponse::Generation(formed)) => {
-                let members = formed.members.into_iter().map(|(name, metadata)| {
+            Ok(JoinResponse::Generation(joined)) => {
+                let members = joined.members.into_iter().map(|(name, metadata)| {
                     let member = JoinGroupResponseMember::default().with_member_id(name.id.into());
                     member.with_group_instance_id(name.instance.map(Into::into)).with_metadata(metadata.into())
                 });
                 response
-                    .with_generation_id(formed.generation)
-                    .with_protocol_type(Some(formed.protocol_type.into()))
-                    .with_protocol_name(Some(formed.protocol.into()))
-                    .with_leader(formed.leader.into())
-                    .with_skip_assignment(formed.skip_assignment)
-                    .with_member_id(formed.member_id.into())
+                    .with_generation_id(joined.generation)
+                    .with_protocol_type(Some(joined.protocol_type.into()))
+                    .with_protocol_name(Some(joined.protocol.into()))
+                    .with_leader(joined.leader.into())
+                    .with_skip_assignment(joined.skip_assignment)
+                    .with_member_id(joined.member_id.into())
                     .with_members(members.collect())
             }
         }
     }
 
     pub(super) async fn sync_group(&self, version: i16, request: SyncGroup) -> SyncGroupResponse {
-        if version >= 5 && (request.protocol_type.is_none() || request.protocol.is_none()) {
+        if version >= 5 && (request.protocol_type.is_none() || request.protocol_name.is_none()) {
             return SyncGroupResponse::default().with_error_code(ErrorCode::InconsistentGroupProtocol.number());
         }
         let sync = SyncRequest {
-            group: request.group.to_string(),
-            generation: request.generation,
-            member: member(&request.member, &request.instance),
+            group: request.group_id.to_string(),
+            generation: request.generation_id,
+            member: member_identity(&request.member_id, &request.group_instance_id),
             protocol_type: request.protocol_type.map(|name| name.to_string()),
-            protocol: request.protocol.map(|name| name.to_string()),
-            assignments: request.assignments.into_iter().map(|it| (it.name.to_string(), it.bytes.to_vec())).collect(),
+            protocol: request.protocol_name.map(|name| name.to_string()),
+            assignments: request
+                .assignments
+                .into_iter()
+                .map(|entry| (entry.name.to_string(), entry.bytes.to_vec()))
+                .collect(),
         };
-        match self.session.on_group_shard(&request.group, async |session| session.sync_group(sync).await).await {
-            Err(refusal) => SyncGroupResponse::default().with_error_code(convert::number(&refusal)),
+        match self.session.on_group_shard(&request.group_id, async |session| session.sync_group(sync).await).await {
+            Err(refusal) => SyncGroupResponse::default().with_error_code(convert::refusal_code(&refusal)),
             Ok(synced) => SyncGroupResponse::default()
                 .with_protocol_type(Some(synced.protocol_type.into()))
                 .with_protocol_name(Some(synced.protocol.into()))
@@ -122,21 +133,27 @@ impl Connection {
     }
 
     pub(super) async fn heartbeat(&self, request: Heartbeat) -> HeartbeatResponse {
-        let (group, member) = (request.group.to_string(), member(&request.member, &request.instance));
-        let beat = HeartbeatRequest { group, generation: request.generation, member };
-        let outcome = self.session.on_group_shard(&request.group, async move |session| session.heartbeat(&beat)).await;
-        HeartbeatResponse::default().with_error_code(convert::code(&outcome))
+        let group = request.group_id.to_string();
+        let member = member_identity(&request.member_id, &request.group_instance_id);
+        let heartbeat = HeartbeatRequest { group, generation: request.generation_id, member };
+        let outcome =
+            self.session.on_group_shard(&request.group_id, async move |session| session.heartbeat(&heartbeat)).await;
+        HeartbeatResponse::default().with_error_code(convert::error_code(&outcome))
     }
 
     pub(super) async fn leave_group(&self, version: i16, request: LeaveGroup) -> LeaveGroupResponse {
         let members = match version {
-            ..3 => vec![member(&request.member, &None)],
-            _ => request.members.iter().map(|leaver| member(&leaver.member, &leaver.instance)).collect(),
+            ..3 => vec![member_identity(&request.member_id, &None)],
+            _ => request
+                .members
+                .iter()
+                .map(|leaving| member_identity(&leaving.member_id, &leaving.group_instance_id))
+                .collect(),
         };
-        let leave = LeaveRequest { group: request.group.to_string(), members };
+        let leave = LeaveRequest { group: request.group_id.to_string(), members };
         let response = LeaveGroupResponse::default();
-        match self.session.on_group_shard(&request.group, async |session| session.leave_group(leave).await).await {
-            Err(refusal) => response.with_error_code(convert::number(&refusal)),
+        match self.session.on_group_shard(&request.group_id, async |session| session.leave_group(leave).await).await {
+            Err(refusal) => response.with_error_code(convert::refusal_code(&refusal)),
             Ok(left) if version < 3 => {
                 response.with_error_code(left.first().map_or(0, |&(_, outcome)| convert::outcome_code(outcome)))
             }
@@ -156,9 +173,11 @@ impl Connection {
         let describe = async |(name, _): (StrBytes, _)| {
             let group = name.to_string();
             let found = self.session.on_group_shard(&name, async move |session| session.describe_group(&group)).await;
-            let operations = self.operations(request.operations, ResourceRef::Group(&name));
-            let answer = DescribedGroup::default().with_group_id(GroupId(name)).with_error_code(convert::code(&found));
-            let Ok(group) = found else { return answer };
+            let operations =
+                self.authorized_operations(request.include_authorized_operations, ResourceRef::Group(&name));
+            let response =
+                DescribedGroup::default().with_group_id(GroupId(name)).with_error_code(convert::error_code(&found));
+            let Ok(group) = found else { return response };
             let members = group.members.into_iter().map(|member| {
                 DescribedGroupMember::default()
                     .with_member_id(member.name.id.into())
@@ -168,27 +187,29 @@ impl Connection {
                     .with_member_metadata(member.metadata.into())
                     .with_member_assignment(member.assignment.into())
             });
-            answer
+            response
                 .with_group_state(format!("{:?}", group.state).into())
                 .with_protocol_type(group.protocol_type.into())
                 .with_protocol_data(group.protocol.into())
                 .with_members(members.collect())
                 .with_authorized_operations(operations)
         };
-        let groups = convert::once_each(request.groups, Clone::clone);
+        let groups = convert::deduplicate(request.groups, Clone::clone);
         DescribeGroupsResponse::default().with_groups(join_all(groups.into_iter().map(describe)).await)
     }
 
     pub(super) async fn list_groups(&self, request: ListGroups) -> ListGroupsResponse {
-        if !request.types.is_empty() && !request.types.iter().any(|kind| kind.eq_ignore_ascii_case(CLASSIC)) {
+        if !request.types_filter.is_empty()
+            && !request.types_filter.iter().any(|group_type| group_type.eq_ignore_ascii_case(CLASSIC))
+        {
             return ListGroupsResponse::default();
         }
         let on_each_shard = (0..self.session.broker().shard_count()).map(|shard| {
-            let states: Vec<_> = request.states.iter().map(ToString::to_string).collect();
+            let states: Vec<_> = request.states_filter.iter().map(ToString::to_string).collect();
             self.session.on_shard(shard, async move |session| session.list_groups(&states))
         });
         let lists: Result<Vec<_>, _> = join_all(on_each_shard).await.into_iter().collect();
-        let response = ListGroupsResponse::default().with_error_code(convert::code(&lists));
+        let response = ListGroupsResponse::default().with_error_code(convert::error_code(&lists));
         let groups = lists.into_iter().flatten().flat_map(|list| list.groups).map(|group| {
             ListedGroup::default()
                 .with_group_id(GroupId(group.group.into()))
@@ -204,9 +225,9 @@ impl Connection {
             let group = name.to_string();
             let outcome =
                 self.session.on_group_shard(&name, async move |session| session.delete_group(&group).await).await;
-            DeletableGroupResult::default().with_group_id(GroupId(name)).with_error_code(convert::code(&outcome))
+            DeletableGroupResult::default().with_group_id(GroupId(name)).with_error_code(convert::error_code(&outcome))
         };
-        let groups = convert::once_each(request.groups, Clone::clone);
+        let groups = convert::deduplicate(request.groups, Clone::clone);
         DeleteGroupsResponse::default().with_results(join_all(groups.into_iter().map(delete)).await)
     }
 }

@@ -1,7 +1,7 @@
-//! The memory that a shard's connections share, for requests that are arriving and responses that are leaving.
+//! The memory that a shard's Kafka connections share, for requests that are arriving and responses that are leaving.
 //!
-//! While there is enough, a client may be as slow as it likes. Once somebody waits for memory, whoever holds some and
-//! is not getting on is disconnected, so that it costs nobody but itself.
+//! While there is enough memory, a client may be as slow as it likes. Once a connection waits for memory, every
+//! connection that holds memory and makes too little progress is closed. A slow client therefore harms only itself.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -10,77 +10,94 @@ use std::time::Duration;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep_until};
 
-/// Each connection may hold this much uncounted, so small requests never wait.
-pub(super) const UNCOUNTED: usize = 16 << 10;
-/// When memory is short, its holder gets this long, and as long again as its bytes so far would take at this rate.
-const GRACE: Duration = Duration::from_millis(500);
-const SLOWEST_BYTES_PER_SECOND: f64 = 8e6;
+/// Each connection may use this much memory outside the pool, so that small requests never wait.
+pub(super) const UNTRACKED_BYTES: usize = 16 << 10;
+/// When memory is short, a transfer may take this long, plus the time that its bytes so far would need at
+/// [`MIN_BYTES_PER_SECOND`].
+const GRACE_PERIOD: Duration = Duration::from_millis(500);
+const MIN_BYTES_PER_SECOND: f64 = 8e6;
 
-pub(super) struct Memory {
+/// One shard's part of `kafka.memory.bytes`. The pool only counts bytes and allocates nothing.
+///
+/// A connection starts with [`MemoryPool::empty_reservation`], and grows that reservation before it allocates.
+pub(super) struct MemoryPool {
     limit: usize,
     used: Cell<usize>,
-    waiting: Cell<usize>,
+    /// How many reservations are waiting to grow.
+    waiters: Cell<usize>,
+    /// Notified when a reservation shrinks while others are waiting.
     freed: Notify,
-    wanted: Notify,
-    /// Held while a response of unknown length is gathered.
-    pub(super) gathering: Semaphore,
+    /// Notified when the first reservation starts to wait.
+    shortage_started: Notify,
+    /// Held while a response of unknown length is collected from other tasks.
+    pub(super) collect_lock: Semaphore,
 }
 
-impl Memory {
-    pub fn new(limit: usize) -> Rc<Memory> {
-        let (used, waiting, freed, wanted) = Default::default();
-        Rc::new(Memory { limit, used, waiting, freed, wanted, gathering: Semaphore::new(1) })
+impl MemoryPool {
+    pub fn new(limit: usize) -> Rc<MemoryPool> {
+        Rc::new(MemoryPool {
+            limit,
+            used: Cell::new(0),
+            waiters: Cell::new(0),
+            freed: Notify::new(),
+            shortage_started: Notify::new(),
+            collect_lock: Semaphore::new(1),
+        })
     }
 
     pub(super) fn free(&self) -> usize {
         self.limit.saturating_sub(self.used.get())
     }
 
-    pub(super) fn nothing(self: &Rc<Self>) -> Held {
-        Held { memory: self.clone(), bytes: 0 }
+    pub(super) fn empty_reservation(self: &Rc<Self>) -> Reservation {
+        Reservation { pool: self.clone(), bytes: 0 }
     }
 
-    /// Ends when somebody is waiting for memory.
-    pub(super) async fn shortage(&self) {
-        while self.waiting.get() == 0 {
-            self.wanted.notified().await;
+    /// Returns once some connection is waiting for memory.
+    pub(super) async fn wait_for_shortage(&self) {
+        while self.waiters.get() == 0 {
+            self.shortage_started.notified().await;
         }
     }
 
-    /// Ends when a transfer that began at `began`, and has `moved` so many bytes, is too slow to keep its memory.
-    pub(super) async fn overdue(&self, began: Instant, moved: &Cell<usize>) {
+    /// Returns once memory is short and a transfer is too slow to keep its reservation. The caller keeps `transferred`
+    /// up to date with the bytes that it has read or written since `started`.
+    pub(super) async fn wait_until_overdue(&self, started: Instant, transferred: &Cell<usize>) {
         loop {
-            self.shortage().await;
-            let due = began + GRACE + Duration::from_secs_f64(moved.get() as f64 / SLOWEST_BYTES_PER_SECOND);
-            if Instant::now() >= due {
+            self.wait_for_shortage().await;
+            let deadline =
+                started + GRACE_PERIOD + Duration::from_secs_f64(transferred.get() as f64 / MIN_BYTES_PER_SECOND);
+            if Instant::now() >= deadline {
                 return;
             }
-            sleep_until(due).await;
+            sleep_until(deadline).await;
         }
     }
 }
 
-pub(super) struct Held {
-    memory: Rc<Memory>,
+/// Bytes that are counted against a [`MemoryPool`] until this value is dropped.
+pub(super) struct Reservation {
+    pool: Rc<MemoryPool>,
     bytes: usize,
 }
 
-impl Held {
-    pub fn is_something(&self) -> bool {
+impl Reservation {
+    pub fn holds_memory(&self) -> bool {
         self.bytes > 0
     }
 
-    /// Counts memory that is in use already, whether or not there was room for it.
+    /// Counts memory that is already in use, even if that takes the pool past its limit.
     pub fn set(&mut self, bytes: usize) {
-        self.memory.used.update(|used| used + bytes - self.bytes);
-        if std::mem::replace(&mut self.bytes, bytes) > bytes && self.memory.waiting.get() > 0 {
-            self.memory.freed.notify_waiters();
+        self.pool.used.update(|used| used + bytes - self.bytes);
+        if std::mem::replace(&mut self.bytes, bytes) > bytes && self.pool.waiters.get() > 0 {
+            self.pool.freed.notify_waiters();
         }
     }
 
-    /// One holder may go past the limit while the others have less than half, so that any allowed request can arrive.
+    /// Sets the reservation to `bytes` if that fits. A reservation may take the pool past its limit while all the
+    /// others together hold at most half of the limit, so that a request of any allowed size can arrive.
     pub fn try_grow(&mut self, bytes: usize) -> bool {
-        let Memory { limit, used, .. } = &*self.memory;
+        let MemoryPool { limit, used, .. } = &*self.pool;
         let fits = used.get() - self.bytes + bytes.min(limit / 2) <= *limit;
         if fits {
             self.set(bytes);
@@ -88,28 +105,30 @@ impl Held {
         fits
     }
 
+    /// Waits until `bytes` fit, and sets the reservation to that size.
     pub async fn grow(&mut self, bytes: usize) {
-        struct Waiting(Rc<Memory>);
-        impl Drop for Waiting {
+        /// Keeps the count of waiters right if the future is cancelled.
+        struct WaiterGuard(Rc<MemoryPool>);
+        impl Drop for WaiterGuard {
             fn drop(&mut self) {
-                self.0.waiting.update(|count| count - 1);
+                self.0.waiters.update(|count| count - 1);
             }
         }
 
         if self.try_grow(bytes) {
             return;
         }
-        let waiting = Waiting(self.memory.clone());
-        if waiting.0.waiting.replace(waiting.0.waiting.get() + 1) == 0 {
-            waiting.0.wanted.notify_waiters();
+        let waiter = WaiterGuard(self.pool.clone());
+        if waiter.0.waiters.replace(waiter.0.waiters.get() + 1) == 0 {
+            waiter.0.shortage_started.notify_waiters();
         }
         while !self.try_grow(bytes) {
-            waiting.0.freed.notified().await;
+            waiter.0.freed.notified().await;
         }
     }
 }
 
-impl Drop for Held {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.set(0);
     }

@@ -1,7 +1,8 @@
-//! Kafka's protocol on TCP, translated to the node's own requests.
+//! Kafka's protocol on TCP, translated to calls on a [`ClientSession`](crate::broker::ClientSession).
 //!
-//! Requests are decoded here, because no length from a socket may be trusted. Responses are encoded by
-//! `kafka-protocol`, but for a fetch's, whose batches are not to be copied.
+//! This module decodes requests itself, because a length that comes from a socket cannot be trusted. The
+//! `kafka-protocol` crate encodes the responses. The exception is the Fetch response, which is encoded here so that its
+//! batches are not copied.
 
 mod acls;
 mod authorization;
@@ -19,18 +20,19 @@ mod listener;
 mod login;
 mod memory;
 mod metadata;
-mod moves;
 mod offsets;
 mod produce;
+mod reassignments;
 mod requests;
 mod topics;
 mod users;
 
 use bytes::BytesMut;
-pub use decode::DecodeError;
-pub(crate) use listener::{Acceptor, ConnectionQueue};
 
-/// Decodes one request, given without its length, and drops it. For tests and fuzzing.
+pub use self::decode::DecodeError;
+pub(crate) use self::listener::{Acceptor, ConnectionQueue};
+
+/// Decodes one request, given without its length prefix, and drops the result. Tests and fuzzing use this function.
 pub fn check_request(frame: &[u8]) -> Result<(), DecodeError> {
     requests::decode(BytesMut::from(frame)).map(drop)
 }

@@ -1,4 +1,7 @@
-//! Every request that is served: its key, its versions and its fields.
+//! Every supported request: its API key, its versions and its fields.
+//!
+//! A request has the name of its Kafka API, and fields follow the names in Kafka's message schemas. A field whose name
+//! starts with an underscore is read and then ignored.
 
 use std::ops::RangeInclusive;
 
@@ -10,44 +13,51 @@ use super::decode::{Decode, DecodeError, Nullable, Reader, structures};
 
 pub(super) const PRODUCE: i16 = 0;
 pub(super) const API_VERSIONS: i16 = 18;
+/// The first flexible version of an API that has no flexible version.
 const NEVER: i16 = i16::MAX;
 
+/// What a handler needs from a request's header.
 #[derive(Default)]
 pub(super) struct Header {
     pub version: i16,
-    pub correlation: i32,
+    pub correlation_id: i32,
     pub client_id: Text,
-    /// In all the arrays of the request.
+    /// How many array items the whole request has.
     pub items: usize,
 }
 
-macro_rules! served {
+macro_rules! supported_apis {
     ($($key:literal: $name:ident, $versions:expr, flexible from $flexible:expr;)*) => {
+        /// A decoded request, with one variant for each API.
         pub(super) enum Request {
             $($name($name),)*
         }
 
-        pub(super) const SERVED: &[(i16, RangeInclusive<i16>)] = &[$(($key, $versions)),*];
+        /// The key and the supported versions of each API.
+        pub(super) const SUPPORTED_APIS: &[(i16, RangeInclusive<i16>)] = &[$(($key, $versions)),*];
 
-        /// Takes a frame without its length.
+        /// Decodes a frame that is given without its length prefix.
         pub(super) fn decode(frame: BytesMut) -> Result<(Header, Request), DecodeError> {
             let mut reader = Reader::new(frame);
-            let (key, version, correlation) = (reader.read()?, reader.read()?, reader.read()?);
-            let (flexible, body): (i16, fn(&mut Reader) -> _) = match key {
+            let api_key = reader.read()?;
+            let version = reader.read()?;
+            let correlation_id = reader.read()?;
+            let (flexible, body): (i16, fn(&mut Reader) -> _) = match api_key {
                 $($key if ($versions).contains(&version) => ($flexible, |reader| reader.read().map(Request::$name)),)*
-                _ => return Err(DecodeError::Unsupported { key, version, correlation }),
+                _ => return Err(DecodeError::Unsupported { api_key, version, correlation_id }),
             };
             // The client id is never in the flexible form.
             let client_id = reader.read::<Option<Text>>()?.unwrap_or_default();
-            (reader.version, reader.flexible) = (version, version >= flexible);
+            reader.version = version;
+            reader.flexible = version >= flexible;
             reader.skip_tags()?;
             let request = body(&mut reader)?;
-            Ok((Header { version, correlation, client_id, items: reader.items_read() }, request))
+            Ok((Header { version, correlation_id, client_id, items: reader.items_read() }, request))
         }
     };
 }
 
-served! {
+supported_apis! {
     0: Produce, 3..=11, flexible from 9;
     1: Fetch, 4..=16, flexible from 12;
     2: ListOffsets, 1..=7, flexible from 6;
@@ -89,7 +99,7 @@ served! {
     75: DescribeTopicPartitions, 0..=0, flexible from 0;
 }
 
-/// The whole request is one filter.
+/// The whole request is one ACL filter.
 pub(super) struct DescribeAcls(pub AclFields);
 
 impl Decode for DescribeAcls {
@@ -99,137 +109,181 @@ impl Decode for DescribeAcls {
 }
 
 structures! {
+    /// A topic's name, with one `P` for each of its partitions in the request.
     Topic<P> { name: Text, partitions: Vec<P>, }
+    /// A topic or a user.
     Named { name: Text, }
+    /// A protocol with its metadata in JoinGroup, or a member id with its assignment in SyncGroup.
     NamedBytes { name: Text, bytes: BytesMut, }
-    Setting { name: Text, value: Option<Text>, }
+    ConfigEntry { name: Text, value: Option<Text>, }
 
-    ApiVersions { software: Text [3..], software_version: Text [3..], }
+    ApiVersions { client_software_name: Text [3..], client_software_version: Text [3..], }
     Metadata {
         topics: Option<Vec<MetadataTopic>>,
-        auto_create: bool [4..] = true,
-        cluster_operations: bool [8..=10],
-        topic_operations: bool [8..],
+        allow_auto_topic_creation: bool [4..] = true,
+        include_cluster_authorized_operations: bool [8..=10],
+        include_topic_authorized_operations: bool [8..],
     }
     MetadataTopic { id: Uuid [10..], name: Option<Text>, }
-    DescribeTopicPartitions { topics: Vec<Named>, limit: i32, cursor: Nullable<Cursor>, }
+    DescribeTopicPartitions {
+        topics: Vec<Named>,
+        response_partition_limit: i32,
+        cursor: Nullable<Cursor>,
+    }
+    /// The partition at which a page of DescribeTopicPartitions starts.
     Cursor { topic: Text, partition: i32, }
-    DescribeCluster { operations: bool, endpoint_type: i8 [1..] = 1, include_fenced: bool [2..], }
+    DescribeCluster {
+        include_cluster_authorized_operations: bool,
+        endpoint_type: i8 [1..] = 1,
+        include_fenced_brokers: bool [2..],
+    }
     DescribeLogDirs { topics: Option<Vec<Topic<i32>>>, }
-    ElectLeaders { kind: i8 [1..], topics: Option<Vec<Topic<i32>>>, timeout: i32, }
-    ListPartitionReassignments { _timeout: i32, topics: Option<Vec<Topic<i32>>>, }
-    AlterPartitionReassignments { timeout: i32, may_resize: bool [1..] = true, topics: Vec<Topic<Reassigned>>, }
-    Reassigned { index: i32, nodes: Option<Vec<i32>>, }
+    ElectLeaders { election_type: i8 [1..], topics: Option<Vec<Topic<i32>>>, timeout_ms: i32, }
+    ListPartitionReassignments { _timeout_ms: i32, topics: Option<Vec<Topic<i32>>>, }
+    AlterPartitionReassignments {
+        timeout_ms: i32,
+        allow_replication_factor_change: bool [1..] = true,
+        topics: Vec<Topic<ReassignablePartition>>,
+    }
+    /// Null `replicas` cancel the partition's reassignment.
+    ReassignablePartition { index: i32, replicas: Option<Vec<i32>>, }
 
     SaslHandshake { mechanism: Text, }
-    SaslAuthenticate { message: BytesMut, }
-    CreateAcls { acls: Vec<AclFields>, }
+    SaslAuthenticate { auth_bytes: BytesMut, }
+    CreateAcls { creations: Vec<AclFields>, }
     DeleteAcls { filters: Vec<AclFields>, }
+    /// An ACL to create, or a filter. In a filter, a null string matches any value.
     AclFields {
-        kind: i8,
-        name: Option<Text>,
-        pattern: i8,
+        resource_type: i8,
+        resource_name: Option<Text>,
+        pattern_type: i8,
         principal: Option<Text>,
         host: Option<Text>,
         operation: i8,
-        permission: i8,
+        permission_type: i8,
     }
     DescribeClientQuotas { _components: Vec<QuotaFilter>, _strict: bool, }
-    QuotaFilter { _kind: Text, _match_kind: i8, _name: Option<Text>, }
+    QuotaFilter { _entity_type: Text, _match_type: i8, _match: Option<Text>, }
     DescribeUserScramCredentials { users: Option<Vec<Named>>, }
-    AlterUserScramCredentials { delete: Vec<OldPassword>, set: Vec<NewPassword>, }
-    OldPassword { name: Text, mechanism: i8, }
-    NewPassword { name: Text, mechanism: i8, iterations: i32, salt: BytesMut, salted: BytesMut, }
+    AlterUserScramCredentials { deletions: Vec<ScramCredentialDeletion>, upsertions: Vec<ScramCredentialUpsertion>, }
+    ScramCredentialDeletion { name: Text, mechanism: i8, }
+    ScramCredentialUpsertion { name: Text, mechanism: i8, iterations: i32, salt: BytesMut, salted_password: BytesMut, }
 
-    Produce { transactional_id: Option<Text>, acks: i16, timeout: i32, topics: Vec<Topic<ProducePartition>>, }
-    ProducePartition { index: i32, batch: Option<BytesMut>, }
-    InitProducerId { transactional_id: Option<Text>, _timeout: i32, id: i64 [3..] = -1, epoch: i16 [3..] = -1, }
+    Produce {
+        transactional_id: Option<Text>,
+        acks: i16,
+        timeout_ms: i32,
+        topics: Vec<Topic<ProducePartition>>,
+    }
+    ProducePartition { index: i32, records: Option<BytesMut>, }
+    InitProducerId {
+        transactional_id: Option<Text>,
+        _transaction_timeout_ms: i32,
+        producer_id: i64 [3..] = -1,
+        producer_epoch: i16 [3..] = -1,
+    }
 
     Fetch {
-        _replica: i32 [0..=14],
-        max_wait: i32,
+        _replica_id: i32 [0..=14],
+        max_wait_ms: i32,
         min_bytes: i32,
         max_bytes: i32,
-        isolation: i8,
-        _session: i32 [7..],
+        isolation_level: i8,
+        _session_id: i32 [7..],
         session_epoch: i32 [7..] = -1,
         topics: Vec<FetchTopic<FetchPartition>>,
-        _forgotten: Vec<FetchTopic<i32>> [7..],
-        rack: Text [11..],
+        _forgotten_topics: Vec<FetchTopic<i32>> [7..],
+        rack_id: Text [11..],
     }
     FetchTopic<P> { name: Text [0..=12], id: Uuid [13..], partitions: Vec<P>, }
     FetchPartition {
         index: i32,
-        leader_epoch: i32 [9..] = -1,
-        offset: i64,
-        last_epoch: i32 [12..] = -1,
-        _log_start: i64 [5..],
-        max_bytes: i32,
+        current_leader_epoch: i32 [9..] = -1,
+        fetch_offset: i64,
+        last_fetched_epoch: i32 [12..] = -1,
+        _log_start_offset: i64 [5..],
+        partition_max_bytes: i32,
     }
-    ListOffsets { _replica: i32, _isolation: i8 [2..], topics: Vec<Topic<ListOffsetsPartition>>, }
-    ListOffsetsPartition { index: i32, leader_epoch: i32 [4..] = -1, timestamp: i64, }
-    OffsetForLeaderEpoch { _replica: i32 [3..], topics: Vec<Topic<EpochPartition>>, }
-    EpochPartition { index: i32, leader_epoch: i32, epoch: i32, }
-    DeleteRecords { topics: Vec<Topic<DeleteRecordsPartition>>, timeout: i32, }
+    ListOffsets { _replica_id: i32, _isolation_level: i8 [2..], topics: Vec<Topic<ListOffsetsPartition>>, }
+    ListOffsetsPartition { index: i32, current_leader_epoch: i32 [4..] = -1, timestamp: i64, }
+    OffsetForLeaderEpoch { _replica_id: i32 [3..], topics: Vec<Topic<OffsetForLeaderPartition>>, }
+    OffsetForLeaderPartition { index: i32, current_leader_epoch: i32, leader_epoch: i32, }
+    DeleteRecords { topics: Vec<Topic<DeleteRecordsPartition>>, timeout_ms: i32, }
     DeleteRecordsPartition { index: i32, offset: i64, }
 
-    CreateTopics { topics: Vec<NewTopic>, timeout: i32, validate_only: bool, }
-    NewTopic { name: Text, partitions: i32, factor: i16, assignment: Vec<NewPartition>, settings: Vec<Setting>, }
-    NewPartition { index: i32, nodes: Vec<i32>, }
-    CreatePartitions { topics: Vec<GrownTopic>, timeout: i32, validate_only: bool, }
-    GrownTopic { name: Text, count: i32, assignment: Option<Vec<Replicas>>, }
-    Replicas { nodes: Vec<i32>, }
-    DeleteTopics { topics: Vec<DoomedTopic> [6..], names: Vec<Text> [0..=5], timeout: i32, }
-    DoomedTopic { name: Option<Text>, id: Uuid, }
+    CreateTopics { topics: Vec<CreatableTopic>, timeout_ms: i32, validate_only: bool, }
+    CreatableTopic {
+        name: Text,
+        num_partitions: i32,
+        replication_factor: i16,
+        assignments: Vec<CreatableReplicaAssignment>,
+        configs: Vec<ConfigEntry>,
+    }
+    CreatableReplicaAssignment { index: i32, broker_ids: Vec<i32>, }
+    CreatePartitions { topics: Vec<CreatePartitionsTopic>, timeout_ms: i32, validate_only: bool, }
+    /// `count` is the new total of partitions. `assignments` covers only the added partitions.
+    CreatePartitionsTopic { name: Text, count: i32, assignments: Option<Vec<CreatePartitionsAssignment>>, }
+    CreatePartitionsAssignment { broker_ids: Vec<i32>, }
+    DeleteTopics { topics: Vec<DeletableTopic> [6..], topic_names: Vec<Text> [0..=5], timeout_ms: i32, }
+    DeletableTopic { name: Option<Text>, id: Uuid, }
 
-    DescribeConfigs { resources: Vec<DescribedResource>, synonyms: bool, documentation: bool [3..], }
-    DescribedResource { kind: i8, name: Text, keys: Option<Vec<Text>>, }
-    AlterConfigs { resources: Vec<AlteredResource<Setting>>, validate_only: bool, }
-    IncrementalAlterConfigs { resources: Vec<AlteredResource<Edit>>, validate_only: bool, }
-    AlteredResource<E> { kind: i8, name: Text, edits: Vec<E>, }
-    Edit { name: Text, operation: i8, value: Option<Text>, }
+    DescribeConfigs {
+        resources: Vec<DescribeConfigsResource>,
+        include_synonyms: bool,
+        include_documentation: bool [3..],
+    }
+    DescribeConfigsResource { resource_type: i8, resource_name: Text, configuration_keys: Option<Vec<Text>>, }
+    AlterConfigs { resources: Vec<AlterConfigsResource<ConfigEntry>>, validate_only: bool, }
+    IncrementalAlterConfigs { resources: Vec<AlterConfigsResource<AlterableConfig>>, validate_only: bool, }
+    AlterConfigsResource<E> { resource_type: i8, resource_name: Text, configs: Vec<E>, }
+    AlterableConfig { name: Text, operation: i8, value: Option<Text>, }
 
-    FindCoordinator { key: Text [0..=3], kind: i8 [1..], keys: Vec<Text> [4..], }
+    FindCoordinator { key: Text [0..=3], key_type: i8 [1..], coordinator_keys: Vec<Text> [4..], }
     JoinGroup {
-        group: Text,
-        session_timeout: i32,
-        rebalance_timeout: i32 [1..] = -1,
-        member: Text,
-        instance: Option<Text> [5..],
+        group_id: Text,
+        session_timeout_ms: i32,
+        rebalance_timeout_ms: i32 [1..] = -1,
+        member_id: Text,
+        group_instance_id: Option<Text> [5..],
         protocol_type: Text,
         protocols: Vec<NamedBytes>,
         _reason: Option<Text> [8..],
     }
     SyncGroup {
-        group: Text,
-        generation: i32,
-        member: Text,
-        instance: Option<Text> [3..],
+        group_id: Text,
+        generation_id: i32,
+        member_id: Text,
+        group_instance_id: Option<Text> [3..],
         protocol_type: Option<Text> [5..],
-        protocol: Option<Text> [5..],
+        protocol_name: Option<Text> [5..],
         assignments: Vec<NamedBytes>,
     }
-    Heartbeat { group: Text, generation: i32, member: Text, instance: Option<Text> [3..], }
-    LeaveGroup { group: Text, member: Text [0..=2], members: Vec<Leaver> [3..], }
-    Leaver { member: Text, instance: Option<Text>, _reason: Option<Text> [5..], }
-    OffsetCommit {
-        group: Text,
-        generation: i32,
-        member: Text,
-        instance: Option<Text> [7..],
-        retention: i64 [0..=4] = -1,
-        topics: Vec<Topic<Commit>>,
+    Heartbeat {
+        group_id: Text,
+        generation_id: i32,
+        member_id: Text,
+        group_instance_id: Option<Text> [3..],
     }
-    Commit { index: i32, offset: i64, leader_epoch: i32 [6..] = -1, metadata: Option<Text>, }
+    LeaveGroup { group_id: Text, member_id: Text [0..=2], members: Vec<LeavingMember> [3..], }
+    LeavingMember { member_id: Text, group_instance_id: Option<Text>, _reason: Option<Text> [5..], }
+    OffsetCommit {
+        group_id: Text,
+        generation_id: i32,
+        member_id: Text,
+        group_instance_id: Option<Text> [7..],
+        retention_time_ms: i64 [0..=4] = -1,
+        topics: Vec<Topic<OffsetCommitPartition>>,
+    }
+    OffsetCommitPartition { index: i32, offset: i64, leader_epoch: i32 [6..] = -1, metadata: Option<Text>, }
     OffsetFetch {
-        group: Text [0..=7],
+        group_id: Text [0..=7],
         topics: Option<Vec<Topic<i32>>> [0..=7],
         groups: Vec<OffsetFetchGroup> [8..],
         _require_stable: bool [7..],
     }
-    OffsetFetchGroup { group: Text, topics: Option<Vec<Topic<i32>>>, }
-    OffsetDelete { group: Text, topics: Vec<Topic<i32>>, }
-    DescribeGroups { groups: Vec<Text>, operations: bool [3..], }
-    ListGroups { states: Vec<Text> [4..], types: Vec<Text> [5..], }
+    OffsetFetchGroup { group_id: Text, topics: Option<Vec<Topic<i32>>>, }
+    OffsetDelete { group_id: Text, topics: Vec<Topic<i32>>, }
+    DescribeGroups { groups: Vec<Text>, include_authorized_operations: bool [3..], }
+    ListGroups { states_filter: Vec<Text> [4..], types_filter: Vec<Text> [5..], }
     DeleteGroups { groups: Vec<Text>, }
 }

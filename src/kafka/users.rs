@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use crate::controller::AdminChange;
 use abreast_net::access::Operation;
 use abreast_net::scram::{Mechanism, Verifier};
 use abreast_net::{ErrorCode, Refusal};
@@ -17,86 +16,115 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::connection::Connection;
-use super::convert::{self, WAIT_MILLIS};
-use super::requests::{AlterUserScramCredentials, DescribeClientQuotas, DescribeUserScramCredentials, NewPassword};
+use super::convert::{self, DEFAULT_TIMEOUT_MS};
+use super::requests::{
+    AlterUserScramCredentials, DescribeClientQuotas, DescribeUserScramCredentials, ScramCredentialUpsertion,
+};
 use crate::access::ResourceRef;
+use crate::controller::AdminChange;
 
-fn number(mechanism: Mechanism) -> i8 {
+/// What one AlterUserScramCredentials request changes for one user.
+#[derive(Default)]
+struct UserChanges<'a> {
+    upsertions: Vec<&'a ScramCredentialUpsertion>,
+    /// The mechanisms whose credentials are deleted.
+    deletions: Vec<i8>,
+}
+
+fn mechanism_number(mechanism: Mechanism) -> i8 {
     match mechanism {
         Mechanism::Sha256 => 1,
         Mechanism::Sha512 => 2,
     }
 }
 
-fn mechanism(wanted: i8) -> Result<Mechanism, Refusal> {
+fn mechanism(number: i8) -> Result<Mechanism, Refusal> {
     let unknown = || Refusal::new(ErrorCode::UnsupportedSaslMechanism, "there is no such SCRAM mechanism");
-    Mechanism::BOTH.into_iter().find(|&mechanism| number(mechanism) == wanted).ok_or_else(unknown)
+    Mechanism::BOTH.into_iter().find(|&mechanism| mechanism_number(mechanism) == number).ok_or_else(unknown)
 }
 
-fn verifier(new: &NewPassword) -> Result<Verifier, Refusal> {
-    Ok(Verifier::from_salted(mechanism(new.mechanism)?, convert::non_negative(new.iterations), &new.salt, &new.salted))
+fn verifier(upsertion: &ScramCredentialUpsertion) -> Result<Verifier, Refusal> {
+    Ok(Verifier::from_salted(
+        mechanism(upsertion.mechanism)?,
+        convert::non_negative(upsertion.iterations),
+        &upsertion.salt,
+        &upsertion.salted_password,
+    ))
 }
 
 impl Connection {
-    /// There are none, but `kafka-configs` asks before it shows a user.
-    pub(super) fn describe_quotas(&self, _: DescribeClientQuotas) -> DescribeClientQuotasResponse {
+    /// Abreast has no quotas, but `kafka-configs` requests them before it shows a user.
+    pub(super) fn describe_client_quotas(&self, _: DescribeClientQuotas) -> DescribeClientQuotasResponse {
         let allowed = self.session.check(Operation::DescribeConfigs, ResourceRef::Cluster);
         DescribeClientQuotasResponse::default()
-            .with_error_code(convert::code(&allowed))
-            .with_error_message(convert::message(&allowed))
+            .with_error_code(convert::error_code(&allowed))
+            .with_error_message(convert::error_message(&allowed))
             .with_entries(allowed.is_ok().then(Vec::new))
     }
 
     pub(super) fn describe_users(&self, request: DescribeUserScramCredentials) -> DescribeUserScramCredentialsResponse {
         let listed = self.session.describe_cluster();
         let response = DescribeUserScramCredentialsResponse::default()
-            .with_error_code(convert::code(&listed))
-            .with_error_message(convert::message(&listed));
+            .with_error_code(convert::error_code(&listed))
+            .with_error_message(convert::error_message(&listed));
         let Ok(image) = listed else { return response };
         let names: Vec<StrBytes> = match request.users.filter(|users| !users.is_empty()) {
             Some(users) => users.into_iter().map(|user| user.name).collect(),
             None => image.users.names().map(convert::text).collect(),
         };
-        let results = convert::once_each(names, Clone::clone).into_iter().map(|(name, unique)| {
+        let results = convert::deduplicate(names, Clone::clone).into_iter().map(|(name, unique)| {
             let found = match unique {
                 Ok(()) => Some(image.users.get(&name))
                     .filter(|verifiers| !verifiers.is_empty())
                     .ok_or(Refusal::new(ErrorCode::ResourceNotFound, "there is no such user")),
                 Err(refusal) => Err(Refusal::new(ErrorCode::DuplicateResource, refusal.message)),
             };
-            let passwords =
-                found.iter().flat_map(|&passwords| passwords).map(|&Verifier { mechanism, iterations, .. }| {
-                    CredentialInfo::default().with_mechanism(number(mechanism)).with_iterations(iterations as i32)
+            let credentials =
+                found.iter().flat_map(|&verifiers| verifiers).map(|&Verifier { mechanism, iterations, .. }| {
+                    CredentialInfo::default()
+                        .with_mechanism(mechanism_number(mechanism))
+                        .with_iterations(iterations as i32)
                 });
             DescribeUserScramCredentialsResult::default()
                 .with_user(name)
-                .with_error_code(convert::code(&found))
-                .with_error_message(convert::message(&found))
-                .with_credential_infos(passwords.collect())
+                .with_error_code(convert::error_code(&found))
+                .with_error_message(convert::error_message(&found))
+                .with_credential_infos(credentials.collect())
         });
         response.with_results(results.collect())
     }
 
     pub(super) async fn alter_users(&self, request: AlterUserScramCredentials) -> AlterUserScramCredentialsResponse {
-        let mut by_user = BTreeMap::<&StrBytes, (Vec<&NewPassword>, Vec<i8>)>::new();
-        request.set.iter().for_each(|new| by_user.entry(&new.name).or_default().0.push(new));
-        request.delete.iter().for_each(|old| by_user.entry(&old.name).or_default().1.push(old.mechanism));
-        let alter = async |(name, (set, delete)): (&StrBytes, (Vec<&NewPassword>, Vec<i8>))| {
+        let mut by_user = BTreeMap::<&StrBytes, UserChanges>::new();
+        request
+            .upsertions
+            .iter()
+            .for_each(|upsertion| by_user.entry(&upsertion.name).or_default().upsertions.push(upsertion));
+        request
+            .deletions
+            .iter()
+            .for_each(|deletion| by_user.entry(&deletion.name).or_default().deletions.push(deletion.mechanism));
+        let alter = async |(name, UserChanges { upsertions, deletions }): (&StrBytes, UserChanges<'_>)| {
             let altering = async {
                 self.session.check(Operation::Alter, ResourceRef::Cluster)?;
-                if set.len() + delete.len() > Mechanism::BOTH.len() {
+                if upsertions.len() + deletions.len() > Mechanism::BOTH.len() {
                     return Err(Refusal::new(
                         ErrorCode::DuplicateResource,
                         "the request names a password more than once",
                     ));
                 }
-                let set = set.into_iter().map(verifier).collect::<Result<_, _>>()?;
-                let delete = delete.into_iter().map(mechanism).collect::<Result<_, _>>()?;
-                self.change(AdminChange::AlterUser { name: name.to_string(), set, delete }, WAIT_MILLIS, false).await
+                let set = upsertions.into_iter().map(verifier).collect::<Result<_, _>>()?;
+                let delete = deletions.into_iter().map(mechanism).collect::<Result<_, _>>()?;
+                self.apply_change(
+                    AdminChange::AlterUser { name: name.to_string(), set, delete },
+                    DEFAULT_TIMEOUT_MS,
+                    false,
+                )
+                .await
             };
             let outcome = altering.await;
             let result = AlterUserScramCredentialsResult::default().with_user(name.clone());
-            result.with_error_code(convert::code(&outcome)).with_error_message(convert::message(&outcome))
+            result.with_error_code(convert::error_code(&outcome)).with_error_message(convert::error_message(&outcome))
         };
         AlterUserScramCredentialsResponse::default().with_results(join_all(by_user.into_iter().map(alter)).await)
     }

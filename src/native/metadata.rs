@@ -60,7 +60,8 @@ fn describe(session: &ClientSession, image: &Image, request: api::GetMetadata) -
     let topics: Vec<&Topic> = match request.topics {
         None => session.visible_topics(image).collect(),
         Some(names) => {
-            // A native client finds its group's coordinator from where the offsets topic is.
+            // Every client may see the offsets topic, because a native client finds its group's coordinator from that
+            // topic's leaders.
             let is_shown = |name: &String| {
                 name == OFFSETS_TOPIC || session.check(Operation::Describe, ResourceRef::Topic(name)).is_ok()
             };
@@ -93,21 +94,22 @@ fn describe_topic(image: &Image, topic: &Topic, with_settings: bool) -> api::Top
         name: topic.name.to_string(),
         settings: with_settings.then(|| Overrides::clone(&topic.overrides).into_iter().collect()),
         max_batch_bytes: settings.max_batch_bytes as u32,
-        // The offsets topic refuses every write. A client should learn that from the node, and not be told to add keys.
+        // The offsets topic refuses every write. A client should get that error from the node, and not a local error
+        // about missing keys.
         needs_keys: settings.cleanup.compact && &*topic.name != OFFSETS_TOPIC,
         partitions: partitions.collect(),
     }
 }
 
-/// A topic's events are those of its partitions.
+/// Lists the requested events. The events of a topic are the events of its partitions.
 fn list_events(image: &Image, request: &api::GetEvents) -> api::Events {
     let numbered = image.events.iter().zip(image.event_count - image.events.len() as u64..);
-    let wanted = numbered.filter(|&(event, number)| {
+    let matching = numbered.filter(|&(event, number)| {
         let topic = event.partition.as_ref().map(|(topic, _)| &**topic);
-        number >= request.from && request.topic.as_deref().is_none_or(|wanted| topic == Some(wanted))
+        number >= request.from && request.topic.as_deref().is_none_or(|requested| topic == Some(requested))
     });
     api::Events {
-        events: wanted.map(|(event, number)| describe_event(event, number)).collect(),
+        events: matching.map(|(event, number)| describe_event(event, number)).collect(),
         next: image.event_count.max(request.from),
     }
 }

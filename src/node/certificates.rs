@@ -1,4 +1,4 @@
-//! A node's certificate files, which are watched so that renewing them takes no restart.
+//! A node's certificate files. The node watches them, so that a renewal needs no restart.
 
 use std::io::Read;
 use std::path::Path;
@@ -14,11 +14,12 @@ use anyhow::{Context, ensure};
 
 use crate::broker::NodeShared;
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_FILE_LEN: u64 = 1 << 20;
 /// A certificate is due for renewal this long before it expires.
 pub const NOTICE: Duration = Duration::from_secs(30 * DAY.as_secs());
 
+/// Reads a PEM file, and fails if it is too long to be one.
 pub fn read_pem(path: &Path) -> anyhow::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes));
@@ -27,6 +28,7 @@ pub fn read_pem(path: &Path) -> anyhow::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// The PEM contents of the CA certificate, the node's certificate and the node's private key.
 #[derive(Clone, PartialEq, Eq)]
 pub struct CertificateFiles {
     pub authority: Vec<u8>,
@@ -36,11 +38,12 @@ pub struct CertificateFiles {
 
 impl CertificateFiles {
     pub fn read(settings: &NodeSettings) -> anyhow::Result<CertificateFiles> {
-        let (authority, certificate) = (read_pem(&settings.authority)?, read_pem(&settings.certificate)?);
+        let authority = read_pem(&settings.authority)?;
+        let certificate = read_pem(&settings.certificate)?;
         Ok(CertificateFiles { authority, certificate, key: read_pem(&settings.key)? })
     }
 
-    /// With when they expire.
+    /// Builds the node's TLS credentials, and returns them with the time at which the certificate expires.
     pub fn credentials(&self, settings: &NodeSettings) -> anyhow::Result<(Credentials, SystemTime)> {
         let expires = CertificateSubject::in_pem(&self.certificate)
             .with_context(|| format!("in {:?}", settings.certificate))?
@@ -55,31 +58,36 @@ impl CertificateFiles {
     }
 }
 
-/// Runs on a thread of its own, which a slow disk can hold up without harm.
+/// Loads the certificate files again whenever they change, and warns daily once the certificate is due for renewal.
+/// This runs on a thread of its own, so a slow disk delays nothing else.
 pub(super) fn watch(shared: Arc<NodeShared>, mut in_use: CertificateFiles, mut expires: SystemTime) -> ! {
-    let (settings, mut last_problem, mut warned) = (&shared.config.node, None, None::<Instant>);
-    let mut has_told = false;
+    let settings = &shared.config.node;
+    let mut last_problem = None;
+    let mut last_expiry_warning = None::<Instant>;
+    let mut is_problem_logged = false;
     loop {
         let until = humantime::format_rfc3339_seconds(expires);
         shared.certificate_expiry.store(abreast_record::unix_millis(expires) as u64 / 1000, Relaxed);
-        if SystemTime::now() + NOTICE > expires && warned.is_none_or(|at| at.elapsed() > DAY) {
-            warned = Some(Instant::now());
+        if SystemTime::now() + NOTICE > expires && last_expiry_warning.is_none_or(|last| last.elapsed() > DAY) {
+            last_expiry_warning = Some(Instant::now());
             tracing::warn!("this node's certificate is valid until {until}; `abreast certs renew` makes a new one");
         }
-        std::thread::sleep(LOOK_EVERY);
+        std::thread::sleep(POLL_INTERVAL);
         let renewal = CertificateFiles::read(settings)
             .and_then(|files| (files != in_use).then(|| Ok((files.credentials(settings)?, files))).transpose());
         let problem = renewal.as_ref().err().map(|error| format!("{error:#}"));
-        // The files are replaced one by one, so a mismatch counts only if it is still there at the next look.
-        has_told &= problem == last_problem;
-        if let Some(problem) = problem.as_ref().filter(|_| problem == last_problem && !has_told) {
-            has_told = true;
+        // The files are replaced one by one, so a problem is logged only if the next poll finds it again.
+        is_problem_logged &= problem == last_problem;
+        if let Some(problem) = problem.as_ref().filter(|_| problem == last_problem && !is_problem_logged) {
+            is_problem_logged = true;
             tracing::warn!("the certificate in use is kept, because the files have changed and {problem}");
         }
         last_problem = problem;
         if let Ok(Some(((credentials, new_expiry), files))) = renewal {
             shared.credentials.renew(&credentials);
-            (in_use, expires, warned) = (files, new_expiry, None);
+            in_use = files;
+            expires = new_expiry;
+            last_expiry_warning = None;
             tracing::info!(
                 "the new certificate is in use, and is valid until {}",
                 humantime::format_rfc3339_seconds(expires)

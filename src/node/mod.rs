@@ -12,15 +12,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use abreast_config::NodeConfig;
+use abreast_config::{NodeConfig, NodeSettings};
 use abreast_net::quic::Listener;
 use abreast_record::{Offset, PartitionId};
 use abreast_storage::StorageError;
 use abreast_storage::directory::{CleanStop, DataDirectory};
-pub(crate) use certificates::{CertificateFiles, NOTICE, read_pem};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
+pub(crate) use self::certificates::{CertificateFiles, NOTICE, read_pem};
 use self::shard::ShardConfig;
 use self::sockets::Sockets;
 use crate::broker::{Monitor, NodeShared, ShardSenders};
@@ -31,7 +31,8 @@ use crate::kafka;
 use crate::metadata::node_removed;
 use crate::replica::FoundLog;
 
-/// With this in its environment, a node notes how far each segment is synced, for `abreast chaos` to cut its power.
+/// If this environment variable is set, the node records how far each segment is synced, so that `abreast chaos` can
+/// simulate a power loss.
 pub const TRACK_SYNCS_VARIABLE: &str = "ABREAST_WITNESS_SYNCS";
 const MAX_CONTROL_CONNECTIONS: usize = 4096;
 
@@ -42,7 +43,7 @@ pub fn serve(config: NodeConfig) -> anyhow::Result<()> {
         default_hook(panic);
         crate::fatal("an internal check failed, which is a bug in Abreast");
     }));
-    // The usual soft limit of 1,024 open files is only there for old programs.
+    // The usual soft limit of 1,024 open files exists only for old programs, so it is raised to the hard limit.
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     let settings = &config.node;
     let files = CertificateFiles::read(settings)?;
@@ -64,14 +65,16 @@ pub fn serve(config: NodeConfig) -> anyhow::Result<()> {
 }
 
 /// Fails if a node with these settings could not listen now.
-pub fn check_ports(settings: &abreast_config::NodeSettings) -> anyhow::Result<()> {
+pub fn check_ports(settings: &NodeSettings) -> anyhow::Result<()> {
     Sockets::bind(settings).map(drop)
 }
 
 async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: Sockets) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let NodeShared { config, credentials, .. } = &*shared;
-    let (settings, identity) = (&config.node, shared.identity());
+    let settings = &config.node;
+    let identity = shared.identity();
     let network = Network::new(shared.dialer(), identity, LevelMark(directory.clone()));
     let voter = match sockets.controller {
         Some(socket) => {
@@ -82,13 +85,15 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
     };
     if directory.open_count() == 1 {
         tracing::warn!(
-            "{:?} was blank, so this node joins a running cluster and copies what it should hold. If it had data, check \
-             log.dirs and the mount. A new cluster is founded only by the `data` folders that `abreast init` writes",
+            path = ?settings.data_directory,
+            "{:?} was blank, so this node joins a running cluster and copies what it should hold. If it had data, \
+             check log.dirs and the mount. A new cluster is founded only by the `data` folders that `abreast init` \
+             writes",
             settings.data_directory
         );
     }
-    let book = AddressBook::open(settings, directory.voters());
-    let (client, controller) = ControllerClient::start(config.clone(), network.clone(), voter.clone(), book);
+    let address_book = AddressBook::open(settings, directory.voters());
+    let (client, controller) = ControllerClient::start(config.clone(), network.clone(), voter.clone(), address_book);
 
     let clean_stop = directory.take_clean_stop()?;
     let count = sockets.shards.len();
@@ -118,21 +123,24 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
     for shard in &mut shards {
         found.extend(shard.recovered().await?);
     }
-    let (node, logs, dashboard) = (identity.node, found.len(), settings.dashboard_url());
+    let node = identity.node;
+    let logs = found.len();
+    let dashboard = settings.dashboard_url();
     tracing::info!("node {node} listens on {} and {dashboard} (logs: {logs}, shards: {count})", settings.listener);
 
     let registration = registration(&directory, config, sockets.advertised, clean_stop.as_ref(), &found);
-    let unspoilt = clean_stop.filter(|_| registration.suspect.is_empty());
-    let joining = async {
+    let intact_stop = clean_stop.filter(|_| registration.suspect.is_empty());
+    let registering = async {
         if settings.roles.broker {
             client.register(registration).await?;
         }
         std::future::pending::<anyhow::Result<()>>().await
     };
     tokio::select! {
-        failed = joining => failed?,
+        failed = registering => failed?,
         () = client.removal() => {
-            // One that was serving has done what was asked of it. One that is started again is a mistake.
+            // A node that was serving when it was removed has done what the operator wanted, and exits normally.
+            // Starting a removed node again is a mistake, and fails.
             let removal = node_removed(node).message;
             anyhow::ensure!(controller.image().version > 0, removal);
             tracing::info!("{removal}");
@@ -148,11 +156,11 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
     for closed in futures_util::future::join_all(shards.into_iter().map(|shard| shard.close())).await {
         log_ends.extend(closed?);
     }
-    // A process that never registered has changed nothing, so the last stop stands as it was.
-    if let Some(node_epoch) = client.epoch().or(unspoilt.map(|mark| mark.node_epoch))
+    // A process that never registered has changed nothing, so it writes the previous clean stop's epoch again.
+    if let Some(node_epoch) = client.epoch().or(intact_stop.map(|stop| stop.node_epoch))
         && let Err(error) = directory.mark_clean_stop(&CleanStop { node_epoch, log_ends })
     {
-        tracing::warn!("{error}; the next start will count as one after a crash");
+        tracing::warn!("{error}; the next start will be treated as a start after a crash");
     }
     if let Some(voter) = voter {
         voter.stop().await;
@@ -162,6 +170,8 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
     Ok(())
 }
 
+/// What the node reports to the controller when it registers. A log is suspect if it is damaged, or if it is shorter
+/// than it was at the last clean stop.
 fn registration(
     directory: &DataDirectory,
     config: &NodeConfig,
@@ -171,7 +181,7 @@ fn registration(
 ) -> Registration {
     let end_of = |id| found.get(id).map_or(Offset(0), |log| log.end);
     let shrunk =
-        clean_stop.iter().flat_map(|mark| &mark.log_ends).filter(|(id, end)| end_of(id) < *end).map(|(id, _)| id);
+        clean_stop.iter().flat_map(|stop| &stop.log_ends).filter(|(id, end)| end_of(id) < *end).map(|(id, _)| id);
     let damaged = found.iter().filter(|(_, log)| log.damaged).map(|(id, _)| id);
     Registration {
         directory: directory.identity().directory,
@@ -180,7 +190,7 @@ fn registration(
         rack: config.node.rack.clone(),
         requires_authentication: config.node.authentication,
         shards,
-        clean_stop: clean_stop.map(|mark| mark.node_epoch),
+        clean_stop: clean_stop.map(|stop| stop.node_epoch),
         intact: found.iter().filter(|(_, log)| log.intact).map(|(&id, _)| id).collect(),
         suspect: shrunk.chain(damaged).copied().collect(),
     }

@@ -1,4 +1,4 @@
-//! Binding a node's ports, before anything else starts.
+//! Binding a node's ports. This happens before any of the node's threads start.
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
@@ -7,9 +7,10 @@ use abreast_config::{Address, NodeSettings};
 use abreast_net::quic;
 use anyhow::{Context, anyhow, ensure};
 
+/// All the sockets that a node listens on, bound but not yet served.
 pub(super) struct Sockets {
     pub shards: Vec<UdpSocket>,
-    /// Where others are to reach each shard.
+    /// The address at which clients and other nodes reach each shard.
     pub advertised: Vec<String>,
     pub controller: Option<UdpSocket>,
     pub kafka: TcpListener,
@@ -27,12 +28,13 @@ impl Sockets {
         );
         let bind = |port: u16, setting: &str| {
             let address = SocketAddr::new(listener.ip(), port);
-            quic::bind(address).map_err(|error| explain(error, "UDP", address, setting))
+            quic::bind(address).map_err(|error| bind_error(error, "UDP", address, setting))
         };
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let count = if settings.roles.broker { settings.shards.unwrap_or(cores.min(256)) } else { 1 };
         let public = settings.public_address();
-        let (mut shards, mut advertised) = (vec![bind(listener.port(), "listeners")?], vec![public.to_string()]);
+        let mut shards = vec![bind(listener.port(), "listeners")?];
+        let mut advertised = vec![public.to_string()];
         let base = settings.shard_port.map_or(usize::from(listener.port()) + 100, usize::from);
         for port in base..base + count - 1 {
             let port = u16::try_from(port).context("the shards' ports run past 65535; lower shard.port.base")?;
@@ -41,12 +43,13 @@ impl Sockets {
         }
         let controller =
             settings.controller_address().map(|own| bind(own.port, "controller.quorum.voters")).transpose()?;
-        let kafka = listen(listener).map_err(|error| explain(error, "TCP", listener, "listeners"))?;
-        let http = listen(http).map_err(|error| explain(error, "TCP", http, "http.listener"))?;
+        let kafka = listen(listener).map_err(|error| bind_error(error, "TCP", listener, "listeners"))?;
+        let http = listen(http).map_err(|error| bind_error(error, "TCP", http, "http.listener"))?;
         Ok(Sockets { shards, advertised, controller, kafka, http })
     }
 }
 
+/// Resolves a listener's address. An address other than loopback needs authentication or `allow.anonymous`.
 fn resolve(settings: &NodeSettings, address: &Address, setting: &str) -> anyhow::Result<SocketAddr> {
     let resolved = address.resolve().with_context(|| format!("{setting} is {address}"))?;
     ensure!(
@@ -62,12 +65,12 @@ fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
-    // After a failover all clients connect at once. The kernel caps this at its own limit.
+    // After a failover all clients connect at once, so the backlog is as long as the kernel allows.
     socket.listen(i32::MAX)?;
     Ok(socket.into())
 }
 
-fn explain(error: std::io::Error, protocol: &str, address: SocketAddr, setting: &str) -> anyhow::Error {
+fn bind_error(error: std::io::Error, protocol: &str, address: SocketAddr, setting: &str) -> anyhow::Error {
     match error.kind() {
         ErrorKind::AddrInUse => anyhow!("{protocol} port {address} is in use; stop what holds it, or change {setting}"),
         _ => anyhow!("cannot listen on {protocol} {address}, which comes from {setting}: {error}"),

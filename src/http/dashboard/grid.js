@@ -1,17 +1,17 @@
-// Partitions by node: a map of them all, and a table that holds only the rows in view.
+// Partitions by node: a canvas that shows every replica, and a table that holds only the rows in view.
 
 import { blank, colour, fill, find, grouped, make } from "./page.js";
 
 /** @import { Partition, Replica } from "./page.js" */
 
 const ROW_HEIGHT = 24;
-const ROWS_KEPT = 30;
+const RENDERED_ROWS = 30;
 const ROWS_ABOVE = 8;
 const LANE_HEIGHT = 14;
 const LABEL_WIDTH = 56;
-/** Where the high watermark is, in hundredths of a cell. */
-const TICK = 80;
-/** Where replicas share a pixel, the one that matters most is drawn last. */
+/** The position of the high watermark, as a percentage of a cell's width. */
+const HW_PERCENT = 80;
+/** The drawing order. Where replicas share a pixel, the most important role is drawn last. */
 const ROLES = ["in-sync", "leader", "joining", "out"];
 
 const grid = find("grid", HTMLElement);
@@ -23,7 +23,7 @@ let partitions = [];
 let nodes = [];
 
 /**
- * The scale is logarithmic, so that both one record and a million show.
+ * One replica's bar. The scale is logarithmic, so that gaps of one record and of a million records are both visible.
  * @param {Replica | undefined} replica
  * @param {number | null} highWatermark
  * @returns {HTMLElement}
@@ -40,7 +40,7 @@ function cell(replica, highWatermark) {
     make("span", "faint", gap ? ` ${gap > 0 ? "+" : ""}${grouped(gap)}` : ""),
   );
   const share = Math.min(Math.log10(1 + Math.abs(gap)) / 7, 1);
-  const reach = end === null ? 0 : TICK + share * (gap > 0 ? 100 - TICK : -TICK);
+  const reach = end === null ? 0 : HW_PERCENT + share * (gap > 0 ? 100 - HW_PERCENT : -HW_PERCENT);
   log.style.setProperty("--reach", `${reach}%`);
   log.title = `${role}: its log's end, and how far that is from the high watermark`;
   return make("td", "", log);
@@ -65,20 +65,20 @@ function row({ topic, index, highWatermark, isOffline, isBelowMinimum, replicas 
 }
 
 /**
- * @param {HTMLElement} made
+ * @param {HTMLElement} element
  * @param {number} rows
  * @returns {HTMLElement}
  */
-function sized(made, rows) {
-  made.style.height = `${rows * ROW_HEIGHT}px`;
-  return made;
+function sized(element, rows) {
+  element.style.height = `${rows * ROW_HEIGHT}px`;
+  return element;
 }
 
 /** @returns {void} */
 function showRows() {
   const wanted = Math.floor(grid.scrollTop / ROW_HEIGHT) - ROWS_ABOVE;
-  const first = Math.max(0, Math.min(wanted, partitions.length - ROWS_KEPT));
-  const kept = partitions.slice(first, first + ROWS_KEPT);
+  const first = Math.max(0, Math.min(wanted, partitions.length - RENDERED_ROWS));
+  const kept = partitions.slice(first, first + RENDERED_ROWS);
   const after = partitions.length - first - kept.length;
   fill("grid-rows", sized(make("tr", ""), first), ...kept.map(row), sized(make("tr", ""), after));
 }
@@ -86,17 +86,17 @@ function showRows() {
 /** @returns {void} */
 function showMap() {
   map.style.height = `${nodes.length * LANE_HEIGHT}px`;
-  const pen = blank(map);
+  const context = blank(map);
   const step = (map.clientWidth - LABEL_WIDTH) / partitions.length;
   const width = step > 4 ? step - 1 : Math.max(step, 1);
   const lanes = new Map(nodes.map((node, lane) => [node, lane * LANE_HEIGHT]));
-  pen.fillStyle = colour("faint");
-  for (const [node, top] of lanes) pen.fillText(`node ${node}`, 0, top + LANE_HEIGHT / 2);
+  context.fillStyle = colour("faint");
+  for (const [node, top] of lanes) context.fillText(`node ${node}`, 0, top + LANE_HEIGHT / 2);
   for (const role of ROLES) {
-    pen.fillStyle = colour(role);
+    context.fillStyle = colour(role);
     for (const [at, { replicas }] of partitions.entries()) {
       for (const { node } of replicas.filter((replica) => replica.role === role)) {
-        pen.fillRect(LABEL_WIDTH + at * step, lanes.get(node) ?? 0, width, LANE_HEIGHT - 2);
+        context.fillRect(LABEL_WIDTH + at * step, lanes.get(node) ?? 0, width, LANE_HEIGHT - 2);
       }
     }
   }
@@ -104,12 +104,12 @@ function showMap() {
 
 /**
  * @param {Partition[]} shown
- * @param {number[]} holders
+ * @param {number[]} brokers
  * @returns {void}
  */
-export function showGrid(shown, holders) {
+export function showGrid(shown, brokers) {
   partitions = shown;
-  nodes = holders;
+  nodes = brokers;
   const heads = nodes.map((node) => make("th", "", `LEO on node ${node}`));
   fill("grid-head", make("th", "", "Partition"), make("th", "number", "HW"), ...heads);
   showMap();

@@ -1,4 +1,4 @@
-// Asks the node for an overview twice a second, and shows it.
+// Fetches an overview from the node twice a second, and shows it.
 
 import { showGrid } from "./grid.js";
 import { fill, find, grouped, make } from "./page.js";
@@ -6,12 +6,12 @@ import { showPlots } from "./plots.js";
 
 /** @import { ClusterEvent, ClusterNode, Group, Overview } from "./page.js" */
 
-const PAUSE_MILLIS = 500;
-const PATIENCE_MILLIS = 10_000;
-const EVENTS_KEPT = 10_000;
-const EVENTS_SHOWN = 300;
-/** One failure brings one of these for each partition, so a run of them is shown as one line. */
-const REPEATED = new Set(["isr_join", "isr_leave", "leader", "offline", "move"]);
+const REFRESH_INTERVAL_MILLIS = 500;
+const FETCH_TIMEOUT_MILLIS = 10_000;
+const MAX_EVENTS_KEPT = 10_000;
+const MAX_EVENTS_SHOWN = 300;
+/** A node failure causes an event of these kinds for each partition, so a run of them is shown as one line. */
+const PER_PARTITION_KINDS = new Set(["isr_join", "isr_leave", "leader", "offline", "move"]);
 
 const filter = find("filter", HTMLInputElement);
 const unwell = find("unwell", HTMLInputElement);
@@ -19,9 +19,9 @@ const everyEvent = find("every-event", HTMLInputElement);
 
 let page = 0;
 let eventCount = 0;
-/** @type {ClusterEvent[]} The latest first. */
+/** @type {ClusterEvent[]} Newest first. */
 let events = [];
-/** Cuts the pause short. */
+/** Ends the wait for the next refresh early. */
 let wake = () => {};
 
 /**
@@ -72,10 +72,10 @@ function showEvents() {
       first.more += 1;
       continue;
     }
-    if (lines.length === EVENTS_SHOWN) break;
+    if (lines.length === MAX_EVENTS_SHOWN) break;
     const line = { event, more: 0 };
     lines.push(line);
-    if (REPEATED.has(event.kind) && !everyEvent.checked) run.set(event.kind, line);
+    if (PER_PARTITION_KINDS.has(event.kind) && !everyEvent.checked) run.set(event.kind, line);
   }
   const items = lines.map(({ event, more }) => {
     const time = make("time", "", new Date(event.time).toLocaleString("sv-SE"));
@@ -124,56 +124,58 @@ function show(overview) {
     nodes.filter((node) => node.broker).map((node) => node.id),
   );
 
-  const isCut = overview.groupCount > overview.groups.length;
-  fill("group-count", isCut ? `the ${overview.groups.length} furthest behind, of ${grouped(overview.groupCount)}` : "");
+  const isCapped = overview.groupCount > overview.groups.length;
+  const groupNote = `the ${overview.groups.length} furthest behind, of ${grouped(overview.groupCount)}`;
+  fill("group-count", isCapped ? groupNote : "");
   fill("groups", ...overview.groups.map(groupRow));
   // A node that has just restarted knows of fewer events for a moment.
   if (overview.eventCount > eventCount) {
     eventCount = overview.eventCount;
-    events = [...overview.events, ...events].slice(0, EVENTS_KEPT);
+    events = [...overview.events, ...events].slice(0, MAX_EVENTS_KEPT);
     showEvents();
   }
 }
 
 /** @returns {string} */
 function query() {
-  const asked = {
+  const parameters = {
     filter: filter.value,
     unwell: String(unwell.checked),
     page: String(page),
     events: String(eventCount),
   };
-  return new URLSearchParams(asked).toString();
+  return new URLSearchParams(parameters).toString();
 }
 
 /** @returns {Promise<void>} */
 async function refresh() {
-  // An address with a user and password in it cannot be fetched from, and the browser remembers them anyway.
-  const [asked, base] = [query(), location.origin + location.pathname];
-  const response = await fetch(new URL(`dashboard/overview?${asked}`, base), {
-    signal: AbortSignal.timeout(PATIENCE_MILLIS),
+  // `fetch` refuses a URL that contains a user and password, so they are left out. The browser remembers them anyway.
+  const base = location.origin + location.pathname;
+  const sentQuery = query();
+  const response = await fetch(new URL(`dashboard/overview?${sentQuery}`, base), {
+    signal: AbortSignal.timeout(FETCH_TIMEOUT_MILLIS),
   });
   if (!response.ok) throw new Error(await response.text());
   /** @type {Overview} */
   const overview = await response.json();
-  if (asked === query()) show(overview);
+  if (sentQuery === query()) show(overview);
 }
 
 /**
- * @param {number} wanted
+ * @param {number} index
  * @returns {void}
  */
-function turnTo(wanted) {
-  page = Math.max(wanted, 0);
+function goToPage(index) {
+  page = Math.max(index, 0);
   find("grid", HTMLElement).scrollTop = 0;
   wake();
 }
 
-filter.addEventListener("input", () => turnTo(0));
-unwell.addEventListener("change", () => turnTo(0));
+filter.addEventListener("input", () => goToPage(0));
+unwell.addEventListener("change", () => goToPage(0));
 everyEvent.addEventListener("change", showEvents);
-find("earlier", HTMLElement).addEventListener("click", () => turnTo(page - 1));
-find("later", HTMLElement).addEventListener("click", () => turnTo(page + 1));
+find("earlier", HTMLElement).addEventListener("click", () => goToPage(page - 1));
+find("later", HTMLElement).addEventListener("click", () => goToPage(page + 1));
 
 for (;;) {
   try {
@@ -187,6 +189,6 @@ for (;;) {
   }
   await new Promise((resolve) => {
     wake = () => resolve(undefined);
-    setTimeout(resolve, PAUSE_MILLIS);
+    setTimeout(resolve, REFRESH_INTERVAL_MILLIS);
   });
 }

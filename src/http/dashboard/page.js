@@ -1,11 +1,11 @@
-// What the node sends, and the few ways in which the page is written to. Text from the cluster only ever becomes a
-// text node.
+// The types of the JSON that the node sends, and the functions that write to the page. Text from the cluster is always
+// inserted as a text node, and never as markup.
 
 /**
- * @typedef {{ buckets: number[] }} Spread
+ * @typedef {{ buckets: number[] }} Histogram
  * @typedef {"queue" | "disk" | "followers"} Stage
  * @typedef {"bytes_produced" | "bytes_consumed" | "replication_sent"} Flow
- * @typedef {Record<Stage, Spread> & Record<Flow, number>} Readings
+ * @typedef {Record<Stage, Histogram> & Record<Flow, number>} NodeMetrics
  * @typedef {{ id: number, address: string, state: string, broker: boolean, voter: string | null, draining: boolean,
  *   replicas: number, leaders: number, out_of_sync: number }} ClusterNode
  * @typedef {{ node: number, role: "leader" | "in-sync" | "joining" | "out", end: number | null }} Replica
@@ -15,7 +15,7 @@
  * @typedef {{ time: number, kind: string, text: string, isAlarming: boolean }} ClusterEvent
  * @typedef {{ total: number, offline: number, under_replicated: number, moving: number }} Counts
  * @typedef {{ cluster: string, me: number, time: number, controller: number | null, problems: string[], counts: Counts,
- *   nodes: ClusterNode[], readings: Record<string, Readings>, bounds: number[], page: number, pageLength: number,
+ *   nodes: ClusterNode[], readings: Record<string, NodeMetrics>, bounds: number[], page: number, pageLength: number,
  *   matching: number, partitions: Partition[], groupCount: number, groups: Group[], events: ClusterEvent[],
  *   eventCount: number, featureLevel: number, releases: Record<string, { version: string } | null> }} Overview
  */
@@ -39,23 +39,24 @@ export function find(id, kind) {
  * @returns {HTMLElement}
  */
 export function make(tag, classes, ...children) {
-  const made = document.createElement(tag);
-  made.className = classes;
-  made.append(...children);
-  return made;
+  const element = document.createElement(tag);
+  element.className = classes;
+  element.append(...children);
+  return element;
 }
 
 /**
- * Leaves alone what has not changed, so that text can be selected.
+ * Replaces an element's children. If they would not change, the element is left alone, so that selected text stays
+ * selected.
  * @param {string} id
  * @param {(string | Node)[]} children
  * @returns {void}
  */
 export function fill(id, ...children) {
   const target = find(id, HTMLElement);
-  const wanted = /** @type {HTMLElement} */ (target.cloneNode(false));
-  wanted.append(...children);
-  if (!wanted.isEqualNode(target)) target.replaceChildren(...wanted.childNodes);
+  const updated = /** @type {HTMLElement} */ (target.cloneNode(false));
+  updated.append(...children);
+  if (!updated.isEqualNode(target)) target.replaceChildren(...updated.childNodes);
 }
 
 /**
@@ -75,17 +76,17 @@ export function colour(name) {
 }
 
 /**
- * Clears a canvas, to be drawn on in the page's own pixels.
+ * Clears a canvas, and returns a context that draws in CSS pixels.
  * @param {HTMLCanvasElement} canvas
  * @returns {CanvasRenderingContext2D}
  */
 export function blank(canvas) {
   canvas.width = canvas.clientWidth * devicePixelRatio;
   canvas.height = canvas.clientHeight * devicePixelRatio;
-  const pen = canvas.getContext("2d");
-  if (!pen) throw new Error("the browser cannot draw");
-  pen.scale(devicePixelRatio, devicePixelRatio);
-  pen.font = "11px system-ui, sans-serif";
-  pen.textBaseline = "middle";
-  return pen;
+  const context = canvas.getContext("2d");
+  if (!context) throw new Error("the browser cannot draw");
+  context.scale(devicePixelRatio, devicePixelRatio);
+  context.font = "11px system-ui, sans-serif";
+  context.textBaseline = "middle";
+  return context;
 }

@@ -2,12 +2,12 @@
 
 import { blank, colour, fill, find, make } from "./page.js";
 
-/** @import { Flow, Overview, Readings, Stage } from "./page.js" */
+/** @import { Flow, NodeMetrics, Overview, Stage } from "./page.js" */
 /** @typedef {{ time: number, values: (number | null)[] }} Point */
 
-const SHORTEST_SPAN_MILLIS = 30_000;
-const LONGEST_SPAN_MILLIS = 300_000;
-const STEP_MILLIS = 900;
+const MIN_SPAN_MILLIS = 30_000;
+const MAX_SPAN_MILLIS = 300_000;
+const SAMPLE_INTERVAL_MILLIS = 900;
 const AXIS_WIDTH = 66;
 const COLOURS = ["leader", "joining", "third"];
 /** @type {Flow[]} */
@@ -24,7 +24,7 @@ let last;
 
 /**
  * @param {number} value
- * @param {string[]} units each a thousand times the one before
+ * @param {string[]} units each unit is a thousand times the unit before it
  * @returns {string}
  */
 function scaled(value, units) {
@@ -50,28 +50,29 @@ function p99(counts, bounds) {
 }
 
 /**
- * A node that did not answer both times, or has restarted in between, is left out.
+ * Adds a point to each plot. A node is left out if it is missing from either overview, or has restarted in between.
  * @param {Overview} before
  * @param {Overview} now
  * @returns {void}
  */
 function record(before, now) {
-  /** @type {[Readings, Readings][]} */
+  /** @type {[NodeMetrics, NodeMetrics][]} */
   const pairs = [];
-  for (const [node, reading] of Object.entries(now.readings)) {
+  for (const [node, later] of Object.entries(now.readings)) {
     const earlier = before.readings[node];
-    if (earlier && FLOWS.every((flow) => reading[flow] >= earlier[flow])) pairs.push([earlier, reading]);
+    if (earlier && FLOWS.every((flow) => later[flow] >= earlier[flow])) pairs.push([earlier, later]);
   }
-  /** @type {(read: (readings: Readings) => number) => number} */
+  /** @type {(read: (metrics: NodeMetrics) => number) => number} */
   const rise = (read) => pairs.reduce((sum, [earlier, later]) => sum + read(later) - read(earlier), 0);
   const seconds = (now.time - before.time) / 1000;
-  throughput.push({ time: now.time, values: FLOWS.map((flow) => rise((readings) => readings[flow]) / seconds) });
-  const spreads = STAGES.map((stage) => [...now.bounds, 0].map((_, at) => rise((it) => it[stage].buckets[at] ?? 0)));
-  latency.push({ time: now.time, values: spreads.map((counts) => p99(counts, now.bounds)) });
+  throughput.push({ time: now.time, values: FLOWS.map((flow) => rise((metrics) => metrics[flow]) / seconds) });
+  /** @type {(stage: Stage) => number[]} */
+  const histogram = (stage) => [...now.bounds, 0].map((_, at) => rise((metrics) => metrics[stage].buckets[at] ?? 0));
+  latency.push({ time: now.time, values: STAGES.map((stage) => p99(histogram(stage), now.bounds)) });
   for (const points of [throughput, latency]) {
     points.splice(
       0,
-      points.findIndex(({ time }) => time >= now.time - LONGEST_SPAN_MILLIS),
+      points.findIndex(({ time }) => time >= now.time - MAX_SPAN_MILLIS),
     );
   }
 }
@@ -85,10 +86,10 @@ function record(before, now) {
  */
 function draw(id, points, names, units) {
   const canvas = find(id, HTMLCanvasElement);
-  const pen = blank(canvas);
+  const context = blank(canvas);
   const [width, floor] = [canvas.clientWidth - AXIS_WIDTH, canvas.clientHeight - 16];
   const now = points.at(-1)?.time ?? 0;
-  const span = Math.max(SHORTEST_SPAN_MILLIS, now - (points[0]?.time ?? 0));
+  const span = Math.max(MIN_SPAN_MILLIS, now - (points[0]?.time ?? 0));
   const highest = Math.max(1000, ...points.flatMap(({ values }) => values.map((value) => value ?? 0)));
   const decade = 10 ** Math.floor(Math.log10(highest));
   const top = Math.ceil(highest / decade) * decade;
@@ -96,26 +97,26 @@ function draw(id, points, names, units) {
   const y = (value) => floor - (value / top) * (floor - 8);
 
   for (const value of [0, top / 2, top]) {
-    pen.fillStyle = colour("line");
-    pen.fillRect(AXIS_WIDTH, y(value), width, 1);
-    pen.fillStyle = colour("faint");
-    pen.fillText(value ? scaled(value, units) : "0", 0, y(value));
+    context.fillStyle = colour("line");
+    context.fillRect(AXIS_WIDTH, y(value), width, 1);
+    context.fillStyle = colour("faint");
+    context.fillText(value ? scaled(value, units) : "0", 0, y(value));
   }
-  pen.fillText(`${Math.round(span / 1000)} s ago`, AXIS_WIDTH, floor + 10);
-  pen.fillText("now", AXIS_WIDTH + width - 24, floor + 10);
+  context.fillText(`${Math.round(span / 1000)} s ago`, AXIS_WIDTH, floor + 10);
+  context.fillText("now", AXIS_WIDTH + width - 24, floor + 10);
 
-  pen.lineWidth = 1.5;
-  pen.lineCap = "round";
+  context.lineWidth = 1.5;
+  context.lineCap = "round";
   const keys = names.map((name, series) => {
-    pen.strokeStyle = colour(COLOURS[series] ?? "ink");
-    pen.beginPath();
+    context.strokeStyle = colour(COLOURS[series] ?? "ink");
+    context.beginPath();
     for (const [at, { time, values }] of points.entries()) {
       const [value, x] = [values[series], AXIS_WIDTH + width * (1 - (now - time) / span)];
       if (typeof value !== "number") continue;
-      if (typeof points[at - 1]?.values[series] !== "number") pen.moveTo(x - 1, y(value));
-      pen.lineTo(x, y(value));
+      if (typeof points[at - 1]?.values[series] !== "number") context.moveTo(x - 1, y(value));
+      context.lineTo(x, y(value));
     }
-    pen.stroke();
+    context.stroke();
     const latest = points.at(-1)?.values[series];
     const key = make("span", "", typeof latest === "number" ? `${name} ${scaled(latest, units)}` : name);
     key.style.setProperty("--colour", `var(--${COLOURS[series]})`);
@@ -129,7 +130,7 @@ function draw(id, points, names, units) {
  * @returns {void}
  */
 export function showPlots(overview) {
-  if (last && Math.abs(overview.time - last.time) < STEP_MILLIS) return;
+  if (last && Math.abs(overview.time - last.time) < SAMPLE_INTERVAL_MILLIS) return;
   if (last && overview.time > last.time) record(last, overview);
   last = overview;
   draw("throughput", throughput, ["produced", "consumed", "replicated"], ["B/s", "kB/s", "MB/s", "GB/s"]);

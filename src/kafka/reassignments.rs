@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use crate::controller::{AdminChange, Move, MovePlan, moves_under_way};
 use abreast_net::access::Operation;
 use abreast_net::{ErrorCode, Refusal};
 use kafka_protocol::messages::alter_partition_reassignments_response::{
@@ -15,8 +14,9 @@ use kafka_protocol::messages::{AlterPartitionReassignmentsResponse, ListPartitio
 
 use super::connection::Connection;
 use super::convert;
-use super::requests::{AlterPartitionReassignments, ListPartitionReassignments, Reassigned};
+use super::requests::{AlterPartitionReassignments, ListPartitionReassignments, ReassignablePartition};
 use crate::access::ResourceRef;
+use crate::controller::{AdminChange, Move, MovePlan, moves_under_way};
 
 fn describe(Move { partition, from, to, shards, .. }: &Move) -> OngoingPartitionReassignment {
     let all = shards.iter().map(|(node, _)| node);
@@ -29,23 +29,27 @@ fn describe(Move { partition, from, to, shards, .. }: &Move) -> OngoingPartition
 }
 
 impl Connection {
-    pub(super) async fn reassign(&self, request: AlterPartitionReassignments) -> AlterPartitionReassignmentsResponse {
-        let (image, allowed) = (self.session.image(), self.session.check(Operation::Alter, ResourceRef::Cluster));
+    pub(super) async fn alter_reassignments(
+        &self,
+        request: AlterPartitionReassignments,
+    ) -> AlterPartitionReassignmentsResponse {
+        let image = self.session.image();
+        let allowed = self.session.check(Operation::Alter, ResourceRef::Cluster);
         let response = AlterPartitionReassignmentsResponse::default()
-            .with_allow_replication_factor_change(request.may_resize)
-            .with_error_code(convert::code(&allowed))
-            .with_error_message(convert::message(&allowed));
+            .with_allow_replication_factor_change(request.allow_replication_factor_change)
+            .with_error_code(convert::error_code(&allowed))
+            .with_error_message(convert::error_message(&allowed));
         if allowed.is_err() {
             return response;
         }
-        let topics = convert::for_each_partition(request.topics, |topic, Reassigned { index, nodes }| {
-            let plan = convert::partition(&image, topic, index).and_then(|id| match nodes {
+        let topics = convert::for_each_partition(request.topics, |topic, ReassignablePartition { index, replicas }| {
+            let plan = convert::partition(&image, topic, index).and_then(|id| match replicas {
                 None => Ok(MovePlan::Cancel(Some((topic.to_string(), id.index)))),
-                Some(nodes)
-                    if request.may_resize
-                        || image.partition(id).is_some_and(|it| it.target_replicas().len() == nodes.len()) =>
+                Some(replicas)
+                    if request.allow_replication_factor_change
+                        || image.partition(id).is_some_and(|state| state.target_replicas().len() == replicas.len()) =>
                 {
-                    Ok(MovePlan::Partitions(vec![(topic.to_string(), id.index, convert::nodes(&nodes))]))
+                    Ok(MovePlan::Partitions(vec![(topic.to_string(), id.index, convert::nodes(&replicas))]))
                 }
                 Some(_) => {
                     Err(Refusal::new(ErrorCode::InvalidReplicationFactor, "this would change the replication factor"))
@@ -53,32 +57,38 @@ impl Connection {
             });
             async move {
                 let moving = async {
-                    self.change(AdminChange::Reassign { plan: plan?, throttle: None }, request.timeout, false).await
+                    self.apply_change(AdminChange::Reassign { plan: plan?, throttle: None }, request.timeout_ms, false)
+                        .await
                 };
                 let outcome = moving.await;
                 let result = ReassignablePartitionResponse::default().with_partition_index(index);
-                result.with_error_code(convert::code(&outcome)).with_error_message(convert::message(&outcome))
+                result
+                    .with_error_code(convert::error_code(&outcome))
+                    .with_error_message(convert::error_message(&outcome))
             }
         });
         let topic = |(name, results)| ReassignableTopicResponse::default().with_name(name).with_partitions(results);
         response.with_responses(topics.await.map(topic).collect())
     }
 
-    pub(super) fn list_moves(&self, request: ListPartitionReassignments) -> ListPartitionReassignmentsResponse {
+    pub(super) fn list_reassignments(&self, request: ListPartitionReassignments) -> ListPartitionReassignmentsResponse {
         let listed = self.session.describe_cluster().map(|image| moves_under_way(&image));
-        let wanted: Option<HashSet<(&str, i32)>> = request.topics.as_ref().map(|topics| {
+        let requested: Option<HashSet<(&str, i32)>> = request.topics.as_ref().map(|topics| {
             topics.iter().flat_map(|topic| topic.partitions.iter().map(|&index| (&*topic.name, index))).collect()
         });
-        let is_wanted =
-            |it: &&Move| wanted.as_ref().is_none_or(|wanted| wanted.contains(&(&*it.topic, it.partition.index as i32)));
-        let moves: Vec<&Move> = listed.iter().flatten().filter(is_wanted).collect();
+        let is_requested = |ongoing: &&Move| {
+            requested
+                .as_ref()
+                .is_none_or(|requested| requested.contains(&(&*ongoing.topic, ongoing.partition.index as i32)))
+        };
+        let moves: Vec<&Move> = listed.iter().flatten().filter(is_requested).collect();
         let topics = moves.chunk_by(|one, next| one.topic == next.topic).map(|moves| {
             let topic = OngoingTopicReassignment::default().with_name(convert::topic_name(&moves[0].topic));
             topic.with_partitions(moves.iter().copied().map(describe).collect())
         });
         ListPartitionReassignmentsResponse::default()
-            .with_error_code(convert::code(&listed))
-            .with_error_message(convert::message(&listed))
+            .with_error_code(convert::error_code(&listed))
+            .with_error_message(convert::error_message(&listed))
             .with_topics(topics.collect())
     }
 }

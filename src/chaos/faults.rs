@@ -1,4 +1,4 @@
-//! What is done to the nodes. With `min.insync.replicas=2`, at most one may lose data at a time.
+//! The faults that are injected into nodes. With `min.insync.replicas=2`, only one node at a time may lose data.
 
 use std::time::Duration;
 
@@ -7,16 +7,22 @@ use anyhow::Context;
 
 use crate::local::{LocalCluster, Signal};
 
+/// A kind of fault. It affects one random node, unless its name ends in `All`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
     Kill,
+    /// One SIGSTOP, and later a SIGCONT.
     Pause,
+    /// Several short pauses.
     Stutter,
+    /// A clean shutdown.
     Stop,
+    /// A kill, after which unsynced partition data is discarded.
     PowerCut,
+    /// A kill, after which the data directory is deleted.
     Wipe,
     KillAll,
-    Blackout,
+    PowerCutAll,
 }
 
 impl std::fmt::Display for Fault {
@@ -29,58 +35,67 @@ impl std::fmt::Display for Fault {
             Fault::PowerCut => "power cut",
             Fault::Wipe => "disk wipe",
             Fault::KillAll => "kill of all nodes",
-            Fault::Blackout => "power cut of all nodes",
+            Fault::PowerCutAll => "power cut of all nodes",
         })
     }
 }
 
-pub(super) struct Done {
-    pub words: String,
+/// What one injection of a fault did.
+pub(super) struct InjectedFault {
+    pub description: String,
     pub discarded_bytes: u64,
 }
 
 impl Fault {
-    pub(super) fn within_promise(sync: bool) -> impl Iterator<Item = Fault> {
+    /// The faults that the cluster must survive without losing a record. `sync` means `flush.messages=1`.
+    pub(super) fn tolerated(sync: bool) -> impl Iterator<Item = Fault> {
         [Fault::Kill, Fault::Pause, Fault::Stutter, Fault::Stop, Fault::PowerCut, Fault::Wipe, Fault::KillAll]
             .into_iter()
-            .chain(sync.then_some(Fault::Blackout))
+            .chain(sync.then_some(Fault::PowerCutAll))
     }
 
-    /// Leaves its victims dead, for the caller to restart. Some of the time a second node is killed meanwhile.
-    pub(super) async fn inflict(self, cluster: &mut LocalCluster, random: &mut fastrand::Rng) -> anyhow::Result<Done> {
+    /// Injects the fault. One time in three, a fault of one node is followed by a kill of a second node. Paused nodes
+    /// are resumed, but the caller must restart the nodes that were killed or stopped.
+    pub(super) async fn inject(
+        self,
+        cluster: &mut LocalCluster,
+        random: &mut fastrand::Rng,
+    ) -> anyhow::Result<InjectedFault> {
         let mut nodes = cluster.running();
         random.shuffle(&mut nodes);
-        let hits_all = matches!(self, Fault::KillAll | Fault::Blackout);
-        let (victims, others) = nodes.split_at(if hits_all { nodes.len() } else { 1 });
-        let mut words = if hits_all { self.to_string() } else { format!("{self} of node {}", victims[0]) };
+        let affects_all = matches!(self, Fault::KillAll | Fault::PowerCutAll);
+        let (targets, others) = nodes.split_at(if affects_all { nodes.len() } else { 1 });
+        let mut description = if affects_all { self.to_string() } else { format!("{self} of node {}", targets[0]) };
         match self {
-            Fault::Pause => cluster.signal(victims[0], Signal::SIGSTOP),
-            Fault::Stutter => stutter(cluster, victims[0], random).await,
-            Fault::Stop => cluster.stop(victims).await?,
-            _ => cluster.kill(victims),
+            Fault::Pause => cluster.signal(targets[0], Signal::SIGSTOP),
+            Fault::Stutter => stutter(cluster, targets[0], random).await,
+            Fault::Stop => cluster.stop(targets).await?,
+            _ => cluster.kill(targets),
         }
         let mut discarded_bytes = 0;
-        for &victim in victims {
-            discarded_bytes +=
-                self.harm_disk(cluster, victim, random).with_context(|| format!("cannot carry out the {words}"))?;
+        for &target in targets {
+            discarded_bytes += self
+                .damage_disk(cluster, target, random)
+                .with_context(|| format!("cannot carry out the {description}"))?;
         }
-        if matches!(self, Fault::PowerCut | Fault::Blackout) {
-            words += &format!(", losing {discarded_bytes} unsynced bytes");
+        if matches!(self, Fault::PowerCut | Fault::PowerCutAll) {
+            description += &format!(", losing {discarded_bytes} unsynced bytes");
         }
-        // Sometimes over before the controller notices, and sometimes not.
+        // The length is random, so that the fault sometimes ends before the controller notices it.
         tokio::time::sleep(Duration::from_millis(random.u64(..2000))).await;
         if let Some(&second) = others.first().filter(|_| random.u8(..3) == 0) {
             cluster.kill(&[second]);
-            words += &format!(", then kill of node {second}");
+            description += &format!(", then kill of node {second}");
         }
-        cluster.signal(victims[0], Signal::SIGCONT);
-        Ok(Done { words, discarded_bytes })
+        cluster.signal(targets[0], Signal::SIGCONT);
+        Ok(InjectedFault { description, discarded_bytes })
     }
 
-    fn harm_disk(self, cluster: &LocalCluster, node: NodeId, random: &mut fastrand::Rng) -> std::io::Result<u64> {
+    /// Returns how many unsynced bytes were discarded.
+    fn damage_disk(self, cluster: &LocalCluster, node: NodeId, random: &mut fastrand::Rng) -> std::io::Result<u64> {
         let data = cluster.layout.node_directory(node).join("data");
         match self {
-            Fault::PowerCut | Fault::Blackout => {
+            Fault::PowerCut | Fault::PowerCutAll => {
                 abreast_storage::disk::discard_unsynced(&data.join("partitions"), random)
             }
             Fault::Wipe => std::fs::remove_dir_all(data).map(|()| 0),
@@ -89,7 +104,8 @@ impl Fault {
     }
 }
 
-/// Pauses that are too short to get a node fenced, and long enough to get it evicted early.
+/// Pauses the node several times. Each pause is too short to get the node fenced, but long enough to get it evicted
+/// early from the ISR.
 async fn stutter(cluster: &LocalCluster, node: NodeId, random: &mut fastrand::Rng) {
     for _ in 0..random.u8(2..6) {
         for (signal, millis) in [(Signal::SIGSTOP, 200..550), (Signal::SIGCONT, 20..200)] {

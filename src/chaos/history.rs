@@ -1,53 +1,63 @@
-//! What the clients saw of one partition, judged against what it holds in the end.
+//! Compares what the clients saw of one partition with what the partition holds at the end.
 //!
-//! Records are numbered in the order that they were sent, and each entry here is an offset and a number.
+//! Records are numbered in the order in which they were sent.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+/// A record's offset in the partition, and the number in its value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Entry {
+    pub offset: u64,
+    pub number: u64,
+}
+
+/// What the producer and the consumer saw of one partition.
 #[derive(Debug, Default)]
 pub struct History {
-    pub acked: Vec<(u64, u64)>,
-    /// By a consumer that read along all the while.
-    pub seen: Vec<(u64, u64)>,
+    pub acked: Vec<Entry>,
+    /// The records that a consumer received while the producer was running.
+    pub seen: Vec<Entry>,
     pub errors: Vec<String>,
 }
 
+/// How many records were acked, and how many broke each guarantee. `abreast chaos --json` prints these field names.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
-pub struct Findings {
+pub struct HistoryReport {
     pub acked: u64,
-    /// Acked, and not at its offset in the end.
+    /// Records that were acked, but are not at their offset in the final log.
     pub lost: u64,
-    /// In the log more than once, or given to the consumer more than once.
+    /// Records that are in the log more than once, or that the consumer received more than once.
     pub duplicated: u64,
-    /// In the log after a record that was sent later.
+    /// Records that follow, in the log, a record that was sent later.
     pub reordered: u64,
-    /// Given to the consumer, and not at its offset in the end.
+    /// Records that the consumer received, but that are not at their offset in the final log.
     pub vanished: u64,
-    /// Acked, and never given to the consumer.
+    /// Records that were acked, but that the consumer never received.
     pub skipped: u64,
     /// Errors that reached the application.
     pub errors: Vec<String>,
 }
 
-impl Findings {
+impl HistoryReport {
     pub fn is_clean(&self) -> bool {
-        *self == Findings { acked: self.acked, ..Findings::default() }
+        *self == HistoryReport { acked: self.acked, ..HistoryReport::default() }
     }
 
-    /// `log` is the partition as read from its beginning, after the last write.
-    pub fn add(&mut self, history: &History, log: &[(u64, u64)]) {
-        let at_offset: BTreeMap<u64, u64> = log.iter().copied().collect();
-        let missing = |entries: &[(u64, u64)]| {
-            entries.iter().filter(|(offset, number)| at_offset.get(offset) != Some(number)).count() as u64
+    /// Checks one partition and adds its counts. `log` is the whole partition, as read after the last write.
+    pub fn add(&mut self, history: &History, log: &[Entry]) {
+        let at_offset: BTreeMap<u64, u64> = log.iter().map(|entry| (entry.offset, entry.number)).collect();
+        let missing = |entries: &[Entry]| {
+            entries.iter().filter(|entry| at_offset.get(&entry.offset) != Some(&entry.number)).count() as u64
         };
-        let numbers = |entries: &[(u64, u64)]| entries.iter().map(|&(_, number)| number).collect::<BTreeSet<_>>();
-        let (stored, seen) = (numbers(log), numbers(&history.seen));
+        let numbers = |entries: &[Entry]| entries.iter().map(|entry| entry.number).collect::<BTreeSet<_>>();
+        let stored = numbers(log);
+        let seen = numbers(&history.seen);
         self.acked += history.acked.len() as u64;
         self.lost += missing(&history.acked);
         self.vanished += missing(&history.seen);
         self.duplicated += (log.len() - stored.len()).max(history.seen.len() - seen.len()) as u64;
-        self.reordered += log.windows(2).filter(|pair| pair[1].1 < pair[0].1).count() as u64;
-        self.skipped += history.acked.iter().filter(|(_, number)| !seen.contains(number)).count() as u64;
+        self.reordered += log.windows(2).filter(|pair| pair[1].number < pair[0].number).count() as u64;
+        self.skipped += history.acked.iter().filter(|entry| !seen.contains(&entry.number)).count() as u64;
         self.errors.extend_from_slice(&history.errors);
     }
 }
@@ -56,22 +66,23 @@ impl Findings {
 mod tests {
     use super::*;
 
-    fn judge(acked: &[u64], seen: &[u64], log: &[u64]) -> [u64; 5] {
-        let entries = |numbers: &[u64]| (0..).zip(numbers.iter().copied()).collect::<Vec<_>>();
-        let mut findings = Findings::default();
-        findings.add(&History { acked: entries(acked), seen: entries(seen), errors: Vec::new() }, &entries(log));
-        let counts = [findings.lost, findings.duplicated, findings.reordered, findings.vanished, findings.skipped];
-        assert_eq!(findings.is_clean(), counts == [0; 5]);
+    fn count_violations(acked: &[u64], seen: &[u64], log: &[u64]) -> [u64; 5] {
+        let entries =
+            |numbers: &[u64]| (0..).zip(numbers).map(|(offset, &number)| Entry { offset, number }).collect::<Vec<_>>();
+        let mut report = HistoryReport::default();
+        report.add(&History { acked: entries(acked), seen: entries(seen), errors: Vec::new() }, &entries(log));
+        let counts = [report.lost, report.duplicated, report.reordered, report.vanished, report.skipped];
+        assert_eq!(report.is_clean(), counts == [0; 5]);
         counts
     }
 
     #[test]
-    fn each_kind_of_breach_is_counted() {
-        assert_eq!(judge(&[0, 1], &[0, 1, 2], &[0, 1, 2]), [0, 0, 0, 0, 0]);
-        assert_eq!(judge(&[0, 1], &[0, 1], &[0]), [1, 0, 0, 1, 0]);
-        assert_eq!(judge(&[0, 1], &[0, 1], &[0, 1, 1]), [0, 1, 0, 0, 0]);
-        assert_eq!(judge(&[0], &[0], &[0, 2, 1]), [0, 0, 1, 0, 0]);
-        assert_eq!(judge(&[0], &[0, 1], &[0, 2]), [0, 0, 0, 1, 0]);
-        assert_eq!(judge(&[0, 1], &[0], &[0, 1]), [0, 0, 0, 0, 1]);
+    fn each_kind_of_violation_is_counted() {
+        assert_eq!(count_violations(&[0, 1], &[0, 1, 2], &[0, 1, 2]), [0, 0, 0, 0, 0]);
+        assert_eq!(count_violations(&[0, 1], &[0, 1], &[0]), [1, 0, 0, 1, 0]);
+        assert_eq!(count_violations(&[0, 1], &[0, 1], &[0, 1, 1]), [0, 1, 0, 0, 0]);
+        assert_eq!(count_violations(&[0], &[0], &[0, 2, 1]), [0, 0, 1, 0, 0]);
+        assert_eq!(count_violations(&[0], &[0, 1], &[0, 2]), [0, 0, 0, 1, 0]);
+        assert_eq!(count_violations(&[0, 1], &[0], &[0, 1]), [0, 0, 0, 0, 1]);
     }
 }

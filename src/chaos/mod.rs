@@ -1,4 +1,5 @@
-//! Writing and reading on a real cluster while it is hurt, and then checking that it kept its promise.
+//! Produces and consumes on a real cluster while faults are injected, and then checks that the cluster kept its
+//! guarantees.
 
 mod faults;
 mod history;
@@ -10,40 +11,49 @@ use std::time::{Duration, Instant};
 use abreast_client::{Client, NewTopic};
 use anyhow::{Context, ensure};
 pub use faults::Fault;
-pub use history::{Findings, History};
+pub use history::{History, HistoryReport};
 pub use workload::{Waits, Workload};
 
 use crate::local::LocalCluster;
 
 const TOPIC: &str = "chaos";
 const PARTITIONS: u32 = 3;
-/// How long anything may take to come right again.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// How long the cluster may take to start, to answer a request, or to recover from a fault.
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub struct Options {
+/// The settings of one chaos run.
+pub struct ChaosOptions {
     pub duration: Duration,
     pub seed: u64,
-    /// Use `flush.messages=1`, which lets every node lose power at once.
+    /// Sets `flush.messages=1` on the topic. The cluster must then also survive a power cut of all nodes at once.
     pub sync: bool,
 }
 
-pub struct Outcome {
+/// The result of a chaos run that reached its end.
+pub struct ChaosReport {
+    /// How many times each kind of fault took effect.
     pub faults: BTreeMap<Fault, u32>,
+    /// The unsynced bytes that the simulated power cuts discarded.
     pub discarded_bytes: u64,
     /// How many times a replica left an ISR, by the reason that the controller gave.
-    pub departures: BTreeMap<String, u32>,
-    pub findings: Findings,
+    pub isr_departures: BTreeMap<String, u32>,
+    pub records: HistoryReport,
 }
 
-/// Starts the cluster's nodes, and goes on past the duration until each kind of fault has fired. `tell` hears of each.
-pub async fn run(cluster: &mut LocalCluster, options: &Options, tell: impl Fn(String)) -> anyhow::Result<Outcome> {
+/// Starts the cluster's nodes and injects faults. The run continues past its duration until each kind of fault has
+/// taken effect. `log` is called with one line for each fault.
+pub async fn run(
+    cluster: &mut LocalCluster,
+    options: &ChaosOptions,
+    log: impl Fn(String),
+) -> anyhow::Result<ChaosReport> {
     for node in cluster.layout.node_ids() {
         cluster.layout.set(node, &[("broker.rack".into(), format!("rack-{node}"))])?;
     }
     cluster.track_syncs();
     cluster.start_all()?;
-    cluster.ready(PATIENCE).await?;
-    let client = Client::builder(cluster.layout.bootstrap()).request_timeout(PATIENCE).connect().await?;
+    cluster.ready(RECOVERY_TIMEOUT).await?;
+    let client = Client::builder(cluster.layout.bootstrap()).request_timeout(RECOVERY_TIMEOUT).connect().await?;
     let topic = NewTopic::new(TOPIC)
         .partitions(PARTITIONS)
         .replication_factor(3)
@@ -52,57 +62,64 @@ pub async fn run(cluster: &mut LocalCluster, options: &Options, tell: impl Fn(St
     client.admin().create_topic(if options.sync { topic.set("flush.messages", 1) } else { topic }).await?;
     let workload = Workload::start(&client, TOPIC).await?;
 
-    let (began, mut random) = (Instant::now(), fastrand::Rng::with_seed(options.seed));
-    let mut fired: BTreeMap<Fault, u32> = Fault::within_promise(options.sync).map(|fault| (fault, 0)).collect();
-    let (mut round, mut discarded_bytes, mut departures, mut next_event) = (Vec::new(), 0, BTreeMap::new(), 0);
+    let started = Instant::now();
+    let mut random = fastrand::Rng::with_seed(options.seed);
+    let mut fault_counts: BTreeMap<Fault, u32> = Fault::tolerated(options.sync).map(|fault| (fault, 0)).collect();
+    let mut round = Vec::new();
+    let mut discarded_bytes = 0;
+    let mut isr_departures = BTreeMap::new();
+    let mut next_event = 0;
     loop {
-        if round.is_empty() || began.elapsed() >= options.duration {
-            round = fired
+        if round.is_empty() || started.elapsed() >= options.duration {
+            round = fault_counts
                 .iter()
-                .filter(|&(_, &count)| count == 0 || began.elapsed() < options.duration)
+                .filter(|&(_, &count)| count == 0 || started.elapsed() < options.duration)
                 .map(|(&fault, _)| fault)
                 .collect();
             random.shuffle(&mut round);
         }
         let Some(fault) = round.pop() else { break };
-        ensure!(began.elapsed() < options.duration + 5 * PATIENCE, "a {fault} never took effect");
+        ensure!(started.elapsed() < options.duration + 5 * RECOVERY_TIMEOUT, "a {fault} never took effect");
         tokio::time::sleep(Duration::from_millis(random.u64(100..1200))).await;
-        let (at, done) = (began.elapsed(), fault.inflict(cluster, &mut random).await?);
-        let hurt_until = Instant::now();
-        let healing = async {
-            heal(cluster, &client).await?;
+        let injected_at = started.elapsed();
+        let injected = fault.inject(cluster, &mut random).await?;
+        let fault_ended = Instant::now();
+        let recovery = async {
+            recover(cluster, &client).await?;
             workload.progress().await
         };
-        let healed = tokio::time::timeout(PATIENCE, healing)
+        let recovered = tokio::time::timeout(RECOVERY_TIMEOUT, recovery)
             .await
-            .unwrap_or_else(|_| Err(anyhow::anyhow!("it took over {PATIENCE:?}")));
-        healed.with_context(|| format!("the cluster did not recover after {}", done.words))?;
-        let (time, recovery) = (at.as_secs_f64(), hurt_until.elapsed().as_secs_f64());
-        tell(format!(
-            "{time:6.1} s  {}; whole again {recovery:.1} s after the restart, {} records acked",
-            done.words,
+            .unwrap_or_else(|_| Err(anyhow::anyhow!("recovery took longer than {RECOVERY_TIMEOUT:?}")));
+        recovered.with_context(|| format!("the cluster did not recover after {}", injected.description))?;
+        let time = injected_at.as_secs_f64();
+        let recovery_time = fault_ended.elapsed().as_secs_f64();
+        log(format!(
+            "{time:6.1} s  {}; recovered {recovery_time:.1} s after the restart, {} records acked",
+            injected.description,
             workload.acked()
         ));
-        // Under flush.messages=1 there is seldom anything to discard.
-        *fired.entry(fault).or_default() +=
-            u32::from(fault != Fault::PowerCut || done.discarded_bytes > 0 || options.sync);
-        discarded_bytes += done.discarded_bytes;
+        // A power cut counts only if it discarded something. The exception is `flush.messages=1`, under which there is
+        // seldom anything to discard.
+        *fault_counts.entry(fault).or_default() +=
+            u32::from(fault != Fault::PowerCut || injected.discarded_bytes > 0 || options.sync);
+        discarded_bytes += injected.discarded_bytes;
         let page = client.admin().events(Some(TOPIC), next_event, Duration::ZERO).await?;
         for event in page.events.into_iter().filter(|event| event.kind == "isr_leave") {
-            *departures.entry(event.reason).or_default() += 1;
+            *isr_departures.entry(event.reason).or_default() += 1;
         }
         next_event = page.next;
     }
 
-    let findings = workload.finish(PATIENCE).await?;
+    let records = workload.finish(RECOVERY_TIMEOUT).await?;
     let partitions = client.admin().verify_topic(TOPIC).await?;
     ensure!(partitions.iter().all(|partition| partition.is_sound()), "the replicas differ: {partitions:?}");
-    Ok(Outcome { faults: fired, discarded_bytes, departures, findings })
+    Ok(ChaosReport { faults: fault_counts, discarded_bytes, isr_departures, records })
 }
 
-/// Brings every node back, and waits until whatever was lost has been refilled, so that the next fault is again
-/// within the promise.
-async fn heal(cluster: &mut LocalCluster, client: &Client) -> anyhow::Result<()> {
+/// Restarts the stopped nodes, and waits until every replica and voter has caught up. Otherwise the next fault could
+/// destroy more copies than the cluster is guaranteed to survive.
+async fn recover(cluster: &mut LocalCluster, client: &Client) -> anyhow::Result<()> {
     let running = cluster.running();
     cluster
         .layout
@@ -111,11 +128,11 @@ async fn heal(cluster: &mut LocalCluster, client: &Client) -> anyhow::Result<()>
         .filter(|node| !running.contains(node))
         .try_for_each(|node| cluster.start(node))?;
     loop {
-        cluster.ready(PATIENCE).await?;
-        let (nodes, topic) =
-            (client.admin().describe_cluster().await?.nodes, client.admin().describe_topic(TOPIC).await?);
-        let refilled = nodes.iter().all(|node| node.active && node.voting != Some(false));
-        if refilled && topic.partitions.iter().all(|partition| partition.isr == partition.replicas) {
+        cluster.ready(RECOVERY_TIMEOUT).await?;
+        let nodes = client.admin().describe_cluster().await?.nodes;
+        let topic = client.admin().describe_topic(TOPIC).await?;
+        let all_caught_up = nodes.iter().all(|node| node.active && node.voting != Some(false));
+        if all_caught_up && topic.partitions.iter().all(|partition| partition.isr == partition.replicas) {
             return Ok(());
         }
         tokio::time::sleep(Duration::from_millis(50)).await;

@@ -1,4 +1,4 @@
-//! A steady load on every partition of a topic, from the ordinary client, with a record of all that it saw.
+//! Puts a steady load on every partition of a topic through the ordinary client, and records what the client saw.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,20 +11,21 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, sleep, timeout};
 
-use super::{Findings, History};
+use super::history::{Entry, History, HistoryReport};
 
-const READERS_RACK: &str = "rack-1";
-/// Each partition gets a record this often, or less often if the total would pass `RECORDS_PER_SECOND`.
-const SEND_EVERY: Duration = Duration::from_millis(2);
-const RECORDS_PER_SECOND: u32 = 2000;
+const CONSUMER_RACK: &str = "rack-1";
+/// Each partition gets a record this often, or less often if the total would exceed `MAX_RECORDS_PER_SECOND`.
+const MIN_SEND_INTERVAL: Duration = Duration::from_millis(2);
+const MAX_RECORDS_PER_SECOND: u32 = 2000;
 const VALUE_LEN: usize = 200;
-const POLL: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// The longest that any record took from being sent.
+/// The longest latencies of any record, measured from when the record was sent.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Waits {
+    /// Until the producer got the ack.
     pub ack: Duration,
-    /// Until the consumer had it.
+    /// Until the consumer received the record.
     pub record: Duration,
 }
 
@@ -34,6 +35,7 @@ impl Waits {
     }
 }
 
+/// The state that a [`Workload`] shares with its producer and consumer tasks.
 #[derive(Default)]
 struct Shared {
     waits: Mutex<Waits>,
@@ -46,7 +48,7 @@ impl Shared {
         self.waits.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn note_wait(&self, wait: Waits) {
+    fn record_wait(&self, wait: Waits) {
         let mut longest = self.waits();
         *longest = longest.max(wait);
     }
@@ -56,6 +58,9 @@ impl Shared {
     }
 }
 
+/// A running load. It owns one producer task for each partition and one consumer task, which stop when it is dropped.
+///
+/// Call [`start`](Self::start), inject faults, and then call [`finish`](Self::finish) to check the records.
 pub struct Workload {
     client: Client,
     topic: String,
@@ -64,29 +69,30 @@ pub struct Workload {
     _reader: JoinSet<()>,
 }
 
-/// All of a value follows from its number, so a record with any other bytes matches no number.
+/// The value of the record with this number. Every byte depends on the number, so a corrupt value matches no number.
 fn value(number: u64) -> Vec<u8> {
     number.to_be_bytes().repeat(VALUE_LEN / 8)
 }
 
-fn entry(record: &ConsumedRecord) -> (u64, u64) {
+fn entry(record: &ConsumedRecord) -> Entry {
     let bytes = record.value.as_deref().unwrap_or_default();
     let number = bytes.first_chunk().map(|&first| u64::from_be_bytes(first)).filter(|&number| bytes == value(number));
-    (record.offset.0, number.unwrap_or(u64::MAX))
+    Entry { offset: record.offset.0, number: number.unwrap_or(u64::MAX) }
 }
 
 impl Workload {
     /// The topic must be empty. The consumer reads from the replicas in `rack-1`, if there are any.
     pub async fn start(client: &Client, topic: &str) -> anyhow::Result<Workload> {
-        let (producer, shared) =
-            (client.producer().delivery_timeout(Duration::from_secs(3600)).build(), Arc::<Shared>::default());
-        let (mut writers, mut reader) = (JoinSet::new(), JoinSet::new());
-        let count = producer.partition_count(topic).await?;
-        for partition in 0..count {
+        let producer = client.producer().delivery_timeout(Duration::from_secs(3600)).build();
+        let shared = Arc::<Shared>::default();
+        let mut writers = JoinSet::new();
+        let mut reader = JoinSet::new();
+        let partition_count = producer.partition_count(topic).await?;
+        for partition in 0..partition_count {
             shared.histories().push(History::default());
-            writers.spawn(write(producer.clone(), topic.to_owned(), partition, count, shared.clone()));
+            writers.spawn(write(producer.clone(), topic.to_owned(), partition, partition_count, shared.clone()));
         }
-        let consumer = client.consumer(topic).rack(READERS_RACK).start(Position::Beginning);
+        let consumer = client.consumer(topic).rack(CONSUMER_RACK).start(Position::Beginning);
         reader.spawn(read(consumer.build().await?, shared.clone()));
         Ok(Workload { client: client.clone(), topic: topic.to_owned(), shared, writers, _reader: reader })
     }
@@ -95,31 +101,32 @@ impl Workload {
         self.shared.histories().iter().map(|history| history.acked.len()).sum()
     }
 
-    /// Of the records that have finished since the last call.
+    /// The longest latencies of the records that were acked or consumed since the last call.
     pub fn take_waits(&self) -> Waits {
         std::mem::take(&mut self.shared.waits())
     }
 
-    /// Waits until every partition has acked a further record. Fails if a client has met an error.
+    /// Waits until one more record is acked in every partition. Fails if the producer or the consumer got an error.
     pub async fn progress(&self) -> anyhow::Result<()> {
         let before: Vec<usize> = self.shared.histories().iter().map(|history| history.acked.len()).collect();
         while self.shared.histories().iter().zip(&before).any(|(history, &before)| history.acked.len() == before) {
             if let Some(error) = self.shared.histories().iter().find_map(|history| history.errors.first()) {
                 bail!("a client failed: {error}");
             }
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
         }
         Ok(())
     }
 
-    /// Stops writing, lets the consumer catch up, and judges it all against a fresh reading of the topic.
-    pub async fn finish(self, patience: Duration) -> anyhow::Result<Findings> {
-        Ok(self.finish_with_waits(patience).await?.0)
+    /// Stops producing and lets the consumer catch up. Then it reads the topic again, and checks the histories against
+    /// it.
+    pub async fn finish(self, max_wait: Duration) -> anyhow::Result<HistoryReport> {
+        Ok(self.finish_with_waits(max_wait).await?.0)
     }
 
-    pub async fn finish_with_waits(self, patience: Duration) -> anyhow::Result<(Findings, Waits)> {
+    pub async fn finish_with_waits(self, max_wait: Duration) -> anyhow::Result<(HistoryReport, Waits)> {
         self.shared.stopping.store(true, Ordering::Relaxed);
-        timeout(patience, self.writers.join_all()).await.context("the last writes were never acked")?;
+        timeout(max_wait, self.writers.join_all()).await.context("the last writes were never acked")?;
         let caught_up = async {
             while self
                 .shared
@@ -127,28 +134,30 @@ impl Workload {
                 .iter()
                 .any(|history| history.seen.last() < history.acked.last() && history.errors.is_empty())
             {
-                sleep(POLL).await;
+                sleep(POLL_INTERVAL).await;
             }
         };
-        // A consumer that never gets there shows in the findings.
-        let _ = timeout(patience, caught_up).await;
+        // If the consumer never catches up, the report counts the missing records as skipped.
+        let _ = timeout(max_wait, caught_up).await;
         let mut logs = vec![Vec::new(); self.shared.histories().len()];
         let mut consumer = self.client.consumer(&self.topic).start(Position::Beginning).until_end().build().await?;
         while let Some(record) = consumer.try_next().await? {
             logs[record.partition as usize].push(entry(&record));
         }
-        let mut findings = Findings::default();
-        self.shared.histories().iter().zip(&logs).for_each(|(history, log)| findings.add(history, log));
-        Ok((findings, *self.shared.waits()))
+        let mut report = HistoryReport::default();
+        self.shared.histories().iter().zip(&logs).for_each(|(history, log)| report.add(history, log));
+        Ok((report, *self.shared.waits()))
     }
 }
 
-async fn write(producer: Producer, topic: String, partition: u32, count: u32, shared: Arc<Shared>) {
-    let (sent, mut unsettled) = mpsc::unbounded_channel();
+async fn write(producer: Producer, topic: String, partition: u32, partition_count: u32, shared: Arc<Shared>) {
+    let (sent, mut pending) = mpsc::unbounded_channel();
     let send = async {
-        let period = SEND_EVERY.max(Duration::from_secs(count.into()) / RECORDS_PER_SECOND);
-        sleep(period * partition / count).await;
-        let (sent, mut ticks) = (sent, tokio::time::interval(period));
+        let period = MIN_SEND_INTERVAL.max(Duration::from_secs(partition_count.into()) / MAX_RECORDS_PER_SECOND);
+        sleep(period * partition / partition_count).await;
+        // Take ownership of the sender, so that the channel closes when sending stops.
+        let sent = sent;
+        let mut ticks = tokio::time::interval(period);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
         for number in (0..).take_while(|_| !shared.stopping.load(Ordering::Relaxed)) {
             let _ = sent.send((
@@ -159,25 +168,27 @@ async fn write(producer: Producer, topic: String, partition: u32, count: u32, sh
             ticks.tick().await;
         }
     };
-    let settle = async {
-        while let Some((number, sent_at, delivery)) = unsettled.recv().await {
+    let record_acks = async {
+        while let Some((number, sent_at, delivery)) = pending.recv().await {
             let outcome = async { delivery?.await }.await;
-            shared.note_wait(Waits { ack: sent_at.elapsed(), ..Waits::default() });
+            shared.record_wait(Waits { ack: sent_at.elapsed(), ..Waits::default() });
             let history = &mut shared.histories()[partition as usize];
             match outcome {
-                Ok(delivered) => history.acked.extend(delivered.offset.map(|offset| (offset.0, number))),
+                Ok(delivered) => {
+                    history.acked.extend(delivered.offset.map(|offset| Entry { offset: offset.0, number }))
+                }
                 Err(error) => history.errors.push(error.to_string()),
             }
         }
     };
-    tokio::join!(send, settle);
+    tokio::join!(send, record_acks);
 }
 
 async fn read(mut consumer: Consumer, shared: Arc<Shared>) {
     while let Some(next) = consumer.next().await {
         match next {
             Ok(record) => {
-                shared.note_wait(Waits {
+                shared.record_wait(Waits {
                     record: SystemTime::now().duration_since(record.timestamp).unwrap_or_default(),
                     ..Waits::default()
                 });

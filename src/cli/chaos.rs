@@ -1,4 +1,4 @@
-//! `abreast chaos`
+//! `abreast chaos`: runs the chaos test on a temporary cluster, and prints its report.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -7,14 +7,15 @@ use anyhow::{Context, ensure};
 use clap::{Args, value_parser};
 use serde_json::json;
 
-use super::options::{interruption, key_value};
+use super::options::{parse_key_value, shutdown_signal};
 use super::output::{self, note};
-use crate::chaos::{self, Findings, Options, Outcome};
+use crate::chaos::{self, ChaosOptions, ChaosReport, HistoryReport};
 use crate::local::{Layout, LocalCluster, Plan};
 
+/// The options of `abreast chaos`.
 #[derive(Args)]
 pub(super) struct Chaos {
-    /// How long to go on. It runs over if some kind of fault has yet to fire
+    /// How long to run. The run continues past this time until every kind of fault has taken effect
     #[arg(long, value_name = "SECONDS", default_value_t = 60)]
     duration: u32,
     /// How many nodes to run
@@ -23,17 +24,17 @@ pub(super) struct Chaos {
     /// Use flush.messages=1, and also cut the power of all nodes at once
     #[arg(long)]
     sync: bool,
-    /// Decides the faults and their order. The default is a random one
+    /// The seed that decides the faults and their order. The default is a random seed
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// A directory to make for the cluster, on the disk to be tested. It is removed if the run passes
+    /// A directory to create for the cluster, on the disk to be tested. It is removed if the run passes
     #[arg(long, default_value = "abreast-chaos")]
     dir: PathBuf,
-    /// The first of the 100 ports that the cluster takes
+    /// The first of the 100 ports that the cluster uses
     #[arg(long, default_value_t = 9492)]
     port: u16,
     /// A setting for every node
-    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = key_value)]
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = parse_key_value)]
     settings: Vec<(String, String)>,
     /// Print the result as JSON
     #[arg(long)]
@@ -42,7 +43,8 @@ pub(super) struct Chaos {
 
 impl Chaos {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (interrupted, directory) = (interruption()?, &self.dir);
+        let interrupted = shutdown_signal()?;
+        let directory = &self.dir;
         ensure!(
             !directory.exists(),
             "{directory:?} exists, and this command wipes disks; give a --dir that does not exist yet"
@@ -55,26 +57,26 @@ impl Chaos {
         };
         let mut cluster = LocalCluster::new(Layout::open(directory, &plan)?, &std::env::current_exe()?);
         let seed = self.seed.unwrap_or_else(|| fastrand::u32(..).into());
-        let options = Options { duration: Duration::from_secs(self.duration.into()), seed, sync: self.sync };
+        let options = ChaosOptions { duration: Duration::from_secs(self.duration.into()), seed, sync: self.sync };
         note(format_args!(
-            "{} nodes, replication factor 3, min.insync.replicas=2, seed {seed}\nThe run lasts until every kind of fault has fired.",
+            "{} nodes, replication factor 3, min.insync.replicas=2, seed {seed}\nThe run lasts until every kind of fault has taken effect.",
             self.nodes
         ));
-        let outcome = tokio::select! {
-            outcome = chaos::run(&mut cluster, &options, note) => outcome,
+        let report = tokio::select! {
+            report = chaos::run(&mut cluster, &options, note) => report,
             () = interrupted => Err(anyhow::anyhow!("interrupted")),
         };
         drop(cluster);
-        let kept = || format!("the run failed, and its logs and data are kept in {directory:?}");
-        let outcome = outcome.with_context(kept)?;
-        report(&outcome, seed, self.json)?;
-        ensure!(outcome.findings.is_clean(), kept());
+        let failure_message = || format!("the run failed, and its logs and data are kept in {directory:?}");
+        let report = report.with_context(failure_message)?;
+        print_report(&report, seed, self.json)?;
+        ensure!(report.records.is_clean(), failure_message());
         std::fs::remove_dir_all(directory).with_context(|| format!("cannot remove {directory:?}"))
     }
 }
 
-fn report(
-    Outcome { faults, discarded_bytes, departures, findings }: &Outcome,
+fn print_report(
+    ChaosReport { faults, discarded_bytes, isr_departures, records }: &ChaosReport,
     seed: u64,
     json: bool,
 ) -> std::io::Result<()> {
@@ -82,15 +84,15 @@ fn report(
         let faults: serde_json::Map<_, _> =
             faults.iter().map(|(fault, count)| (fault.to_string().replace(' ', "_"), json!(count))).collect();
         return output::line(json!({
-            "passed": findings.is_clean(), "seed": seed, "faults": faults, "discarded_bytes": discarded_bytes, "records": findings,
-            "departures": departures,
+            "passed": records.is_clean(), "seed": seed, "faults": faults, "discarded_bytes": discarded_bytes, "records": records,
+            "departures": isr_departures,
         }));
     }
     output::table(["Fault", "Times"], faults.iter().map(|(fault, count)| [fault.to_string(), count.to_string()]))?;
-    let departures = departures.iter().map(|(reason, count)| [reason.clone(), count.to_string()]);
-    output::table(["Left an ISR as", "Times"], departures)?;
-    let Findings { acked, lost, duplicated, reordered, vanished, skipped, errors } = findings;
-    let verdict = if findings.is_clean() { "Passed" } else { "FAILED" };
+    let isr_departures = isr_departures.iter().map(|(reason, count)| [reason.clone(), count.to_string()]);
+    output::table(["Left an ISR as", "Times"], isr_departures)?;
+    let HistoryReport { acked, lost, duplicated, reordered, vanished, skipped, errors } = records;
+    let verdict = if records.is_clean() { "Passed" } else { "FAILED" };
     errors.iter().take(5).for_each(note);
     output::line(format_args!(
         "{verdict}. {acked} records acked: {lost} lost, {duplicated} duplicated, {reordered} reordered, {vanished} vanished, {skipped} skipped"

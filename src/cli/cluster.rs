@@ -1,4 +1,4 @@
-//! `abreast cluster`
+//! `abreast cluster`: shows the cluster's state, moves replicas, elects leaders, and changes nodes and voters.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -8,94 +8,96 @@ use anyhow::{Context, ensure};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::moves::{self, Moves, Moving};
-use super::options::Connection;
-use super::output::{self, json_or_line, listed, or_unknown};
-use super::status::{self, USUAL_WAIT};
+use super::moves::{self, MoveOptions, Moves};
+use super::options::ConnectionOptions;
+use super::output::{self, comma_list, json_or_line, or_unknown};
+use super::status::{self, DEFAULT_WAIT_SECONDS};
 
+/// The options of `abreast cluster`.
 #[derive(Args)]
 pub(super) struct Cluster {
     #[command(subcommand)]
     action: Action,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
+/// The subcommands of `abreast cluster`.
 #[derive(Subcommand)]
 enum Action {
-    /// Show at a glance how the cluster is. Exits 0 if it is healthy, and 3 if not
+    /// Show a summary of the cluster's health. Exits 0 if it is healthy, and 3 if not
     Status {
-        /// Wait this long for it to be healthy
-        #[arg(long, value_name = "SECONDS", num_args = 0..=1, require_equals = true, default_missing_value = USUAL_WAIT)]
+        /// Wait up to this long for the cluster to become healthy
+        #[arg(long, value_name = "SECONDS", num_args = 0..=1, require_equals = true, default_missing_value = DEFAULT_WAIT_SECONDS)]
         wait: Option<u32>,
-        /// It is healthy only with at least this many nodes that hold partitions
+        /// Count the cluster as healthy only if it has at least this many nodes that hold partitions
         #[arg(long, value_name = "N", default_value_t = 1)]
         nodes: usize,
     },
-    /// Say whether the cluster can spare a node now. Exits 0 if it can, and 3 if not
+    /// Say whether a node can safely be stopped now. Exits 0 if it can, and 3 if not
     SafeToStop {
         /// The node's id
         node: u32,
-        /// Wait this long for it to be safe
-        #[arg(long, value_name = "SECONDS", num_args = 0..=1, require_equals = true, default_missing_value = USUAL_WAIT)]
+        /// Wait up to this long until the node can safely be stopped
+        #[arg(long, value_name = "SECONDS", num_args = 0..=1, require_equals = true, default_missing_value = DEFAULT_WAIT_SECONDS)]
         wait: Option<u32>,
     },
     /// Show the racks, shards, disk engines and versions of the nodes that hold partitions
     Describe,
-    /// Raise the feature level, once every node runs the new binary. After that no node can go back
+    /// Raise the feature level, once every node runs the new binary. After that, no node can go back to an older binary
     Upgrade,
     /// Spread each topic's replicas and leaders evenly over the nodes
-    Rebalance(Moving),
+    Rebalance(MoveOptions),
     /// Move a partition to other nodes
     Move {
         /// The partition's topic
         #[arg(long, required_unless_present = "file", requires_all = ["partition", "to"])]
         topic: Option<String>,
-        /// Its number
+        /// The partition's number
         #[arg(long)]
         partition: Option<u32>,
-        /// All the nodes that are to hold it, the preferred leader first
+        /// All the nodes that should hold the partition, with the preferred leader first
         #[arg(long, value_name = "1,2,3", value_delimiter = ',')]
         to: Vec<u32>,
-        /// Instead, many partitions, in the JSON that kafka-reassign-partitions takes
+        /// Move the partitions in this file instead. It has the JSON format of kafka-reassign-partitions
         #[arg(long, conflicts_with_all = ["topic", "partition", "to"])]
         file: Option<PathBuf>,
         /// Allow a partition to end up with fewer replicas than it has
         #[arg(long)]
         allow_fewer: bool,
         #[command(flatten)]
-        moving: Moving,
+        moving: MoveOptions,
     },
     /// Show, follow, throttle or cancel the moves that are under way
     Moves(Moves),
-    /// Move every replica off a node, and give it no new ones
+    /// Move every replica off a node, and assign no new replicas to it
     Drain {
         /// The node's id
         node: u32,
-        /// Let it take replicas again, and cancel the moves that are taking them off it
+        /// Let the node take replicas again, and cancel the moves that take replicas off it
         #[arg(long, conflicts_with_all = ["throttle", "dry_run", "no_wait"])]
         cancel: bool,
         #[command(flatten)]
-        moving: Moving,
+        moving: MoveOptions,
     },
-    /// Drain a node, and then take it out of the cluster for good. It stops by itself
-    #[command(mut_arg("no_wait", |it| it.hide(true)))]
+    /// Drain a node, and then remove it from the cluster permanently. The node stops by itself
+    #[command(mut_arg("no_wait", |arg| arg.hide(true)))]
     Remove {
         /// The node's id
         node: u32,
         #[command(flatten)]
-        moving: Moving,
+        moving: MoveOptions,
     },
     /// Give one node's vote in the controller quorum to another
     ReplaceVoter {
-        /// The voter's id. It may be down
+        /// The id of the voter to replace. That node may be down
         old: u32,
         /// A running node with controller in its process.roles
         new: u32,
     },
     /// Make these 1, 3 or 5 nodes the controller voters
     SetVoters {
-        /// Their ids
+        /// The ids of the nodes
         #[arg(required = true, value_delimiter = ',')]
         nodes: Vec<u32>,
     },
@@ -104,10 +106,11 @@ enum Action {
         /// Only in this topic
         #[arg(long)]
         topic: Option<String>,
-        /// Only in this partition of it
+        /// Only in this partition of the topic
         #[arg(long, requires = "topic")]
         partition: Option<u32>,
-        /// Instead, give offline partitions to their best live replica. Records that it lacks are lost
+        /// Instead, make the best live replica the leader of each offline partition. Records that this replica lacks
+        /// are lost
         #[arg(long, requires = "topic")]
         unclean: bool,
     },
@@ -139,9 +142,9 @@ impl Action {
             }
             Action::Rebalance(moving) => moving.run(admin, Reassignment::rebalance(), |_| true, json).await,
             Action::Move { topic, partition, to, file, allow_fewer, moving } => {
-                let one =
+                let single =
                     topic.zip(partition).map(|(topic, index)| (topic, index, to.into_iter().map(NodeId).collect()));
-                let targets = file.map_or(Ok(Vec::from_iter(one)), |file| moves::read_file(&file))?;
+                let targets = file.map_or(Ok(Vec::from_iter(single)), |file| moves::read_reassignment_file(&file))?;
                 move_partitions(admin, targets, allow_fewer, moving, json).await
             }
             Action::Moves(moves) => moves.run(admin, json).await,
@@ -150,7 +153,7 @@ impl Action {
                 let left = admin.undrain(NodeId(node)).await?.len();
                 ensure!(
                     left == 0,
-                    "node {node} takes replicas again, but {left} of the moves off it go on, {}",
+                    "node {node} takes replicas again, but {left} of the moves off it continue, {}",
                     moves::CANNOT_CANCEL
                 );
                 let text = format!("Node {node} takes replicas again.");
@@ -177,41 +180,47 @@ async fn move_partitions(
     admin: &Admin,
     targets: Vec<(String, u32, Vec<NodeId>)>,
     allow_fewer: bool,
-    moving: Moving,
+    moving: MoveOptions,
     json: bool,
 ) -> anyhow::Result<()> {
     let named: BTreeSet<_> = targets.iter().map(|(topic, index, _)| (topic.clone(), *index)).collect();
     let plan = Reassignment::partitions(targets);
     if !allow_fewer
-        && let Some(it) = admin.reassign(plan.clone().dry_run()).await?.iter().find(|it| it.to.len() < it.from.len())
+        && let Some(movement) = admin
+            .reassign(plan.clone().dry_run())
+            .await?
+            .iter()
+            .find(|movement| movement.to.len() < movement.from.len())
     {
         anyhow::bail!(
             "{}-{} is on {}, and would be left on {} alone; name every node that is to hold it, or give --allow-fewer",
-            it.topic,
-            it.partition,
-            listed(&it.from),
-            listed(&it.to)
+            movement.topic,
+            movement.partition,
+            comma_list(&movement.from),
+            comma_list(&movement.to)
         );
     }
-    moving.run(admin, plan, |it| named.contains(&(it.topic.clone(), it.partition)), json).await
+    moving.run(admin, plan, |movement| named.contains(&(movement.topic.clone(), movement.partition)), json).await
 }
 
-async fn drain(admin: &Admin, node: NodeId, moving: &Moving, json: bool) -> anyhow::Result<()> {
-    // A replica that an earlier move was adding may stay until its partition's move has ended.
+async fn drain(admin: &Admin, node: NodeId, moving: &MoveOptions, json: bool) -> anyhow::Result<()> {
+    // Also wait for every partition that the node holds now. If an earlier move was adding a replica on this node, that
+    // replica may stay until the partition's move has finished.
     let held = admin.describe_topics().await?.into_iter().flat_map(|topic| {
-        let held = topic.partitions.into_iter().filter(|it| it.replicas.contains(&node));
-        held.map(move |it| (topic.name.clone(), it.partition))
+        let held = topic.partitions.into_iter().filter(|partition| partition.replicas.contains(&node));
+        held.map(move |partition| (topic.name.clone(), partition.partition))
     });
     let held: BTreeSet<_> = held.collect();
-    let concerns =
-        |it: &abreast_client::Move| it.from.contains(&node) || held.contains(&(it.topic.clone(), it.partition));
-    moving.run(admin, Reassignment::drain(node), concerns, json).await
+    let is_relevant = |movement: &abreast_client::Move| {
+        movement.from.contains(&node) || held.contains(&(movement.topic.clone(), movement.partition))
+    };
+    moving.run(admin, Reassignment::drain(node), is_relevant, json).await
 }
 
-async fn remove(admin: &Admin, id: NodeId, moving: Moving, json: bool) -> anyhow::Result<()> {
+async fn remove(admin: &Admin, id: NodeId, moving: MoveOptions, json: bool) -> anyhow::Result<()> {
     ensure!(
         !moving.no_wait,
-        "a node is removed only once it is drained; `abreast cluster drain {id} --no-wait` begins that"
+        "a node is removed only once it is drained; `abreast cluster drain {id} --no-wait` starts the drain"
     );
     let node = admin.health().await?.nodes.into_iter().find(|node| node.id == id);
     ensure!(
@@ -238,8 +247,8 @@ async fn replace_voter(admin: &Admin, old: NodeId, new: NodeId, json: bool) -> a
     let mut voters: Vec<_> = health.nodes.iter().filter(|node| node.voter.is_some()).map(|node| node.id).collect();
     ensure!(
         voters.contains(&old) && !voters.contains(&new),
-        "the voters are {}; name one of them, and then a node that is not",
-        listed(&voters)
+        "the voters are {}; name one of them, and then a node that is not a voter",
+        comma_list(&voters)
     );
     voters.iter_mut().filter(|voter| **voter == old).for_each(|voter| *voter = new);
     set_voters(admin, voters, json).await
@@ -252,10 +261,11 @@ async fn set_voters(admin: &Admin, mut voters: Vec<NodeId>, json: bool) -> anyho
     let outcome = admin.set_voters(voters.clone()).await;
     spinner.finish_and_clear();
     outcome?;
-    Ok(json_or_line(json, json!({"voters": voters}), format_args!("The voters are {}.", listed(&voters)))?)
+    Ok(json_or_line(json, json!({"voters": voters}), format_args!("The voters are {}.", comma_list(&voters)))?)
 }
 
-/// Fails if a partition is not led as the election meant it to be.
+/// Prints the result of an election. Fails if a partition has no leader or, after a preferred election, has another
+/// leader than its preferred replica.
 async fn report_election(
     admin: &Admin,
     election: Election,
@@ -267,28 +277,30 @@ async fn report_election(
         Some(name) => vec![admin.describe_topic(name).await?],
         None => admin.describe_topics().await?,
     };
-    let (mut led, mut unmet) = (0u32, Vec::new());
+    let mut led = 0u32;
+    let mut not_led = Vec::new();
     for topic in &topics {
         for partition in
             topic.partitions.iter().filter(|partition| index.is_none_or(|index| index == partition.partition))
         {
             match partition.leader {
                 Some(leader) if election == Election::Unclean || leader == partition.replicas[0] => led += 1,
-                _ => unmet.push(format!("{}-{}", topic.name, partition.partition)),
+                _ => not_led.push(format!("{}-{}", topic.name, partition.partition)),
             }
         }
     }
     let wanted = if election == Election::Unclean { "a leader" } else { "the preferred leader" };
-    json_or_line(json, json!({"led": led, "not_led": unmet}), format_args!("Partitions with {wanted}: {led}"))?;
-    let (count, first) = (output::counted(unmet.len() as u64, "partition"), output::listed(unmet.iter().take(10)));
-    anyhow::ensure!(unmet.is_empty(), "{wanted} is down or out of sync in {count}: {first}");
+    json_or_line(json, json!({"led": led, "not_led": not_led}), format_args!("Partitions with {wanted}: {led}"))?;
+    let count = output::pluralize(not_led.len() as u64, "partition");
+    let first = output::comma_list(not_led.iter().take(10));
+    anyhow::ensure!(not_led.is_empty(), "{wanted} is down or out of sync in {count}: {first}");
     Ok(())
 }
 
 async fn describe(admin: &Admin, json: bool) -> anyhow::Result<()> {
     let cluster = admin.describe_cluster().await?;
     if cluster.controller.is_none() {
-        output::warn_of_no_controller();
+        output::warn_no_controller();
     }
     if json {
         let node_json = |node: &NodeDescription| {
@@ -307,11 +319,12 @@ async fn describe(admin: &Admin, json: bool) -> anyhow::Result<()> {
         .map_or("there is no active controller".into(), |node| format!("the controller is node {node}"));
     output::line(format_args!("Cluster {}: {controller}", cluster.id))?;
     if cluster.possible_losses > 0 {
-        let elections = output::counted(cluster.possible_losses, "election");
+        let elections = output::pluralize(cluster.possible_losses, "election");
         output::line(format_args!("{elections} may have lost committed records; `abreast events` says where"))?;
     }
     let rows = cluster.nodes.into_iter().map(|node| {
-        let (state, rack) = (if node.active { "active" } else { "down" }, node.rack.unwrap_or("-".into()));
+        let state = if node.active { "active" } else { "down" };
+        let rack = node.rack.unwrap_or("-".into());
         [
             node.id.to_string(),
             node.address,

@@ -1,4 +1,4 @@
-//! `abreast configs`
+//! `abreast configs`: shows and changes the settings of the cluster or of a topic.
 
 use abreast_client::{Admin, TopicChange};
 use abreast_config::{Overrides, Scope};
@@ -6,31 +6,33 @@ use anyhow::Context;
 use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;
 
-use super::options::{Connection, key_value};
+use super::options::{ConnectionOptions, parse_key_value};
 use super::output::{self, json_or_line};
 
+/// The options of `abreast configs`.
 #[derive(Args)]
 pub(super) struct Configs {
     #[command(subcommand)]
     action: Action,
-    /// This topic's settings, and not the cluster's
+    /// Use this topic's settings instead of the cluster's
     #[arg(long, global = true)]
     topic: Option<String>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
+/// The subcommands of `abreast configs`.
 #[derive(Subcommand)]
 enum Action {
-    /// Show the value in force of each setting, and where it comes from
+    /// Show the current value of each setting, and where the value comes from
     Describe,
     /// Change settings, at once and on every node
     #[command(group(ArgGroup::new("change").required(true).multiple(true)))]
     Alter {
         /// A setting and its new value
-        #[arg(long, value_name = "KEY=VALUE", value_parser = key_value, group = "change")]
+        #[arg(long, value_name = "KEY=VALUE", value_parser = parse_key_value, group = "change")]
         config: Vec<(String, String)>,
-        /// A setting to put back to its default
+        /// A setting to reset to its default
         #[arg(long, value_name = "KEY", group = "change")]
         delete_config: Vec<String>,
     },
@@ -66,17 +68,18 @@ impl Configs {
 }
 
 async fn describe(admin: &Admin, topic: Option<String>, json: bool) -> anyhow::Result<()> {
-    let hidden = |what| format!("this user is not allowed DescribeConfigs on the {what}");
-    let cluster = admin.describe_cluster().await?.settings.with_context(|| hidden("cluster"))?;
-    let (scope, own) = match &topic {
-        Some(name) => (Scope::Topic, admin.describe_topic(name).await?.settings.with_context(|| hidden("topic"))?),
+    let not_allowed = |resource| format!("this user is not allowed DescribeConfigs on the {resource}");
+    let cluster = admin.describe_cluster().await?.settings.with_context(|| not_allowed("cluster"))?;
+    let (scope, overrides) = match &topic {
+        Some(name) => (Scope::Topic, admin.describe_topic(name).await?.settings.with_context(|| not_allowed("topic"))?),
         None => (Scope::Cluster, Overrides::new()),
     };
     let rows = scope.settings().map(|setting| {
         let sources =
-            [(own.contains_key(setting.name), "topic"), (cluster.contains_key(setting.cluster_name), "cluster")];
+            [(overrides.contains_key(setting.name), "topic"), (cluster.contains_key(setting.cluster_name), "cluster")];
         let source = sources.iter().find(|(set, _)| *set).map_or("default", |(_, source)| source);
-        [scope.name_of(setting), setting.value_in(&[&own, &cluster]).unwrap_or_default(), source].map(str::to_owned)
+        [scope.name_of(setting), setting.value_in(&[&overrides, &cluster]).unwrap_or_default(), source]
+            .map(str::to_owned)
     });
     if !json {
         return Ok(output::table(["Setting", "Value", "Source"], rows)?);

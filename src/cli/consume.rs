@@ -1,4 +1,4 @@
-//! `abreast consume`
+//! `abreast consume`: prints a topic's records, alone or as a member of a consumer group.
 
 use std::io::{self, BufWriter, Write};
 use std::pin::pin;
@@ -10,8 +10,9 @@ use clap::Args;
 use futures_util::{FutureExt, TryStreamExt};
 use serde_json::{Value, json};
 
-use super::options::{Connection, interruption, utc_time};
+use super::options::{ConnectionOptions, parse_utc_time, shutdown_signal};
 
+/// The options of `abreast consume`.
 #[derive(Args)]
 pub(super) struct Consume {
     /// The topic to read
@@ -26,32 +27,32 @@ pub(super) struct Consume {
     /// Be a static member of the group, which can be restarted without a rebalance
     #[arg(long, value_name = "ID", requires = "group")]
     instance_id: Option<String>,
-    /// Start at the oldest record. The default is to wait for new ones
+    /// Start at the oldest record. The default is to wait for new records
     #[arg(long, group = "start")]
     from_beginning: bool,
     /// Start at this offset
     #[arg(long, value_name = "N", group = "start")]
     offset: Option<u64>,
     /// Start at the first record of this time or later, in UTC, such as 2030-01-31T12:00:00
-    #[arg(long, value_name = "TIME", group = "start", value_parser = utc_time)]
+    #[arg(long, value_name = "TIME", group = "start", value_parser = parse_utc_time)]
     since: Option<SystemTime>,
     /// Stop after this many records
     #[arg(long, value_name = "N")]
     max_messages: Option<u64>,
-    /// Stop at the high watermark that was found at the start
+    /// Stop at the offset that was the high watermark when the command started
     #[arg(long)]
     until_end: bool,
     /// Read from an in-sync replica with this broker.rack, where there is one
     #[arg(long)]
     rack: Option<String>,
-    /// Print each record's key and this before its value
+    /// Print each record's key, followed by this separator, before its value
     #[arg(long, value_name = "S", allow_hyphen_values = true)]
     key_separator: Option<String>,
-    /// Print this for a null value, and not nothing
+    /// Print this text for a null value. The default is to print nothing
     #[arg(long, value_name = "S", allow_hyphen_values = true)]
     null_marker: Option<String>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
 impl Consume {
@@ -70,7 +71,7 @@ impl Consume {
         };
         if self.until_end && start == Position::End && self.group.is_none() {
             super::output::note(
-                "note: this starts at the end and stops there; add --from-beginning to read what is stored",
+                "note: the consumer starts at the end and stops there; add --from-beginning to read what is stored",
             );
         }
         let mut builder = client.consumer(&self.topic).start(start);
@@ -88,7 +89,7 @@ impl Consume {
         }
         let Some(group) = &self.group else { return self.print_all(&mut builder.build().await?, out).await };
 
-        let mut interrupted = pin!(interruption()?);
+        let mut interrupted = pin!(shutdown_signal()?);
         builder = self.instance_id.iter().fold(builder.group(group).manual_commit(), ConsumerBuilder::instance_id);
         let mut consumer = tokio::select! {
             built = builder.build() => built?,
@@ -98,15 +99,17 @@ impl Consume {
             printed = self.print_all(&mut consumer, out) => printed,
             () = interrupted => Ok(()),
         };
-        // After a failure to print, the records since the last flush are not known to have been seen.
-        let was_seen = !printed.as_ref().is_err_and(anyhow::Error::is::<io::Error>);
-        let flushed = if was_seen { flush(&consumer, out) } else { Ok(()) };
+        // After a failure to print, the records since the last flush may not have been written, so they are not
+        // committed.
+        let was_written = !printed.as_ref().is_err_and(anyhow::Error::is::<io::Error>);
+        let flushed = if was_written { flush(&consumer, out) } else { Ok(()) };
         let closed = consumer.close().await;
         printed.and(flushed.map_err(Into::into))?;
         Ok(closed?)
     }
 
-    /// Cancel safe: it waits only with all that it has taken printed.
+    /// Prints records until the limit or the end. It is cancel safe, because it waits only after it has printed every
+    /// record that it has received.
     async fn print_all(&self, consumer: &mut Consumer, out: &mut impl Write) -> anyhow::Result<()> {
         for _ in 0..self.max_messages.unwrap_or(u64::MAX) {
             let next = match consumer.try_next().now_or_never() {
@@ -135,13 +138,14 @@ impl Consume {
     }
 }
 
-/// A record may be committed only once it has left this process.
+/// Flushes the output, and then marks the printed records as done. A record's offset may be committed only after the
+/// record has left this process.
 fn flush(consumer: &Consumer, out: &mut impl Write) -> io::Result<()> {
     out.flush().map(|()| consumer.mark_done())
 }
 
-/// UTF-8 goes under `name`, and any other bytes under `name_base64`.
-fn put_bytes(object: &mut Value, name: &str, bytes: Option<&[u8]>) {
+/// Stores valid UTF-8 as text under `name`, and any other bytes as Base64 under `name_base64`.
+fn insert_bytes(object: &mut Value, name: &str, bytes: Option<&[u8]>) {
     match bytes.map(|bytes| str::from_utf8(bytes).map_err(|_| bytes)).transpose() {
         Ok(text) => object[name] = json!(text),
         Err(bytes) => object[format!("{name}_base64")] = json!(BASE64_STANDARD.encode(bytes)),
@@ -151,13 +155,14 @@ fn put_bytes(object: &mut Value, name: &str, bytes: Option<&[u8]>) {
 fn record_json(record: &ConsumedRecord) -> Value {
     let headers = record.headers.iter().map(|header| {
         let mut object = json!({"name": header.name});
-        put_bytes(&mut object, "value", header.value.as_deref());
+        insert_bytes(&mut object, "value", header.value.as_deref());
         object
     });
-    let (timestamp, headers) = (abreast_record::unix_millis(record.timestamp), headers.collect::<Vec<_>>());
+    let timestamp = abreast_record::unix_millis(record.timestamp);
+    let headers = headers.collect::<Vec<_>>();
     let mut object =
         json!({"partition": record.partition, "offset": record.offset, "timestamp": timestamp, "headers": headers});
-    put_bytes(&mut object, "key", record.key.as_deref());
-    put_bytes(&mut object, "value", record.value.as_deref());
+    insert_bytes(&mut object, "key", record.key.as_deref());
+    insert_bytes(&mut object, "value", record.value.as_deref());
     object
 }

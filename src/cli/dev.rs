@@ -1,4 +1,4 @@
-//! `abreast dev`
+//! `abreast dev`: runs a local cluster until it is interrupted.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -7,11 +7,12 @@ use abreast_client::{Client, NodeId};
 use anyhow::Context;
 use clap::Args;
 
-use super::options::{interruption, key_value};
-use super::output::{self, counted, note};
+use super::options::{parse_key_value, shutdown_signal};
+use super::output::{self, note, pluralize};
 use crate::local::{Layout, LocalCluster, Plan};
-use crate::setup::{SECURE, shell_word};
+use crate::setup::{SECURITY_SETTINGS, shell_quote};
 
+/// The options of `abreast dev`.
 #[derive(Args)]
 pub(super) struct Dev {
     /// Nodes that hold partitions [default: 3]
@@ -20,25 +21,26 @@ pub(super) struct Dev {
     /// Controller voters that hold no partitions: 1, 3 or 5. Without them, the first three nodes vote
     #[arg(long, value_name = "N")]
     dedicated_controllers: Option<u32>,
-    /// Where the cluster keeps its files. One that is already there is reopened
+    /// Where the cluster keeps its files. If the directory already holds a cluster, that cluster is reopened
     #[arg(long, default_value = "abreast-data")]
     dir: PathBuf,
-    /// Node 1's port. The cluster takes the 100 from there [default: 9092]
+    /// Node 1's port. The cluster uses 100 ports, starting at this one [default: 9092]
     #[arg(long)]
     port: Option<u16>,
     /// Turn on TLS and authentication, as `abreast init` does
     #[arg(long)]
     secure: bool,
-    /// A setting for every node's file, which is written anew
-    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = key_value)]
+    /// A setting to write into every node's file. The files are rewritten
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = parse_key_value)]
     settings: Vec<(String, String)>,
 }
 
 impl Dev {
     pub async fn run(self) -> anyhow::Result<()> {
-        let interrupted = interruption()?;
-        let secure =
-            SECURE.iter().filter(|(name, _)| self.secure && self.settings.iter().all(|(given, _)| given != name));
+        let interrupted = shutdown_signal()?;
+        let secure = SECURITY_SETTINGS
+            .iter()
+            .filter(|(name, _)| self.secure && self.settings.iter().all(|(set_name, _)| set_name != name));
         let secure: Vec<_> = secure.map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
         let plan = Plan {
             nodes: self.nodes,
@@ -68,37 +70,47 @@ impl Dev {
     }
 }
 
+/// Starts the nodes, and then reports each node that exits. It returns only on failure.
 async fn supervise(cluster: &mut LocalCluster) -> anyhow::Result<()> {
     cluster.start_all()?;
     let client = cluster.ready(Duration::from_secs(600)).await?;
-    // A partition may have good reason to stay offline, so this wait is short.
-    let _ = tokio::time::timeout(Duration::from_secs(3), partitions_settled(&client)).await;
+    // The wait is short, because a partition may stay offline for a valid reason.
+    let _ = tokio::time::timeout(Duration::from_secs(3), wait_until_replicated(&client)).await;
     client.close().await;
     let layout = &cluster.layout;
-    output::line(format_args!("ready: {} at {}", counted(layout.brokers().len() as u64, "node"), layout.bootstrap()))?;
+    output::line(format_args!(
+        "ready: {} at {}",
+        pluralize(layout.brokers().len() as u64, "node"),
+        layout.bootstrap()
+    ))?;
     note(format_args!(
         "Each node's settings, log, pid and data are in {}/node-N. Ctrl-C stops them.",
-        shell_word(layout.directory())
+        shell_quote(layout.directory())
     ));
     let first = layout.settings(NodeId(1)).context("the cluster has no node 1")?;
     note(format_args!("The dashboard is at {}", first.dashboard_url()));
     if first.authentication {
-        note(format_args!("To use it as its administrator:\n  . {}", shell_word(layout.directory().join("admin.env"))));
+        note(format_args!(
+            "To use it as its administrator:\n  . {}",
+            shell_quote(layout.directory().join("admin.env"))
+        ));
     } else {
         let nodes = layout.bootstrap();
-        note(format_args!("So that commands work whichever node is down:\n  export ABREAST_BOOTSTRAP_SERVER={nodes}"));
+        note(format_args!(
+            "To let commands work while any one node is down:\n  export ABREAST_BOOTSTRAP_SERVER={nodes}"
+        ));
     }
     loop {
         for (node, status) in cluster.reap() {
-            let why = if status.code() == Some(1) { cluster.last_words(node) } else { status.to_string() };
-            let config = shell_word(cluster.layout.config_file(node));
-            note(format_args!("node {node} has ended ({why}). To bring it back:\n  abreast serve --config {config}"));
+            let cause = if status.code() == Some(1) { cluster.last_log_line(node) } else { status.to_string() };
+            let config = shell_quote(cluster.layout.config_file(node));
+            note(format_args!("node {node} has ended ({cause}). To restart it:\n  abreast serve --config {config}"));
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }
 
-async fn partitions_settled(client: &Client) {
+async fn wait_until_replicated(client: &Client) {
     while let Ok(topics) = client.admin().describe_topics().await
         && topics.iter().flat_map(|topic| &topic.partitions).any(|partition| partition.is_under_replicated())
     {

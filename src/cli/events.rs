@@ -1,4 +1,4 @@
-//! `abreast events`
+//! `abreast events`: prints the controller's events, such as changes of leader and ISR.
 
 use std::time::Duration;
 
@@ -6,22 +6,23 @@ use abreast_client::{Client, Event, OFFSETS_TOPIC};
 use clap::Args;
 use serde_json::json;
 
-use super::options::Connection;
+use super::options::ConnectionOptions;
 use super::output::json_or_line;
 
+/// The options of `abreast events`.
 #[derive(Args)]
 pub(super) struct Events {
-    /// Only this topic's
+    /// Only the events of this topic
     #[arg(long)]
     topic: Option<String>,
-    /// Keep printing new ones as they happen
+    /// Keep printing new events as they happen
     #[arg(long)]
     follow: bool,
-    /// Leave out those of __consumer_offsets
+    /// Leave out the events of __consumer_offsets
     #[arg(long)]
     exclude_internal: bool,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
 impl Events {
@@ -30,10 +31,12 @@ impl Events {
     }
 
     async fn print(&self, client: &Client) -> anyhow::Result<()> {
-        let (admin, topic) = (client.admin(), self.topic.as_deref());
+        let admin = client.admin();
+        let topic = self.topic.as_deref();
         let mut page = admin.events(topic, 0, Duration::ZERO).await?;
         if let (Some(topic), true) = (topic, page.events.is_empty()) {
-            // Tells a misspelt name from a quiet topic.
+            // This fails if the topic does not exist, so that a misspelt name does not look like a topic with no
+            // events.
             admin.describe_topic(topic).await?;
         }
         loop {

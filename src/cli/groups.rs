@@ -1,29 +1,31 @@
-//! `abreast groups`
+//! `abreast groups`: lists, describes, resets and deletes consumer groups.
 
 use abreast_client::{Admin, ErrorCode, GroupDescription, GroupMember, GroupPartition};
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
-use super::offsets::{Reset, Selection, or_none, selected, selection};
-use super::options::Connection;
-use super::output::{self, counted, json_or_line, listed, or_unknown, printable};
+use super::offsets::{Reset, TopicSelection, or_none, parse_topic_selection, resolve_partitions};
+use super::options::ConnectionOptions;
+use super::output::{self, comma_list, escape_name, json_or_line, or_unknown, pluralize};
 
-pub(super) const ACTIONS: &[&str] = &["--list", "--describe", "--reset-offsets", "--delete", "--delete-offsets"];
+pub(super) const ACTION_FLAGS: &[&str] = &["--list", "--describe", "--reset-offsets", "--delete", "--delete-offsets"];
 
+/// The options of `abreast groups`.
 #[derive(Args)]
 pub(super) struct Groups {
     #[command(subcommand)]
     action: Action,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
+/// The subcommands of `abreast groups`.
 #[derive(Subcommand)]
 enum Action {
     /// List the groups
     #[command(long_flag = "list")]
     List {
-        /// Show each one's state, and only those in these states if any are given
+        /// Show each group's state. If states are given, list only the groups in those states
         #[arg(long, num_args = 0.., value_delimiter = ',', ignore_case = true, value_parser = ["Empty", "PreparingRebalance", "CompletingRebalance", "Stable"])]
         state: Option<Vec<String>>,
     },
@@ -32,29 +34,30 @@ enum Action {
     Describe(Describe),
     /// Move the offsets of a group that has no members
     Reset(Reset),
-    /// As `reset`, but as in `kafka-consumer-groups.sh` it changes nothing without --execute
+    /// Like `reset`, but changes nothing without --execute, as in `kafka-consumer-groups.sh`
     #[command(long_flag = "reset-offsets", hide = true)]
     ResetOffsets(Reset),
-    /// Forget a group that has no members, or only its offsets in some topics
+    /// Delete a group that has no members, or only its offsets in some topics
     #[command(long_flag = "delete")]
     Delete {
         /// The group's name. It may be given more than once
         #[arg(long, value_name = "G", required = true)]
         group: Vec<String>,
         /// Only the offsets of this topic, or of some of its partitions
-        #[arg(long, value_name = "T[:0,1]", value_parser = selection)]
-        topic: Vec<Selection>,
+        #[arg(long, value_name = "T[:0,1]", value_parser = parse_topic_selection)]
+        topic: Vec<TopicSelection>,
     },
-    /// As `delete --topic`
+    /// The same as `delete --topic`
     #[command(long_flag = "delete-offsets", hide = true)]
     DeleteOffsets {
         #[arg(long, value_name = "G")]
         group: String,
-        #[arg(long, value_name = "T[:0,1]", value_parser = selection, required = true)]
-        topic: Vec<Selection>,
+        #[arg(long, value_name = "T[:0,1]", value_parser = parse_topic_selection, required = true)]
+        topic: Vec<TopicSelection>,
     },
 }
 
+/// The options of `abreast groups describe`.
 #[derive(Args)]
 struct Describe {
     /// Only this group. It may be given more than once
@@ -66,7 +69,8 @@ struct Describe {
     /// Show only the state
     #[arg(long, conflicts_with = "members")]
     state: bool,
-    /// This and the next two are accepted for `kafka-consumer-groups.sh`, and ask for what is done anyway
+    /// This option, --offsets and --verbose are accepted for compatibility with `kafka-consumer-groups.sh`. They have
+    /// no effect
     #[arg(long, hide = true, conflicts_with = "group")]
     all_groups: bool,
     #[arg(long, hide = true)]
@@ -88,7 +92,7 @@ impl Action {
             Action::List { state } => list(admin, state, json).await,
             Action::Describe(describe) => describe.run(admin, json).await,
             Action::Reset(reset) => reset.run(admin, json).await,
-            Action::ResetOffsets(reset) => reset.only_if_executed().run(admin, json).await,
+            Action::ResetOffsets(reset) => reset.dry_run_unless_executed().run(admin, json).await,
             Action::Delete { group, topic } => delete(admin, &group, &topic, json).await,
             Action::DeleteOffsets { group, topic } => delete(admin, &[group], &topic, json).await,
         }
@@ -102,26 +106,27 @@ async fn list(admin: &Admin, states: Option<Vec<String>>, json: bool) -> anyhow:
     }
     let groups = groups.into_iter();
     if json {
-        let groups = groups.map(|it| json!({"name": it.name, "state": it.state, "protocol_type": it.protocol_type}));
+        let groups =
+            groups.map(|group| json!({"name": group.name, "state": group.state, "protocol_type": group.protocol_type}));
         Ok(output::line(json!({"groups": groups.collect::<Vec<_>>()}))?)
     } else if states.is_some() {
-        Ok(output::table(["Group", "State"], groups.map(|group| [printable(&group.name), group.state]))?)
+        Ok(output::table(["Group", "State"], groups.map(|group| [escape_name(&group.name), group.state]))?)
     } else {
-        Ok(groups.map(|group| printable(&group.name)).try_for_each(output::line)?)
+        Ok(groups.map(|group| escape_name(&group.name)).try_for_each(output::line)?)
     }
 }
 
-async fn delete(admin: &Admin, groups: &[String], selections: &[Selection], json: bool) -> anyhow::Result<()> {
-    let topics = selected(admin, selections).await?;
+async fn delete(admin: &Admin, groups: &[String], selections: &[TopicSelection], json: bool) -> anyhow::Result<()> {
+    let topics = resolve_partitions(admin, selections).await?;
     for group in groups {
         for (topic, partitions) in &topics {
             admin.delete_group_offsets(group, topic, partitions.iter().copied().collect()).await?;
-            let text = format!("Group {}'s offsets in {topic} are deleted.", printable(group));
+            let text = format!("Group {}'s offsets in {topic} are deleted.", escape_name(group));
             json_or_line(json, json!({"group": group, "topic": topic, "deleted": true}), text)?;
         }
         if topics.is_empty() {
             admin.delete_group(group).await?;
-            let text = format!("Group {} is deleted.", printable(group));
+            let text = format!("Group {} is deleted.", escape_name(group));
             json_or_line(json, json!({"group": group, "deleted": true}), text)?;
         }
     }
@@ -137,7 +142,7 @@ impl Describe {
         let mut groups = Vec::new();
         for name in names {
             match admin.describe_group(&name).await {
-                // It was deleted after it was listed.
+                // The group was deleted after it was listed.
                 Err(error) if self.group.is_empty() && error.code() == Some(ErrorCode::GroupIdNotFound) => {}
                 described => groups.push(described?),
             }
@@ -146,13 +151,13 @@ impl Describe {
             return Ok(output::line(json!({"groups": groups.iter().map(group_json).collect::<Vec<_>>()}))?);
         }
         for (position, group) in groups.iter().enumerate() {
-            let assignor = group.assignor.as_ref().map(|name| format!(", assigned by {}", printable(name)));
+            let assignor = group.assignor.as_ref().map(|name| format!(", assigned by {}", escape_name(name)));
             output::line(format_args!(
                 "{}Group {}: {}, {}{}, lag {}, coordinator {}",
                 if position > 0 && !self.state { "\n" } else { "" },
-                printable(&group.name),
+                escape_name(&group.name),
                 group.state,
-                counted(group.members.len() as u64, "member"),
+                pluralize(group.members.len() as u64, "member"),
                 assignor.unwrap_or_default(),
                 or_unknown(total_lag(group)),
                 or_unknown(group.coordinator),
@@ -169,30 +174,31 @@ impl Describe {
     }
 }
 
-/// Over the partitions that have an offset. `None` if there are none, or the end of one of them is unknown.
+/// The total lag of the partitions that have a committed offset. It is `None` if there are no such partitions, or if
+/// the high watermark of one of them is unknown.
 fn total_lag(group: &GroupDescription) -> Option<u64> {
-    let begun = group.partitions.iter().filter(|partition| partition.committed.is_some());
-    begun.map(GroupPartition::lag).reduce(|one, other| Some(one? + other?))?
+    let committed = group.partitions.iter().filter(|partition| partition.committed.is_some());
+    committed.map(GroupPartition::lag).reduce(|total, lag| Some(total? + lag?))?
 }
 
 fn partition_row(partition: &GroupPartition) -> [String; 6] {
     [
-        printable(&partition.topic),
+        escape_name(&partition.topic),
         partition.partition.to_string(),
         or_none(partition.committed),
         or_unknown(partition.high_watermark),
         partition.committed.map_or("-".into(), |_| or_unknown(partition.lag())),
-        printable(partition.member.as_deref().unwrap_or_default()),
+        escape_name(partition.member.as_deref().unwrap_or_default()),
     ]
 }
 
 fn member_row(member: &GroupMember) -> [String; 5] {
     [
-        printable(&member.id),
-        printable(member.instance_id.as_deref().unwrap_or_default()),
-        printable(&member.client_id),
-        printable(&member.host),
-        listed(member.partitions.iter().map(|(topic, index)| format!("{}-{index}", printable(topic)))),
+        escape_name(&member.id),
+        escape_name(member.instance_id.as_deref().unwrap_or_default()),
+        escape_name(&member.client_id),
+        escape_name(&member.host),
+        comma_list(member.partitions.iter().map(|(topic, index)| format!("{}-{index}", escape_name(topic)))),
     ]
 }
 
@@ -204,10 +210,10 @@ fn group_json(group: &GroupDescription) -> Value {
             "partitions": partitions.collect::<Vec<_>>(),
         })
     });
-    let partitions = group.partitions.iter().map(|it| {
+    let partitions = group.partitions.iter().map(|partition| {
         json!({
-            "topic": it.topic, "partition": it.partition, "committed": it.committed,
-            "high_watermark": it.high_watermark, "lag": it.lag(), "member": it.member,
+            "topic": partition.topic, "partition": partition.partition, "committed": partition.committed,
+            "high_watermark": partition.high_watermark, "lag": partition.lag(), "member": partition.member,
         })
     });
     json!({

@@ -1,4 +1,4 @@
-//! `abreast init`
+//! `abreast init`: writes the folder of a new cluster, or adds nodes to an existing folder.
 
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -7,13 +7,14 @@ use abreast_client::NodeId;
 use abreast_net::issue::DAY;
 use clap::{ArgGroup, Args};
 
-use super::options::key_value;
+use super::options::parse_key_value;
 use super::output;
-use crate::setup::{Folder, Host, Hosts, add_nodes, new_cluster, shell_word};
+use crate::setup::{ClusterFolder, Host, HostPlan, add_nodes, create_cluster, shell_quote};
 
+/// The options of the commands that issue certificates.
 #[derive(Args)]
-pub(super) struct Issuing {
-    /// The cluster's folder. It holds the key that makes certificates, so keep it safe
+pub(super) struct CertificateOptions {
+    /// The cluster's folder. It holds the key that signs certificates, so keep it safe
     #[arg(long, global = true, default_value = "abreast-cluster")]
     dir: PathBuf,
     /// How long new certificates are valid
@@ -21,9 +22,9 @@ pub(super) struct Issuing {
     days: u32,
 }
 
-impl Issuing {
-    pub fn folder(&self) -> Folder {
-        Folder(self.dir.clone())
+impl CertificateOptions {
+    pub fn folder(&self) -> ClusterFolder {
+        ClusterFolder(self.dir.clone())
     }
 
     pub fn expiry(&self) -> SystemTime {
@@ -31,6 +32,7 @@ impl Issuing {
     }
 }
 
+/// The options of `abreast init`.
 #[derive(Args)]
 #[command(
     group(ArgGroup::new("nodes").required(true).multiple(true)),
@@ -43,7 +45,8 @@ pub(super) struct Init {
     /// Add these nodes to the cluster that is in the folder
     #[arg(long)]
     add: bool,
-    /// Hosts that only vote: 1, 3 or 5 in a new cluster. Without them, the first three nodes vote
+    /// Hosts of dedicated controllers, which hold no partitions: 1, 3 or 5 in a new cluster. Without them, the first
+    /// three nodes vote
     #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', group = "nodes")]
     controllers: Vec<Host>,
     /// The rack of each host, in the same order
@@ -53,31 +56,34 @@ pub(super) struct Init {
     #[arg(long, value_name = "N", requires = "add")]
     node_id: Option<u32>,
     /// A setting for each of these nodes' files
-    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = key_value)]
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = parse_key_value)]
     settings: Vec<(String, String)>,
     #[command(flatten)]
-    issuing: Issuing,
+    certificates: CertificateOptions,
 }
 
 impl Init {
     pub fn run(self) -> anyhow::Result<()> {
-        let Init { hosts, add, controllers, racks, node_id, settings, issuing } = self;
-        let (folder, first_id) = (issuing.folder(), node_id.map(NodeId));
-        let hosts = Hosts { brokers: hosts, controllers, racks, first_id, settings, expires: issuing.expiry() };
-        let nodes = if add { add_nodes(&folder, &hosts)? } else { new_cluster(&folder, &hosts)? };
+        let Init { hosts, add, controllers, racks, node_id, settings, certificates } = self;
+        let folder = certificates.folder();
+        let first_id = node_id.map(NodeId);
+        let hosts = HostPlan { brokers: hosts, controllers, racks, first_id, settings, expires: certificates.expiry() };
+        let nodes = if add { add_nodes(&folder, &hosts)? } else { create_cluster(&folder, &hosts)? };
         let rows = nodes.iter().map(|config| {
-            let (node, roles) = (&config.node, config.own["process.roles"].clone());
-            let directory = shell_word(folder.node_directory(node.node_id));
+            let node = &config.node;
+            let roles = config.own["process.roles"].clone();
+            let directory = shell_quote(folder.node_directory(node.node_id));
             [node.node_id.to_string(), node.public_address().to_string(), roles, node.dashboard_url(), directory]
         });
         output::table(["Node", "Address", "Roles", "Dashboard", "Folder"], rows)?;
-        let seeds = "\nA folder's `data` founds the cluster, and must be used only once: delete it here when it is on its host.";
+        let bootstrap_warning = "\nA folder's `data` directory bootstraps the cluster, and must be used only once.\n\
+            Delete it here after you have copied it to its host.";
         output::note(format_args!(
             "\nCopy each folder to its host. There, with the Debian package or without:\n  \
              abreast-install-node FOLDER && systemctl enable --now abreast\n  \
              abreast serve --config FOLDER/node.toml{}\n\nThen, here:\n  . {}\n  abreast cluster {}",
-            if add { "" } else { seeds },
-            shell_word(folder.admin_file().with_extension("env")),
+            if add { "" } else { bootstrap_warning },
+            shell_quote(folder.admin_file().with_extension("env")),
             if add { "rebalance" } else { "status --wait" },
         ));
         Ok(())

@@ -1,4 +1,4 @@
-//! Splitting input into lines as it arrives.
+//! Splits input into lines as it arrives.
 
 use std::io::{self, Read};
 
@@ -7,11 +7,11 @@ use tokio::sync::mpsc;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const READ_LEN: usize = 256 << 10;
-/// No topic takes a longer record, so no more of a line is kept.
+/// No topic accepts a longer record, so reading fails instead of buffering more of a line.
 const MAX_LINE_LEN: usize = abreast_record::MAX_BATCH_LEN;
 
-/// Reads on a thread of its own, and hands over the lines of each read. Unless `verbatim`, a byte order mark at the
-/// start and a CR before an LF are dropped.
+/// Reads `input` on a separate thread, and sends the complete lines of each read. Unless `verbatim` is set, a byte
+/// order mark at the start and a CR before an LF are dropped.
 pub(super) fn read_lines(
     mut input: impl Read + Send + 'static,
     verbatim: bool,
@@ -38,6 +38,7 @@ pub(super) fn read_lines(
     receiver
 }
 
+/// Buffers an incomplete line between reads. Call `feed` for each read, and `finish` at the end of the input.
 struct Splitter {
     pending: BytesMut,
     verbatim: bool,
@@ -47,23 +48,25 @@ struct Splitter {
 impl Splitter {
     fn feed(&mut self, bytes: &[u8]) -> Vec<Bytes> {
         let ends = memchr::memchr_iter(b'\n', bytes);
-        let (mut lines, mut taken, earlier) = (Vec::new(), 0, self.pending.len());
+        let mut lines = Vec::new();
+        let mut taken = 0;
+        let buffered_len = self.pending.len();
         self.pending.extend_from_slice(bytes);
-        for end in ends.map(|at| earlier + at + 1) {
+        for end in ends.map(|index| buffered_len + index + 1) {
             let mut line = self.pending.split_to(end - std::mem::replace(&mut taken, end));
             line.truncate(line.len() - if !self.verbatim && line.ends_with(b"\r\n") { 2 } else { 1 });
-            lines.push(self.without_mark(line.freeze()));
+            lines.push(self.strip_byte_order_mark(line.freeze()));
         }
         lines
     }
 
-    /// A last line that has no newline.
+    /// Returns the last line, if the input did not end with a newline.
     fn finish(mut self) -> Option<Bytes> {
         let rest = self.pending.split().freeze();
-        Some(self.without_mark(rest)).filter(|line| !line.is_empty())
+        Some(self.strip_byte_order_mark(rest)).filter(|line| !line.is_empty())
     }
 
-    fn without_mark(&mut self, line: Bytes) -> Bytes {
+    fn strip_byte_order_mark(&mut self, line: Bytes) -> Bytes {
         let has_mark = std::mem::take(&mut self.at_start) && !self.verbatim && line.starts_with(BYTE_ORDER_MARK);
         if has_mark { line.slice(BYTE_ORDER_MARK.len()..) } else { line }
     }

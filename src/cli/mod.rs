@@ -1,4 +1,4 @@
-//! The command line.
+//! The command line: parses the arguments, runs the command, and turns its result into an exit code.
 
 mod acls;
 mod bench;
@@ -47,19 +47,20 @@ struct Arguments {
     command: Command,
 }
 
+/// The top-level commands.
 #[derive(Subcommand)]
 enum Command {
     /// Run a cluster on this machine, one process per node
     Dev(dev::Dev),
-    /// Freeze a follower and kill the leader under load, and watch how briefly clients wait
+    /// Freeze a follower and kill the leader under load, and show how long clients wait
     Demo(demo::Demo),
-    /// Write the settings and certificates of a cluster, or of a further node
+    /// Write the settings and certificates of a new cluster, or of an added node
     Init(init::Init),
     /// Run one node
     Serve(serve::Serve),
     /// Check this host, a node's files and the cluster's addresses, and say what to change
     Doctor(doctor::Doctor),
-    /// Renew the nodes' certificates, and issue them to clients
+    /// Renew the nodes' certificates, and issue client certificates
     Certs(certs::Certs),
     /// Create, describe, list, alter and delete topics
     Topics(topics::Topics),
@@ -71,39 +72,39 @@ enum Command {
     Groups(groups::Groups),
     /// Show and change settings
     Configs(configs::Configs),
-    /// Show how the cluster is, move replicas, and change its nodes
+    /// Show the cluster's health, move replicas, and change its nodes
     Cluster(cluster::Cluster),
     /// Set, list and delete users' passwords
     Users(users::Users),
-    /// Add, list and remove the rules of who may do what
+    /// Add, list and remove access control rules (ACLs)
     Acls(acls::Acls),
     /// Show each change of leader and ISR, and its reason
     Events(events::Events),
     /// Compare a topic's replicas by checksum
     Verify(verify::Verify),
-    /// Hurt a cluster of its own under load, and check that nothing is lost
+    /// Inject faults into a temporary cluster under load, and check that no record is lost
     Chaos(chaos::Chaos),
     /// Measure throughput and latency
     Bench(bench::Bench),
     /// Print the reference of all settings
     Settings,
-    /// Print the script that completes these commands in a shell
+    /// Print a shell completion script
     Completions { shell: clap_complete::Shell },
 }
 
-/// The answer to a question is no, and that has been printed. It is not a failure of the command.
+/// The command worked, and has printed that the answer to its question is no. The process exits with code 3.
 #[derive(Debug, thiserror::Error)]
 #[error("no")]
-struct No;
+struct NegativeAnswer;
 
 pub fn main() -> ExitCode {
-    let mut words: Vec<OsString> = std::env::args_os().collect();
-    options::put_action_first(&mut words, "topics", topics::ACTIONS);
-    options::put_action_first(&mut words, "groups", groups::ACTIONS);
-    match run(Arguments::parse_from(words).command) {
+    let mut arguments: Vec<OsString> = std::env::args_os().collect();
+    options::put_action_first(&mut arguments, "topics", topics::ACTION_FLAGS);
+    options::put_action_first(&mut arguments, "groups", groups::ACTION_FLAGS);
+    match run(Arguments::parse_from(arguments).command) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.is::<No>() => ExitCode::from(3),
-        // Whoever was reading has seen enough, as `head` does.
+        Err(error) if error.is::<NegativeAnswer>() => ExitCode::from(3),
+        // The reader of the output closed the pipe, as `head` does. That is not a failure.
         Err(error)
             if error
                 .downcast_ref::<std::io::Error>()

@@ -1,4 +1,4 @@
-//! `abreast groups reset-offsets`, and choosing among a group's partitions.
+//! `abreast groups reset`, and the `--topic T:0,1` option that selects partitions.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
@@ -8,34 +8,35 @@ use anyhow::{Context, bail, ensure};
 use clap::{ArgGroup, Args};
 use serde_json::json;
 
-use super::options::utc_time;
+use super::options::parse_utc_time;
 use super::output::{self, note};
 
+/// The options of `abreast groups reset`.
 #[derive(Args)]
 #[command(group(ArgGroup::new("scope").required(true)), group(ArgGroup::new("target").required(true)))]
 pub(super) struct Reset {
-    /// The group's name. It is made if it does not exist
+    /// The group's name. The group is created if it does not exist
     #[arg(long, value_name = "G")]
     group: String,
     /// A topic, or some of its partitions. It may be given more than once
-    #[arg(long, value_name = "T[:0,1]", value_parser = selection, group = "scope")]
-    topic: Vec<Selection>,
+    #[arg(long, value_name = "T[:0,1]", value_parser = parse_topic_selection, group = "scope")]
+    topic: Vec<TopicSelection>,
     /// Every partition in which the group has an offset
     #[arg(long, group = "scope")]
     all_topics: bool,
-    /// To the oldest record
+    /// Reset to the oldest record
     #[arg(long, group = "target")]
     to_earliest: bool,
-    /// To the end
+    /// Reset to the end of the log
     #[arg(long, group = "target")]
     to_latest: bool,
-    /// To this offset, or the nearest in the log
+    /// Reset to this offset, or to the nearest offset that is in the log
     #[arg(long, value_name = "N", group = "target")]
     to_offset: Option<u64>,
-    /// To the first record of this time or later, in UTC, such as 2030-01-31T12:00:00
-    #[arg(long, value_name = "TIME", group = "target", value_parser = utc_time)]
+    /// Reset to the first record of this time or later, in UTC, such as 2030-01-31T12:00:00
+    #[arg(long, value_name = "TIME", group = "target", value_parser = parse_utc_time)]
     to_datetime: Option<SystemTime>,
-    /// Forward by this many, or back if it is negative
+    /// Move forward by this many offsets, or back if the number is negative
     #[arg(long, value_name = "N", group = "target", allow_negative_numbers = true)]
     shift_by: Option<i64>,
     /// Show the new offsets, and change nothing
@@ -45,28 +46,37 @@ pub(super) struct Reset {
     execute: bool,
 }
 
+/// A topic, and optionally some of its partitions. `None` selects every partition.
 #[derive(Clone)]
-pub(super) struct Selection {
+pub(super) struct TopicSelection {
     topic: String,
     partitions: Option<Vec<u32>>,
 }
 
-pub(super) fn selection(text: &str) -> Result<Selection, &'static str> {
+pub(super) fn parse_topic_selection(text: &str) -> Result<TopicSelection, &'static str> {
     let Some((topic, list)) = text.split_once(':') else {
-        return Ok(Selection { topic: text.into(), partitions: None });
+        return Ok(TopicSelection { topic: text.into(), partitions: None });
     };
     let partitions: Result<_, _> = list.split(',').map(|index| index.trim().parse()).collect();
     let partitions = partitions.map_err(|_| "expected a topic, or one with partitions, such as orders:0,1")?;
-    Ok(Selection { topic: topic.into(), partitions: Some(partitions) })
+    Ok(TopicSelection { topic: topic.into(), partitions: Some(partitions) })
 }
 
-/// The partitions of each topic, all of which exist.
-pub(super) async fn selected(
+/// A partition's committed offset before and after a reset.
+struct OffsetChange {
+    topic: String,
+    partition: u32,
+    old: Option<Offset>,
+    new: Offset,
+}
+
+/// Returns the selected partitions of each topic. Fails if a topic or a partition does not exist.
+pub(super) async fn resolve_partitions(
     admin: &Admin,
-    selections: &[Selection],
+    selections: &[TopicSelection],
 ) -> anyhow::Result<BTreeMap<String, BTreeSet<u32>>> {
     let mut topics = BTreeMap::<_, BTreeSet<_>>::new();
-    for Selection { topic, partitions } in selections {
+    for TopicSelection { topic, partitions } in selections {
         let count = admin.describe_topic(topic).await?.partitions.len() as u32;
         let partitions = partitions.clone().unwrap_or_else(|| (0..count).collect());
         if let Some(index) = partitions.iter().find(|&&index| index >= count) {
@@ -82,33 +92,36 @@ pub(super) fn or_none(offset: Option<Offset>) -> String {
 }
 
 impl Reset {
-    /// As `kafka-consumer-groups.sh` does.
-    pub(super) fn only_if_executed(self) -> Self {
+    /// Makes the reset a dry run unless `--execute` was given, as `kafka-consumer-groups.sh` does.
+    pub(super) fn dry_run_unless_executed(self) -> Self {
         Reset { dry_run: !self.execute, ..self }
     }
 
     pub(super) async fn run(self, admin: &Admin, json: bool) -> anyhow::Result<()> {
-        let known = match admin.describe_group(&self.group).await {
+        let group_partitions = match admin.describe_group(&self.group).await {
             Err(error) if !self.all_topics && error.code() == Some(ErrorCode::GroupIdNotFound) => {
-                note(format_args!("note: there is no group {:?} yet, and a reset makes it", self.group));
+                note(format_args!("note: there is no group {:?} yet, and a reset creates it", self.group));
                 Vec::new()
             }
             described => described?.partitions,
         };
-        let old: BTreeMap<_, _> =
-            known.into_iter().filter_map(|it| Some(((it.topic, it.partition), it.committed?))).collect();
-        let mut topics = selected(admin, &self.topic).await?;
+        let old: BTreeMap<_, _> = group_partitions
+            .into_iter()
+            .filter_map(|partition| Some(((partition.topic, partition.partition), partition.committed?)))
+            .collect();
+        let mut topics = resolve_partitions(admin, &self.topic).await?;
         if self.all_topics {
             ensure!(!old.is_empty(), "group {:?} has no offsets; name its topics with --topic", self.group);
             old.keys().for_each(|(topic, index)| _ = topics.entry(topic.clone()).or_default().insert(*index));
         }
-        let mut moves = Vec::new();
+        let mut changes = Vec::new();
         for (topic, partitions) in topics {
             let find = |position| admin.find_offsets(&topic, partitions.iter().copied().collect(), position);
-            let (starts, ends) = (find(Position::Beginning).await?, find(Position::End).await?);
-            let fixed = if self.to_earliest { Position::Beginning } else { Position::End };
-            let fixed = self.to_offset.map_or(fixed, |offset| Position::Offset(Offset(offset)));
-            for (index, mut new) in find(self.to_datetime.map_or(fixed, Position::Time)).await? {
+            let starts = find(Position::Beginning).await?;
+            let ends = find(Position::End).await?;
+            let target = if self.to_earliest { Position::Beginning } else { Position::End };
+            let target = self.to_offset.map_or(target, |offset| Position::Offset(Offset(offset)));
+            for (index, mut new) in find(self.to_datetime.map_or(target, Position::Time)).await? {
                 let old = old.get(&(topic.clone(), index)).copied();
                 if let Some(shift) = self.shift_by {
                     let old = old.with_context(|| format!("the group has no offset in {topic}-{index} to shift"))?;
@@ -118,25 +131,28 @@ impl Reset {
                 if nearest != new && (self.to_offset.is_some() || self.shift_by.is_some()) {
                     note(format_args!("note: {topic}-{index} has no offset {new}; the nearest is {nearest}"));
                 }
-                moves.push((topic.clone(), index, old, nearest));
+                changes.push(OffsetChange { topic: topic.clone(), partition: index, old, new: nearest });
             }
         }
         if self.dry_run {
             note(
-                "note: this is a dry run, and nothing is changed; `reset` without --dry-run applies it, as does --execute",
+                "note: this is a dry run, and nothing is changed; to apply it, use `reset` without --dry-run, or \
+                 `--reset-offsets` with --execute",
             );
         } else {
-            let offsets = moves.iter().map(|(topic, index, _, new)| (topic.clone(), *index, *new));
+            let offsets = changes.iter().map(|change| (change.topic.clone(), change.partition, change.new));
             admin.reset_group_offsets(&self.group, offsets.collect()).await?;
         }
-        let moves = moves.into_iter();
+        let changes = changes.into_iter();
         if json {
-            let moves = moves
-                .map(|(topic, index, old, new)| json!({"topic": topic, "partition": index, "old": old, "new": new}));
-            let moves: Vec<_> = moves.collect();
-            return Ok(output::line(json!({"group": self.group, "reset": !self.dry_run, "partitions": moves}))?);
+            let changes = changes
+                .map(|OffsetChange { topic, partition, old, new }| json!({"topic": topic, "partition": partition, "old": old, "new": new}));
+            let changes: Vec<_> = changes.collect();
+            return Ok(output::line(json!({"group": self.group, "reset": !self.dry_run, "partitions": changes}))?);
         }
-        let rows = moves.map(|(topic, index, old, new)| [topic, index.to_string(), or_none(old), new.to_string()]);
+        let rows = changes.map(|OffsetChange { topic, partition, old, new }| {
+            [topic, partition.to_string(), or_none(old), new.to_string()]
+        });
         Ok(output::table(["Topic", "Partition", "Old", "New"], rows)?)
     }
 }

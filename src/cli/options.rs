@@ -14,10 +14,11 @@ use crate::node::read_pem;
 
 const MAX_PASSWORD_LEN: usize = 1024;
 
+/// The options of every command that connects to a cluster.
 #[derive(Args)]
 #[command(next_help_heading = "Connection and output")]
-pub(super) struct Connection {
-    /// Nodes to contact first. One live one is enough
+pub(super) struct ConnectionOptions {
+    /// Nodes to contact first. One live node is enough
     #[arg(
         long,
         global = true,
@@ -32,7 +33,7 @@ pub(super) struct Connection {
     /// Log in with this client certificate
     #[arg(long, global = true, value_name = "FILE", env = "ABREAST_CERT_FILE")]
     pub cert_file: Option<PathBuf>,
-    /// Its key, if that is not in the same file
+    /// The client certificate's key, if it is not in the same file
     #[arg(long, global = true, value_name = "FILE", env = "ABREAST_KEY_FILE")]
     key_file: Option<PathBuf>,
     /// Log in as this user, with the password in --password-file or in ABREAST_PASSWORD
@@ -49,7 +50,7 @@ pub(super) struct Connection {
     pub json: bool,
 }
 
-impl Connection {
+impl ConnectionOptions {
     pub fn timeout(&self) -> Duration {
         Duration::from_millis(self.timeout_ms.into())
     }
@@ -61,7 +62,8 @@ impl Connection {
         self.cert_file.as_ref().map(read).transpose()
     }
 
-    /// No option takes the password itself, since other users of the machine can see options.
+    /// Reads the password from a file or the environment. No option takes the password itself, because other users of
+    /// the machine can see a process's arguments.
     fn password(&self) -> anyhow::Result<String> {
         let Some(path) = &self.password_file else {
             return std::env::var("ABREAST_PASSWORD")
@@ -101,67 +103,70 @@ impl Connection {
         })
     }
 
-    /// A certificate that was given as an option outranks a user from the environment.
+    /// Whether the certificate was given as an option and the user name came from the environment. In that case the
+    /// client logs in with the certificate.
     fn prefers_certificate(&self) -> bool {
         self.cert_file.is_some()
             && self.cert_file != std::env::var_os("ABREAST_CERT_FILE").map(PathBuf::from)
             && self.username == std::env::var("ABREAST_USERNAME").ok()
     }
 
-    /// Connects, does the work, and says goodbye to the nodes.
-    pub async fn with_client<T>(&self, work: impl AsyncFnOnce(&Client) -> anyhow::Result<T>) -> anyhow::Result<T> {
+    /// Connects, runs `action`, and closes the connections cleanly.
+    pub async fn with_client<T>(&self, action: impl AsyncFnOnce(&Client) -> anyhow::Result<T>) -> anyhow::Result<T> {
         let client = self.connect().await?;
-        let outcome = work(&client).await;
+        let outcome = action(&client).await;
         client.close().await;
         outcome
     }
 }
 
-/// The first line, without its line end or a byte order mark.
-pub(super) fn read_password(source: impl Read, from: &str) -> anyhow::Result<String> {
+/// Reads the first line of `source`, and removes its line ending and any byte order mark.
+pub(super) fn read_password(source: impl Read, source_name: &str) -> anyhow::Result<String> {
     let mut line = Vec::new();
     BufReader::new(source.take(MAX_PASSWORD_LEN as u64 + 6))
         .read_until(b'\n', &mut line)
-        .with_context(|| format!("cannot read {from}"))?;
+        .with_context(|| format!("cannot read {source_name}"))?;
     let line = String::from_utf8(line).ok().filter(|line| !line.contains('\0'));
-    let line = line.with_context(|| format!("the password in {from} is not UTF-8 text; save it as UTF-8"))?;
+    let line = line.with_context(|| format!("the password in {source_name} is not UTF-8 text; save it as UTF-8"))?;
     let password = line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
     ensure!(
         (1..=MAX_PASSWORD_LEN).contains(&password.len()),
-        "the first line of {from} must be a password of 1 to {MAX_PASSWORD_LEN} bytes"
+        "the first line of {source_name} must be a password of 1 to {MAX_PASSWORD_LEN} bytes"
     );
     Ok(password.to_owned())
 }
 
-/// Kafka's tools take `--create` and its kin anywhere among the options, and clap only before them.
-pub(super) fn put_action_first(words: &mut [OsString], of_command: &str, actions: &[&str]) {
-    if let [_, command, options @ ..] = words
-        && command == of_command
-        && let Some(at) = options.iter().position(|word| actions.iter().any(|action| word == action))
+/// Moves an action flag such as `--create` in front of the other options. Kafka's tools accept the flag in any
+/// position, but clap accepts it only in the first.
+pub(super) fn put_action_first(arguments: &mut [OsString], command_name: &str, actions: &[&str]) {
+    if let [_, command, options @ ..] = arguments
+        && command == command_name
+        && let Some(index) = options.iter().position(|argument| actions.iter().any(|action| argument == action))
     {
-        options[..=at].rotate_right(1);
+        options[..=index].rotate_right(1);
     }
 }
 
-pub(super) fn utc_time(text: &str) -> Result<SystemTime, &'static str> {
+pub(super) fn parse_utc_time(text: &str) -> Result<SystemTime, &'static str> {
     let time =
         humantime::parse_rfc3339_weak(text).or_else(|_| humantime::parse_rfc3339_weak(&format!("{text}T00:00:00")));
     time.map_err(|_| "expected a date or a time in UTC, such as 2030-01-31 or 2030-01-31T12:00:00")
 }
 
-pub(super) fn key_value(text: &str) -> Result<(String, String), &'static str> {
+pub(super) fn parse_key_value(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.trim().to_owned(), value.to_owned())).ok_or("expected KEY=VALUE")
 }
 
+/// The values of `--acks`.
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum AcksOption {
-    /// No reply
+    /// Do not wait for a reply
     #[value(name = "0")]
     None,
-    /// The leader has written it
+    /// The leader has written the record
     #[value(name = "1")]
     Leader,
-    /// Every in-sync replica has written it
+    /// Every in-sync replica has written the record
     #[value(alias = "-1")]
     All,
 }
@@ -176,6 +181,7 @@ impl From<AcksOption> for Acks {
     }
 }
 
+/// The values of `--compression`.
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum CompressionOption {
     None,
@@ -197,9 +203,10 @@ impl From<CompressionOption> for Compression {
     }
 }
 
-/// Ends on SIGINT or SIGTERM, which from this call on no longer end the process.
-pub(super) fn interruption() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+/// Returns a future that completes on SIGINT or SIGTERM. After this call, those signals no longer end the process.
+pub(super) fn shutdown_signal() -> std::io::Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}

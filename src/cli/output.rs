@@ -1,4 +1,4 @@
-//! Printing for people and for programs.
+//! Prints text, tables and JSON, and suggests remedies for errors.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -9,7 +9,7 @@ pub(super) fn line(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
 }
 
-/// For people, on standard error.
+/// Prints a message for the user on standard error, and ignores a failure to write.
 pub(super) fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
@@ -34,13 +34,14 @@ pub(super) fn table<const N: usize>(
     out.flush()
 }
 
-pub(super) fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
+/// Joins the items with commas. An empty list is shown as `-`.
+pub(super) fn comma_list(items: impl IntoIterator<Item = impl Display>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     if items.is_empty() { "-".into() } else { items.join(",") }
 }
 
-/// A name that a client chose, with nothing in it that a terminal would obey.
-pub(super) fn printable(name: &str) -> String {
+/// Escapes a name that a client chose, so that it cannot send control sequences to the terminal.
+pub(super) fn escape_name(name: &str) -> String {
     if name.is_empty() { "-".into() } else { name.escape_debug().to_string() }
 }
 
@@ -48,20 +49,22 @@ pub(super) fn or_unknown(value: Option<impl Display>) -> String {
     value.map_or("?".into(), |value| value.to_string())
 }
 
-pub(super) fn counted(count: impl Into<u64>, noun: &str) -> String {
+/// The count followed by the noun, such as `1 node` or `3 nodes`.
+pub(super) fn pluralize(count: impl Into<u64>, noun: &str) -> String {
     match count.into() {
         1 => format!("1 {noun}"),
         count => format!("{count} {noun}s"),
     }
 }
 
-pub(super) fn warn_of_no_controller() {
+pub(super) fn warn_no_controller() {
     note(
-        "warning: no controller is active, so this may be out of date; a majority of the controller voters must be running",
+        "warning: no controller is active, so this information may be out of date; a majority of the controller voters must be running",
     );
 }
 
-/// A further line for an error whose remedy is a command or an option.
+/// The line to print after an error that a command or an option can fix, with a leading newline. It is empty for other
+/// errors. `abreast doctor` also prints these remedies, on standard output.
 pub(super) fn remedy(error: &anyhow::Error) -> String {
     let Some(error) = error.downcast_ref::<abreast_client::Error>() else { return String::new() };
     let remedy = match error.kind() {
@@ -83,10 +86,10 @@ pub(super) fn remedy(error: &anyhow::Error) -> String {
                 "Raise the limit with `abreast topics alter --topic T --config max.message.bytes=N`."
             }
             ErrorCode::NotEnoughReplicas | ErrorCode::NotEnoughReplicasAfterAppend | ErrorCode::OffsetNotAvailable => {
-                "Bring a missing replica back; `abreast topics describe` shows which."
+                "Bring a missing replica back; `abreast topics describe` shows which replicas are missing."
             }
             ErrorCode::LeaderNotAvailable => {
-                "Bring its nodes back, or accept losing records with `abreast cluster elect --unclean --topic T`."
+                "Bring the partition's nodes back, or accept losing records with `abreast cluster elect --unclean --topic T`."
             }
             ErrorCode::OffsetOutOfRange | ErrorCode::LogTruncated => {
                 "Choose an --offset within the log, or use --from-beginning."

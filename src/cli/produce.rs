@@ -1,4 +1,4 @@
-//! `abreast produce`
+//! `abreast produce`: sends each line of its input as a record.
 
 use std::collections::VecDeque;
 use std::io::{IsTerminal, Read};
@@ -12,27 +12,28 @@ use futures_util::FutureExt;
 use serde_json::json;
 
 use super::lines::read_lines;
-use super::options::{AcksOption, CompressionOption, Connection};
-use super::output::{self, counted, note};
+use super::options::{AcksOption, CompressionOption, ConnectionOptions};
+use super::output::{self, note, pluralize};
 
+/// The options of `abreast produce`.
 #[derive(Args)]
 pub(super) struct Produce {
     /// The topic to write to
     #[arg(long)]
     topic: String,
-    /// Send everything to this partition. Otherwise records go by key, or are spread out
+    /// Send every record to this partition. Otherwise records are partitioned by key, or spread out if they have no key
     #[arg(long, value_name = "P")]
     partition: Option<u32>,
     /// When a record counts as sent
     #[arg(long, default_value = "all", allow_hyphen_values = true)]
     acks: AcksOption,
-    /// What comes before the first of these in a line is the record's key. For a tab, write $'\t'
+    /// Split each line into key and value at the first occurrence of this text. For a tab, write $'\t'
     #[arg(long, value_name = "S", value_parser = clap::builder::NonEmptyStringValueParser::new(), allow_hyphen_values = true)]
     key_separator: Option<String>,
-    /// A value that is exactly this is sent as null, which in a compacted topic deletes its key
+    /// Send a value that equals this text as null. In a compacted topic, a null value deletes its key
     #[arg(long, value_name = "S", allow_hyphen_values = true)]
     null_marker: Option<String>,
-    /// Read this file, and not standard input
+    /// Read this file instead of standard input
     #[arg(long, value_name = "F")]
     file: Option<PathBuf>,
     /// How to compress batches
@@ -42,30 +43,31 @@ pub(super) struct Produce {
     #[arg(long)]
     verbatim: bool,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
-/// The lines that have been sent, in order, until each is settled.
+/// The deliveries that are still pending, in input order, and the counts for the final report.
 #[derive(Default)]
-struct Tally {
-    unsettled: VecDeque<Delivery>,
-    settled: u64,
+struct Progress {
+    pending: VecDeque<Delivery>,
+    /// The lines that were acked or that failed.
+    completed: u64,
     acked: u64,
     bytes: u64,
     without_key: u64,
 }
 
-impl Tally {
+impl Progress {
     fn next_line(&self) -> u64 {
-        self.settled + self.unsettled.len() as u64 + 1
+        self.completed + self.pending.len() as u64 + 1
     }
 
-    /// Cancel safe. `None` if nothing is unsettled.
-    async fn settle_one(&mut self) -> Option<anyhow::Result<()>> {
-        let outcome = self.unsettled.front_mut()?.await;
-        self.unsettled.pop_front();
-        self.settled += 1;
-        Some(outcome.map(|_| self.acked += 1).with_context(|| format!("line {}", self.settled)))
+    /// Waits for the oldest pending delivery. Returns `None` if no delivery is pending. It is cancel safe.
+    async fn complete_oldest(&mut self) -> Option<anyhow::Result<()>> {
+        let outcome = self.pending.front_mut()?.await;
+        self.pending.pop_front();
+        self.completed += 1;
+        Some(outcome.map(|_| self.acked += 1).with_context(|| format!("line {}", self.completed)))
     }
 }
 
@@ -86,75 +88,78 @@ impl Produce {
         if self.file.is_none() && std::io::stdin().is_terminal() {
             note("Each line that you type is a record. Ctrl-D ends.");
         }
-        let mut tally = Tally::default();
-        let mut outcome = self.send_lines(&producer, input, &mut tally).await;
+        let mut progress = Progress::default();
+        let mut outcome = self.send_lines(&producer, input, &mut progress).await;
         let _ = producer.close().await;
-        while let Some(settled) = tally.settle_one().await {
-            outcome = outcome.and(settled);
+        while let Some(completed) = progress.complete_oldest().await {
+            outcome = outcome.and(completed);
         }
 
-        let Tally { acked, settled, bytes, without_key, .. } = tally;
+        let Progress { acked, completed, bytes, without_key, .. } = progress;
         if without_key > 0 {
-            note(format_args!("note: {} had no key separator, and went without a key", counted(without_key, "line")));
+            note(format_args!("note: {} had no key separator, and went without a key", pluralize(without_key, "line")));
         }
         let verb = if matches!(self.acks, AcksOption::None) { "sent" } else { "acked" };
         match &outcome {
             Ok(()) if self.connection.json => {
                 output::line(json!({"topic": self.topic, "records": acked, "bytes": bytes}))?
             }
-            Ok(()) => note(format_args!("{} {verb}", counted(acked, "record"))),
-            Err(_) => note(format_args!("stopped after {}, of which {acked} {verb}", counted(settled, "line"))),
+            Ok(()) => note(format_args!("{} {verb}", pluralize(acked, "record"))),
+            Err(_) => note(format_args!("stopped after {}, of which {acked} {verb}", pluralize(completed, "line"))),
         }
         outcome
     }
 
-    /// Stops at the first failure.
+    /// Sends every line of `input`, and stops at the first failure.
     async fn send_lines(
         &self,
         producer: &Producer,
         input: Box<dyn Read + Send>,
-        tally: &mut Tally,
+        progress: &mut Progress,
     ) -> anyhow::Result<()> {
         let mut reads = read_lines(input, self.verbatim);
         loop {
             let lines = tokio::select! {
                 biased;
-                Some(settled) = tally.settle_one() => { settled?; continue }
+                Some(completed) = progress.complete_oldest() => { completed?; continue }
                 lines = reads.recv() => lines,
             };
             let Some(lines) = lines else { return Ok(()) };
-            for line in lines.with_context(|| format!("line {}", tally.next_line()))? {
-                if tally.next_line() == 1 && (line.starts_with(b"\xff\xfe") || line.starts_with(b"\xfe\xff")) {
+            for line in lines.with_context(|| format!("line {}", progress.next_line()))? {
+                if progress.next_line() == 1 && (line.starts_with(b"\xff\xfe") || line.starts_with(b"\xfe\xff")) {
                     note(
-                        "note: the input looks like UTF-16, and is sent as the bytes that it is; convert it to UTF-8 for one record per line",
+                        "note: the input looks like UTF-16, and is sent unchanged; convert it to UTF-8 for one record per line",
                     );
                 }
-                tally.bytes += line.len() as u64;
-                let record = self.record(line, tally);
-                tally.unsettled.push_back(
-                    producer.send(&self.topic, record).await.with_context(|| format!("line {}", tally.next_line()))?,
+                progress.bytes += line.len() as u64;
+                let record = self.record(line, progress);
+                progress.pending.push_back(
+                    producer
+                        .send(&self.topic, record)
+                        .await
+                        .with_context(|| format!("line {}", progress.next_line()))?,
                 );
-                if let Some(Some(settled)) = tally.settle_one().now_or_never() {
-                    settled?;
+                if let Some(Some(completed)) = progress.complete_oldest().now_or_never() {
+                    completed?;
                 }
             }
         }
     }
 
-    fn record(&self, line: Bytes, tally: &mut Tally) -> Record {
+    fn record(&self, line: Bytes, progress: &mut Progress) -> Record {
         let split = self
             .key_separator
             .as_ref()
             .map(|separator| (memchr::memmem::find(&line, separator.as_bytes()), separator.len()));
-        let of = |value: Bytes| match &self.null_marker {
+        let from_value = |value: Bytes| match &self.null_marker {
             Some(marker) if value == marker.as_bytes() => Record::null(),
             _ => Record::new(value),
         };
         let record = match split {
-            Some((Some(at), len)) => of(line.slice(at + len..)).key(line.slice(..at)),
-            _ => of(line),
+            Some((Some(index), len)) => from_value(line.slice(index + len..)).key(line.slice(..index)),
+            _ => from_value(line),
         };
-        tally.without_key += u64::from(matches!(split, Some((None, _))));
+        progress.without_key += u64::from(matches!(split, Some((None, _))));
         self.partition.into_iter().fold(record, Record::partition)
     }
 }

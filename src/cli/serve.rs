@@ -1,12 +1,12 @@
-//! `abreast serve`
+//! `abreast serve`: loads a node's settings, starts logging, and runs the node.
 
 use std::path::PathBuf;
 
 use abreast_config::{Environment, LogFormat, NodeConfig};
 use clap::Args;
 
-/// Variables that are Abreast's and name no setting, after `ABREAST_`.
-const NOT_SETTINGS: [&str; 9] = [
+/// The environment variables that Abreast uses for something other than a setting, without their `ABREAST_` prefix.
+const NON_SETTING_VARIABLES: [&str; 9] = [
     "BOOTSTRAP_SERVER",
     "CA_FILE",
     "CERT_FILE",
@@ -18,8 +18,9 @@ const NOT_SETTINGS: [&str; 9] = [
     "WITNESS_SYNCS",
 ];
 
+/// The options of `abreast serve`.
 #[derive(Args)]
-#[command(after_help = "A variable such as ABREAST_NUM_SHARDS takes the place of the file's num.shards.")]
+#[command(after_help = "An environment variable overrides the file: for example, ABREAST_NUM_SHARDS sets num.shards.")]
 pub(super) struct Serve {
     /// The node's TOML file
     #[arg(long, value_name = "FILE")]
@@ -37,7 +38,7 @@ impl Serve {
         let config = NodeConfig::load_with(&self.config, &environment)?;
         let format = config.node.log_format;
         super::logging::start(format, config.node.node_id);
-        report(&environment);
+        log_environment(&environment);
         match crate::node::serve(config) {
             Err(error) if format == LogFormat::Json => crate::fatal(format_args!("{error:#}")),
             outcome => outcome,
@@ -45,12 +46,12 @@ impl Serve {
     }
 }
 
-fn report(environment: &Environment) {
+fn log_environment(environment: &Environment) {
     for name in environment.names() {
         tracing::info!("{name} is set by {}", abreast_config::variable_for(name));
     }
     for (variable, nearest) in &environment.unknown {
-        if !NOT_SETTINGS.contains(&variable.trim_start_matches("ABREAST_")) {
+        if !NON_SETTING_VARIABLES.contains(&variable.trim_start_matches("ABREAST_")) {
             let hint = nearest.as_ref().map_or(String::new(), |nearest| format!("; the nearest is {nearest}"));
             tracing::warn!("the environment variable {variable:?} names no setting, and is ignored{hint}");
         }

@@ -1,4 +1,4 @@
-//! `abreast cluster status` and `abreast cluster safe-to-stop`
+//! `abreast cluster status` and `abreast cluster safe-to-stop`, which give their answer in the exit code.
 
 use std::time::Duration;
 
@@ -6,57 +6,62 @@ use abreast_client::{Client, Error, ErrorCode, ErrorKind, Health, NodeId, Versio
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::No;
-use super::options::Connection;
-use super::output::{self, counted, json_or_line, or_unknown};
+use super::NegativeAnswer;
+use super::options::ConnectionOptions;
+use super::output::{self, json_or_line, or_unknown, pluralize};
 
-const POLL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// The status is shown without the nodes' versions if finding those out takes longer than this.
 const VERSIONS_TIMEOUT: Duration = Duration::from_secs(3);
-/// For `--wait` with no number.
-pub(super) const USUAL_WAIT: &str = "600";
+/// The value of `--wait` when it is given without a number.
+pub(super) const DEFAULT_WAIT_SECONDS: &str = "600";
 
-/// Asks until the answer `is_good` or `wait` seconds are over, through nodes that are not up yet.
+/// Repeats `query` until `is_done` accepts its result or `wait` seconds have passed, and returns the last result.
+/// During that time it also retries errors that mean that the nodes are not up yet.
 async fn poll<T>(
-    connection: &Connection,
+    connection: &ConnectionOptions,
     wait: Option<u32>,
-    ask: impl AsyncFn(&Client) -> Result<T, Error>,
-    is_good: impl Fn(&T) -> bool,
+    query: impl AsyncFn(&Client) -> Result<T, Error>,
+    is_done: impl Fn(&T) -> bool,
 ) -> anyhow::Result<T> {
     let deadline = Instant::now() + Duration::from_secs(wait.unwrap_or(0).into());
-    let is_passing = |error: &anyhow::Error| {
+    let is_transient = |error: &anyhow::Error| {
         let kinds = [ErrorKind::Unreachable, ErrorKind::TimedOut, ErrorKind::Refused(ErrorCode::NotController)];
         error.downcast_ref::<Error>().is_some_and(|error| kinds.contains(&error.kind()))
     };
     loop {
-        let asking = async |client: &Client| loop {
-            let answer = ask(client).await?;
-            if is_good(&answer) || Instant::now() >= deadline {
+        let poll_connected = async |client: &Client| loop {
+            let answer = query(client).await?;
+            if is_done(&answer) || Instant::now() >= deadline {
                 return Ok(answer);
             }
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
         };
-        match connection.with_client(asking).await {
-            Err(error) if is_passing(&error) && Instant::now() < deadline => sleep(POLL).await,
+        match connection.with_client(poll_connected).await {
+            Err(error) if is_transient(&error) && Instant::now() < deadline => sleep(POLL_INTERVAL).await,
             outcome => return outcome,
         }
     }
 }
 
-pub(super) async fn safe_to_stop(connection: &Connection, node: NodeId, wait: Option<u32>) -> anyhow::Result<()> {
+pub(super) async fn safe_to_stop(
+    connection: &ConnectionOptions,
+    node: NodeId,
+    wait: Option<u32>,
+) -> anyhow::Result<()> {
     let reasons =
         poll(connection, wait, async |client| client.admin().reasons_not_to_stop(node).await, Vec::is_empty).await?;
     let text = match reasons.is_empty() {
         true => format!("It is safe to stop node {node}."),
         false => format!("It is not safe to stop node {node}:\n  {}", reasons.join("\n  ")),
     };
-    // The exit code is the answer, whether or not anyone reads the words.
+    // The exit code carries the answer, so a failure to print must not change it.
     let _ = json_or_line(connection.json, json!({"node": node, "safe": reasons.is_empty(), "reasons": reasons}), text);
-    if reasons.is_empty() { Ok(()) } else { Err(No.into()) }
+    if reasons.is_empty() { Ok(()) } else { Err(NegativeAnswer.into()) }
 }
 
-pub(super) async fn status(connection: &Connection, wait: Option<u32>, nodes: usize) -> anyhow::Result<()> {
-    let look = async |client: &Client| {
+pub(super) async fn status(connection: &ConnectionOptions, wait: Option<u32>, nodes: usize) -> anyhow::Result<()> {
+    let query_status = async |client: &Client| {
         let admin = client.admin();
         let (health, versions) = tokio::join!(admin.health(), timeout(VERSIONS_TIMEOUT, admin.versions()));
         let mut health = health?;
@@ -66,13 +71,13 @@ pub(super) async fn status(connection: &Connection, wait: Option<u32>, nodes: us
         }
         Ok((health, versions.ok().and_then(Result::ok)))
     };
-    let (health, versions) = poll(connection, wait, look, |(health, _)| health.problems.is_empty()).await?;
+    let (health, versions) = poll(connection, wait, query_status, |(health, _)| health.problems.is_empty()).await?;
     let printed = if connection.json {
         output::line(to_json(&health, versions.as_ref()))
     } else {
         print(&health, versions.as_ref())
     };
-    if health.problems.is_empty() { Ok(printed?) } else { Err(No.into()) }
+    if health.problems.is_empty() { Ok(printed?) } else { Err(NegativeAnswer.into()) }
 }
 
 fn version_of(versions: Option<&Versions>, id: NodeId) -> Option<&str> {
@@ -117,8 +122,8 @@ fn print(health: &Health, versions: Option<&Versions>) -> std::io::Result<()> {
     output::line(format_args!(
         "{}: {}, {}, {} under-replicated, {} below the minimum, {} offline, {} moving",
         if health.problems.is_empty() { "Healthy" } else { "Unwell" },
-        counted(health.nodes.len() as u64, "node"),
-        counted(health.partitions, "partition"),
+        pluralize(health.nodes.len() as u64, "node"),
+        pluralize(health.partitions, "partition"),
         health.under_replicated,
         health.under_minimum,
         health.offline,
@@ -126,7 +131,7 @@ fn print(health: &Health, versions: Option<&Versions>) -> std::io::Result<()> {
     ))?;
     health.problems.iter().try_for_each(|problem| output::line(format_args!("  {problem}")))?;
     if health.possible_losses > 0 {
-        let elections = counted(health.possible_losses, "election");
+        let elections = pluralize(health.possible_losses, "election");
         output::line(format_args!(
             "  in the past, {elections} may have lost committed records; `abreast events` says where"
         ))?;

@@ -1,4 +1,4 @@
-//! `abreast topics`
+//! `abreast topics`: creates, describes, lists, alters and deletes topics.
 
 use std::collections::BTreeMap;
 
@@ -9,12 +9,13 @@ use abreast_client::{
 use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;
 
-use super::moves::Moving;
-use super::options::{Connection, key_value};
-use super::output::{self, counted, json_or_line, listed, note, or_unknown};
+use super::moves::MoveOptions;
+use super::options::{ConnectionOptions, parse_key_value};
+use super::output::{self, comma_list, json_or_line, note, or_unknown, pluralize};
 
-pub(super) const ACTIONS: &[&str] = &["--create", "--describe", "--list", "--alter", "--delete"];
+pub(super) const ACTION_FLAGS: &[&str] = &["--create", "--describe", "--list", "--alter", "--delete"];
 
+/// The options of `abreast topics`.
 #[derive(Args)]
 pub(super) struct Topics {
     #[command(subcommand)]
@@ -23,16 +24,17 @@ pub(super) struct Topics {
     #[arg(long, global = true)]
     exclude_internal: bool,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
+/// The subcommands of `abreast topics`.
 #[derive(Subcommand)]
 enum Action {
     /// Create a topic
     #[command(long_flag = "create")]
     Create {
         #[command(flatten)]
-        shape: Shape,
+        options: TopicOptions,
         /// How many nodes hold each partition [default: the cluster's default.replication.factor, 1]
         #[arg(long, value_name = "N")]
         replication_factor: Option<u32>,
@@ -46,7 +48,7 @@ enum Action {
     /// List the topics
     #[command(long_flag = "list")]
     List {
-        /// Only those that match this regular expression
+        /// Only the topics that match this regular expression
         #[arg(long)]
         topic: Option<String>,
     },
@@ -54,18 +56,18 @@ enum Action {
     #[command(long_flag = "alter", group(ArgGroup::new("change").required(true).multiple(true).args(["partitions", "replica_assignment", "config", "delete_config", "replication_factor"])))]
     Alter {
         #[command(flatten)]
-        shape: Shape,
-        /// Take this setting from the cluster again
+        options: TopicOptions,
+        /// Remove the topic's own value of this setting, so that the cluster's value applies
         #[arg(long, value_name = "KEY")]
         delete_config: Vec<String>,
         /// Succeed if there is no such topic
         #[arg(long)]
         if_exists: bool,
-        /// Add or drop replicas, until this many nodes hold each partition. It is a change by itself
+        /// Add or remove replicas until this many nodes hold each partition. It cannot be combined with other changes
         #[arg(long, value_name = "N", conflicts_with_all = ["partitions", "replica_assignment", "config", "delete_config", "if_exists"])]
         replication_factor: Option<u32>,
         #[command(flatten)]
-        moving: Moving,
+        moving: MoveOptions,
     },
     /// Delete a topic and its records
     #[command(long_flag = "delete")]
@@ -79,22 +81,24 @@ enum Action {
     },
 }
 
+/// The options that `create` and `alter` share.
 #[derive(Args)]
-struct Shape {
+struct TopicOptions {
     /// The topic's name: up to 249 ASCII letters, digits, '.', '_' and '-'
     #[arg(long)]
     topic: String,
-    /// How many partitions it has in all
+    /// The total number of partitions
     #[arg(long, value_name = "N")]
     partitions: Option<u32>,
     /// The nodes of each partition, the preferred leader first
-    #[arg(long, value_name = "1:2,2:3", value_parser = assignment)]
+    #[arg(long, value_name = "1:2,2:3", value_parser = parse_assignment)]
     replica_assignment: Option<Assignment>,
-    /// A setting of its own, such as min.insync.replicas=2
-    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    /// A setting for this topic, such as min.insync.replicas=2
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_key_value)]
     config: Vec<(String, String)>,
 }
 
+/// The options of `abreast topics describe`.
 #[derive(Args)]
 struct Describe {
     /// Only this topic, or those that match this regular expression
@@ -106,7 +110,7 @@ struct Describe {
     /// Only partitions with no leader
     #[arg(long)]
     unavailable_partitions: bool,
-    /// Only partitions with fewer in sync than min.insync.replicas
+    /// Only partitions with fewer in-sync replicas than min.insync.replicas
     #[arg(long)]
     under_min_isr_partitions: bool,
     /// Only partitions with exactly min.insync.replicas in sync
@@ -120,10 +124,11 @@ struct Describe {
     if_exists: bool,
 }
 
+/// The value of `--replica-assignment`: the replicas of each partition.
 #[derive(Clone)]
 struct Assignment(Vec<Vec<NodeId>>);
 
-fn assignment(text: &str) -> Result<Assignment, &'static str> {
+fn parse_assignment(text: &str) -> Result<Assignment, &'static str> {
     let replicas = |partition: &str| partition.split(':').map(|node| node.trim().parse().map(NodeId)).collect();
     text.split(',')
         .map(replicas)
@@ -132,79 +137,87 @@ fn assignment(text: &str) -> Result<Assignment, &'static str> {
         .map_err(|_| "expected node ids, with ':' between replicas and ',' between partitions")
 }
 
-/// Whether it was done. With `tolerate`, the given refusal means no and not failure.
-fn done(outcome: Result<(), Error>, tolerate: bool, code: ErrorCode) -> Result<bool, Error> {
+/// Returns whether the request changed anything. If `tolerate` is set, the error `code` gives `Ok(false)`.
+fn was_applied(outcome: Result<(), Error>, tolerate: bool, code: ErrorCode) -> Result<bool, Error> {
     match outcome {
         Err(error) if tolerate && error.code() == Some(code) => Ok(false),
         other => other.map(|()| true),
     }
 }
 
-fn report(json: bool, topic: &str, verb: &str, done: bool) -> anyhow::Result<()> {
-    let text = if done { format!("Topic {topic} is {verb}.") } else { "Nothing to do.".into() };
-    Ok(json_or_line(json, json!({"topic": topic, verb: done}), text)?)
+fn report(json: bool, topic: &str, verb: &str, applied: bool) -> anyhow::Result<()> {
+    let text = if applied { format!("Topic {topic} is {verb}.") } else { "Nothing to do.".into() };
+    Ok(json_or_line(json, json!({"topic": topic, verb: applied}), text)?)
 }
 
 impl Topics {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (json, hidden) = (self.connection.json, self.exclude_internal.then_some(OFFSETS_TOPIC));
-        self.connection.with_client(async |client| self.action.run(&client.admin(), json, hidden).await).await
+        let json = self.connection.json;
+        let excluded = self.exclude_internal.then_some(OFFSETS_TOPIC);
+        self.connection.with_client(async |client| self.action.run(&client.admin(), json, excluded).await).await
     }
 }
 
 impl Action {
-    async fn run(self, admin: &Admin, json: bool, hidden: Option<&str>) -> anyhow::Result<()> {
+    async fn run(self, admin: &Admin, json: bool, excluded: Option<&str>) -> anyhow::Result<()> {
         match self {
-            Action::Create { shape, replication_factor, if_not_exists } => {
-                let mut topic = NewTopic::new(&shape.topic)
-                    .assignment(shape.replica_assignment.map(|given| given.0).unwrap_or_default());
-                topic = shape.config.into_iter().fold(topic, |topic, (name, value)| topic.set(name, value));
-                topic = shape.partitions.into_iter().fold(topic, NewTopic::partitions);
+            Action::Create { options, replication_factor, if_not_exists } => {
+                let mut topic = NewTopic::new(&options.topic)
+                    .assignment(options.replica_assignment.map(|assignment| assignment.0).unwrap_or_default());
+                topic = options.config.into_iter().fold(topic, |topic, (name, value)| topic.set(name, value));
+                topic = options.partitions.into_iter().fold(topic, NewTopic::partitions);
                 topic = replication_factor.into_iter().fold(topic, NewTopic::replication_factor);
-                let created = done(admin.create_topic(topic).await, if_not_exists, ErrorCode::TopicAlreadyExists)?;
-                report(json, &shape.topic, "created", created)?;
+                let created =
+                    was_applied(admin.create_topic(topic).await, if_not_exists, ErrorCode::TopicAlreadyExists)?;
+                report(json, &options.topic, "created", created)?;
                 if created {
-                    warn_of_single_copy(admin, &shape.topic).await;
+                    warn_if_min_isr_is_one(admin, &options.topic).await;
                 }
                 Ok(())
             }
-            Action::Alter { shape, replication_factor: Some(factor), moving, .. } => {
-                let plan = Reassignment::replication_factor(&shape.topic, factor);
-                moving.run(admin, plan, |it| it.topic == shape.topic, json).await
+            Action::Alter { options, replication_factor: Some(factor), moving, .. } => {
+                let plan = Reassignment::replication_factor(&options.topic, factor);
+                moving.run(admin, plan, |movement| movement.topic == options.topic, json).await
             }
-            Action::Alter { shape, delete_config, if_exists, moving, .. } => {
-                anyhow::ensure!(!moving.is_given(), "--throttle, --dry-run and --no-wait go with --replication-factor");
-                let mut change =
-                    TopicChange::new().assignment(shape.replica_assignment.map(|given| given.0).unwrap_or_default());
+            Action::Alter { options, delete_config, if_exists, moving, .. } => {
+                anyhow::ensure!(
+                    !moving.is_given(),
+                    "--throttle, --dry-run and --no-wait go with --replication-factor only"
+                );
+                let mut change = TopicChange::new()
+                    .assignment(options.replica_assignment.map(|assignment| assignment.0).unwrap_or_default());
                 change = delete_config.into_iter().fold(change, TopicChange::unset);
-                change = shape.config.into_iter().fold(change, |change, (name, value)| change.set(name, value));
-                change = shape.partitions.into_iter().fold(change, TopicChange::partitions);
-                let altered =
-                    done(admin.alter_topic(&shape.topic, change).await, if_exists, ErrorCode::UnknownTopicOrPartition)?;
-                report(json, &shape.topic, "altered", altered)
+                change = options.config.into_iter().fold(change, |change, (name, value)| change.set(name, value));
+                change = options.partitions.into_iter().fold(change, TopicChange::partitions);
+                let altered = was_applied(
+                    admin.alter_topic(&options.topic, change).await,
+                    if_exists,
+                    ErrorCode::UnknownTopicOrPartition,
+                )?;
+                report(json, &options.topic, "altered", altered)
             }
             Action::Delete { topic, if_exists } => report(
                 json,
                 &topic,
                 "deleted",
-                done(admin.delete_topic(&topic).await, if_exists, ErrorCode::UnknownTopicOrPartition)?,
+                was_applied(admin.delete_topic(&topic).await, if_exists, ErrorCode::UnknownTopicOrPartition)?,
             ),
-            Action::List { topic } => match matching(admin, topic.as_deref(), hidden).await? {
+            Action::List { topic } => match matching_topics(admin, topic.as_deref(), excluded).await? {
                 names if json => Ok(output::line(json!({"topics": names}))?),
                 names => Ok(names.iter().try_for_each(output::line)?),
             },
-            Action::Describe(describe) => describe.run(admin, json, hidden).await,
+            Action::Describe(describe) => describe.run(admin, json, excluded).await,
         }
     }
 }
 
-async fn matching(admin: &Admin, pattern: Option<&str>, hidden: Option<&str>) -> anyhow::Result<Vec<String>> {
-    let whole = regex_lite::Regex::new(&format!("^(?:{})$", pattern.unwrap_or(".*")));
-    let whole = whole.map_err(|error| anyhow::anyhow!("--topic is not a name or a regular expression: {error}"))?;
-    Ok(admin.list_topics().await?.into_iter().filter(|name| whole.is_match(name) && hidden != Some(name)).collect())
+async fn matching_topics(admin: &Admin, pattern: Option<&str>, excluded: Option<&str>) -> anyhow::Result<Vec<String>> {
+    let regex = regex_lite::Regex::new(&format!("^(?:{})$", pattern.unwrap_or(".*")));
+    let regex = regex.map_err(|error| anyhow::anyhow!("--topic is not a name or a regular expression: {error}"))?;
+    Ok(admin.list_topics().await?.into_iter().filter(|name| regex.is_match(name) && excluded != Some(name)).collect())
 }
 
-async fn warn_of_single_copy(admin: &Admin, name: &str) {
+async fn warn_if_min_isr_is_one(admin: &Admin, name: &str) {
     let Ok(topic) = admin.describe_topic(name).await else { return };
     if topic.partitions.first().is_some_and(|partition| partition.replicas.len() > 1 && partition.min_in_sync == 1) {
         note(format_args!(
@@ -215,11 +228,11 @@ async fn warn_of_single_copy(admin: &Admin, name: &str) {
 }
 
 impl Describe {
-    async fn run(self, admin: &Admin, json: bool, hidden: Option<&str>) -> anyhow::Result<()> {
+    async fn run(self, admin: &Admin, json: bool, excluded: Option<&str>) -> anyhow::Result<()> {
         let mut topics = match &self.topic {
             None => admin.describe_topics().await?,
             Some(pattern) if pattern.contains(['*', '+', '?', '|', '[', '(', '\\']) => {
-                let names = matching(admin, Some(pattern), hidden).await?;
+                let names = matching_topics(admin, Some(pattern), excluded).await?;
                 anyhow::ensure!(
                     self.if_exists || !names.is_empty(),
                     "UnknownTopicOrPartition: no topic matches {pattern:?}"
@@ -232,12 +245,12 @@ impl Describe {
             },
         };
         if admin.active_controller().await?.is_none() {
-            output::warn_of_no_controller();
+            output::warn_no_controller();
         }
-        topics.retain(|topic| hidden != Some(&topic.name));
-        let totals: BTreeMap<String, usize> =
+        topics.retain(|topic| excluded != Some(&topic.name));
+        let partition_counts: BTreeMap<String, usize> =
             topics.iter().map(|topic| (topic.name.clone(), topic.partitions.len())).collect();
-        topics.iter_mut().for_each(|topic| topic.partitions.retain(|partition| self.wants(partition)));
+        topics.iter_mut().for_each(|topic| topic.partitions.retain(|partition| self.passes_filters(partition)));
         topics.retain(|topic| {
             !(topic.partitions.is_empty()
                 || (self.topics_with_overrides && topic.settings.iter().all(BTreeMap::is_empty)))
@@ -246,12 +259,12 @@ impl Describe {
             return Ok(output::line(json!({"topics": topics.iter().map(topic_json).collect::<Vec<_>>()}))?);
         }
         for (position, topic) in topics.iter().enumerate() {
-            let (gap, partitions) =
-                (if position > 0 { "\n" } else { "" }, counted(totals[&topic.name] as u64, "partition"));
+            let separator = if position > 0 { "\n" } else { "" };
+            let partitions = pluralize(partition_counts[&topic.name] as u64, "partition");
             let settings: String =
                 topic.settings.iter().flatten().map(|(name, value)| format!(", {name}={value}")).collect();
             output::line(format_args!(
-                "{gap}Topic {}: {partitions}, replication factor {}{settings}",
+                "{separator}Topic {}: {partitions}, replication factor {}{settings}",
                 topic.name,
                 topic.partitions[0].replicas.len() - topic.partitions[0].removing.len()
             ))?;
@@ -263,15 +276,16 @@ impl Describe {
         Ok(())
     }
 
-    fn wants(&self, partition: &PartitionDescription) -> bool {
-        let (in_sync, minimum) = (partition.isr.len(), partition.min_in_sync as usize);
+    fn passes_filters(&self, partition: &PartitionDescription) -> bool {
+        let in_sync = partition.isr.len();
+        let minimum = partition.min_in_sync as usize;
         let filters = [
             (self.under_replicated_partitions, partition.is_under_replicated()),
             (self.unavailable_partitions, partition.leader.is_none()),
             (self.under_min_isr_partitions, in_sync < minimum),
             (self.at_min_isr_partitions, in_sync == minimum),
         ];
-        filters.iter().all(|&(asked, _)| !asked) || filters.contains(&(true, true))
+        filters.iter().all(|&(is_enabled, _)| !is_enabled) || filters.contains(&(true, true))
     }
 }
 
@@ -293,8 +307,8 @@ fn partition_row(partition: &PartitionDescription) -> [String; 7] {
     [
         partition.partition.to_string(),
         partition.leader.map_or("none".into(), |leader| leader.to_string()),
-        listed(&partition.replicas),
-        listed(&partition.isr),
+        comma_list(&partition.replicas),
+        comma_list(&partition.isr),
         or_unknown(partition.high_watermark),
         by_replica(&|node| partition.log_ends[&node].map(|end| end.0)),
         by_replica(&|node| lag(partition, node)),
@@ -309,8 +323,8 @@ fn topic_json(topic: &TopicDescription) -> serde_json::Value {
             "leader_epoch": partition.leader_epoch,
             "replicas": partition.replicas,
             "adding_replicas": partition.adding,
- "removing_replicas": partition.removing,
- "isr": partition.isr,
+            "removing_replicas": partition.removing,
+            "isr": partition.isr,
             "eligible_leaders": partition.eligible_leaders,
             "min_insync_replicas": partition.min_in_sync,
             "log_start_offset": partition.log_start,

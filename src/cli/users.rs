@@ -1,4 +1,4 @@
-//! `abreast users`
+//! `abreast users`: sets, lists and deletes users' passwords.
 
 use std::io::IsTerminal;
 
@@ -7,37 +7,39 @@ use anyhow::ensure;
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::options::{Connection, read_password};
-use super::output::{self, json_or_line, printable};
+use super::options::{ConnectionOptions, read_password};
+use super::output::{self, escape_name, json_or_line};
 
+/// The options of `abreast users`.
 #[derive(Args)]
 pub(super) struct Users {
     #[command(subcommand)]
     action: Action,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
+/// The subcommands of `abreast users`.
 #[derive(Subcommand)]
 enum Action {
-    /// Make a user, or change its password, which is asked for or read from standard input
+    /// Create a user, or change a user's password. The password is prompted for, or read from standard input
     Set {
         /// The user's name
         name: String,
-        /// Make up a strong password, and print it
+        /// Generate a strong password, and print it
         #[arg(long)]
         generate: bool,
     },
     /// List the users who have passwords
     List,
-    /// Delete a user's password. Its ACLs stay
+    /// Delete a user's password. The user's ACLs are kept
     Delete {
         /// The user's name
         name: String,
     },
 }
 
-fn ask_for_password() -> anyhow::Result<String> {
+fn prompt_for_password() -> anyhow::Result<String> {
     if !std::io::stdin().is_terminal() {
         return read_password(std::io::stdin(), "standard input");
     }
@@ -54,7 +56,7 @@ impl Users {
         let json = self.connection.json;
         let password = match self.action {
             Action::Set { generate: true, .. } => abreast_net::scram::random_text(),
-            Action::Set { .. } => ask_for_password()?,
+            Action::Set { .. } => prompt_for_password()?,
             _ => String::new(),
         };
         let work = async |client: &Client| {
@@ -65,7 +67,7 @@ impl Users {
                     let text = if generate {
                         password.clone()
                     } else {
-                        format!("User {} has the new password.", printable(&name))
+                        format!("User {} has the new password.", escape_name(&name))
                     };
                     json_or_line(json, json!({"user": name, "password": generate.then_some(password)}), text)?;
                 }
@@ -74,7 +76,7 @@ impl Users {
                     json_or_line(
                         json,
                         json!({"user": name, "deleted": true}),
-                        format_args!("User {} is deleted. Its ACLs stay.", printable(&name)),
+                        format_args!("User {} is deleted. Its ACLs stay.", escape_name(&name)),
                     )?;
                 }
                 Action::List if json => {
@@ -90,7 +92,7 @@ impl Users {
                         .list_users()
                         .await?
                         .into_iter()
-                        .map(|user| [printable(&user.name), user.mechanisms.join(",")]);
+                        .map(|user| [escape_name(&user.name), user.mechanisms.join(",")]);
                     output::table(["User", "Mechanisms"], rows)?;
                 }
             }

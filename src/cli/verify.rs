@@ -1,24 +1,25 @@
-//! `abreast verify`
+//! `abreast verify`: compares the replicas of each partition of a topic by checksum.
 
 use abreast_client::{Client, Verification};
 use anyhow::ensure;
 use clap::Args;
 use serde_json::json;
 
-use super::options::Connection;
-use super::output::{self, counted, note};
+use super::options::ConnectionOptions;
+use super::output::{self, note, pluralize};
 
+/// The options of `abreast verify`.
 #[derive(Args)]
 pub(super) struct Verify {
     /// The topic whose replicas to compare
     #[arg(long)]
     topic: String,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
 fn verdict(partition: &Verification) -> &'static str {
-    match partition.replicas.iter().all(|(_, sum)| sum.is_ok()) {
+    match partition.replicas.iter().all(|(_, checksum)| checksum.is_ok()) {
         true if partition.is_sound() => "same",
         true => "different",
         false => "unread",
@@ -40,29 +41,31 @@ impl Verify {
             output::table(["Partition", "From", "Until", "Checksums", "Result"], partitions.iter().map(partition_row))?;
         }
         for partition in &partitions {
-            for (node, error) in partition.replicas.iter().filter_map(|(node, sum)| Some((node, sum.as_ref().err()?))) {
+            for (node, error) in
+                partition.replicas.iter().filter_map(|(node, checksum)| Some((node, checksum.as_ref().err()?)))
+            {
                 note(format_args!("{}-{} on node {node}: {error}", self.topic, partition.partition));
             }
         }
-        let unsound = partitions.iter().filter(|partition| !partition.is_sound()).count();
-        ensure!(unsound == 0, "the replicas of {} differ or could not be read", counted(unsound as u64, "partition"));
+        let failed = partitions.iter().filter(|partition| !partition.is_sound()).count();
+        ensure!(failed == 0, "the replicas of {} differ or could not be read", pluralize(failed as u64, "partition"));
         Ok(())
     }
 }
 
 fn partition_row(partition: &Verification) -> [String; 5] {
-    let sums = partition
-        .replicas
-        .iter()
-        .map(|(node, sum)| sum.as_ref().map_or(format!("{node}:?"), |sum| format!("{node}:{sum:08x}")));
-    let (from, until) = (partition.offsets.start.to_string(), partition.offsets.end.to_string());
+    let checksums = partition.replicas.iter().map(|(node, checksum)| {
+        checksum.as_ref().map_or(format!("{node}:?"), |checksum| format!("{node}:{checksum:08x}"))
+    });
+    let from = partition.offsets.start.to_string();
+    let until = partition.offsets.end.to_string();
     let result = format!("{}{}", verdict(partition), if partition.by_key { ", by key" } else { "" });
-    [partition.partition.to_string(), from, until, sums.collect::<Vec<_>>().join(" "), result]
+    [partition.partition.to_string(), from, until, checksums.collect::<Vec<_>>().join(" "), result]
 }
 
 fn partition_json(partition: &Verification) -> serde_json::Value {
-    let replicas = partition.replicas.iter().map(|(node, sum)| {
-        json!({"node": node, "checksum": sum.as_ref().ok().map(|sum| format!("{sum:08x}")), "error": sum.as_ref().err().map(ToString::to_string)})
+    let replicas = partition.replicas.iter().map(|(node, checksum)| {
+        json!({"node": node, "checksum": checksum.as_ref().ok().map(|checksum| format!("{checksum:08x}")), "error": checksum.as_ref().err().map(ToString::to_string)})
     });
     json!({
         "partition": partition.partition, "from": partition.offsets.start, "until": partition.offsets.end,

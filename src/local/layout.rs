@@ -1,7 +1,7 @@
 //! The files and ports of a local cluster.
 //!
-//! Counting from the cluster's port, node N has N-1 for clients, 10+N-1 for HTTP, 20+N-1 for the controller, and
-//! seven from 30+7(N-1) for further shards.
+//! If the cluster's port is P, node N serves clients on P+N-1, HTTP on P+10+N-1, and its controller on P+20+N-1. Its
+//! other shards have seven ports, starting at P+30+7(N-1).
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -15,37 +15,40 @@ use abreast_record::{ClusterId, NodeId};
 use anyhow::ensure;
 
 use crate::node::read_pem;
-use crate::setup::{Folder, common_settings};
+use crate::setup::{ClusterFolder, split_common_settings};
 
 const MAX_NODES: u32 = 10;
 const MAX_SHARDS: usize = 8;
 const CERTIFICATE_DAYS: u32 = 3650;
 
-/// What is `None` takes its default in a new cluster, and is left as it is in an existing one.
+/// The requested size, port and settings of a local cluster. A field that is `None` takes its default in a new cluster,
+/// and accepts any value in an existing cluster.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub nodes: Option<u32>,
     pub dedicated_controllers: Option<u32>,
     pub port: Option<u16>,
-    /// For every node's file.
+    /// Settings to write into every node's file.
     pub settings: Vec<(String, String)>,
 }
 
+/// A local cluster's folder, and the settings of each node in it. It starts no processes.
 pub struct Layout {
-    folder: Folder,
+    folder: ClusterFolder,
     nodes: BTreeMap<NodeId, NodeSettings>,
 }
 
 impl Layout {
-    /// Opens the cluster in `directory`, or founds one there.
+    /// Opens the cluster in `directory`, or creates a cluster there.
     pub fn open(directory: &Path, plan: &Plan) -> anyhow::Result<Layout> {
         Layout::open_at(directory, plan, Ipv4Addr::LOCALHOST)
     }
 
-    /// Like [`open`](Self::open), but a new cluster listens on `host`. Beyond loopback that takes `allow.anonymous`.
+    /// Like [`open`](Self::open), but a new cluster listens on `host`. An address other than loopback needs the setting
+    /// `allow.anonymous`.
     pub fn open_at(directory: &Path, plan: &Plan, host: Ipv4Addr) -> anyhow::Result<Layout> {
-        common_settings(&plan.settings)?;
-        let mut layout = Layout { folder: Folder(directory.to_owned()), nodes: BTreeMap::new() };
+        split_common_settings(&plan.settings)?;
+        let mut layout = Layout { folder: ClusterFolder(directory.to_owned()), nodes: BTreeMap::new() };
         if !layout.config_file(NodeId(1)).exists() {
             layout.create(plan, host)?;
         }
@@ -54,14 +57,14 @@ impl Layout {
         }
         let brokers = layout.brokers().len() as u32;
         let port = layout.nodes.get(&NodeId(1)).map_or(0, |first| first.listener.port.into());
-        for (flag, asked, found) in [
+        for (flag, requested, actual) in [
             ("--nodes", plan.nodes, brokers),
             ("--dedicated-controllers", plan.dedicated_controllers, layout.nodes.len() as u32 - brokers),
             ("--port", plan.port.map(u32::from), port),
         ] {
             ensure!(
-                asked.is_none_or(|asked| asked == found),
-                "{directory:?} holds a cluster with {flag} {found}; use that, or another --dir"
+                requested.is_none_or(|requested| requested == actual),
+                "{directory:?} holds a cluster with {flag} {actual}; use that value, or another --dir"
             );
         }
         layout.node_ids().into_iter().try_for_each(|id| layout.set(id, &plan.settings))?;
@@ -69,22 +72,23 @@ impl Layout {
         Ok(layout)
     }
 
-    /// Changes settings in one node's file, for its next start.
+    /// Changes settings in one node's file. They take effect when the node next starts.
     pub fn set(&mut self, id: NodeId, settings: &[(String, String)]) -> anyhow::Result<()> {
-        let (path, (new_node, new_cluster)) = (self.config_file(id), NodeConfig::split_by_scope(settings)?);
+        let path = self.config_file(id);
+        let (new_node, new_cluster) = NodeConfig::split_by_scope(settings)?;
         let old = NodeConfig::load_overrides(&path)?;
         let (mut node, mut cluster) = old.clone();
         node.extend(new_node);
         cluster.extend(new_cluster);
-        self.nodes.insert(id, self.check(id, &node, &cluster)?.node);
+        self.nodes.insert(id, self.validate(id, &node, &cluster)?.node);
         if (&node, &cluster) != (&old.0, &old.1) {
             abreast_storage::sealed::replace(&path, NodeConfig::render(&node, &cluster).as_bytes())?;
         }
         Ok(())
     }
 
-    fn check(&self, id: NodeId, node: &Overrides, cluster: &Overrides) -> anyhow::Result<NodeConfig> {
-        let config = self.folder.check(id, node, cluster)?;
+    fn validate(&self, id: NodeId, node: &Overrides, cluster: &Overrides) -> anyhow::Result<NodeConfig> {
+        let config = self.folder.validate(id, node, cluster)?;
         ensure!(
             config.node.shards.is_some_and(|count| count <= MAX_SHARDS),
             "a local node has ports for at most {MAX_SHARDS} shards"
@@ -93,9 +97,10 @@ impl Layout {
     }
 
     fn create(&self, plan: &Plan, host: Ipv4Addr) -> anyhow::Result<()> {
-        let (brokers, dedicated, port) =
-            (plan.nodes.unwrap_or(3), plan.dedicated_controllers.unwrap_or(0), plan.port.unwrap_or(9092));
-        ensure!([0, 1, 3, 5].contains(&dedicated), "--dedicated-controllers is 1, 3 or 5, not {dedicated}");
+        let brokers = plan.nodes.unwrap_or(3);
+        let dedicated = plan.dedicated_controllers.unwrap_or(0);
+        let port = plan.port.unwrap_or(9092);
+        ensure!([0, 1, 3, 5].contains(&dedicated), "--dedicated-controllers must be 1, 3 or 5, not {dedicated}");
         let total = brokers.saturating_add(dedicated);
         ensure!(
             brokers > 0 && total <= MAX_NODES,
@@ -103,7 +108,7 @@ impl Layout {
         );
         ensure!(
             (1..=u16::MAX - 100).contains(&port),
-            "--port is from 1 to {}, since a cluster takes 100 ports",
+            "--port must be from 1 to {}, because a cluster uses 100 ports",
             u16::MAX - 100
         );
         ensure!(
@@ -116,12 +121,12 @@ impl Layout {
         let port_of = |id: u32, first: u32, stride: u32| u32::from(port) + first + (id - 1) * stride;
         let voter_list: Vec<String> = voters.clone().map(|id| format!("{id}@{host}:{}", port_of(id, 20, 1))).collect();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let (cluster_id, (common, mut cluster)) =
-            (ClusterId(fastrand::u64(..)), NodeConfig::split_by_scope(&plan.settings)?);
+        let cluster_id = ClusterId(fastrand::u64(..));
+        let (common, mut cluster) = NodeConfig::split_by_scope(&plan.settings)?;
         if brokers < ClusterSettings::resolve(&[]).offsets_replication_factor {
             cluster.entry("offsets.topic.replication.factor".into()).or_insert(brokers.to_string());
         }
-        let mut files = Vec::new();
+        let mut configs = Vec::new();
         for id in 1..=total {
             let roles = [(id <= brokers, "broker"), (voters.contains(&id), "controller")];
             let own = [
@@ -140,17 +145,21 @@ impl Layout {
             ];
             let node: Overrides =
                 own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(common.clone()).collect();
-            let config = self.check(NodeId(id), &node, &cluster)?;
-            // The ports are part of the cluster for good, so one that is taken must be found now.
+            let config = self.validate(NodeId(id), &node, &cluster)?;
+            // A cluster's ports cannot be changed later, so a port that is in use must be detected now.
             ensure!(
                 crate::node::check_ports(&config.node).is_ok(),
                 "a port from {port} to {} is in use; choose another --port",
                 port + 99
             );
-            files.push(config);
+            configs.push(config);
         }
 
-        self.folder.found(&files, &voters.map(NodeId).collect::<Vec<_>>(), SystemTime::now() + DAY * CERTIFICATE_DAYS)
+        self.folder.create(
+            &configs,
+            &voters.map(NodeId).collect::<Vec<_>>(),
+            SystemTime::now() + DAY * CERTIFICATE_DAYS,
+        )
     }
 
     pub fn directory(&self) -> &Path {
@@ -183,12 +192,13 @@ impl Layout {
             .join(",")
     }
 
-    /// The certificate that clients need. On loopback they need none.
+    /// The CA certificate that clients need, or `None` on loopback, where they need no certificate.
     pub fn ca_file(&self) -> Option<PathBuf> {
         (!self.settings(NodeId(1))?.listener.is_loopback()).then(|| self.folder.ca_file())
     }
 
-    /// If the cluster takes logins, the client has a node's certificate, and so every right.
+    /// A builder for a client of this cluster. If authentication is on, the client logs in with a node's certificate,
+    /// which has every permission.
     pub fn client(&self) -> anyhow::Result<ClientBuilder> {
         let mut builder = Client::builder(self.bootstrap());
         if let Some(path) = self.ca_file() {

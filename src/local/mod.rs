@@ -1,4 +1,4 @@
-//! A real cluster on loopback, one process per node: what `abreast dev` and the tests run.
+//! Runs a real cluster on loopback, with one process for each node. `abreast dev` and the tests use it.
 
 mod layout;
 
@@ -16,10 +16,13 @@ pub use layout::{Layout, Plan};
 pub use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
-const POLL: Duration = Duration::from_millis(10);
-const STOP_WAIT: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Dropping it kills the nodes that it started.
+/// The node processes of a local cluster. Dropping it kills the nodes that it started.
+///
+/// Open a [`Layout`], pass it to [`new`](Self::new), call [`start_all`](Self::start_all), and wait for
+/// [`ready`](Self::ready).
 pub struct LocalCluster {
     pub layout: Layout,
     program: PathBuf,
@@ -33,12 +36,13 @@ impl LocalCluster {
         LocalCluster { layout, program: program.to_owned(), track_syncs: false, running: BTreeMap::new() }
     }
 
-    /// Makes the nodes that start from now on note what they sync, so that their power can be cut.
+    /// Makes nodes that start after this call record which bytes they have synced, so that a power cut can be
+    /// simulated.
     pub fn track_syncs(&mut self) {
         self.track_syncs = true;
     }
 
-    /// The node stops when the calling thread ends.
+    /// Starts the node's process. The node stops when the calling thread ends.
     pub fn start(&mut self, node: NodeId) -> anyhow::Result<()> {
         anyhow::ensure!(!self.running.contains_key(&node), "node {node} is already running");
         let path = self.layout.log_file(node);
@@ -47,11 +51,11 @@ impl LocalCluster {
         let mut command = Command::new(&self.program);
         command.args(["serve", "--stop-with-parent", "--config"]).arg(self.layout.config_file(node));
         command.envs(self.track_syncs.then_some((crate::node::TRACK_SYNCS_VARIABLE, "1")));
-        // No variable may give every node the same id or port.
-        for name in crate::setup::RESERVED {
+        // An inherited environment variable would give every node the same id or port.
+        for name in crate::setup::PER_NODE_SETTINGS {
             command.env_remove(abreast_config::variable_for(name));
         }
-        // In a group of its own, a node does not get the terminal's Ctrl-C as well as ours.
+        // Each node has its own process group, so that Ctrl-C in the terminal reaches only this process.
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).process_group(0);
         self.running.insert(node, command.spawn().with_context(|| format!("cannot run {:?}", self.program))?);
         Ok(())
@@ -75,7 +79,7 @@ impl LocalCluster {
         }
     }
 
-    /// `kill -9` for all of these at once. Returns when they are gone.
+    /// Sends SIGKILL to all of these nodes at once, and waits until they have exited.
     pub fn kill(&mut self, nodes: &[NodeId]) {
         nodes.iter().for_each(|&node| self.signal(node, Signal::SIGKILL));
         nodes.iter().filter_map(|node| self.running.remove(node)).for_each(|mut child| drop(child.wait()));
@@ -87,15 +91,17 @@ impl LocalCluster {
             self.signal(node, Signal::SIGTERM);
             self.signal(node, Signal::SIGCONT);
         }
-        let (deadline, mut outcome) = (Instant::now() + STOP_WAIT, Ok(()));
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        let mut outcome = Ok(());
         for &node in nodes {
             while let Some(child) = self.running.get_mut(&node) {
                 match child.try_wait()? {
                     Some(status) if status.success() => drop(self.running.remove(&node)),
-                    None if Instant::now() < deadline => tokio::time::sleep(POLL).await,
+                    None if Instant::now() < deadline => tokio::time::sleep(POLL_INTERVAL).await,
                     _ => {
                         self.kill(&[node]);
-                        outcome = Err(anyhow::anyhow!("node {node} did not stop cleanly: {}", self.last_words(node)));
+                        outcome =
+                            Err(anyhow::anyhow!("node {node} did not stop cleanly: {}", self.last_log_line(node)));
                     }
                 }
             }
@@ -103,28 +109,30 @@ impl LocalCluster {
         outcome
     }
 
-    /// The nodes that have ended since the last call.
+    /// Returns the nodes that have exited since the last call, and removes them from the running nodes.
     pub fn reap(&mut self) -> Vec<(NodeId, ExitStatus)> {
-        let ended: Vec<_> =
+        let exited: Vec<_> =
             self.running.iter_mut().filter_map(|(&node, child)| Some((node, child.try_wait().ok()??))).collect();
-        self.running.retain(|node, _| ended.iter().all(|(gone, _)| gone != node));
-        ended
+        self.running.retain(|node, _| exited.iter().all(|(exited_node, _)| exited_node != node));
+        exited
     }
 
     /// The last line of the node's log.
-    pub fn last_words(&self, node: NodeId) -> String {
+    pub fn last_log_line(&self, node: NodeId) -> String {
         let log = std::fs::read(self.layout.log_file(node)).unwrap_or_default();
-        String::from_utf8_lossy(&log).lines().last().unwrap_or("it logged nothing").to_owned()
+        String::from_utf8_lossy(&log).lines().last().unwrap_or("the node's log is empty").to_owned()
     }
 
-    /// Waits until every running node serves, and fails if one ends first.
-    pub async fn ready(&mut self, patience: Duration) -> anyhow::Result<Client> {
-        let (deadline, mut client) = (Instant::now() + patience, None);
+    /// Waits until every running broker is active, and returns a client. Fails if a node exits first.
+    pub async fn ready(&mut self, max_wait: Duration) -> anyhow::Result<Client> {
+        let deadline = Instant::now() + max_wait;
+        let mut client = None;
         loop {
             if let Some((node, _)) = self.reap().first() {
-                bail!("node {node} stopped: {}", self.last_words(*node));
+                bail!("node {node} stopped: {}", self.last_log_line(*node));
             }
-            // A node writes its pid once it holds its ports, so from then on it is the one that answers there.
+            // A node writes its pid file after it has bound its ports. From then on, a reply on those ports comes from
+            // this node and not from some other process.
             let owns_ports = |node| {
                 std::fs::read_to_string(self.layout.pid_file(node))
                     .is_ok_and(|text| text.trim().parse().ok() == self.pid(node))
@@ -136,19 +144,19 @@ impl LocalCluster {
                 && let Ok(Ok(cluster)) =
                     tokio::time::timeout(Duration::from_secs(3), client.admin().describe_cluster()).await
             {
-                let serves = |id: &NodeId| cluster.nodes.iter().any(|node| node.id == *id && node.active);
-                if self.running.keys().filter(|&&node| self.layout.is_broker(node)).all(serves) {
+                let is_serving = |id: &NodeId| cluster.nodes.iter().any(|node| node.id == *id && node.active);
+                if self.running.keys().filter(|&&node| self.layout.is_broker(node)).all(is_serving) {
                     return Ok(client.clone());
                 }
             }
             if Instant::now() > deadline {
                 bail!(
                     "the nodes were not all serving after {} s; their logs are in {:?}",
-                    patience.as_secs(),
+                    max_wait.as_secs(),
                     self.layout.directory()
                 );
             }
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 }

@@ -1,7 +1,7 @@
-//! The workloads.
+//! The produce, consume and end-to-end workloads of `abreast bench`.
 //!
-//! At a fixed rate, record `n` is due at `n / rate`, and its latency counts from then however late it was sent. So a
-//! stall is charged to every record that it delayed, and not only to the one that met it.
+//! At a fixed rate, record `n` is due at `n / rate`. Its latency is measured from that time, even if it was sent later.
+//! So a stall shows in the latency of every record that it delayed, and not only in the record that was being sent.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -15,54 +15,56 @@ use futures_util::{FutureExt, TryStreamExt};
 use rustc_hash::FxHashMap;
 use tokio::task::JoinSet;
 
-use super::awaited::Awaited;
 use super::meter::Meter;
+use super::pending::PendingAcks;
 
-/// Larger than any codec's window, so that values do not repeat within one.
-const RANDOM_POOL: usize = 4 << 20;
+/// The pool is larger than any compression codec's window, so that values do not repeat within a window.
+const RANDOM_POOL_LEN: usize = 4 << 20;
 const KEY_LEN: usize = 8;
 
+/// When the producers stop: after a number of records, or after a time.
 #[derive(Clone, Copy)]
-pub(super) enum Timing {
+pub(super) enum RunLength {
     Records(u64),
     Period { warmup: Duration, measured: Duration },
 }
 
-/// What all the producers send between them. Of `n` producers, each sends every `n`th record.
+/// The records that all the producers send together. With `n` producers, each sends every `n`th record.
 pub(super) struct Load {
     pub topic: String,
     pub record_size: usize,
     pub keyed: bool,
     pub producers: u64,
     pub rate: Option<u64>,
-    pub timing: Timing,
+    pub length: RunLength,
     pub pool: &'static [u8],
 }
 
-/// Never freed, so that slices of it need no reference count, for which threads would contend.
+/// Returns random bytes to take keys and values from. They are never freed, so that slices need no reference count, on
+/// which threads would contend.
 pub(super) fn random_pool(record_size: usize) -> &'static [u8] {
-    let mut pool = vec![0; RANDOM_POOL + record_size];
+    let mut pool = vec![0; RANDOM_POOL_LEN + record_size];
     fastrand::fill(&mut pool);
     pool.leak()
 }
 
 impl Load {
     pub fn measured_from(&self, start: Instant) -> Instant {
-        start + if let Timing::Period { warmup, .. } = self.timing { warmup } else { Duration::ZERO }
+        start + if let RunLength::Period { warmup, .. } = self.length { warmup } else { Duration::ZERO }
     }
 
     fn random(&self, number: u64, len: usize) -> Bytes {
-        Bytes::from_static(&self.pool[number as usize * len % RANDOM_POOL..][..len])
+        Bytes::from_static(&self.pool[number as usize * len % RANDOM_POOL_LEN..][..len])
     }
 
-    /// Sends the share of producer `index` on schedule, and returns how many that was. `value` makes a record's value
-    /// from random bytes and its due time.
+    /// Sends the records of producer `index` on schedule, and returns how many it sent. `value` builds a record's value
+    /// from random bytes and the record's due time. `on_sent` gets each due time and delivery.
     async fn send_all(
         &self,
         (index, producer): (u64, &Producer),
         start: Instant,
         value: impl Fn(Bytes, Instant) -> Bytes,
-        mut sent: impl FnMut(Instant, Delivery),
+        mut on_sent: impl FnMut(Instant, Delivery),
     ) -> anyhow::Result<u64> {
         let mut count = 0;
         loop {
@@ -70,9 +72,9 @@ impl Load {
             let due = self
                 .rate
                 .map_or_else(Instant::now, |rate| start + Duration::from_secs_f64(number as f64 / rate as f64));
-            let finished = match self.timing {
-                Timing::Records(records) => number >= records,
-                Timing::Period { warmup, measured } => due >= start + warmup + measured,
+            let finished = match self.length {
+                RunLength::Records(records) => number >= records,
+                RunLength::Period { warmup, measured } => due >= start + warmup + measured,
             };
             if finished {
                 producer.flush().await?;
@@ -83,7 +85,7 @@ impl Load {
             }
             let record = Record::new(value(self.random(number, self.record_size), due));
             let record = if self.keyed { record.key(self.random(number, KEY_LEN)) } else { record };
-            sent(due, producer.send(&self.topic, record).await?);
+            on_sent(due, producer.send(&self.topic, record).await?);
             count += 1;
         }
     }
@@ -95,9 +97,11 @@ impl Load {
         start: Instant,
         meter: Meter,
     ) -> anyhow::Result<Meter> {
-        let (meter, mut tasks) = (Rc::new(RefCell::new(meter)), JoinSet::new());
+        let meter = Rc::new(RefCell::new(meter));
+        let mut tasks = JoinSet::new();
         for (index, producer) in producers {
-            let (load, meter) = (self.clone(), meter.clone());
+            let load = self.clone();
+            let meter = meter.clone();
             tasks.spawn_local(async move { load.produce_share((index, &producer), start, meter).await });
         }
         while let Some(outcome) = tasks.join_next().await {
@@ -114,11 +118,14 @@ impl Load {
         start: Instant,
         meter: Rc<RefCell<Meter>>,
     ) -> anyhow::Result<()> {
-        // Acks come in order within a partition, so each has its own task, and a slow one does not skew the others.
-        let (mut queues, mut waiters, size) = (FxHashMap::default(), JoinSet::new(), self.record_size);
+        // Acks arrive in order only within a partition. Each partition therefore has its own task, so that a slow
+        // partition does not distort the latencies of the others.
+        let mut queues = FxHashMap::default();
+        let mut waiters = JoinSet::new();
+        let size = self.record_size;
         let enqueue = |due, delivery: Delivery| {
             let queue = queues.entry(delivery.partition()).or_insert_with(|| {
-                let queue = Rc::<Awaited>::default();
+                let queue = Rc::<PendingAcks>::default();
                 waiters.spawn_local(tokio::task::unconstrained(queue.clone().count(meter.clone(), size)));
                 queue
             });
@@ -131,23 +138,25 @@ impl Load {
         Ok(())
     }
 
-    /// Each value begins with its due time. Fails unless every record arrives.
+    /// Measures the time from when each record is due until the consumer receives it. The due time is in the first
+    /// eight bytes of the value. Fails if a record is still missing `max_wait` after the last one was sent.
     pub async fn end_to_end(
         &self,
         producer: Producer,
         mut consumer: Consumer,
-        patience: Duration,
+        max_wait: Duration,
     ) -> anyhow::Result<Meter> {
         let start = Instant::now();
-        let (mut meter, received, total) =
-            (Meter::starting(self.measured_from(start)), Cell::new(0), Cell::new(u64::MAX));
+        let mut meter = Meter::with_progress(self.measured_from(start));
+        let received = Cell::new(0);
+        let total = Cell::new(u64::MAX);
         let stamped = |random: Bytes, due: Instant| {
             Bytes::from([&((due - start).as_nanos() as u64).to_be_bytes(), &random[8..]].concat())
         };
         let send = async {
             total.set(self.send_all((0, &producer), start, stamped, |_, _| ()).await?);
             if received.get() < total.get() {
-                tokio::time::sleep(patience).await;
+                tokio::time::sleep(max_wait).await;
                 anyhow::bail!("only {} of {} records reached the consumer", received.get(), total.get());
             }
             Ok(())
@@ -170,11 +179,12 @@ impl Load {
     }
 }
 
-pub(super) async fn consume(consumer: ConsumerBuilder, most: Option<u64>) -> anyhow::Result<Meter> {
-    let mut meter = Meter::starting(Instant::now());
-    let (mut consumer, mut now) = (consumer.build().await?, Instant::now());
-    while Some(meter.records()) != most {
-        // The clock costs as much as a record, so it is read only after a wait, and at the end.
+pub(super) async fn consume(consumer: ConsumerBuilder, max_records: Option<u64>) -> anyhow::Result<Meter> {
+    let mut meter = Meter::with_progress(Instant::now());
+    let mut consumer = consumer.build().await?;
+    let mut now = Instant::now();
+    while Some(meter.records()) != max_records {
+        // Reading the clock costs as much as consuming a record, so it is read only after a wait and at the end.
         let next = match consumer.try_next().now_or_never() {
             Some(next) => next,
             None => consumer.try_next().inspect(|_| now = Instant::now()).await,

@@ -1,4 +1,4 @@
-//! A node's certificates and data directory.
+//! Checks a node's certificates and data directory.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -12,20 +12,20 @@ use nix::unistd::{AccessFlags, access};
 
 use super::Finding;
 use crate::node::{CertificateFiles, NOTICE, read_pem};
-use crate::setup::shell_word;
+use crate::setup::shell_quote;
 
-const RENEW: &str = "abreast certs renew";
+const RENEW_COMMAND: &str = "abreast certs renew";
 
-fn holder(path: &Path) -> anyhow::Result<CertificateSubject> {
+fn read_subject(path: &Path) -> anyhow::Result<CertificateSubject> {
     Ok(CertificateSubject::in_pem(&read_pem(path)?)?)
 }
 
-/// `command` is the one that makes another.
-pub(super) fn expiry(path: &Path, command: &str) -> Finding {
-    let remedy = format!("make a new one with `{command}`, and copy it here");
-    let finding = |text: String| Finding::ok("certificate", format_args!("{}: {text}", shell_word(path)));
-    let expires = match holder(path) {
-        Ok(holder) => holder.expires,
+/// Checks when a certificate expires. `renew_command` is the command that issues a replacement.
+pub(super) fn check_expiry(path: &Path, renew_command: &str) -> Finding {
+    let remedy = format!("make a new one with `{renew_command}`, and copy it here");
+    let finding = |text: String| Finding::ok("certificate", format_args!("{}: {text}", shell_quote(path)));
+    let expires = match read_subject(path) {
+        Ok(subject) => subject.expires,
         Err(error) => {
             return finding(format!("{error:#}")).failure(format_args!("run this as the node's user, or {remedy}"));
         }
@@ -38,8 +38,8 @@ pub(super) fn expiry(path: &Path, command: &str) -> Finding {
     }
 }
 
-pub(super) fn of_node(node: &NodeSettings) -> Vec<Finding> {
-    let mut findings = vec![expiry(&node.certificate, RENEW)];
+pub(super) fn check_node(node: &NodeSettings) -> Vec<Finding> {
+    let mut findings = vec![check_expiry(&node.certificate, RENEW_COMMAND)];
     if let Err(error) = CertificateFiles::read(node).and_then(|files| files.credentials(node))
         && findings[0].verdict != super::Verdict::Failure
     {
@@ -47,7 +47,7 @@ pub(super) fn of_node(node: &NodeSettings) -> Vec<Finding> {
             "copy ca.pem, node.pem and node.key again from this node's folder, and run this as the node's user";
         findings.push(Finding::ok("certificate", format_args!("{error:#}")).failure(remedy));
     }
-    if let Ok(authority) = holder(&node.authority)
+    if let Ok(authority) = read_subject(&node.authority)
         && authority.expires < SystemTime::now() + NOTICE
     {
         let text = format!("the CA's is valid until {}", humantime::format_rfc3339_seconds(authority.expires));
@@ -57,36 +57,37 @@ pub(super) fn of_node(node: &NodeSettings) -> Vec<Finding> {
         );
     }
     let host = &node.public_address().host;
-    if node.uses_tls() && holder(&node.certificate).is_ok_and(|holder| !holder.is_valid_for(host)) {
+    if node.uses_tls() && read_subject(&node.certificate).is_ok_and(|subject| !subject.is_valid_for(host)) {
         let text = format!("it does not name {host}, so Kafka's clients and browsers will refuse it");
-        let remedy =
-            format!("put this advertised.listeners in the node's file in the cluster's folder too, and run `{RENEW}`");
+        let remedy = format!(
+            "put this advertised.listeners in the node's file in the cluster's folder too, and run `{RENEW_COMMAND}`"
+        );
         findings.push(Finding::ok("certificate", text).failure(remedy));
     }
     if node.key.metadata().is_ok_and(|file| file.permissions().mode() & 0o077 != 0) {
-        let key = shell_word(&node.key);
+        let key = shell_quote(&node.key);
         findings.push(
             Finding::ok("key", format_args!("other users can read {key}"))
                 .warning(format_args!("run `chmod 600 {key}`")),
         );
     }
-    findings.push(data_directory(&node.data_directory));
+    findings.push(check_data_directory(&node.data_directory));
     findings
 }
 
-fn data_directory(path: &Path) -> Finding {
-    // The node makes what is missing.
+fn check_data_directory(path: &Path) -> Finding {
+    // The node creates missing directories, so check the nearest directory that exists.
     let existing = path.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     match access(existing, AccessFlags::W_OK).and_then(|()| nix::sys::statvfs::statvfs(existing)) {
         Ok(space) => {
             let [free, size] = [space.blocks_available(), space.blocks()].map(|blocks| blocks * space.fragment_size());
             Finding::ok(
                 "disk",
-                format_args!("{} has {} free, of {}", shell_word(path), DecimalBytes(free), DecimalBytes(size)),
+                format_args!("{} has {} free, of {}", shell_quote(path), DecimalBytes(free), DecimalBytes(size)),
             )
             .warning_if(free < size / 10, "free some space, or lower retention.bytes or retention.ms")
         }
-        Err(error) => Finding::ok("disk", format_args!("{} cannot be written to: {error}", shell_word(existing)))
+        Err(error) => Finding::ok("disk", format_args!("{} cannot be written to: {error}", shell_quote(existing)))
             .failure("run this as the node's user, or give the directory to that user"),
     }
 }

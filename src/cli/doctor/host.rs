@@ -1,4 +1,4 @@
-//! What the kernel allows a process that is started from here.
+//! Checks the kernel features and limits that a node would get if it were started from this shell.
 
 use abreast_net::quic::{self, SOCKET_BUFFER};
 use abreast_storage::disk::{self, Engine};
@@ -6,7 +6,7 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use super::Finding;
 
-const ENOUGH_FILES: u64 = 65_536;
+const MIN_OPEN_FILES: u64 = 65_536;
 
 pub(super) fn check() -> Vec<Finding> {
     vec![io_uring(), open_files(), socket_buffers()]
@@ -21,18 +21,18 @@ fn io_uring() -> Finding {
 }
 
 fn open_files() -> Finding {
-    // A node raises its soft limit to the hard one.
+    // A node raises its soft limit to the hard limit, so only the hard limit matters.
     let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(_, hard)| hard);
     Finding::ok("open_files", format_args!("the hard limit here is {limit}, of which logs and Kafka's clients each get half")).warning_if(
-        limit < ENOUGH_FILES,
-        format_args!("raise it to at least {ENOUGH_FILES} for the node: LimitNOFILE in a systemd unit, as the package does, or `ulimit -Hn`"),
+        limit < MIN_OPEN_FILES,
+        format_args!("raise it to at least {MIN_OPEN_FILES} for the node: LimitNOFILE in a systemd unit, as the package does, or `ulimit -Hn`"),
     )
 }
 
 fn socket_buffers() -> Finding {
     let granted = || {
         let socket = socket2::Socket::from(quic::bind(([127, 0, 0, 1], 0).into())?);
-        // Linux reports twice what it has granted.
+        // Linux reports twice the buffer size that it granted.
         Ok::<_, std::io::Error>((socket.recv_buffer_size()? / 2, socket.send_buffer_size()? / 2))
     };
     match granted() {

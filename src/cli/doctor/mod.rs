@@ -1,4 +1,4 @@
-//! `abreast doctor`
+//! `abreast doctor`: checks this host, a node's files and the cluster's addresses, and suggests remedies.
 
 mod files;
 mod host;
@@ -11,33 +11,40 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
-use super::options::Connection;
-use super::output::{self, counted};
+use super::options::ConnectionOptions;
+use super::output::{self, pluralize};
 
-/// Where the Debian package keeps it.
-const USUAL_CONFIG: &str = "/etc/abreast/node.toml";
+/// Where the Debian package keeps the node's file.
+const DEFAULT_CONFIG_FILE: &str = "/etc/abreast/node.toml";
 
+/// The options of `abreast doctor`.
 #[derive(Args)]
 #[command(
-    after_help = "With a node's file, it looks at the cluster as that node. Without, it looks as a client, by the options below."
+    after_help = "With a node's file, the cluster is checked as that node sees it. Otherwise it is checked as a client \
+                  sees it, using the connection options."
 )]
 pub(super) struct Doctor {
     /// The node's TOML file [default: /etc/abreast/node.toml, if there is one]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
+/// Whether a check passed. Only a failure makes the command fail.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Verdict {
     Ok,
-    /// It works, but not as well as it could, or not for long.
+    /// The node works, but it is slower than it could be, or will soon stop working.
     Warning,
     Failure,
 }
 
+/// The result of one check. `--json` prints these field names.
+///
+/// Build it with [`ok`](Self::ok), and then call [`warning`](Self::warning) or [`failure`](Self::failure) if the check
+/// found a problem.
 #[derive(Serialize)]
 struct Finding {
     check: &'static str,
@@ -59,27 +66,27 @@ impl Finding {
         Finding { verdict: Verdict::Failure, ..self.warning(remedy) }
     }
 
-    fn warning_if(self, is_amiss: bool, remedy: impl ToString) -> Finding {
-        if is_amiss { self.warning(remedy) } else { self }
+    fn warning_if(self, condition: bool, remedy: impl ToString) -> Finding {
+        if condition { self.warning(remedy) } else { self }
     }
 }
 
 impl Doctor {
     pub fn run(self) -> anyhow::Result<()> {
-        let path = self.config.or_else(|| Some(PathBuf::from(USUAL_CONFIG)).filter(|path| path.exists()));
+        let path = self.config.or_else(|| Some(PathBuf::from(DEFAULT_CONFIG_FILE)).filter(|path| path.exists()));
         let load = |path: &Path| NodeConfig::load_with(path, &Environment::read(std::env::vars_os())?);
         let config = path.as_deref().map(load).transpose()?;
         let mut findings = host::check();
         match &config {
             Some(NodeConfig { node, .. }) => {
-                findings.extend(files::of_node(node));
-                findings.extend(crate::block_on(network::as_node(node))?);
+                findings.extend(files::check_node(node));
+                findings.extend(crate::block_on(network::check_as_node(node))?);
             }
             None => {
                 findings.extend(
-                    self.connection.cert_file.as_deref().map(|path| files::expiry(path, "abreast certs issue")),
+                    self.connection.cert_file.as_deref().map(|path| files::check_expiry(path, "abreast certs issue")),
                 );
-                findings.extend(crate::block_on(network::as_client(&self.connection))?);
+                findings.extend(crate::block_on(network::check_as_client(&self.connection))?);
             }
         }
         if self.connection.json {
@@ -88,17 +95,17 @@ impl Doctor {
             findings.iter().try_for_each(print)?;
         }
         let failures = findings.iter().filter(|finding| finding.verdict == Verdict::Failure).count();
-        anyhow::ensure!(failures == 0, "{} failed", counted(failures as u64, "check"));
+        anyhow::ensure!(failures == 0, "{} failed", pluralize(failures as u64, "check"));
         Ok(())
     }
 }
 
 fn print(Finding { check, verdict, text, remedy }: &Finding) -> std::io::Result<()> {
-    let word = match verdict {
+    let label = match verdict {
         Verdict::Ok => "ok",
         Verdict::Warning => "WARN",
         Verdict::Failure => "FAIL",
     };
-    output::line(format_args!("{word:4}  {:14}  {text}", check.replace('_', " ").replace("io uring", "io_uring")))?;
+    output::line(format_args!("{label:4}  {:14}  {text}", check.replace('_', " ").replace("io uring", "io_uring")))?;
     remedy.iter().try_for_each(|remedy| output::line(format_args!("{:22}-> {remedy}", "")))
 }

@@ -1,4 +1,5 @@
-//! Whether each address that the cluster gives out answers from here, and how large a packet gets there.
+//! Checks that each address that the cluster advertises answers from this host, and measures the path MTU to each
+//! broker.
 
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, UdpSocket};
@@ -14,49 +15,74 @@ use nix::sys::socket::{getsockopt, sockopt};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Finding, Verdict};
-use crate::cli::options::Connection;
+use crate::cli::options::ConnectionOptions;
 use crate::node::{CertificateFiles, read_pem};
 
-const PATIENCE: Duration = Duration::from_secs(3);
-const AT_ONCE: usize = 64;
-/// IPv4's and UDP's.
-const HEADERS: u16 = 28;
-/// The search for the largest packet stops this close to it.
-const TOLERANCE: u16 = 100;
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_CONCURRENT_PROBES: usize = 64;
+/// The size of the IPv4 and UDP headers together.
+const HEADERS_LEN: u16 = 28;
+/// The search for the path MTU may stop this many bytes below the true value.
+const MTU_TOLERANCE: u16 = 100;
 
+/// What a node serves on a port.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Port {
-    /// The first shard, whose path is also measured.
+enum PortKind {
+    /// The native port of the first shard. The path MTU is measured on this port.
     Broker,
     Kafka,
     Shard,
     Controller,
 }
 
-type Targets = BTreeSet<(NodeId, Port, String)>;
+/// One address to probe.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Target {
+    node: NodeId,
+    port: PortKind,
+    address: String,
+}
 
-async fn advertised(client: &Client) -> Result<Targets, abreast_client::Error> {
-    let (admin, mut targets) = (client.admin(), Targets::new());
+/// The addresses to probe, sorted by node.
+type Targets = BTreeSet<Target>;
+
+async fn advertised_targets(client: &Client) -> Result<Targets, abreast_client::Error> {
+    let admin = client.admin();
+    let mut targets = Targets::new();
     for node in admin.describe_cluster().await?.nodes {
-        targets.extend([Port::Broker, Port::Kafka].map(|port| (node.id, port, node.address.clone())));
-        targets.extend(node.shards.into_iter().skip(1).map(|address| (node.id, Port::Shard, address)));
+        targets.extend([PortKind::Broker, PortKind::Kafka].map(|port| Target {
+            node: node.id,
+            port,
+            address: node.address.clone(),
+        }));
+        targets.extend(node.shards.into_iter().skip(1).map(|address| Target {
+            node: node.id,
+            port: PortKind::Shard,
+            address,
+        }));
     }
     targets.extend(
-        admin.health().await?.nodes.into_iter().filter_map(|node| Some((node.id, Port::Controller, node.voter?))),
+        admin
+            .health()
+            .await?
+            .nodes
+            .into_iter()
+            .filter_map(|node| Some(Target { node: node.id, port: PortKind::Controller, address: node.voter? })),
     );
     Ok(targets)
 }
 
-pub(super) async fn as_client(connection: &Connection) -> anyhow::Result<Vec<Finding>> {
-    let (authority, identity) = (connection.ca_file.as_deref().map(read_pem).transpose()?, connection.identity()?);
-    let trust =
+pub(super) async fn check_as_client(connection: &ConnectionOptions) -> anyhow::Result<Vec<Finding>> {
+    let authority = connection.ca_file.as_deref().map(read_pem).transpose()?;
+    let identity = connection.identity()?;
+    let tls =
         ClientTls::new(authority.as_deref(), identity.as_ref().map(|(certificate, key)| (&**certificate, &**key)))?;
-    let error = match connection.with_client(async |client| Ok(advertised(client).await?)).await {
-        // Clients have no business with the controllers, so a firewall may well be in the way.
+    let error = match connection.with_client(async |client| Ok(advertised_targets(client).await?)).await {
+        // Clients never connect to controller ports, so a firewall may block them. They are not probed.
         Ok(targets) => {
             return Ok(probe_all(
-                trust,
-                targets.into_iter().filter(|(_, port, _)| *port != Port::Controller).collect(),
+                tls,
+                targets.into_iter().filter(|target| target.port != PortKind::Controller).collect(),
             )
             .await);
         }
@@ -77,37 +103,45 @@ pub(super) async fn as_client(connection: &Connection) -> anyhow::Result<Vec<Fin
     }])
 }
 
-pub(super) async fn as_node(node: &NodeSettings) -> anyhow::Result<Vec<Finding>> {
-    // What is wrong with the certificates has been said.
+pub(super) async fn check_as_node(node: &NodeSettings) -> anyhow::Result<Vec<Finding>> {
+    // `files::check_node` has already reported any problem with the certificates.
     let Ok(files) = CertificateFiles::read(node) else { return Ok(Vec::new()) };
     let Ok((credentials, _)) = files.credentials(node) else { return Ok(Vec::new()) };
-    let (me, own) = (node.node_id, node.public_address().to_string());
+    let node_id = node.node_id;
+    let own_address = node.public_address().to_string();
     let builder =
-        Client::builder(&own).ca_certificate(files.authority).client_certificate(files.certificate, files.key);
-    let asking = async {
-        let client = builder.connect_timeout(PATIENCE).request_timeout(PATIENCE).connect().await?;
-        let targets = advertised(&client).await;
+        Client::builder(&own_address).ca_certificate(files.authority).client_certificate(files.certificate, files.key);
+    let discovery = async {
+        let client = builder.connect_timeout(PROBE_TIMEOUT).request_timeout(PROBE_TIMEOUT).connect().await?;
+        let targets = advertised_targets(&client).await;
         client.close().await;
         targets
     };
-    let (known, mut findings) = (asking.await, Vec::new());
-    let mut targets = known.clone().unwrap_or_default();
-    if let Err(error) = known {
-        targets.extend(node.voters.iter().map(|voter| (voter.node, Port::Controller, voter.address.to_string())));
+    let discovered = discovery.await;
+    let mut findings = Vec::new();
+    let mut targets = discovered.clone().unwrap_or_default();
+    if let Err(error) = discovered {
+        targets.extend(node.voters.iter().map(|voter| Target {
+            node: voter.node,
+            port: PortKind::Controller,
+            address: voter.address.to_string(),
+        }));
         let finding = |text: String| Finding::ok("address", text);
         match crate::node::check_ports(node) {
             _ if error.code().is_some() => findings
                 .push(finding(error.to_string()).failure("a majority of the voters must run, and reach each other")),
             Ok(()) => {
                 findings.push(
-                    finding(format!("node {me} is not running, and its ports are free"))
+                    finding(format!("node {node_id} is not running, and its ports are free"))
                         .warning("start it, and run this again"),
                 );
-                targets.retain(|(id, ..)| *id != me);
+                targets.retain(|target| target.node != node_id);
             }
             Err(cause) => {
-                let text =
-                    format!("node {me} does not answer at {own} ({}), and could not start: {cause:#}", error.message());
+                let text = format!(
+                    "node {node_id} does not answer at {own_address} ({}), and could not start: {cause:#}",
+                    error.message()
+                );
                 findings.push(finding(text).failure("if it is running, check advertised.listeners and the firewall"));
             }
         }
@@ -116,20 +150,22 @@ pub(super) async fn as_node(node: &NodeSettings) -> anyhow::Result<Vec<Finding>>
     Ok(findings)
 }
 
-/// What answers is summed up in one finding for each node.
-async fn probe_all(trust: ClientTls, targets: Targets) -> Vec<Finding> {
-    let dialer = Dialer::new(trust);
+/// Probes every target. The addresses that answer are merged into one finding for each node.
+async fn probe_all(tls: ClientTls, targets: Targets) -> Vec<Finding> {
+    let dialer = Dialer::new(tls);
     let probes = futures_util::stream::iter(&targets)
-        .map(async |(node, port, address)| (*node, probe(&dialer, *node, *port, address).await));
-    let outcomes: Vec<(NodeId, Vec<Finding>)> = probes.buffered(AT_ONCE).collect().await;
+        .map(async |Target { node, port, address }| (*node, probe(&dialer, *node, *port, address).await));
+    let outcomes: Vec<(NodeId, Vec<Finding>)> = probes.buffered(MAX_CONCURRENT_PROBES).collect().await;
     dialer.close().await;
     let mut findings = Vec::new();
-    for (node, found) in outcomes {
-        for finding in found {
-            let is_answer = |it: &Finding| it.check == "address" && it.verdict == Verdict::Ok;
-            match findings.iter_mut().find(|(of, earlier)| *of == node && is_answer(earlier) && is_answer(&finding)) {
+    for (node, probe_findings) in outcomes {
+        for finding in probe_findings {
+            let is_reachable = |finding: &Finding| finding.check == "address" && finding.verdict == Verdict::Ok;
+            match findings.iter_mut().find(|(earlier_node, earlier)| {
+                *earlier_node == node && is_reachable(earlier) && is_reachable(&finding)
+            }) {
                 Some((_, earlier)) => earlier.text += &format!(", {}", finding.text),
-                None if is_answer(&finding) => findings
+                None if is_reachable(&finding) => findings
                     .push((node, Finding::ok("address", format_args!("node {node} answers at {}", finding.text)))),
                 None => findings.push((node, finding)),
             }
@@ -138,20 +174,20 @@ async fn probe_all(trust: ClientTls, targets: Targets) -> Vec<Finding> {
     findings.into_iter().map(|(_, finding)| finding).collect()
 }
 
-async fn probe(dialer: &Dialer, node: NodeId, port: Port, address: &str) -> Vec<Finding> {
-    let protocol = if port == Port::Kafka { "TCP" } else { "UDP" };
+async fn probe(dialer: &Dialer, node: NodeId, port: PortKind, address: &str) -> Vec<Finding> {
+    let protocol = if port == PortKind::Kafka { "TCP" } else { "UDP" };
     let connecting = async {
         match port {
-            Port::Kafka => tokio::net::TcpStream::connect(address).await.map(|_| None).map_err(NetError::lost),
+            PortKind::Kafka => tokio::net::TcpStream::connect(address).await.map(|_| None).map_err(NetError::lost),
             _ => dialer.connect(address, Some(node)).await.map(Some),
         }
     };
     let failed =
         |error: &NetError| Finding::ok("address", format_args!("node {node} at {protocol} {address}: {error}"));
-    match timeout(PATIENCE, connecting).await.unwrap_or_else(|_| Err(NetError::lost("there was no answer"))) {
+    match timeout(PROBE_TIMEOUT, connecting).await.unwrap_or_else(|_| Err(NetError::lost("there was no answer"))) {
         Ok(connection) => {
             let mut findings = vec![Finding::ok("address", format_args!("{protocol} {address}"))];
-            if let Some(connection) = connection.filter(|_| matches!(port, Port::Broker)) {
+            if let Some(connection) = connection.filter(|_| matches!(port, PortKind::Broker)) {
                 findings.extend(measure_path(node, &connection).await);
             }
             findings
@@ -166,29 +202,32 @@ async fn probe(dialer: &Dialer, node: NodeId, port: Port, address: &str) -> Vec<
     }
 }
 
-/// The largest packet that this host's route takes. The kernel tells it only for IPv4.
+/// The MTU of this host's route to `remote`. It is available only for IPv4.
 fn route_mtu(remote: SocketAddr) -> Option<u16> {
     let socket = UdpSocket::bind(("0.0.0.0", 0)).ok()?;
     socket.connect(remote).ok()?;
     Some(getsockopt(&socket, sockopt::IpMtu).ok()?.try_into().unwrap_or(u16::MAX))
 }
 
-/// QUIC searches for the largest packet that arrives, so this only waits for its result.
+/// Reports the path MTU to a node that is not on loopback. QUIC discovers the MTU, so this only waits for the result.
 async fn measure_path(node: NodeId, connection: &quinn::Connection) -> Option<Finding> {
     let remote = Some(connection.remote_address()).filter(|&remote| !quic::is_loopback(remote))?;
     let route = route_mtu(remote);
-    let hoped = route.map_or(MAX_NETWORK_PACKET, |mtu| mtu.saturating_sub(HEADERS).min(MAX_NETWORK_PACKET));
-    let (deadline, found) = (Instant::now() + PATIENCE, || connection.stats().path.current_mtu);
-    while found() + TOLERANCE < hoped && Instant::now() < deadline {
+    let expected = route.map_or(MAX_NETWORK_PACKET, |mtu| mtu.saturating_sub(HEADERS_LEN).min(MAX_NETWORK_PACKET));
+    let deadline = Instant::now() + PROBE_TIMEOUT;
+    let current_mtu = || connection.stats().path.current_mtu;
+    while current_mtu() + MTU_TOLERANCE < expected && Instant::now() < deadline {
         sleep(Duration::from_millis(20)).await;
     }
-    let finding =
-        Finding::ok("path_mtu", format_args!("packets of at least {} bytes reach node {node}", found() + HEADERS));
+    let finding = Finding::ok(
+        "path_mtu",
+        format_args!("packets of at least {} bytes reach node {node}", current_mtu() + HEADERS_LEN),
+    );
     Some(match route {
-        Some(mtu) if found() + TOLERANCE < hoped => finding.warning(format_args!(
+        Some(mtu) if current_mtu() + MTU_TOLERANCE < expected => finding.warning(format_args!(
             "this host's route takes {mtu}, and something on the way does not; give every host and switch the same MTU"
         )),
-        _ if found() + TOLERANCE < MAX_NETWORK_PACKET => Finding {
+        _ if current_mtu() + MTU_TOLERANCE < MAX_NETWORK_PACKET => Finding {
             remedy: Some("with an MTU of 9000 on every host and switch, each byte takes far less CPU".into()),
             ..finding
         },

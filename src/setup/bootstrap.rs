@@ -1,4 +1,5 @@
-//! The one-time step that makes a cluster. `serve` on a blank directory only ever joins one.
+//! Bootstraps the controller quorum of a new cluster. This happens only once: `abreast serve` on an empty data
+//! directory always joins an existing cluster.
 
 use abreast_config::NodeSettings;
 use abreast_storage::directory::DataDirectory;
@@ -7,13 +8,16 @@ use anyhow::Context;
 use crate::controller::quorum::{self, Founders, VoterId};
 use crate::metadata::FeatureLevel;
 
-/// Takes the settings of every voter, none of which may have run yet.
-pub(super) fn found(voters: &[&NodeSettings]) -> anyhow::Result<()> {
+/// Writes the initial quorum state into each voter's data directory. Fails if any of these directories was used before.
+pub(super) fn bootstrap_quorum(voters: &[&NodeSettings]) -> anyhow::Result<()> {
     let mut founders = Founders::new();
     let mut directories = Vec::new();
     for settings in voters {
         let id = VoterId::fresh(settings.node_id);
-        founders.insert(id, settings.controller_address().context("a voter lacks the controller role")?.to_string());
+        founders.insert(
+            id,
+            settings.controller_address().context("a voter does not have the controller role")?.to_string(),
+        );
         let directory = DataDirectory::open(&settings.data_directory, settings.cluster_id, id.node)?;
         anyhow::ensure!(directory.open_count() == 1, "{:?} has been used before", settings.data_directory);
         directories.push((id, directory));
@@ -22,7 +26,7 @@ pub(super) fn found(voters: &[&NodeSettings]) -> anyhow::Result<()> {
         // The first controller starts the cluster at the feature level that its directory is marked with.
         directory.raise_format(FeatureLevel::HIGHEST.format())?;
         quorum::found(&directory.quorum(), id, &founders)?;
-        // The directory may yet be copied to its host.
+        // Free the reserved disk space, because the directory may still have to be copied to its host.
         directory.reserve().release();
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! The records of one partition that are sent and not yet counted.
+//! Waits for the acks of one partition's records, and counts them.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -11,15 +11,17 @@ use tokio::sync::Notify;
 
 use super::meter::Meter;
 
+/// The queue of one partition's records that were sent and are not yet counted. The sender calls `push` and finally
+/// `close`, while another task runs `count`.
 #[derive(Default)]
-pub(super) struct Awaited {
-    /// Each with the time that it was due.
+pub(super) struct PendingAcks {
+    /// Each delivery, with the time at which its record was due to be sent.
     deliveries: RefCell<VecDeque<(Instant, Delivery)>>,
     closed: Cell<bool>,
     wake: Notify,
 }
 
-impl Awaited {
+impl PendingAcks {
     pub fn push(&self, due: Instant, delivery: Delivery) {
         let mut deliveries = self.deliveries.borrow_mut();
         if deliveries.is_empty() {
@@ -46,7 +48,8 @@ impl Awaited {
                 now = Instant::now();
                 continue;
             };
-            // The producer runs on this thread, so no ack arrives between two waits.
+            // The producer runs on this thread, so an ack can arrive only while this task waits. The clock is therefore
+            // read only after a wait.
             let outcome = match (&mut delivery).now_or_never() {
                 Some(outcome) => outcome,
                 None => delivery.inspect(|_| now = Instant::now()).await,

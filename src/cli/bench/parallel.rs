@@ -1,4 +1,4 @@
-//! Many producers, each with its own connections, spread over a thread for each core.
+//! Runs many producers, each with its own connections, on one thread for each core.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -12,7 +12,8 @@ use super::Bench;
 use super::load::Load;
 use super::meter::Meter;
 
-struct Crowd {
+/// The state that the producer threads share. They all connect first, and then start at the same instant.
+struct ParallelRun {
     bench: Arc<Bench>,
     load: Arc<Load>,
     threads: usize,
@@ -21,25 +22,29 @@ struct Crowd {
 }
 
 pub(super) async fn produce(bench: &Arc<Bench>, load: &Arc<Load>) -> anyhow::Result<Meter> {
-    // Each producer has a socket.
+    // Each producer needs a socket, so raise the limit on open files.
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(load.producers as usize);
-    let (bench, load, connected) = (bench.clone(), load.clone(), Barrier::new(threads));
-    let crowd = Arc::new(Crowd { bench, load, threads, connected, start: OnceLock::new() });
-    let shares = (0..threads as u64).map(async |thread| {
-        let crowd = crowd.clone();
+    let bench = bench.clone();
+    let load = load.clone();
+    let connected = Barrier::new(threads);
+    let run = Arc::new(ParallelRun { bench, load, threads, connected, start: OnceLock::new() });
+    let meters = (0..threads as u64).map(async |thread| {
+        let run = run.clone();
         tokio::task::spawn_blocking(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            tokio::task::LocalSet::new().block_on(&runtime, crowd.share(thread))
+            tokio::task::LocalSet::new().block_on(&runtime, run.run_thread(thread))
         })
         .await?
     });
-    try_join_all(shares).await?.into_iter().reduce(Meter::plus).context("there are no producers")
+    try_join_all(meters).await?.into_iter().reduce(Meter::merge).context("there are no producers")
 }
 
-impl Crowd {
-    async fn share(&self, thread: u64) -> anyhow::Result<Meter> {
-        let (mut clients, mut producers) = (Vec::new(), Vec::new());
+impl ParallelRun {
+    /// Connects and runs the producers that belong to this thread.
+    async fn run_thread(&self, thread: u64) -> anyhow::Result<Meter> {
+        let mut clients = Vec::new();
+        let mut producers = Vec::new();
         for index in (thread..self.load.producers).step_by(self.threads) {
             let client = self.bench.connection.connect().await?;
             producers.push((index, self.bench.producer(&client, &self.load.topic).await?));

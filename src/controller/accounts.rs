@@ -1,4 +1,4 @@
-//! Changing users and ACLs. Each change is noted in the history, without its secrets.
+//! Changing users and ACLs. Each change is recorded as an event, which holds no secrets.
 
 use std::net::IpAddr;
 
@@ -13,15 +13,15 @@ const MAX_USERS: usize = 10_000;
 const MAX_ACLS: usize = 50_000;
 const MAX_GROUP_NAME_LEN: usize = 4096;
 
-/// The ACL as it is stored, or what is wrong with it.
-fn checked(mut acl: Acl) -> Result<Acl, String> {
+/// Checks an ACL, and returns it with its host in the standard form. The error says what is wrong.
+fn check_acl(mut acl: Acl) -> Result<Acl, String> {
     let resource = &acl.resource;
     match resource.kind {
-        ResourceKind::Cluster if resource.prefixed => return Err("the cluster has no prefix".into()),
+        ResourceKind::Cluster if resource.prefixed => return Err("an ACL for the cluster cannot be prefixed".into()),
         kind if resource.prefixed
             && (resource.name == WILDCARD || kind == ResourceKind::Topic && resource.name.contains(WILDCARD)) =>
         {
-            return Err("a prefix is the beginning of a name, and takes no *".into());
+            return Err("a prefix is the beginning of a name, and cannot contain *".into());
         }
         ResourceKind::Topic if resource.name == WILDCARD => {}
         ResourceKind::Topic if resource.name.contains(WILDCARD) => {
@@ -45,22 +45,29 @@ fn checked(mut acl: Acl) -> Result<Acl, String> {
 }
 
 pub(super) fn alter_acls(draft: &mut Draft, add: Vec<Acl>, remove: Vec<Acl>) -> Result<(), Refusal> {
-    let add: Result<Vec<_>, _> = add.into_iter().map(checked).collect();
+    let add: Result<Vec<_>, _> = add.into_iter().map(check_acl).collect();
     let add = add.map_err(|problem| Refusal::new(ErrorCode::InvalidRequest, problem))?;
     let acls = &draft.image().acls;
     if acls.len() + add.iter().filter(|acl| !acls.contains(acl)).count() > MAX_ACLS {
         return Err(Refusal::new(ErrorCode::PolicyViolation, format!("a cluster has at most {MAX_ACLS} ACLs")));
     }
-    for (acl, is_wanted) in remove.into_iter().map(|acl| (acl, false)).chain(add.into_iter().map(|acl| (acl, true))) {
-        if draft.image().acls.contains(&acl) != is_wanted {
-            let (reason, verb) = if is_wanted { (Reason::Requested, "added") } else { (Reason::Removed, "removed") };
-            draft.note(None, None, EventKind::Access, reason, format!("an ACL was {verb}: {}", describe_acl(&acl)));
-            draft.push(if is_wanted { Change::AddAcl(acl) } else { Change::RemoveAcl(acl) });
+    for (acl, is_add) in remove.into_iter().map(|acl| (acl, false)).chain(add.into_iter().map(|acl| (acl, true))) {
+        if draft.image().acls.contains(&acl) != is_add {
+            let (reason, verb) = if is_add { (Reason::Requested, "added") } else { (Reason::Removed, "removed") };
+            draft.record_event(
+                None,
+                None,
+                EventKind::Access,
+                reason,
+                format!("an ACL was {verb}: {}", describe_acl(&acl)),
+            );
+            draft.push(if is_add { Change::AddAcl(acl) } else { Change::RemoveAcl(acl) });
         }
     }
     Ok(())
 }
 
+/// Deletes the user's passwords for the mechanisms in `delete`, and then stores the passwords in `set`.
 pub(super) fn alter_user(
     draft: &mut Draft,
     name: &str,
@@ -70,8 +77,8 @@ pub(super) fn alter_user(
     let unacceptable = |problem| Refusal::new(ErrorCode::UnacceptableCredential, problem);
     check_user_name(name).map_err(unacceptable)?;
     if !set.iter().all(Verifier::is_well_formed) {
-        let (least, most) = ITERATIONS.into_inner();
-        return Err(unacceptable(format!("a password needs a salt, and from {least} to {most} iterations")));
+        let (min, max) = ITERATIONS.into_inner();
+        return Err(unacceptable(format!("a password needs a salt, and from {min} to {max} iterations")));
     }
     let users = &draft.image().users;
     let mut verifiers = users.get(name).to_vec();
@@ -90,12 +97,12 @@ pub(super) fn alter_user(
         verifiers.push(verifier);
     }
     verifiers.sort_by_key(|verifier| verifier.mechanism);
-    let (reason, what) = if verifiers.is_empty() {
+    let (reason, action) = if verifiers.is_empty() {
         (Reason::Removed, "was deleted")
     } else {
         (Reason::Requested, "had a password changed")
     };
-    draft.note(None, None, EventKind::Access, reason, format!("user {} {what}", quoted(name)));
+    draft.record_event(None, None, EventKind::Access, reason, format!("user {} {action}", quoted(name)));
     if draft.image().users.decoy_secret.is_none() {
         draft.push(Change::DecoySecret(DecoySecret::random()));
     }

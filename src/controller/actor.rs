@@ -178,7 +178,7 @@ impl ControllerActor {
                 heartbeats: this.heartbeats.clone(),
             };
             let pipeline = this.pipeline.insert(Pipeline::take_over(Instant::now(), clock(), known));
-            this.membership.listen_afresh();
+            this.membership.reset_liveness();
             pipeline.on_voters(this.membership.voters(None));
             this.take_overs += 1;
             this.drive(context);

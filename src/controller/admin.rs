@@ -1,4 +1,5 @@
-//! What operators ask for, and of that, topics, settings and elections. A request is checked in full before it changes anything.
+//! Carrying out an operator's request. Topics, settings and elections are handled here, and the other kinds of change
+//! in `moves.rs` and `accounts.rs`. A request is checked in full before it changes anything.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ pub const MAX_TOPIC_PARTITIONS: u32 = 10_000;
 pub const MAX_CLUSTER_PARTITIONS: usize = 100_000;
 pub(super) const MAX_REPLICAS: usize = 32;
 
+/// New values by the name of the setting. A setting without a value goes back to its default.
 type Edits = [(String, Option<String>)];
 
 /// Carries out an operator's request, and returns the moves that it began.
@@ -36,10 +38,11 @@ pub(super) fn administer(
     outcome
 }
 
+/// Makes the change, unless `token` shows that the request is a retry of one that succeeded.
 fn decide(controller: &Controller, draft: &mut Draft, token: u64, change: AdminChange) -> Result<Vec<Move>, Refusal> {
-    let mut begun = Vec::new();
+    let mut started = Vec::new();
     if draft.image().tokens.contains(&token) {
-        return Ok(begun);
+        return Ok(started);
     }
     match change {
         AdminChange::CreateTopic { name, partitions, replication_factor, assignment, settings } => {
@@ -50,10 +53,10 @@ fn decide(controller: &Controller, draft: &mut Draft, token: u64, change: AdminC
         }
         AdminChange::DeleteTopic { name, id } => match draft.image().find(&name)?.id {
             found if id.is_none_or(|id| id == found) => draft.push(Change::DeleteTopic(found)),
-            _ => return Err(Refusal::new(ErrorCode::UnknownTopicId, "the topic has been deleted and made again")),
+            _ => return Err(Refusal::new(ErrorCode::UnknownTopicId, "the topic has been deleted and created again")),
         },
         AdminChange::AlterCluster { settings } => {
-            let settings = edited(Scope::Cluster, &draft.image().settings, &settings)?;
+            let settings = apply_edits(Scope::Cluster, &draft.image().settings, &settings)?;
             let checked = ClusterSettings::resolve(&[&settings, &draft.image().file_settings]).check();
             checked.map_err(|error| Refusal::new(ErrorCode::InvalidConfig, error))?;
             draft.push(Change::Settings(settings));
@@ -63,18 +66,19 @@ fn decide(controller: &Controller, draft: &mut Draft, token: u64, change: AdminC
             elect(controller, draft, topic.as_deref(), partition, unclean)?
         }
         AdminChange::AlterNode { node, settings } => alter_node(draft, node, &settings)?,
-        AdminChange::Reassign { plan, throttle } => begun = moves::reassign(draft, plan, throttle)?,
+        AdminChange::Reassign { plan, throttle } => started = moves::reassign(draft, plan, throttle)?,
         AdminChange::RemoveNode { node } => moves::remove_node(draft, node)?,
-        // Raft itself has made the change by now.
+        // The Raft membership was changed before the request reached the pipeline.
         AdminChange::SetVoters { .. } => {}
         AdminChange::AlterAcls { add, remove } => accounts::alter_acls(draft, add, remove)?,
         AdminChange::AlterUser { name, set, delete } => accounts::alter_user(draft, &name, set, &delete)?,
     }
     draft.push(Change::Token(token));
-    Ok(begun)
+    Ok(started)
 }
 
-fn edited(scope: Scope, old: &Overrides, edits: &Edits) -> Result<Overrides, Refusal> {
+/// Checks the edits, and returns `old` with the edits applied.
+fn apply_edits(scope: Scope, old: &Overrides, edits: &Edits) -> Result<Overrides, Refusal> {
     let invalid = |error| Refusal::new(ErrorCode::InvalidConfig, error);
     let mut new = old.clone();
     for (name, value) in edits {
@@ -88,13 +92,14 @@ fn edited(scope: Scope, old: &Overrides, edits: &Edits) -> Result<Overrides, Ref
     Ok(new)
 }
 
+/// Returns a topic's settings with the edits applied. Fails if the topic's own `min.insync.replicas` is above `factor`.
 pub(super) fn topic_overrides(
     image: &Image,
     old: &Overrides,
     edits: &Edits,
     factor: usize,
 ) -> Result<Overrides, Refusal> {
-    let overrides = edited(Scope::Topic, old, edits)?;
+    let overrides = apply_edits(Scope::Topic, old, edits)?;
     let min_in_sync = image.topic_settings(&overrides).min_in_sync;
     if overrides.contains_key("min.insync.replicas") && min_in_sync as usize > factor {
         let message = format!("min.insync.replicas is {min_in_sync}, above the topic's replication factor of {factor}");
@@ -106,7 +111,7 @@ pub(super) fn topic_overrides(
 fn alter_node(draft: &mut Draft, node: NodeId, edits: &Edits) -> Result<(), Refusal> {
     draft.image().find_node(node)?;
     let old = draft.image().node_settings.get(&node).cloned().unwrap_or_default();
-    let settings = edited(Scope::Cluster, &old, edits)?;
+    let settings = apply_edits(Scope::Cluster, &old, edits)?;
     if let Some(name) = settings.keys().find(|name| !ClusterSettings::PER_NODE.contains(&name.as_str())) {
         let message = format!("{name} is the same on every node; change it for the whole cluster");
         return Err(Refusal::new(ErrorCode::InvalidConfig, message));
@@ -115,12 +120,13 @@ fn alter_node(draft: &mut Draft, node: NodeId, edits: &Edits) -> Result<(), Refu
     Ok(())
 }
 
-fn check_count(image: &Image, existing: usize, wanted: usize) -> Result<(), Refusal> {
+/// Checks that a topic with `existing` partitions may grow to `requested` partitions.
+fn check_partition_count(image: &Image, existing: usize, requested: usize) -> Result<(), Refusal> {
     let total =
-        image.topics.values().map(|topic| topic.partitions.len()).sum::<usize>() + wanted.saturating_sub(existing);
-    let message = if !(1..=MAX_TOPIC_PARTITIONS as usize).contains(&wanted) {
-        format!("a topic has from 1 to {MAX_TOPIC_PARTITIONS} partitions, not {wanted}")
-    } else if wanted <= existing {
+        image.topics.values().map(|topic| topic.partitions.len()).sum::<usize>() + requested.saturating_sub(existing);
+    let message = if !(1..=MAX_TOPIC_PARTITIONS as usize).contains(&requested) {
+        format!("a topic has from 1 to {MAX_TOPIC_PARTITIONS} partitions, not {requested}")
+    } else if requested <= existing {
         format!("the topic's number of partitions is {existing}, and can only grow")
     } else if total > MAX_CLUSTER_PARTITIONS {
         format!("the cluster would have {total} partitions, and the limit is {MAX_CLUSTER_PARTITIONS}")
@@ -143,7 +149,8 @@ pub(super) fn check_factor(image: &Image, factor: usize) -> Result<(), Refusal> 
     Err(Refusal::new(ErrorCode::InvalidReplicationFactor, message))
 }
 
-/// The first `existing` partitions are not new.
+/// Checks an operator's assignment of `count` partitions. The first `existing` partitions are not new, so their
+/// replicas are not checked.
 fn check_assignment(
     image: &Image,
     assignment: &[Vec<NodeId>],
@@ -168,12 +175,18 @@ fn check_assignment(
     Ok(())
 }
 
-/// A node in `held` keeps its replica even while it is draining.
-pub(super) fn check_replicas(image: &Image, index: u32, replicas: &[NodeId], held: &[NodeId]) -> Result<(), Refusal> {
-    let is_closed = |node: &&NodeId| image.draining.contains(node) && !held.contains(node);
+/// Checks the replicas of one partition. A draining node is allowed only if it is in `current`, the nodes that already
+/// hold the partition.
+pub(super) fn check_replicas(
+    image: &Image,
+    index: u32,
+    replicas: &[NodeId],
+    current: &[NodeId],
+) -> Result<(), Refusal> {
+    let is_draining = |node: &&NodeId| image.draining.contains(node) && !current.contains(node);
     let problem = if let Some(node) = replicas.iter().find(|node| !image.nodes.contains_key(node)) {
         format!("names node {node}, and the nodes are {:?}", image.nodes.keys())
-    } else if let Some(node) = replicas.iter().find(is_closed) {
+    } else if let Some(node) = replicas.iter().find(is_draining) {
         format!("names node {node}, which is being drained")
     } else if replicas.iter().collect::<BTreeSet<_>>().len() != replicas.len() {
         "names a node twice".into()
@@ -205,14 +218,14 @@ fn create_topic(
     };
     let count = partitions.map_or(implied_count, |count| count as usize);
     let factor = factor.map_or(implied_factor, |factor| factor as usize);
-    check_count(image, 0, count)?;
+    check_partition_count(image, 0, count)?;
     if !assignment.is_empty() {
         check_assignment(image, &assignment, 0, count, factor)?;
     }
     check_factor(image, factor)?;
     let overrides = topic_overrides(image, &Overrides::new(), settings, factor)?;
     if assignment.is_empty() {
-        assignment = placement::place(image, 0..count as u32, factor, None);
+        assignment = placement::assign_replicas(image, 0..count as u32, factor, None);
     }
     let id = TopicId(image.last_topic.0 + 1);
     draft.push(Change::Topic { id, name: name.into(), overrides });
@@ -229,15 +242,16 @@ fn alter_topic(
 ) -> Result<(), Refusal> {
     let image = draft.image();
     let topic = image.find(name)?.clone();
-    let (existing, first) = (topic.partitions.len(), topic.partitions[0].target_replicas());
+    let existing = topic.partitions.len();
+    let first = topic.partitions[0].target_replicas();
     let fewest_replicas = topic.partitions.iter().map(|state| state.target_replicas().len()).min().unwrap_or(0);
     let overrides = topic_overrides(image, &topic.overrides, settings, fewest_replicas)?;
     if let Some(count) = partitions.map(|count| count as usize).or((!assignment.is_empty()).then_some(assignment.len()))
     {
-        check_count(image, existing, count)?;
+        check_partition_count(image, existing, count)?;
         if assignment.is_empty() {
             check_factor(image, first.len())?;
-            assignment = placement::place(image, existing as u32..count as u32, first.len(), Some(first[0]));
+            assignment = placement::assign_replicas(image, existing as u32..count as u32, first.len(), Some(first[0]));
         } else {
             check_assignment(image, &assignment, existing, count, first.len())?;
             if !assignment.drain(..existing).eq(topic.partitions.iter().map(|state| state.replicas.clone())) {
@@ -261,13 +275,13 @@ fn add_partitions(draft: &mut Draft, topic: TopicId, assignment: Vec<Vec<NodeId>
     }
 }
 
-/// Carries `min.insync.replicas` into the partitions of one topic, or of all.
+/// Copies `min.insync.replicas` into the partitions of the topic `only`, or of all topics.
 pub(super) fn apply_min_isr(draft: &mut Draft, only: Option<TopicId>) {
     let image = draft.image().clone();
     for topic in image.topics.values().filter(|topic| only.is_none_or(|id| id == topic.id)) {
         let min_in_sync = image.topic_settings(&topic.overrides).min_in_sync;
         for (id, _) in topic.all_partitions() {
-            draft.edit(
+            draft.edit_partition(
                 id,
                 |_| Cause::new(Reason::Settings, "min.insync.replicas changed"),
                 |state| state.set_min_isr(min_in_sync),
@@ -276,6 +290,7 @@ pub(super) fn apply_min_isr(draft: &mut Draft, only: Option<TopicId>) {
     }
 }
 
+/// Runs a preferred or an unclean election for each partition that matches `topic` and `index`.
 fn elect(
     controller: &Controller,
     draft: &mut Draft,
@@ -287,25 +302,28 @@ fn elect(
         Some(name) => vec![draft.image().find(name)?],
         None => draft.image().topics.values().collect(),
     };
-    let chosen_of = |topic: &Topic| {
-        let (id, count) = (topic.id, topic.partitions.len() as u32);
+    let partitions_of = |topic: &Topic| {
+        let id = topic.id;
+        let count = topic.partitions.len() as u32;
         let indexes = index.map_or(0..count, |index| index..count.min(index.saturating_add(1)));
         indexes.map(move |index| PartitionId { topic: id, index })
     };
-    let mut chosen: Vec<_> = topics.into_iter().flat_map(chosen_of).collect();
+    let mut chosen: Vec<_> = topics.into_iter().flat_map(partitions_of).collect();
     if let (Some(index), true) = (index, chosen.is_empty()) {
         return Err(Refusal::new(ErrorCode::UnknownTopicOrPartition, format!("there is no partition {index}")));
     }
     if !unclean {
-        chosen.into_iter().for_each(|id| election::prefer(draft, id));
+        chosen.into_iter().for_each(|id| election::elect_preferred(draft, id));
         return Ok(());
     }
-    chosen.retain(|&id| !controller.reports.elect(draft, id, election::Unclean::ByOperator));
+    chosen.retain(|&id| !controller.log_reports.elect(draft, id, election::UncleanElection::ByOperator));
     match chosen.first() {
         None => Ok(()),
         Some(&id) => {
-            let message =
-                format!("{} still has no leader: no replica is alive, or one is still starting", draft.name_of(id));
+            let message = format!(
+                "{} still has no leader: no replica is alive, or a replica's node is still starting",
+                draft.partition_name(id)
+            );
             Err(Refusal::new(ErrorCode::EligibleLeadersNotAvailable, message))
         }
     }

@@ -1,61 +1,83 @@
-//! Choosing which replicas to move, and where.
+//! Choosing which replicas to move, and to which nodes.
 //!
-//! Racks come first. Then each topic is spread by itself, so that an idle one cannot stand in for a busy one, and only
-//! then the nodes' totals. Replicas are counted and not weighed. New ones go to active nodes that are not draining.
+//! The first goal is to spread each partition over racks. The second is to balance each topic on its own, so that the
+//! replicas of an idle topic do not make up for those of a busy topic. The last is to balance the nodes' totals.
+//!
+//! Every replica counts the same, whatever its size. New replicas go only to active nodes that are not draining.
 
 use std::collections::BTreeMap;
 
-use crate::metadata::{Image, Topic};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeId, PartitionId};
+
+use crate::metadata::{Image, Topic};
 
 /// Each pass moves at most one replica of a partition.
 const MAX_PASSES: usize = 8;
 
+/// The replicas that each partition is to have, with the preferred leader first.
 pub(super) type Targets = BTreeMap<PartitionId, Vec<NodeId>>;
 
-/// How many replicas, or leaders, each node has: of the topic at hand, and in all.
-#[derive(Default)]
-struct Tally(BTreeMap<NodeId, (i64, i64)>);
+/// How many replicas, or preferred leaders, one node has. Loads are compared by `in_topic` first.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Load {
+    /// The count for the topic that is being planned.
+    in_topic: i64,
+    /// The count for all topics.
+    total: i64,
+}
 
-impl Tally {
-    fn of(&self, node: NodeId) -> (i64, i64) {
+impl Load {
+    fn plus(self, count: i64) -> Load {
+        Load { in_topic: self.in_topic + count, total: self.total + count }
+    }
+}
+
+/// The load of each node.
+#[derive(Default)]
+struct NodeLoads(BTreeMap<NodeId, Load>);
+
+impl NodeLoads {
+    fn of(&self, node: NodeId) -> Load {
         self.0.get(&node).copied().unwrap_or_default()
     }
 
-    fn add(&mut self, node: NodeId, change: i64) {
-        let (of_topic, in_all) = self.0.entry(node).or_default();
-        (*of_topic, *in_all) = (*of_topic + change, *in_all + change);
+    fn add(&mut self, node: NodeId, count: i64) {
+        self.0.insert(node, self.of(node).plus(count));
     }
 
-    fn shift(&mut self, from: NodeId, to: NodeId) {
+    fn transfer(&mut self, from: NodeId, to: NodeId) {
         self.add(from, -1);
         self.add(to, 1);
     }
 
+    /// Counts `in_topic` again for the next topic. `nodes` yields a node once for each replica or leader that it has.
     fn begin_topic(&mut self, nodes: impl Iterator<Item = NodeId>) {
-        self.0.values_mut().for_each(|(of_topic, _)| *of_topic = 0);
-        nodes.for_each(|node| self.0.entry(node).or_default().0 += 1);
+        self.0.values_mut().for_each(|load| load.in_topic = 0);
+        nodes.for_each(|node| self.0.entry(node).or_default().in_topic += 1);
     }
 
-    /// Whether shifting one would leave the two closer.
-    fn gains(&self, from: NodeId, to: NodeId) -> bool {
-        let (of_topic, in_all) = self.of(to);
-        self.of(from) > (of_topic + 1, in_all + 1)
+    /// Whether a [`transfer`](Self::transfer) would bring the loads of the two nodes closer together.
+    fn is_transfer_useful(&self, from: NodeId, to: NodeId) -> bool {
+        self.of(from) > self.of(to).plus(1)
     }
 }
 
+/// Plans moves one topic at a time. It owns the loads that the nodes will have once all planned moves are done.
+///
+/// For each topic, call [`begin_topic`](Self::begin_topic), and then edit the targets that it returns.
 struct Planner<'a> {
     image: &'a Image,
-    open: Vec<NodeId>,
-    replicas: Tally,
-    leaders: Tally,
+    /// The nodes that may be given replicas or leaderships: those that are active and not draining.
+    eligible: Vec<NodeId>,
+    replicas: NodeLoads,
+    leaders: NodeLoads,
 }
 
 impl<'a> Planner<'a> {
     fn new(image: &'a Image) -> Planner<'a> {
-        let open = image.assignable_nodes().filter(|node| node.is_active()).map(|node| node.id).collect();
-        let mut planner = Planner { image, open, replicas: Tally::default(), leaders: Tally::default() };
+        let eligible = image.assignable_nodes().filter(|node| node.is_active()).map(|node| node.id).collect();
+        let mut planner = Planner { image, eligible, replicas: NodeLoads::default(), leaders: NodeLoads::default() };
         for (_, state) in image.all_partitions() {
             state.target_replicas().iter().for_each(|&node| planner.replicas.add(node, 1));
             planner.leaders.add(state.target_replicas()[0], 1);
@@ -63,7 +85,8 @@ impl<'a> Planner<'a> {
         planner
     }
 
-    fn begin(&mut self, topic: &Topic) -> Targets {
+    /// Starts to plan a topic, and returns the current targets of its partitions.
+    fn begin_topic(&mut self, topic: &Topic) -> Targets {
         let targets: Targets =
             topic.all_partitions().map(|(id, state)| (id, state.target_replicas().to_vec())).collect();
         self.replicas.begin_topic(targets.values().flatten().copied());
@@ -71,46 +94,57 @@ impl<'a> Planner<'a> {
         targets
     }
 
-    /// How many of `nodes` share its rack, leaving out itself and the one that it would replace.
-    fn rack_mates(&self, node: NodeId, nodes: &[NodeId], replaced: NodeId) -> usize {
+    /// How many of `nodes` are in the same rack as `node`. Neither `node` itself nor `replaced` is counted.
+    fn same_rack_count(&self, node: NodeId, nodes: &[NodeId], replaced: NodeId) -> usize {
         let rack = |node| self.image.nodes.get(&node).map(|info| &info.rack);
         nodes.iter().filter(|&&other| other != node && other != replaced && rack(other) == rack(node)).count()
     }
 
-    fn best_beside(&self, nodes: &[NodeId], replaced: Option<NodeId>) -> Option<NodeId> {
-        let free = self.open.iter().copied().filter(|node| !nodes.contains(node));
-        free.min_by_key(|&node| (self.rack_mates(node, nodes, replaced.unwrap_or(node)), self.replicas.of(node)))
+    /// The best node for a new replica of a partition that is on `nodes`. The new replica may take over from
+    /// `replaced`.
+    fn best_new_node(&self, nodes: &[NodeId], replaced: Option<NodeId>) -> Option<NodeId> {
+        let candidates = self.eligible.iter().copied().filter(|node| !nodes.contains(node));
+        candidates
+            .min_by_key(|&node| (self.same_rack_count(node, nodes, replaced.unwrap_or(node)), self.replicas.of(node)))
     }
 
     fn replace(&mut self, nodes: &mut [NodeId], old: NodeId, new: NodeId) {
-        self.replicas.shift(old, new);
+        self.replicas.transfer(old, new);
         if nodes[0] == old {
-            self.leaders.shift(old, new);
+            self.leaders.transfer(old, new);
         }
         nodes.iter_mut().filter(|node| **node == old).for_each(|node| *node = new);
     }
 
-    /// Returns whether it changed anything, as does the next. A node that is down keeps its replicas.
+    /// Replaces one of a partition's replicas, if its node is draining or another node is better. A node that is down
+    /// and not draining keeps its replicas. Returns whether anything changed.
     fn improve_replicas(&mut self, nodes: &mut [NodeId]) -> bool {
         let is_better = |old: NodeId, new: NodeId| {
-            let (before, after) = (self.rack_mates(old, nodes, old), self.rack_mates(new, nodes, old));
+            let before = self.same_rack_count(old, nodes, old);
+            let after = self.same_rack_count(new, nodes, old);
             self.image.draining.contains(&old)
-                || self.image.is_active(old) && (after < before || after == before && self.replicas.gains(old, new))
+                || self.image.is_active(old)
+                    && (after < before || after == before && self.replicas.is_transfer_useful(old, new))
         };
-        let swaps = nodes.iter().filter_map(|&old| Some((old, self.best_beside(nodes, Some(old))?)));
+        let swaps = nodes.iter().filter_map(|&old| Some((old, self.best_new_node(nodes, Some(old))?)));
         let best = swaps.filter(|&(old, new)| is_better(old, new)).max_by_key(|&(old, _)| self.replicas.of(old));
         best.inspect(|&(old, new)| self.replace(nodes, old, new)).is_some()
     }
 
+    /// Makes another replica the preferred leader, if that improves the balance. Returns whether anything changed.
     fn improve_leader(&mut self, nodes: &mut [NodeId]) -> bool {
-        let least =
-            (1..nodes.len()).filter(|&at| self.open.contains(&nodes[at])).min_by_key(|&at| self.leaders.of(nodes[at]));
-        let Some(at) = least.filter(|&at| self.leaders.gains(nodes[0], nodes[at])) else { return false };
-        self.leaders.shift(nodes[0], nodes[at]);
-        nodes.swap(0, at);
+        let least_loaded = (1..nodes.len())
+            .filter(|&index| self.eligible.contains(&nodes[index]))
+            .min_by_key(|&index| self.leaders.of(nodes[index]));
+        let Some(index) = least_loaded.filter(|&index| self.leaders.is_transfer_useful(nodes[0], nodes[index])) else {
+            return false;
+        };
+        self.leaders.transfer(nodes[0], nodes[index]);
+        nodes.swap(0, index);
         true
     }
 
+    /// Applies `improve` to every partition, until a pass changes nothing or [`MAX_PASSES`] are done.
     fn repeat(&mut self, targets: &mut Targets, improve: fn(&mut Self, &mut [NodeId]) -> bool) {
         for _ in 0..MAX_PASSES {
             if !targets.values_mut().fold(false, |changed, nodes| improve(self, nodes) | changed) {
@@ -120,7 +154,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn too_few(topic: &Topic, factor: usize) -> Refusal {
+fn too_few_nodes(topic: &Topic, factor: usize) -> Refusal {
     let message = format!(
         "{} needs {factor} nodes, and too few are active and not being drained; add one, or lower its replication factor",
         topic.name
@@ -128,10 +162,12 @@ fn too_few(topic: &Topic, factor: usize) -> Refusal {
     Refusal::new(ErrorCode::InvalidReplicationFactor, message)
 }
 
-pub(super) fn even_out(image: &Image) -> Targets {
-    let (mut planner, mut all) = (Planner::new(image), Targets::new());
+/// Plans moves that balance replicas and preferred leaders over the cluster.
+pub(super) fn rebalance(image: &Image) -> Targets {
+    let mut planner = Planner::new(image);
+    let mut all = Targets::new();
     for topic in image.topics.values() {
-        let mut targets = planner.begin(topic);
+        let mut targets = planner.begin_topic(topic);
         planner.repeat(&mut targets, Planner::improve_replicas);
         planner.repeat(&mut targets, Planner::improve_leader);
         all.extend(targets);
@@ -139,14 +175,15 @@ pub(super) fn even_out(image: &Image) -> Targets {
     all
 }
 
-/// Changes only the partitions that the node holds.
-pub(super) fn vacate(image: &Image, node: NodeId) -> Result<Targets, Refusal> {
-    let (mut planner, mut all) = (Planner::new(image), Targets::new());
+/// Plans moves that take every replica off the node. Only the partitions that the node holds are changed.
+pub(super) fn drain(image: &Image, node: NodeId) -> Result<Targets, Refusal> {
+    let mut planner = Planner::new(image);
+    let mut all = Targets::new();
     for topic in image.topics.values() {
-        let mut targets = planner.begin(topic);
+        let mut targets = planner.begin_topic(topic);
         targets.retain(|_, nodes| nodes.contains(&node));
         for nodes in targets.values_mut() {
-            let new = planner.best_beside(nodes, Some(node)).ok_or_else(|| too_few(topic, nodes.len()))?;
+            let new = planner.best_new_node(nodes, Some(node)).ok_or_else(|| too_few_nodes(topic, nodes.len()))?;
             planner.replace(nodes, node, new);
         }
         planner.repeat(&mut targets, Planner::improve_leader);
@@ -155,23 +192,24 @@ pub(super) fn vacate(image: &Image, node: NodeId) -> Result<Targets, Refusal> {
     Ok(all)
 }
 
-/// Those that are dropped are first the draining and the out of sync, and last the preferred leader.
-pub(super) fn resize(image: &Image, topic: &Topic, factor: usize) -> Result<Targets, Refusal> {
+/// Plans moves that give a topic a new replication factor. Replicas that are draining or out of sync are dropped first.
+/// Of the others, the preferred leader is dropped last.
+pub(super) fn change_factor(image: &Image, topic: &Topic, factor: usize) -> Result<Targets, Refusal> {
     let mut planner = Planner::new(image);
-    let mut targets = planner.begin(topic);
+    let mut targets = planner.begin_topic(topic);
     for (nodes, state) in targets.values_mut().zip(&topic.partitions) {
         while nodes.len() < factor {
-            let new = planner.best_beside(nodes, None).ok_or_else(|| too_few(topic, factor))?;
+            let new = planner.best_new_node(nodes, None).ok_or_else(|| too_few_nodes(topic, factor))?;
             planner.replicas.add(new, 1);
             nodes.push(new);
         }
         while nodes.len() > factor {
-            let spare = (0..nodes.len()).max_by_key(|&at| {
-                let node = nodes[at];
-                let is_unfit = image.draining.contains(&node) || !state.isr.contains(&node);
-                (is_unfit, at > 0, planner.rack_mates(node, nodes, node), planner.replicas.of(node))
+            let dropped = (0..nodes.len()).max_by_key(|&index| {
+                let node = nodes[index];
+                let drop_first = image.draining.contains(&node) || !state.isr.contains(&node);
+                (drop_first, index > 0, planner.same_rack_count(node, nodes, node), planner.replicas.of(node))
             });
-            planner.replicas.add(nodes.remove(spare.unwrap_or(0)), -1);
+            planner.replicas.add(nodes.remove(dropped.unwrap_or(0)), -1);
         }
     }
     Ok(targets)

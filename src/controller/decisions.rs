@@ -1,4 +1,5 @@
-//! The active controller's decisions about nodes and in-sync replicas.
+//! The active controller's decisions about nodes and replicas: registration, heartbeats, fencing, and the requests that
+//! replicas send.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -8,56 +9,71 @@ use abreast_record::{DirectoryId, LeaderEpoch, NodeEpoch, NodeId, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::draft::Cause;
-use super::election::{self, Reports};
-use super::isr::{self, Penalties};
+use super::election::{self, LogReports};
+use super::isr::{self, EvictionBackoff};
 use super::pipeline::{LastHeartbeats, TICK_INTERVAL};
-use super::stopping::Stopping;
+use super::shutdown::ControlledShutdowns;
 use super::{Draft, admin};
-use crate::metadata::{Change, EventKind, Image, NodeInfo, NodeStatus, Reason, behind, node_removed, with_commas};
+use crate::metadata::{
+    Change, EventKind, Image, NodeInfo, NodeStatus, Reason, node_removed, records_behind, with_commas,
+};
 use crate::replication::{ReplicaRequest, Unfit};
 
 const MAX_NODES: usize = 1000;
-/// When most nodes are silent at once the fault is likelier the controller's, and sessions last this many times longer.
-const SELF_DOUBT: u32 = 4;
-/// A node that has just returned may be about to fail again. Leadership goes back to it only after this long, or
-/// after one rebalancing interval if that is shorter.
-const SETTLING: Duration = Duration::from_secs(30);
+/// When most nodes are silent at once, the fault is more likely with the controller than with the nodes. The session
+/// timeout is then multiplied by this factor.
+const MASS_SILENCE_FACTOR: u32 = 4;
+/// A node that has just become active may be about to fail again. So leadership goes back to that node only after this
+/// delay, or after one rebalance interval if that is shorter.
+const PREFERRED_ELECTION_DELAY: Duration = Duration::from_secs(30);
 
+/// What a broker sends to the controller when its process starts. From it, the controller decides which of the broker's
+/// replicas may have lost records.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Registration {
     pub directory: DirectoryId,
+    /// How many times the data directory has been opened.
     #[serde(rename = "opening")]
     pub open_count: u64,
+    /// A random number that identifies the process. A repeated registration has the same number.
     pub incarnation: u64,
     pub rack: Option<String>,
     #[serde(rename = "is_guarded")]
     pub requires_authentication: bool,
+    /// `HOST:PORT` of each shard.
     pub shards: Vec<String>,
-    /// The node epoch in the mark of a clean stop, if there was one.
+    /// The node epoch of the previous process, if that process stopped cleanly.
     pub clean_stop: Option<NodeEpoch>,
-    /// Logs that acknowledge only what is synced, and so lose nothing in a crash.
+    /// The logs that acknowledge only synced records, and so lose nothing in a crash.
     pub intact: BTreeSet<PartitionId>,
-    /// Logs that are damaged, or shorter than the clean stop left them.
+    /// The logs that are damaged, or are shorter than they were at the clean stop.
     pub suspect: BTreeSet<PartitionId>,
 }
 
-/// What the active controller knows beyond the metadata. A new one starts without it, and learns it again.
+/// The active controller's state that is not in the metadata, such as the times of heartbeats. A new active controller
+/// starts without this state, and builds it up again.
+///
+/// Create it with [`take_over`](Self::take_over). Then pass on the nodes' requests, and call [`tick`](Self::tick)
+/// regularly. Every decision is added to the [`Draft`] that the method is given.
 pub(super) struct Controller {
-    last_heard: BTreeMap<NodeId, Instant>,
+    last_heartbeat: BTreeMap<NodeId, Instant>,
     /// When each node last became active.
-    returned: BTreeMap<NodeId, Instant>,
-    stopping: Stopping,
-    pub(super) reports: Reports,
-    penalties: Penalties,
+    active_since: BTreeMap<NodeId, Instant>,
+    shutdowns: ControlledShutdowns,
+    pub(super) log_reports: LogReports,
+    eviction_backoff: EvictionBackoff,
     last_tick: Instant,
     last_rebalance: Instant,
 }
 
 impl Controller {
-    /// Takes over. A node gets a fresh session, unless this voter had been hearing it and knows it to have been silent.
-    /// Even then it has three heartbeats' time, in case it is the voter that was deaf.
+    /// Starts as the active controller.
+    ///
+    /// A node's session continues from the last heartbeat that this voter received, or starts now if there was none.
+    /// Every node gets at least three more heartbeat intervals, because this voter may have been the one that was cut
+    /// off.
     pub fn take_over(draft: &mut Draft, now: Instant, me: NodeId, heartbeats: &LastHeartbeats) -> Controller {
-        draft.note(
+        draft.record_event(
             None,
             Some(me),
             EventKind::Controller,
@@ -68,23 +84,25 @@ impl Controller {
         let settings = draft.image().cluster_settings();
         let earliest =
             now.checked_sub(settings.session_timeout.saturating_sub(3 * settings.heartbeat_interval)).unwrap_or(now);
-        let last_heard = draft
+        let last_heartbeat = draft
             .image()
             .nodes
             .keys()
-            .map(|&node| (node, heartbeats.time_of(node).map_or(now, |at| at.max(earliest))))
+            .map(|&node| (node, heartbeats.time_of(node).map_or(now, |time| time.max(earliest))))
             .collect();
         Controller {
-            last_heard,
-            returned: BTreeMap::new(),
-            stopping: Stopping::default(),
-            reports: Reports::default(),
-            penalties: Penalties::default(),
+            last_heartbeat,
+            active_since: BTreeMap::new(),
+            shutdowns: ControlledShutdowns::default(),
+            log_reports: LogReports::default(),
+            eviction_backoff: EvictionBackoff::default(),
             last_tick: now,
             last_rebalance: now,
         }
     }
 
+    /// Registers a node's new process, and returns its node epoch. The node leaves every ISR, and each of its replicas
+    /// that may have lost records is no longer electable.
     pub fn register(
         &mut self,
         draft: &mut Draft,
@@ -100,10 +118,10 @@ impl Controller {
             if old.incarnation == new.incarnation {
                 return Ok(old.epoch);
             }
-            // The directory's lock proves that an earlier process in the same directory is gone.
-            let succeeds = old.directory == new.directory && old.open_count < new.open_count;
-            if !succeeds
-                && self.silence(id, now) < draft.image().cluster_settings().session_timeout
+            // The new process holds the lock of the same data directory, which proves that the old process has ended.
+            let is_restart = old.directory == new.directory && old.open_count < new.open_count;
+            if !is_restart
+                && self.time_since_heartbeat(id, now) < draft.image().cluster_settings().session_timeout
                 && old.status != NodeStatus::Fenced
             {
                 let message = format!("node {id} is already running at {}; check node.id", old.shards[0]);
@@ -111,16 +129,16 @@ impl Controller {
             }
         }
         if new.shards.is_empty() || (old.is_none() && draft.image().nodes.len() >= MAX_NODES) {
-            let message = format!("a node needs a shard, and a cluster takes at most {MAX_NODES} nodes");
+            let message = format!("a node needs at least one shard, and a cluster has at most {MAX_NODES} nodes");
             return Err(Refusal::new(ErrorCode::InvalidRequest, message));
         }
-        let same_disk =
+        let same_directory =
             old.as_ref().is_some_and(|old| old.directory == new.directory && old.open_count < new.open_count);
-        let clean = same_disk && new.clean_stop == old.as_ref().map(|old| old.epoch);
-        let (reason, words) = match &old {
+        let stopped_cleanly = same_directory && new.clean_stop == old.as_ref().map(|old| old.epoch);
+        let (reason, text) = match &old {
             None => (Reason::Started, format!("node {id} joined the cluster")),
-            Some(_) if clean => (Reason::Restarted, format!("node {id} restarted after a clean stop")),
-            Some(_) if same_disk => (Reason::Restarted, format!("node {id} restarted after a crash")),
+            Some(_) if stopped_cleanly => (Reason::Restarted, format!("node {id} restarted after a clean stop")),
+            Some(_) if same_directory => (Reason::Restarted, format!("node {id} restarted after a crash")),
             Some(_) => (Reason::Restarted, format!("node {id} restarted with another data directory")),
         };
         let epoch = NodeEpoch(old.map_or(0, |old| old.epoch.0) + 1);
@@ -135,7 +153,8 @@ impl Controller {
             suspect,
             ..
         } = new;
-        let (status, producer_block) = (NodeStatus::Starting, draft.image().last_producer_block + 1);
+        let status = NodeStatus::Starting;
+        let producer_block = draft.image().last_producer_block + 1;
         draft.push(Change::Node(NodeInfo {
             id,
             epoch,
@@ -148,21 +167,21 @@ impl Controller {
             requires_authentication,
             shards,
         }));
-        draft.note(None, Some(id), EventKind::Node, reason, words.clone());
-        self.last_heard.insert(id, now);
-        for partition in draft.partitions(|state| state.is_electable(id)) {
-            let whole = same_disk && !suspect.contains(&partition) && (clean || intact.contains(&partition));
-            let cause = |_| Cause::new(reason, &words);
-            draft.edit(
-                partition,
-                cause,
-                |state| if whole { state.leave_isr(id) } else { state.mark_possibly_incomplete(id) },
-            );
+        draft.record_event(None, Some(id), EventKind::Node, reason, text.clone());
+        self.last_heartbeat.insert(id, now);
+        for partition in draft.partitions_where(|state| state.is_electable(id)) {
+            let is_complete =
+                same_directory && !suspect.contains(&partition) && (stopped_cleanly || intact.contains(&partition));
+            let cause = |_| Cause::new(reason, &text);
+            draft.edit_partition(partition, cause, |state| {
+                if is_complete { state.leave_isr(id) } else { state.mark_possibly_incomplete(id) }
+            });
         }
         Ok(epoch)
     }
 
-    /// A node sends heartbeats only once its metadata shows its registration.
+    /// Renews a node's session, and advances its status. A node sends its epoch in heartbeats only once its metadata
+    /// shows its registration, so the first such heartbeat makes the node active.
     pub fn heartbeat(
         &mut self,
         draft: &mut Draft,
@@ -171,15 +190,15 @@ impl Controller {
         epoch: NodeEpoch,
         leaving: bool,
     ) -> Result<(), Refusal> {
-        let status = current(draft, id, epoch)?.status;
-        self.last_heard.insert(id, now);
+        let status = registered_node(draft, id, epoch)?.status;
+        self.last_heartbeat.insert(id, now);
         if status != NodeStatus::Active {
-            self.returned.insert(id, now);
-            self.stopping.forget(id);
+            self.active_since.insert(id, now);
+            self.shutdowns.remove(id);
         }
         match status {
             NodeStatus::Leaving => {}
-            NodeStatus::Active if leaving && self.stopping.prepare(draft, now, id) => {}
+            NodeStatus::Active if leaving && self.shutdowns.step(draft, now, id) => {}
             _ if leaving => {
                 set_status(draft, id, NodeStatus::Leaving, Reason::Shutdown, format!("node {id} is stopping"))
             }
@@ -194,63 +213,71 @@ impl Controller {
         Ok(())
     }
 
-    /// From when it first asks to stop, which can be some seconds before it leaves the ISRs.
+    /// Whether the node has asked to stop. This can be true for some seconds before the node leaves the ISRs.
     pub(super) fn is_leaving(&self, image: &Image, id: NodeId) -> bool {
-        self.stopping.includes(id) || image.nodes.get(&id).is_some_and(|node| node.status == NodeStatus::Leaving)
+        self.shutdowns.contains(id) || image.nodes.get(&id).is_some_and(|node| node.status == NodeStatus::Leaving)
     }
 
-    pub(super) fn silence(&self, id: NodeId, now: Instant) -> Duration {
-        self.last_heard.get(&id).map_or(Duration::MAX, |&heard| now.saturating_duration_since(heard))
+    pub(super) fn time_since_heartbeat(&self, id: NodeId, now: Instant) -> Duration {
+        self.last_heartbeat.get(&id).map_or(Duration::MAX, |&time| now.saturating_duration_since(time))
     }
 
-    /// Active nodes that have missed a heartbeat, and so are worth a look for harder evidence.
+    /// The active nodes that have missed a heartbeat. Probing their ports may show that their processes are dead.
     pub fn suspects<'a>(&'a self, draft: &'a Draft, now: Instant) -> impl Iterator<Item = &'a NodeInfo> {
         let overdue = draft.image().cluster_settings().heartbeat_interval * 3 / 2;
-        draft.image().nodes.values().filter(move |node| node.is_active() && self.silence(node.id, now) > overdue)
+        draft
+            .image()
+            .nodes
+            .values()
+            .filter(move |node| node.is_active() && self.time_since_heartbeat(node.id, now) > overdue)
     }
 
-    /// The node's host has said that nothing listens on its port.
-    pub fn found_dead(&self, draft: &mut Draft, now: Instant, id: NodeId, epoch: NodeEpoch) {
+    /// Fences a suspect whose host has answered that nothing listens on the node's port.
+    pub fn on_port_closed(&self, draft: &mut Draft, now: Instant, id: NodeId, epoch: NodeEpoch) {
         if self.suspects(draft, now).any(|node| (node.id, node.epoch) == (id, epoch)) {
             set_status(draft, id, NodeStatus::Fenced, Reason::Fenced, format!("node {id}'s port is closed"));
         }
     }
 
-    /// Fences silent nodes, ends the wait of leaderless partitions, and gives leadership back to preferred replicas.
+    /// Fences silent nodes, runs elections for partitions without a leader, removes the throttle once no move is left,
+    /// and gives leadership back to preferred replicas.
     pub fn tick(&mut self, draft: &mut Draft, now: Instant) {
         let settings = draft.image().cluster_settings();
         let gap = now.saturating_duration_since(std::mem::replace(&mut self.last_tick, now));
         if gap > (settings.session_timeout / 4).max(2 * TICK_INTERVAL) {
-            // The controller itself was paused, so that time is not the nodes' silence.
-            self.last_heard.values_mut().for_each(|heard| *heard = (*heard + gap).min(now));
+            // The controller itself was paused. That time does not count as silence of the nodes.
+            self.last_heartbeat.values_mut().for_each(|time| *time = (*time + gap).min(now));
         }
-        let watched = draft
+        let unfenced = draft
             .image()
             .nodes
             .values()
             .filter(|node| matches!(node.status, NodeStatus::Active | NodeStatus::Starting));
-        let silences: Vec<(NodeId, Duration)> = watched.map(|node| (node.id, self.silence(node.id, now))).collect();
-        let quiet = silences.iter().filter(|&&(_, silence)| silence > settings.session_timeout / 2).count();
-        let timeout = settings.session_timeout * if quiet > 1 && 2 * quiet > silences.len() { SELF_DOUBT } else { 1 };
+        let silences: Vec<(NodeId, Duration)> =
+            unfenced.map(|node| (node.id, self.time_since_heartbeat(node.id, now))).collect();
+        let silent_count = silences.iter().filter(|&&(_, silence)| silence > settings.session_timeout / 2).count();
+        let timeout = settings.session_timeout
+            * if silent_count > 1 && 2 * silent_count > silences.len() { MASS_SILENCE_FACTOR } else { 1 };
         for (id, _) in silences.into_iter().filter(|&(_, silence)| silence >= timeout) {
-            let words = format!("node {id} was silent for {} ms", with_commas(timeout.as_millis() as u64));
-            set_status(draft, id, NodeStatus::Fenced, Reason::Fenced, words);
+            let text = format!("node {id} was silent for {} ms", with_commas(timeout.as_millis() as u64));
+            set_status(draft, id, NodeStatus::Fenced, Reason::Fenced, text);
         }
-        self.reports.conclude(draft);
+        self.log_reports.run_elections(draft);
         if draft.image().throttle.is_some() && draft.image().moving.is_empty() {
             draft.push(Change::Throttle(None));
         }
         if now >= self.last_rebalance + Duration::from_secs(settings.rebalance_interval_seconds) {
             self.last_rebalance = now;
             if settings.rebalance_leaders {
-                let settling = SETTLING.min(Duration::from_secs(settings.rebalance_interval_seconds));
-                let has_settled = |node| self.returned.get(&node).is_none_or(|&at| now >= at + settling);
-                let due = draft.partitions(|state| has_settled(state.replicas[0]));
-                due.into_iter().for_each(|id| election::prefer(draft, id));
+                let delay = PREFERRED_ELECTION_DELAY.min(Duration::from_secs(settings.rebalance_interval_seconds));
+                let is_stable = |node| self.active_since.get(&node).is_none_or(|&time| now >= time + delay);
+                let due = draft.partitions_where(|state| is_stable(state.replicas[0]));
+                due.into_iter().for_each(|id| election::elect_preferred(draft, id));
             }
         }
     }
 
+    /// Handles a request from the replica of partition `id` on `node`. A request with a stale epoch is ignored.
     pub fn replica_request(
         &mut self,
         draft: &mut Draft,
@@ -261,41 +288,49 @@ impl Controller {
         request: ReplicaRequest,
     ) {
         let state = draft.image().partition(id).filter(|state| state.replicas.contains(&node)).cloned();
-        let (Ok(_), Some(state)) = (current(draft, node, epoch), state) else { return };
+        let (Ok(_), Some(state)) = (registered_node(draft, node, epoch), state) else { return };
         match request {
             ReplicaRequest::Propose(proposal) => {
                 if state.leader == Some(node) && state.partition_epoch == proposal.partition_epoch {
-                    isr::grant(draft, &mut self.penalties, now, id, node, &proposal);
+                    isr::apply_proposal(draft, &mut self.eviction_backoff, now, id, node, &proposal);
                 }
             }
             ReplicaRequest::HandOver { partition_epoch, why } => {
-                let patience = 3 * draft.image().cluster_settings().heartbeat_interval;
-                let successor =
-                    state.isr.iter().copied().find(|&other| other != node && self.silence(other, now) < patience);
-                let words = match why {
+                let max_silence = 3 * draft.image().cluster_settings().heartbeat_interval;
+                let successor = state
+                    .isr
+                    .iter()
+                    .copied()
+                    .find(|&other| other != node && self.time_since_heartbeat(other, now) < max_silence);
+                let text = match why {
                     Unfit::DiskHangs => format!("node {node}'s disk has stopped taking writes"),
                     Unfit::Unreachable => format!("no follower could reach node {node}"),
                 };
                 if state.leader == Some(node) && state.partition_epoch == partition_epoch && successor.is_some() {
-                    draft.edit(id, |_| Cause::new(Reason::HandedOver, &words), |state| state.leader = successor);
+                    draft.edit_partition(
+                        id,
+                        |_| Cause::new(Reason::HandedOver, &text),
+                        |state| state.leader = successor,
+                    );
                 }
             }
             ReplicaRequest::LosingGround { node, records } => {
-                let (name, records) = (draft.name_of(id), behind(records));
+                let name = draft.partition_name(id);
+                let lag = records_behind(records);
                 let text =
-                    format!("node {node} keeps losing ground on {name}, and is {records}: producers are slowed for it");
-                draft.note(Some(id), Some(node), EventKind::Alert, Reason::LosingGround, text);
+                    format!("node {node} keeps losing ground on {name}, and is {lag}: producers are slowed for it");
+                draft.record_event(Some(id), Some(node), EventKind::Alert, Reason::LosingGround, text);
             }
-            ReplicaRequest::Report(report) => self.reports.add(id, node, epoch, report),
+            ReplicaRequest::Report(report) => self.log_reports.add(id, node, epoch, report),
             ReplicaRequest::Resign { broken, detail } => {
-                let is_news = !state.damaged.contains(&node);
-                if is_news {
-                    let text = format!("node {node}'s copy of {} is damaged: {detail}", draft.name_of(id));
-                    draft.note(Some(id), Some(node), EventKind::Damage, Reason::Damaged, text);
+                let is_first_report = !state.damaged.contains(&node);
+                if is_first_report {
+                    let text = format!("node {node}'s copy of {} is damaged: {detail}", draft.partition_name(id));
+                    draft.record_event(Some(id), Some(node), EventKind::Damage, Reason::Damaged, text);
                 }
                 let cause = |_| Cause::new(Reason::Damaged, format!("node {node}'s copy is damaged"));
-                draft.edit(id, cause, |state| {
-                    state.damaged.extend(is_news.then_some(node));
+                draft.edit_partition(id, cause, |state| {
+                    state.damaged.extend(is_first_report.then_some(node));
                     if broken {
                         state.mark_possibly_incomplete(node);
                     }
@@ -303,9 +338,10 @@ impl Controller {
             }
             ReplicaRequest::Repaired { partition_epoch } if partition_epoch == state.partition_epoch => {
                 let cause = |_| Cause::new(Reason::Repaired, format!("node {node} cut its damage away"));
-                draft.edit(id, cause, |state| {
+                draft.edit_partition(id, cause, |state| {
                     state.damaged.retain(|&other| other != node);
-                    // Makes the leader forget what the replica had acked before the cut.
+                    // The new leader epoch makes the leader forget what the replica had acked before it truncated its
+                    // log.
                     state.leader_epoch = LeaderEpoch(state.leader_epoch.0 + 1);
                 });
             }
@@ -314,7 +350,8 @@ impl Controller {
     }
 }
 
-fn current(draft: &Draft, id: NodeId, epoch: NodeEpoch) -> Result<&NodeInfo, Refusal> {
+/// The node's entry in the metadata. Fails unless `epoch` is the epoch of the node's latest registration.
+fn registered_node(draft: &Draft, id: NodeId, epoch: NodeEpoch) -> Result<&NodeInfo, Refusal> {
     match draft.image().nodes.get(&id) {
         Some(node) if node.epoch == epoch => Ok(node),
         Some(node) if node.epoch > epoch => {
@@ -322,15 +359,20 @@ fn current(draft: &Draft, id: NodeId, epoch: NodeEpoch) -> Result<&NodeInfo, Ref
             Err(Refusal::new(ErrorCode::StaleBrokerEpoch, message))
         }
         None if draft.image().removed.contains(&id) => Err(node_removed(id)),
-        _ => Err(Refusal::new(ErrorCode::NotController, "a later controller made this registration")),
+        _ => Err(Refusal::new(
+            ErrorCode::NotController,
+            "this controller does not know the registration, which a later controller made",
+        )),
     }
 }
 
-fn set_status(draft: &mut Draft, id: NodeId, status: NodeStatus, reason: Reason, words: String) {
+/// Changes a node's status, and edits each partition that the node could lead. A node that stops being active leaves
+/// the ISR. A node that becomes active may be elected from the ELR.
+fn set_status(draft: &mut Draft, id: NodeId, status: NodeStatus, reason: Reason, text: String) {
     let Some(node) = draft.image().nodes.get(&id) else { return };
     draft.push(Change::Node(NodeInfo { status, ..node.clone() }));
-    draft.note(None, Some(id), EventKind::Node, reason, words.clone());
-    for partition in draft.partitions(|state| state.is_electable(id)) {
-        draft.edit(partition, |_| Cause::new(reason, &words), |state| state.leave_isr(id));
+    draft.record_event(None, Some(id), EventKind::Node, reason, text.clone());
+    for partition in draft.partitions_where(|state| state.is_electable(id)) {
+        draft.edit_partition(partition, |_| Cause::new(reason, &text), |state| state.leave_isr(id));
     }
 }

@@ -2,28 +2,34 @@
 
 use std::sync::Arc;
 
-use crate::metadata::{Change, ChangeSet, Event, EventKind, Image, PartitionState, Reason};
 use abreast_net::Refusal;
 use abreast_record::{LeaderEpoch, NodeId, PartitionEpoch, PartitionId};
 
-/// An image with the active controller's decisions already applied, and the list of the changes among them that have
-/// not been handed to Raft yet.
+use crate::metadata::{Change, ChangeSet, Event, EventKind, Image, PartitionState, Reason};
+
+/// The active controller's working copy of the metadata. It owns an image with every decision already applied, and the
+/// list of the changes that have not been handed to Raft yet.
+///
+/// Decisions add changes with [`push`](Self::push), [`edit_partition`](Self::edit_partition) and
+/// [`record_event`](Self::record_event). The pipeline then collects them with
+/// [`take_change_set`](Self::take_change_set).
 pub(super) struct Draft {
     image: Image,
     changes: Vec<Change>,
-    /// Milliseconds since the Unix epoch, for the history alone.
+    /// The time that new events show, in milliseconds since the Unix epoch. No decision depends on it.
     pub time: i64,
 }
 
-/// Why a partition changes, for the history.
+/// Why a partition changes. The events of the change show the cause.
 pub(super) struct Cause {
     pub reason: Reason,
-    pub words: String,
+    /// The end of the event's text, after the colon.
+    pub explanation: String,
 }
 
 impl Cause {
-    pub fn new(reason: Reason, words: impl Into<String>) -> Cause {
-        Cause { reason, words: words.into() }
+    pub fn new(reason: Reason, explanation: impl Into<String>) -> Cause {
+        Cause { reason, explanation: explanation.into() }
     }
 }
 
@@ -41,8 +47,9 @@ impl Draft {
         self.image.version + u64::from(!self.changes.is_empty())
     }
 
-    /// The changes to commit next. Later decisions build on them.
-    pub fn take(&mut self) -> Option<ChangeSet> {
+    /// Returns the changes to commit next, if there are any. Later decisions are based on the version that these
+    /// changes produce.
+    pub fn take_change_set(&mut self) -> Option<ChangeSet> {
         if self.changes.is_empty() {
             return None;
         }
@@ -52,7 +59,7 @@ impl Draft {
         Some(ChangeSet { format: self.image.level.format(), based_on, changes: std::mem::take(&mut self.changes) })
     }
 
-    /// A draft that starts from this one's image. It can be dropped, or given to [`merge`](Self::merge).
+    /// Returns a new draft that starts from the current image. Drop the fork, or give it to [`merge`](Self::merge).
     pub fn fork(&self) -> Draft {
         Draft { image: self.image.clone(), changes: Vec::new(), time: self.time }
     }
@@ -69,15 +76,17 @@ impl Draft {
     }
 
     pub(super) fn push(&mut self, change: Change) {
-        self.image.change(&change);
+        self.image.apply_change(&change);
         self.changes.push(change);
     }
 
-    pub(super) fn name_of(&self, id: PartitionId) -> String {
+    /// The partition's name in messages, such as `orders-0`.
+    pub(super) fn partition_name(&self, id: PartitionId) -> String {
         format!("{}-{}", self.image.topic_name(id), id.index)
     }
 
-    pub(super) fn note(
+    /// Adds an event to the cluster's history.
+    pub(super) fn record_event(
         &mut self,
         id: Option<PartitionId>,
         node: Option<NodeId>,
@@ -89,10 +98,13 @@ impl Draft {
         self.push(Change::Event(Arc::new(Event { time: self.time, partition, node, kind, reason, text })));
     }
 
-    /// Edits a partition, and then elects a leader if it needs one and ends its move if that is done. The partition
-    /// epoch rises if anything changed. The leader epoch rises if the leader did, or a replica was dropped: should that
-    /// one be added again, nothing that it had acked may count. `cause` is asked about each node whose part changed.
-    pub(super) fn edit(
+    /// Edits a partition, elects a leader if the partition needs one, and finishes its move if the move is done.
+    ///
+    /// The partition epoch rises if anything changed. The leader epoch rises if the leader changed. It also rises if a
+    /// replica was dropped, so that the old acks of that replica do not count if the replica is added again.
+    ///
+    /// An event is recorded for each node whose role changed, and `cause` gives the cause for that node.
+    pub(super) fn edit_partition(
         &mut self,
         id: PartitionId,
         cause: impl Fn(NodeId) -> Cause,
@@ -113,36 +125,42 @@ impl Draft {
         if new.leader != old.leader || old.replicas.iter().any(|node| !new.replicas.contains(node)) {
             new.leader_epoch = LeaderEpoch(old.leader_epoch.0 + 1);
         }
-        let name = self.name_of(id);
-        let mut note = |node: NodeId, kind: EventKind, what: String| {
-            let Cause { reason, words } =
+        let name = self.partition_name(id);
+        let mut record = |node: NodeId, kind: EventKind, summary: String| {
+            let Cause { reason, explanation } =
                 match has_moved && (kind == EventKind::Leader || !new.replicas.contains(&node)) {
                     true => Cause::new(Reason::Moved, "its replicas were moved"),
                     false => cause(node),
                 };
-            self.note(Some(id), Some(node), kind, reason, format!("{what}: {words}"));
+            self.record_event(Some(id), Some(node), kind, reason, format!("{summary}: {explanation}"));
         };
         for &node in old.isr.iter().filter(|node| !new.isr.contains(node)) {
-            note(node, EventKind::IsrLeave, format!("node {node} left the ISR of {name}"));
+            record(node, EventKind::IsrLeave, format!("node {node} left the ISR of {name}"));
         }
         for &node in new.isr.iter().filter(|&&node| !old.isr.contains(&node) && new.leader != Some(node)) {
-            note(node, EventKind::IsrJoin, format!("node {node} joined the ISR of {name}"));
+            record(node, EventKind::IsrJoin, format!("node {node} joined the ISR of {name}"));
         }
         match (old.leader, new.leader) {
-            (Some(node), None) => note(node, EventKind::Offline, format!("{name} has no leader")),
+            (Some(node), None) => record(node, EventKind::Offline, format!("{name} has no leader")),
             (old, Some(node)) if old != Some(node) => {
-                note(node, EventKind::Leader, format!("node {node} leads {name}"))
+                record(node, EventKind::Leader, format!("node {node} leads {name}"))
             }
             _ => {}
         }
         if has_moved {
-            self.note(Some(id), None, EventKind::Move, Reason::Moved, format!("{name} is now on {:?}", new.replicas));
+            self.record_event(
+                Some(id),
+                None,
+                EventKind::Move,
+                Reason::Moved,
+                format!("{name} is now on {:?}", new.replicas),
+            );
         }
         self.push(Change::Partition(id, Arc::new(new)));
     }
 
-    /// The partitions for which `wanted` holds.
-    pub(super) fn partitions(&self, wanted: impl Fn(&PartitionState) -> bool) -> Vec<PartitionId> {
-        self.image.all_partitions().filter(|(_, state)| wanted(state)).map(|(id, _)| id).collect()
+    /// The partitions whose state matches `predicate`.
+    pub(super) fn partitions_where(&self, predicate: impl Fn(&PartitionState) -> bool) -> Vec<PartitionId> {
+        self.image.all_partitions().filter(|(_, state)| predicate(state)).map(|(id, _)| id).collect()
     }
 }

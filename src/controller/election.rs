@@ -1,4 +1,7 @@
-//! Choosing a leader when no replica is known to be complete, from what each says that it holds.
+//! Leader elections that compare the replicas' logs, and elections of the preferred replica.
+//!
+//! When no replica is known to hold every committed record, the partition has no leader. Each replica then reports what
+//! its log holds, and the controller chooses from those reports.
 
 use std::collections::BTreeMap;
 
@@ -10,56 +13,72 @@ use super::draft::Cause;
 use crate::metadata::{EventKind, Image, NodeStatus, PartitionState, Reason};
 use crate::replication::LogReport;
 
-/// The logs of partitions that have no leader.
-#[derive(Default)]
-pub(super) struct Reports(BTreeMap<PartitionId, BTreeMap<NodeId, (NodeEpoch, LogReport)>>);
+/// A replica's report, and the node epoch of the process that sent it.
+struct ReceivedReport {
+    node_epoch: NodeEpoch,
+    log: LogReport,
+}
 
-type Candidate<'a> = (NodeId, &'a LogReport);
+/// The latest log report from each replica of the partitions that have no leader.
+///
+/// Give each report to [`add`](Self::add), and call [`run_elections`](Self::run_elections) on each tick.
+#[derive(Default)]
+pub(super) struct LogReports(BTreeMap<PartitionId, BTreeMap<NodeId, ReceivedReport>>);
+
+/// A replica that could be elected, and its log.
+#[derive(Clone, Copy)]
+struct Candidate<'a> {
+    node: NodeId,
+    log: &'a LogReport,
+}
 
 impl LogReport {
     fn last_epoch(&self) -> Option<LeaderEpoch> {
         self.epochs.last().map(|&(epoch, _)| epoch)
     }
 
-    /// Whether this log holds all of `other` and more.
+    /// Whether this log holds every record of `other`, and more.
     fn extends(&self, other: &LogReport) -> bool {
-        let agrees = match other.last_epoch() {
+        let has_same_history = match other.last_epoch() {
             None => true,
-            // Only committed records are deleted, so a log that starts past the other's end once held them.
+            // Only committed records are deleted. So a log that starts after the end of `other` once held the records
+            // before its start.
             Some(_) if self.start >= other.end => true,
             Some(epoch) => {
                 let found = EpochTable::from_entries(self.epochs.clone()).end_of(epoch, self.end);
                 found.is_some_and(|EpochEnd { epoch: known, end }| known == epoch && end >= other.end)
             }
         };
-        agrees && self.end > other.end
+        has_same_history && self.end > other.end
     }
 }
 
-/// Whether a replica that may lack committed records can lead.
-pub(super) enum Unclean {
+/// Whether a replica that may lack committed records can become the leader.
+pub(super) enum UncleanElection {
     Forbidden,
+    /// `unclean.leader.election.enable` is set for the topic.
     BySetting,
+    /// An operator has requested an unclean election.
     ByOperator,
 }
 
-/// The highest last epoch, then the longest, then sound before broken, then the earliest replica.
-fn best<'a>(candidates: impl Iterator<Item = Candidate<'a>>) -> Option<Candidate<'a>> {
-    candidates.min_by_key(|(_, log)| std::cmp::Reverse((log.last_epoch(), log.end, !log.broken)))
+/// The candidate with the highest last epoch. Ties go to the longest log, then to a log that is not broken, and then to
+/// the first candidate.
+fn best_candidate<'a>(candidates: impl Iterator<Item = Candidate<'a>>) -> Option<Candidate<'a>> {
+    candidates.min_by_key(|Candidate { log, .. }| std::cmp::Reverse((log.last_epoch(), log.end, !log.broken)))
 }
 
-impl Reports {
+impl LogReports {
+    /// Stores a report, unless the replica has already sent a later one.
     pub fn add(&mut self, id: PartitionId, node: NodeId, epoch: NodeEpoch, report: LogReport) {
         let known = self.0.entry(id).or_default();
-        if known
-            .get(&node)
-            .is_none_or(|(old_epoch, old)| (*old_epoch, old.leader_epoch) <= (epoch, report.leader_epoch))
-        {
-            known.insert(node, (epoch, report));
+        if known.get(&node).is_none_or(|old| (old.node_epoch, old.log.leader_epoch) <= (epoch, report.leader_epoch)) {
+            known.insert(node, ReceivedReport { node_epoch: epoch, log: report });
         }
     }
 
-    pub fn conclude(&mut self, draft: &mut Draft) {
+    /// Drops the reports of partitions that have a leader again, and tries to elect a leader for each of the others.
+    pub fn run_elections(&mut self, draft: &mut Draft) {
         self.0.retain(|&id, _| draft.image().partition(id).is_some_and(|state| state.leader.is_none()));
         let mut unclean = BTreeMap::new();
         for &id in self.0.keys() {
@@ -68,48 +87,55 @@ impl Reports {
                 image.topics.get(&id.topic).is_some_and(|topic| image.topic_settings(&topic.overrides).unclean_election)
             };
             let allowed = *unclean.entry(id.topic).or_insert_with(allowed);
-            self.elect(draft, id, if allowed { Unclean::BySetting } else { Unclean::Forbidden });
+            self.elect(draft, id, if allowed { UncleanElection::BySetting } else { UncleanElection::Forbidden });
         }
     }
 
-    /// Reports that still hold, from active nodes, in replica order. `None` while a live replica has yet to report.
+    /// The replicas on active nodes, in replica order. Returns `None` while any replica's node is starting, or is
+    /// active and has sent no report for its current node epoch and the current leader epoch.
     fn candidates<'a>(&'a self, image: &Image, id: PartitionId, state: &PartitionState) -> Option<Vec<Candidate<'a>>> {
         let nodes = state.replicas.iter().filter_map(|node| image.nodes.get(node));
         let live = nodes.filter(|node| matches!(node.status, NodeStatus::Active | NodeStatus::Starting));
         live.map(|node| {
-            let (epoch, report) = self.0.get(&id)?.get(&node.id)?;
-            (node.is_active() && *epoch == node.epoch && report.leader_epoch == state.leader_epoch)
-                .then_some((node.id, report))
+            let ReceivedReport { node_epoch, log } = self.0.get(&id)?.get(&node.id)?;
+            (node.is_active() && *node_epoch == node.epoch && log.leader_epoch == state.leader_epoch)
+                .then_some(Candidate { node: node.id, log })
         })
         .collect()
     }
 
-    /// Returns whether the partition has a leader afterwards.
-    pub fn elect(&self, draft: &mut Draft, id: PartitionId, unclean: Unclean) -> bool {
+    /// Tries to elect a leader from the reports. Returns whether the partition has a leader afterwards.
+    pub fn elect(&self, draft: &mut Draft, id: PartitionId, unclean: UncleanElection) -> bool {
         let Some(state) = draft.image().partition(id).filter(|state| state.leader.is_none()).cloned() else {
             return true;
         };
         let Some(candidates) = self.candidates(draft.image(), id, &state) else { return false };
-        // A replica that is still being filled must not cause a loss that there would not be without the move.
-        let is_settled = |&(node, _): &Candidate| !state.is_being_added(node) || state.is_election_candidate(node);
+        // The setting alone never elects a leader while the only candidates are replicas that a move is still filling.
+        // That would lose records which would not be lost without the move.
+        let is_established =
+            |&Candidate { node, .. }: &Candidate| !state.is_being_added(node) || state.is_election_candidate(node);
         let unclean_allowed = match unclean {
-            Unclean::Forbidden => false,
-            Unclean::BySetting => candidates.iter().any(is_settled),
-            Unclean::ByOperator => true,
+            UncleanElection::Forbidden => false,
+            UncleanElection::BySetting => candidates.iter().any(is_established),
+            UncleanElection::ByOperator => true,
         };
-        let ((winner, log), reason, words) = match (compare(&state, &candidates), best(candidates.iter().copied())) {
-            (Some(winner), _) => {
-                let words = "every complete replica had restarted after a crash, and this one has the best log";
-                (winner, Reason::LogsCompared, words)
-            }
-            (None, Some(winner)) if unclean_allowed => {
-                (winner, Reason::UncleanElection, "no complete replica is alive, and an unclean election was allowed")
-            }
-            _ => return false,
-        };
-        draft.edit(
+        let (Candidate { node: winner, log }, reason, explanation) =
+            match (compare_logs(&state, &candidates), best_candidate(candidates.iter().copied())) {
+                (Some(winner), _) => {
+                    let explanation =
+                        "every complete replica had restarted after a crash, and this one has the best log";
+                    (winner, Reason::LogsCompared, explanation)
+                }
+                (None, Some(winner)) if unclean_allowed => (
+                    winner,
+                    Reason::UncleanElection,
+                    "no complete replica is alive, and an unclean election was allowed",
+                ),
+                _ => return false,
+            };
+        draft.edit_partition(
             id,
-            |_| Cause::new(reason, words),
+            |_| Cause::new(reason, explanation),
             |state| {
                 if reason == Reason::UncleanElection {
                     state.elr.clear();
@@ -121,38 +147,46 @@ impl Reports {
                 state.set_isr(|node| node == winner);
             },
         );
-        let text = format!("{} may have lost committed records from offset {} on: {words}", draft.name_of(id), log.end);
-        draft.note(Some(id), Some(winner), EventKind::PossibleLoss, reason, text);
+        let text = format!(
+            "{} may have lost committed records from offset {} on: {explanation}",
+            draft.partition_name(id),
+            log.end
+        );
+        draft.record_event(Some(id), Some(winner), EventKind::PossibleLoss, reason, text);
         true
     }
 }
 
-/// The best log of the last complete set, once all of that set have reported.
+/// The winner of an election that is not unclean. There is a winner only when the ELR is empty and every replica in
+/// `last_complete` has reported.
 ///
-/// An outsider cannot be ranked with them: it may hold uncommitted records of a later epoch than any committed one.
-/// It wins only by holding all that the best of them does, and more.
-fn compare<'a>(state: &PartitionState, candidates: &[Candidate<'a>]) -> Option<Candidate<'a>> {
+/// The best log in `last_complete` normally wins. Another replica cannot be ranked against those logs, because it may
+/// hold uncommitted records of a later epoch than any committed record. So that replica wins only if it holds every
+/// record of the best log, and more.
+fn compare_logs<'a>(state: &PartitionState, candidates: &[Candidate<'a>]) -> Option<Candidate<'a>> {
     let members: Vec<Candidate> =
-        candidates.iter().copied().filter(|(node, _)| state.last_complete.contains(node)).collect();
+        candidates.iter().copied().filter(|candidate| state.last_complete.contains(&candidate.node)).collect();
     if !state.elr.is_empty() || members.len() < state.last_complete.len() {
         return None;
     }
-    // A broken log is a loss of its own, so within the promise a sound member is complete. If there is none, the
-    // broken one's files may hold more than it can report, and only an operator may give that up.
-    let is_sound = |(_, log): &Candidate| !log.broken;
-    let member = best(members.into_iter().filter(is_sound))?;
+    // A broken log counts as one of the failures that `min.insync.replicas` protects against. So within that guarantee,
+    // the best member that is not broken is complete. If every member is broken, their files may hold more than they
+    // can report, and only an unclean election may give up those records.
+    let is_unbroken = |candidate: &Candidate| !candidate.log.broken;
+    let member = best_candidate(members.into_iter().filter(is_unbroken))?;
     let winner =
-        best(candidates.iter().copied().filter(is_sound).filter(|(_, log)| log.extends(member.1))).unwrap_or(member);
-    // A blank log may be hiding an absent replica's data.
-    (winner.1.end > Offset(0) || candidates.len() == state.replicas.len()).then_some(winner)
+        best_candidate(candidates.iter().copied().filter(is_unbroken).filter(|other| other.log.extends(member.log)))
+            .unwrap_or(member);
+    // An empty log wins only if every replica has reported, because an absent replica may still hold the data.
+    (winner.log.end > Offset(0) || candidates.len() == state.replicas.len()).then_some(winner)
 }
 
-/// Gives leadership to the first replica, if it is in sync.
-pub(super) fn prefer(draft: &mut Draft, id: PartitionId) {
+/// Gives leadership to the preferred replica, if that replica is in the ISR.
+pub(super) fn elect_preferred(draft: &mut Draft, id: PartitionId) {
     let preferred =
         draft.image().partition(id).and_then(|state| state.replicas.first().filter(|node| state.isr.contains(node)));
     if let Some(&node) = preferred {
-        draft.edit(
+        draft.edit_partition(
             id,
             |_| Cause::new(Reason::Preferred, "it is the preferred replica"),
             |state| state.leader = Some(node),

@@ -1,15 +1,17 @@
-//! How well the cluster is, and whether it can spare a node, from the metadata alone.
+//! The cluster's health, and whether a node can be stopped safely. Both are computed from the metadata.
 
 use std::collections::BTreeMap;
 
-use crate::metadata::{Image, NodeStatus, PartitionState, Voters, json_name};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeId, PartitionId};
 use serde::Serialize;
 
-const MOST_NAMED: usize = 5;
+use crate::metadata::{Image, NodeStatus, PartitionState, Voters, json_name};
 
-/// How well the cluster is, as one image of its metadata shows it.
+/// One problem names at most this many partitions.
+const MAX_NAMED_PARTITIONS: usize = 5;
+
+/// The cluster's health, as one image of its metadata shows it.
 #[derive(Clone, Debug)]
 pub struct Health {
     /// The active controller, if there is one.
@@ -19,15 +21,15 @@ pub struct Health {
     pub partitions: PartitionCounts,
     /// How many elections may have lost committed records.
     pub possible_losses: u64,
-    /// Bytes a second that a node may move, unless that node has a rate of its own.
+    /// The rate of replica moves, in bytes a second for each node that has no rate of its own.
     pub throttle: u64,
-    /// What is wrong, in sentences, the worst first.
+    /// One sentence for each problem, the worst first.
     pub problems: Vec<String>,
     /// Why the node that the request named should not be stopped now.
     pub reasons_not_to_stop: Vec<String>,
 }
 
-/// Whether a broker or a voter serves, as an operator is shown it.
+/// The state of a broker or a voter, as operators see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum NodeState {
@@ -40,7 +42,7 @@ pub enum NodeState {
     Silent,
 }
 
-/// One node's part in the cluster. The dashboard reads it as JSON.
+/// One node's roles, state and replica counts. The dashboard reads this type as JSON.
 #[derive(Clone, Debug, Serialize)]
 pub struct NodeHealth {
     pub id: NodeId,
@@ -67,12 +69,13 @@ pub struct PartitionCounts {
     pub moving: u32,
 }
 
-/// A replica that a move is adding is not missed.
+/// Whether a replica is out of the ISR. A replica that a move is adding does not count.
 pub fn is_under_replicated(state: &PartitionState) -> bool {
     state.original_replicas().iter().any(|node| !state.isr.contains(node))
 }
 
-fn nodes(image: &Image) -> BTreeMap<NodeId, NodeHealth> {
+/// Every voter and broker, with replica counts of zero.
+fn describe_nodes(image: &Image) -> BTreeMap<NodeId, NodeHealth> {
     let describe = |id: NodeId, address: &str, state| NodeHealth {
         id,
         address: address.into(),
@@ -99,18 +102,22 @@ fn nodes(image: &Image) -> BTreeMap<NodeId, NodeHealth> {
     voters.chain(brokers).map(|node| (node.id, node)).collect()
 }
 
-/// Such as `3 partitions are offline: a-0, a-1, b-0`. `None` if there are none.
-fn listed(image: &Image, what: &str, holds: impl Fn(&PartitionState) -> bool) -> Option<String> {
-    let found: Vec<PartitionId> = image.all_partitions().filter(|(_, state)| holds(state)).map(|(id, _)| id).collect();
-    let names = found.iter().take(MOST_NAMED).map(|id| format!("{}-{}", image.topics[&id.topic].name, id.index));
-    let names: Vec<_> = names.chain((found.len() > MOST_NAMED).then(|| "...".into())).collect();
+/// Describes the partitions that match `predicate`, such as `3 partitions with no leader: a-0, a-1, b-0`. Returns
+/// `None` if no partition matches.
+fn describe_partitions(image: &Image, condition: &str, predicate: impl Fn(&PartitionState) -> bool) -> Option<String> {
+    let found: Vec<PartitionId> =
+        image.all_partitions().filter(|(_, state)| predicate(state)).map(|(id, _)| id).collect();
+    let names =
+        found.iter().take(MAX_NAMED_PARTITIONS).map(|id| format!("{}-{}", image.topics[&id.topic].name, id.index));
+    let names: Vec<_> = names.chain((found.len() > MAX_NAMED_PARTITIONS).then(|| "...".into())).collect();
     let noun = if found.len() == 1 { "partition" } else { "partitions" };
-    (!found.is_empty()).then(|| format!("{} {noun} {what}: {}", found.len(), names.join(", ")))
+    (!found.is_empty()).then(|| format!("{} {noun} {condition}: {}", found.len(), names.join(", ")))
 }
 
-/// `controller` is the active one, if that is known.
+/// Computes the cluster's health. `controller` is the active controller, if one is known.
 pub fn health(image: &Image, controller: Option<NodeId>) -> Health {
-    let (mut nodes, mut partitions) = (nodes(image), PartitionCounts::default());
+    let mut nodes = describe_nodes(image);
+    let mut partitions = PartitionCounts::default();
     for (_, state) in image.all_partitions() {
         partitions.total += 1;
         partitions.offline += u32::from(state.leader.is_none());
@@ -126,25 +133,29 @@ pub fn health(image: &Image, controller: Option<NodeId>) -> Health {
         }
     }
     let no_controller = "no controller is active, so this may be out of date; a majority of the voters must be running";
-    let of_partitions = [
-        listed(image, "with no leader", |state| state.leader.is_none()),
-        listed(image, "below min.insync.replicas", |state| state.leader.is_some() && !state.has_min_isr()),
-        listed(image, "with a damaged replica", |state| !state.damaged.is_empty()),
-        listed(image, "short of a replica", |state| state.has_min_isr() && is_under_replicated(state)),
+    let partition_problems = [
+        describe_partitions(image, "with no leader", |state| state.leader.is_none()),
+        describe_partitions(image, "below min.insync.replicas", |state| state.leader.is_some() && !state.has_min_isr()),
+        describe_partitions(image, "with a damaged replica", |state| !state.damaged.is_empty()),
+        describe_partitions(image, "short of a replica", |state| state.has_min_isr() && is_under_replicated(state)),
     ];
-    let of_nodes = nodes.values().filter_map(|node| match image.voters.get(&node.id) {
+    let node_problems = nodes.values().filter_map(|node| match image.voters.get(&node.id) {
         _ if node.state != NodeState::Active => Some(format!("node {} is {}", node.id, json_name(node.state))),
         Some(voter) if !voter.is_live => Some(format!("node {} is not voting", node.id)),
         _ => None,
     });
     let requires_authentication = image.nodes.values().any(|node| node.requires_authentication);
-    let open = image.nodes.values().filter(|node| requires_authentication && !node.requires_authentication);
-    let open = open.map(|node| format!("node {} lets anyone in, since it lacks authentication.enable=true", node.id));
-    let problems =
-        controller.is_none().then(|| no_controller.to_owned()).into_iter().chain(of_partitions.into_iter().flatten());
+    let unauthenticated = image.nodes.values().filter(|node| requires_authentication && !node.requires_authentication);
+    let unauthenticated = unauthenticated
+        .map(|node| format!("node {} lets anyone in, since it lacks authentication.enable=true", node.id));
+    let problems = controller
+        .is_none()
+        .then(|| no_controller.to_owned())
+        .into_iter()
+        .chain(partition_problems.into_iter().flatten());
     Health {
         controller,
-        problems: problems.chain(open).chain(of_nodes).collect(),
+        problems: problems.chain(unauthenticated).chain(node_problems).collect(),
         nodes: nodes.into_values().collect(),
         partitions,
         possible_losses: image.possible_losses(),
@@ -153,28 +164,32 @@ pub fn health(image: &Image, controller: Option<NodeId>) -> Health {
     }
 }
 
-/// Why the node should not stop now. A node counts as there only if `is_heard`, which is sooner than its fencing.
+/// Why `node` should not be stopped now. Another replica counts only if `is_available` holds for its node, because a
+/// silent node stays in the ISR until it is fenced.
 pub(super) fn reasons_not_to_stop(
     image: &Image,
     voters: &Voters,
     node: NodeId,
-    is_heard: impl Fn(NodeId) -> bool,
+    is_available: impl Fn(NodeId) -> bool,
 ) -> Result<Vec<String>, Refusal> {
     if !image.nodes.contains_key(&node) && !image.controllers.contains(&node) && !image.removed.contains(&node) {
         return Err(Refusal::new(ErrorCode::ResourceNotFound, format!("there is no node {node}")));
     }
-    let left = |state: &PartitionState| state.isr.iter().filter(|&&other| other != node && is_heard(other)).count();
-    let is_needed = |state: &PartitionState, least: u32| {
+    let remaining_in_sync =
+        |state: &PartitionState| state.isr.iter().filter(|&&other| other != node && is_available(other)).count();
+    let is_needed = |state: &PartitionState, minimum: u32| {
         (image.is_active(node) && state.replicas.contains(&node) || state.is_election_candidate(node))
-            && left(state) < least as usize
+            && remaining_in_sync(state) < minimum as usize
     };
-    let voting = voters.iter().filter(|&(&other, voter)| other != node && voter.is_live).count();
+    let remaining_voters = voters.iter().filter(|&(&other, voter)| other != node && voter.is_live).count();
     let has_vote = voters.get(&node).is_some_and(|voter| voter.is_live);
     let reasons_not_to_stop = [
-        listed(image, "would have no leader", |state| is_needed(state, 1)),
-        listed(image, "would be below min.insync.replicas", |state| left(state) > 0 && is_needed(state, state.min_isr)),
-        (has_vote && 2 * voting <= voters.len())
-            .then(|| format!("only {voting} of the {} controller voters would be left", voters.len())),
+        describe_partitions(image, "would have no leader", |state| is_needed(state, 1)),
+        describe_partitions(image, "would be below min.insync.replicas", |state| {
+            remaining_in_sync(state) > 0 && is_needed(state, state.min_isr)
+        }),
+        (has_vote && 2 * remaining_voters <= voters.len())
+            .then(|| format!("only {remaining_voters} of the {} controller voters would be left", voters.len())),
     ];
     Ok(reasons_not_to_stop.into_iter().flatten().collect())
 }

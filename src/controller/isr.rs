@@ -1,4 +1,4 @@
-//! Granting what leaders propose, and evicting early.
+//! Applying the ISR changes that leaders propose, including the early eviction of a follower that stalls.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -7,57 +7,70 @@ use abreast_record::{NodeId, PartitionEpoch, PartitionId};
 
 use super::Draft;
 use super::draft::Cause;
-use crate::metadata::{Reason, behind, with_commas};
+use crate::metadata::{Reason, records_behind, with_commas};
 use crate::replication::{Departure, Proposal};
 
-const FIRST_PENALTY: Duration = Duration::from_secs(2);
-const LONGEST_PENALTY: Duration = Duration::from_secs(60);
-/// Each such stretch without an eviction halves the next penalty.
-const FORGIVEN_AFTER: Duration = Duration::from_secs(60);
+const MIN_PENALTY: Duration = Duration::from_secs(2);
+const MAX_PENALTY: Duration = Duration::from_secs(60);
+/// Each period of this length without an eviction halves the next penalty.
+const PENALTY_HALF_LIFE: Duration = Duration::from_secs(60);
 
-/// How long each follower was last benched by each leader, and when.
+/// The latest early eviction of one follower by one leader.
+struct Eviction {
+    time: Instant,
+    penalty: Duration,
+}
+
+/// The exponential backoff for followers that are evicted early, by leader and follower.
+///
+/// A penalty is how long an evicted follower must keep up with the leader before it may rejoin the ISR.
 #[derive(Default)]
-pub(super) struct Penalties(BTreeMap<(NodeId, NodeId), (Duration, Instant)>);
+pub(super) struct EvictionBackoff(BTreeMap<(NodeId, NodeId), Eviction>);
 
-impl Penalties {
-    fn next(&mut self, leader: NodeId, follower: NodeId, now: Instant) -> Duration {
+impl EvictionBackoff {
+    /// Records an eviction, and returns its penalty.
+    fn next_penalty(&mut self, leader: NodeId, follower: NodeId, now: Instant) -> Duration {
         let penalty = match self.0.get(&(leader, follower)) {
-            None => FIRST_PENALTY,
-            // Too soon for it to have come back: another shard has seen the same stall.
-            Some(&(last, at)) if now < at + FIRST_PENALTY => return last,
-            Some(&(last, at)) => {
-                let halvings = now.saturating_duration_since(at + last).as_secs() / FORGIVEN_AFTER.as_secs();
-                (last * 2 / (1 << halvings.min(16))).clamp(FIRST_PENALTY, LONGEST_PENALTY)
+            None => MIN_PENALTY,
+            // The follower cannot have rejoined yet. So this is the same stall, reported by another shard.
+            Some(last) if now < last.time + MIN_PENALTY => return last.penalty,
+            Some(last) => {
+                let halvings =
+                    now.saturating_duration_since(last.time + last.penalty).as_secs() / PENALTY_HALF_LIFE.as_secs();
+                (last.penalty * 2 / (1 << halvings.min(16))).clamp(MIN_PENALTY, MAX_PENALTY)
             }
         };
-        self.0.insert((leader, follower), (penalty, now));
+        self.0.insert((leader, follower), Eviction { time: now, penalty });
         penalty
     }
 }
 
-/// The partition epoch rises even if nothing is granted. That tells the leader the outcome, and voids any copy of
-/// the proposal that is still on its way.
-pub(super) fn grant(
+/// Applies as much of a leader's proposal as is allowed.
+///
+/// The partition epoch rises even if the ISR stays the same. The leader learns the outcome from the new epoch, and any
+/// copy of the proposal that is still in flight becomes stale.
+pub(super) fn apply_proposal(
     draft: &mut Draft,
-    penalties: &mut Penalties,
+    backoff: &mut EvictionBackoff,
     now: Instant,
     id: PartitionId,
     leader: NodeId,
     proposal: &Proposal,
 ) {
     let nodes = draft.image().nodes.clone();
-    let departure = |node: NodeId| proposal.leaving.iter().find(|(leaving, _)| *leaving == node).map(|&(_, why)| why);
+    let departure =
+        |node: NodeId| proposal.leaving.iter().find(|(leaving, _)| *leaving == node).map(|&(_, departure)| departure);
     let cause = |node| match departure(node) {
         Some(Departure::Lagged { millis, records }) => Cause::new(
             Reason::Lagged,
-            format!("it had not caught up for {} ms, and was {}", with_commas(millis), behind(records)),
+            format!("it had not caught up for {} ms, and was {}", with_commas(millis), records_behind(records)),
         ),
         Some(Departure::Silent { millis }) => {
             Cause::new(Reason::Silent, format!("it had not fetched for {} ms", with_commas(millis)))
         }
         _ => Cause::new(Reason::CaughtUp, "it caught up"),
     };
-    draft.edit(id, cause, |state| {
+    draft.edit_partition(id, cause, |state| {
         let old = state.clone();
         let joins = |node: NodeId| {
             let registered = nodes.get(&node).filter(|info| info.is_active() && !old.damaged.contains(&node));
@@ -69,26 +82,28 @@ pub(super) fn grant(
         state.set_isr(|node| (old.isr.contains(&node) && !leaves(node)) || joins(node));
         state.partition_epoch = PartitionEpoch(old.partition_epoch.0 + 1);
     });
-    for &(node, why) in &proposal.leaving {
-        if let Departure::Stalled { millis, records } = why {
-            let name = draft.name_of(id);
-            let words = format!("node {node} held back {name} for {} ms, {}", with_commas(millis), behind(records));
-            evict_early(draft, leader, node, penalties.next(leader, node, now), &words);
+    for &(node, departure) in &proposal.leaving {
+        if let Departure::Stalled { millis, records } = departure {
+            let name = draft.partition_name(id);
+            let explanation =
+                format!("node {node} held back {name} for {} ms, {}", with_commas(millis), records_behind(records));
+            evict_early(draft, leader, node, backoff.next_penalty(leader, node, now), &explanation);
         }
     }
 }
 
-/// A stall is the node's and not the partition's, so it leaves all that this leader leads in the one change.
-fn evict_early(draft: &mut Draft, leader: NodeId, follower: NodeId, penalty: Duration, words: &str) {
+/// Evicts the follower from every partition of this leader that allows it, in one change set. A stall is a problem of
+/// the follower's node, so it would soon hold back the other partitions too.
+fn evict_early(draft: &mut Draft, leader: NodeId, follower: NodeId, penalty: Duration, explanation: &str) {
     let image = draft.image().clone();
     for topic in image.topics.values().filter(|topic| image.topic_settings(&topic.overrides).stall_timeout.is_some()) {
         for (id, _) in topic
             .all_partitions()
             .filter(|(_, state)| state.leader == Some(leader) && state.can_evict_early(follower, &image.nodes))
         {
-            draft.edit(
+            draft.edit_partition(
                 id,
-                |_| Cause::new(Reason::Stalled, words),
+                |_| Cause::new(Reason::Stalled, explanation),
                 |state| {
                     state.leave_isr(follower);
                     state.penalized.push((follower, penalty.as_millis() as u32));
@@ -104,8 +119,10 @@ mod tests {
 
     #[test]
     fn a_penalty_doubles_with_each_repeat_and_fades_with_time() {
-        let (mut penalties, start) = (Penalties::default(), Instant::now());
-        let mut at = |seconds| penalties.next(NodeId(1), NodeId(2), start + Duration::from_secs(seconds)).as_secs();
-        assert_eq!([0, 1, 5, 15, 30, 50, 90, 160, 345, 2000].map(&mut at), [2, 2, 4, 8, 16, 32, 60, 60, 30, 2]);
+        let mut backoff = EvictionBackoff::default();
+        let start = Instant::now();
+        let mut penalty_at =
+            |seconds| backoff.next_penalty(NodeId(1), NodeId(2), start + Duration::from_secs(seconds)).as_secs();
+        assert_eq!([0, 1, 5, 15, 30, 50, 90, 160, 345, 2000].map(&mut penalty_at), [2, 2, 4, 8, 16, 32, 60, 60, 30, 2]);
     }
 }

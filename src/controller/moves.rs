@@ -1,4 +1,5 @@
-//! Beginning and cancelling moves of replicas, and removing nodes. A move ends by itself, in [`Draft::edit`].
+//! Starting and cancelling moves of replicas (Kafka's partition reassignments), and removing nodes. A move finishes
+//! without a request, in [`Draft::edit_partition`].
 
 use std::collections::BTreeSet;
 
@@ -18,8 +19,10 @@ impl Image {
         Ok((id, self.partition(id).ok_or_else(missing)?))
     }
 
+    /// Describes a move to the nodes in `to`. Without `to`, describes the move that is under way.
     fn describe_move(&self, id: PartitionId, to: Option<&[NodeId]>) -> Option<Move> {
-        let (topic, state) = (self.topics.get(&id.topic)?, self.partition(id)?);
+        let topic = self.topics.get(&id.topic)?;
+        let state = self.partition(id)?;
         let to = to.unwrap_or(state.target_replicas());
         let nodes: BTreeSet<NodeId> = state.replicas.iter().chain(to).copied().collect();
         Some(Move {
@@ -37,9 +40,10 @@ pub fn moves_under_way(image: &Image) -> Vec<Move> {
     image.moving.iter().filter_map(|&id| image.describe_move(id, None)).collect()
 }
 
-fn chosen(image: &Image, asked: Vec<(String, u32, Vec<NodeId>)>) -> Result<Targets, Refusal> {
+/// Checks the replicas that an operator chose for each partition.
+fn check_targets(image: &Image, requested: Vec<(String, u32, Vec<NodeId>)>) -> Result<Targets, Refusal> {
     let mut targets = Targets::new();
-    for (topic, index, to) in asked {
+    for (topic, index, to) in requested {
         let (id, state) = image.find_partition(&topic, index)?;
         check_replicas(image, index, &to, &state.replicas)?;
         topic_overrides(image, &image.find(&topic)?.overrides, &[], to.len())?;
@@ -53,80 +57,86 @@ fn chosen(image: &Image, asked: Vec<(String, u32, Vec<NodeId>)>) -> Result<Targe
     Ok(targets)
 }
 
+/// Carries out a plan, and returns the moves that it started.
 pub(super) fn reassign(draft: &mut Draft, plan: MovePlan, throttle: Option<u64>) -> Result<Vec<Move>, Refusal> {
     if throttle.is_some_and(|rate| !(1..=i64::MAX as u64).contains(&rate)) {
         return Err(Refusal::new(
             ErrorCode::InvalidRequest,
-            "a throttle is at least one byte a second, and below 2^63",
+            "the throttle must be at least 1 byte a second, and below 2^63",
         ));
     }
     let image = &draft.image().clone();
     let mut targets = Targets::new();
     match plan {
-        MovePlan::Partitions(asked) => targets = chosen(image, asked)?,
+        MovePlan::Partitions(requested) => targets = check_targets(image, requested)?,
         MovePlan::Factor { topic, factor } => {
             let topic = image.find(&topic)?;
             check_factor(image, factor as usize)?;
             topic_overrides(image, &topic.overrides, &[], factor as usize)?;
-            targets = balance::resize(image, topic, factor as usize)?;
+            targets = balance::change_factor(image, topic, factor as usize)?;
         }
-        MovePlan::Rebalance => targets = balance::even_out(image),
+        MovePlan::Rebalance => targets = balance::rebalance(image),
         MovePlan::Drain(node) => {
             image.find_node(node)?;
-            targets = balance::vacate(image, node)?;
+            targets = balance::drain(image, node)?;
             set_draining(draft, node, true);
         }
         MovePlan::Undrain(node) => {
             image.find_node(node)?;
             set_draining(draft, node, false);
-            let drops_it = |id: &&PartitionId| image.partition(**id).is_some_and(|it| it.removing().contains(&node));
-            image.moving.iter().filter(drops_it).for_each(|&id| drop(cancel(draft, id)));
+            let removes_node =
+                |id: &&PartitionId| image.partition(**id).is_some_and(|state| state.removing().contains(&node));
+            image.moving.iter().filter(removes_node).for_each(|&id| drop(cancel_move(draft, id)));
         }
-        // Those that cannot be cancelled are left for the caller to see.
-        MovePlan::Cancel(None) => image.moving.iter().for_each(|&id| drop(cancel(draft, id))),
-        MovePlan::Cancel(Some((topic, index))) => cancel(draft, image.find_partition(&topic, index)?.0)?,
+        // A move that cannot be cancelled stays under way. The caller finds it in the list of moves.
+        MovePlan::Cancel(None) => image.moving.iter().for_each(|&id| drop(cancel_move(draft, id))),
+        MovePlan::Cancel(Some((topic, index))) => cancel_move(draft, image.find_partition(&topic, index)?.0)?,
     }
     targets.retain(|&id, to| image.partition(id).is_some_and(|state| state.target_replicas() != to));
-    let begun = targets.iter().filter_map(|(&id, to)| image.describe_move(id, Some(to))).collect();
+    let started = targets.iter().filter_map(|(&id, to)| image.describe_move(id, Some(to))).collect();
     let targets: Vec<_> = targets.into_iter().collect();
-    for of_topic in targets.chunk_by(|(one, _), (next, _)| one.topic == next.topic) {
-        let min_in_sync = image.topic_settings(&image.topics[&of_topic[0].0.topic].overrides).min_in_sync;
-        for (id, to) in of_topic {
-            let text = format!("{} is to move to {to:?}", draft.name_of(*id));
-            draft.note(Some(*id), None, EventKind::Move, Reason::Requested, text);
+    for topic_targets in targets.chunk_by(|(previous, _), (next, _)| previous.topic == next.topic) {
+        let min_in_sync = image.topic_settings(&image.topics[&topic_targets[0].0.topic].overrides).min_in_sync;
+        for (id, to) in topic_targets {
+            let text = format!("{} is to move to {to:?}", draft.partition_name(*id));
+            draft.record_event(Some(*id), None, EventKind::Move, Reason::Requested, text);
             let cause = |_| Cause::new(Reason::Requested, "a move was asked for");
-            draft.edit(*id, cause, |state| state.begin_move(to.clone(), min_in_sync));
+            draft.edit_partition(*id, cause, |state| state.begin_move(to.clone(), min_in_sync));
         }
     }
     if throttle.is_some() {
         draft.push(Change::Throttle(throttle));
     }
-    Ok(begun)
+    Ok(started)
 }
 
 fn set_draining(draft: &mut Draft, node: NodeId, is_draining: bool) {
     if draft.image().draining.contains(&node) != is_draining {
-        let (reason, words) = if is_draining { (Reason::Requested, "is") } else { (Reason::Cancelled, "is no longer") };
+        let (reason, verb) = if is_draining { (Reason::Requested, "is") } else { (Reason::Cancelled, "is no longer") };
         draft.push(Change::Draining(node, is_draining));
-        draft.note(None, Some(node), EventKind::Node, reason, format!("node {node} {words} being drained"));
+        draft.record_event(None, Some(node), EventKind::Node, reason, format!("node {node} {verb} being drained"));
     }
 }
 
-fn cancel(draft: &mut Draft, id: PartitionId) -> Result<(), Refusal> {
-    let (image, name) = (draft.image(), draft.name_of(id));
+/// Cancels a partition's move. Fails if that could lose committed records, unless the topic allows unclean elections.
+fn cancel_move(draft: &mut Draft, id: PartitionId) -> Result<(), Refusal> {
+    let image = draft.image();
+    let name = draft.partition_name(id);
     let Some(state) = image.partition(id).filter(|state| state.moving.is_some()) else {
         return Err(Refusal::new(ErrorCode::NoReassignmentInProgress, format!("{name} is not being moved")));
     };
     if !state.can_cancel_move() && !image.topic_settings(&image.topics[&id.topic].overrides).unclean_election {
-        let message = format!("too few of the old replicas of {name} are in sync to go back to them");
+        let message =
+            format!("the move of {name} cannot be cancelled, because too few of its old replicas are in sync");
         return Err(Refusal::new(ErrorCode::InvalidReplicaAssignment, message));
     }
     let text = format!("{name} stays on {:?}", state.original_replicas());
-    draft.edit(id, |_| Cause::new(Reason::Cancelled, "its move was cancelled"), PartitionState::cancel_move);
-    draft.note(Some(id), None, EventKind::Move, Reason::Cancelled, text);
+    draft.edit_partition(id, |_| Cause::new(Reason::Cancelled, "its move was cancelled"), PartitionState::cancel_move);
+    draft.record_event(Some(id), None, EventKind::Move, Reason::Cancelled, text);
     Ok(())
 }
 
+/// Removes a node from the cluster permanently. The node must not be a voter, and must hold no replicas.
 pub(super) fn remove_node(draft: &mut Draft, node: NodeId) -> Result<(), Refusal> {
     let image = draft.image();
     if image.removed.contains(&node) {
@@ -139,12 +149,20 @@ pub(super) fn remove_node(draft: &mut Draft, node: NodeId) -> Result<(), Refusal
         let message = format!("node {node} is a controller voter; replace it in that role first");
         return Err(Refusal::new(ErrorCode::PolicyViolation, message));
     }
-    if let Some(&held) = draft.partitions(|state| state.replicas.contains(&node)).first() {
-        let message =
-            format!("node {node} still holds replicas, such as one of {}; drain it first", draft.name_of(held));
+    if let Some(&partition) = draft.partitions_where(|state| state.replicas.contains(&node)).first() {
+        let message = format!(
+            "node {node} still holds replicas, such as one of {}; drain it first",
+            draft.partition_name(partition)
+        );
         return Err(Refusal::new(ErrorCode::ReassignmentInProgress, message));
     }
     draft.push(Change::RemoveNode(node));
-    draft.note(None, Some(node), EventKind::Node, Reason::Removed, format!("node {node} was removed from the cluster"));
+    draft.record_event(
+        None,
+        Some(node),
+        EventKind::Node,
+        Reason::Removed,
+        format!("node {node} was removed from the cluster"),
+    );
     Ok(())
 }

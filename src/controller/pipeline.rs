@@ -210,7 +210,7 @@ impl<C> Pipeline<C> {
 
     /// The host of one of the [`suspects`](Self::suspects) has answered that nothing listens on the node's port.
     pub fn on_port_closed(&mut self, now: Instant, node: NodeId, epoch: NodeEpoch) {
-        self.controller.found_dead(&mut self.draft, now, node, epoch);
+        self.controller.on_port_closed(&mut self.draft, now, node, epoch);
     }
 
     /// Copies the Raft membership into the metadata, where every node can see it.
@@ -220,14 +220,14 @@ impl<C> Pipeline<C> {
             return;
         }
         for node in old.keys().chain(new.keys()).copied().collect::<BTreeSet<_>>() {
-            let (reason, words) = match [&*old, &new].map(|voters| voters.get(&node).map(|voter| voter.is_live)) {
+            let (reason, change) = match [&*old, &new].map(|voters| voters.get(&node).map(|voter| voter.is_live)) {
                 [None, Some(_)] => (Reason::Requested, "is a voter"),
                 [Some(_), None] => (Reason::Removed, "is no longer a voter"),
                 [Some(true), Some(false)] => (Reason::Silent, "has stopped voting"),
                 [Some(false), Some(true)] => (Reason::Returned, "votes again"),
                 _ => continue,
             };
-            self.draft.note(None, Some(node), EventKind::Voter, reason, format!("node {node} {words}"));
+            self.draft.record_event(None, Some(node), EventKind::Voter, reason, format!("node {node} {change}"));
         }
         self.draft.push(Change::Voters(new));
     }
@@ -237,7 +237,7 @@ impl<C> Pipeline<C> {
         if self.is_writing {
             return None;
         }
-        let set = self.draft.take()?;
+        let set = self.draft.take_change_set()?;
         self.is_writing = true;
         Some(set)
     }
@@ -349,7 +349,7 @@ impl<C> Pipeline<C> {
         let image = self.image();
         let recently = 3 * image.cluster_settings().heartbeat_interval;
         let is_leaving = |node| self.controller.is_leaving(image, node);
-        let is_available = |node| self.controller.silence(node, now) <= recently && !is_leaving(node);
+        let is_available = |node| self.controller.time_since_heartbeat(node, now) <= recently && !is_leaving(node);
         voters.iter_mut().for_each(|(&node, voter)| voter.is_live &= Some(node) == stopping || !is_leaving(node));
         let reasons_not_to_stop = stopping.map(|node| health::reasons_not_to_stop(image, &voters, node, is_available));
         Ok(Health {
@@ -376,7 +376,7 @@ impl<C> Pipeline<C> {
         check_raise(level, self.members().into_iter().map(|node| (node, self.running_release(now, node))))?;
         self.draft.push(Change::Level(level));
         let text = format!("the feature level was raised from {previous} to {level}");
-        self.draft.note(None, None, EventKind::Upgrade, Reason::Requested, text);
+        self.draft.record_event(None, None, EventKind::Upgrade, Reason::Requested, text);
         publish_file_settings(&mut self.draft, &self.file_settings);
         Ok(())
     }

@@ -61,7 +61,8 @@ pub struct Heartbeat {
     /// The node knows of no active controller.
     #[serde(rename = "is_lost")]
     pub lacks_controller: bool,
-    /// The node's binary, and the feature levels that it supports. The first release sends none, and ignores this field.
+    /// The node's binary, and the feature levels that it supports. The first release sends none, and ignores this
+    /// field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub release: Option<Release>,
 }

@@ -1,5 +1,5 @@
-//! A node's controller role: its listener, its place in the quorum, and its actor. One that is not among the voters
-//! stands by, with nothing to do.
+//! A node's controller role: its listener, its Raft instance and its actor. A node that has the role but is not among
+//! the voters is a standby, and has nothing to do until it is made a voter.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -25,10 +25,12 @@ use super::quorum::{Network, Quorum, VoterId};
 use super::{AdminChange, AdminRequest, Request};
 use crate::metadata::{FeatureLevel, Release, check_node_supports, node_removed};
 
-const CHANGES_WAIT: Duration = Duration::from_secs(1);
-const HAND_OVER_WAIT: Duration = Duration::from_millis(500);
-/// How long one that is no node may stay, to be told so.
-const STRANGER_WAIT: Duration = Duration::from_secs(1);
+/// How long a request for metadata changes waits, before it gets an empty response.
+const CHANGES_POLL_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a Raft leader that is stopping waits for its successor to be elected.
+const LEADER_TRANSFER_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long a connection without a node's certificate stays open, so that the client can read the refusal.
+const NON_NODE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A node's controller role. It owns the controller listener, the node's Raft instance and the controller actor.
 pub(crate) struct Voter {
@@ -46,7 +48,8 @@ impl Voter {
         listener: Listener,
         network: Network,
     ) -> anyhow::Result<Rc<Voter>> {
-        let (identity, timeout) = (network.identity, config.node.election_timeout);
+        let identity = network.identity;
+        let timeout = config.node.election_timeout;
         let quorum = Rc::new(Quorum::start(directory, timeout, network).await?);
         let membership = VoterMembership::new(quorum.clone());
         let actor = ControllerActor::new(quorum.clone(), membership.clone(), config.cluster.clone(), timeout).start();
@@ -59,59 +62,67 @@ impl Voter {
         self.quorum.me
     }
 
-    /// Whether its vote counts, which it does not while it stands by, or refills after losing its disk.
+    /// Whether this node's vote counts. It does not count on a standby, or while the node copies the Raft log again
+    /// after losing its disk.
     pub fn is_voting(&self) -> bool {
         self.membership.is_voting()
     }
 
-    /// Hands Raft leadership to the most current of the others, if this voter has it, and leaves.
+    /// Closes the listener and stops Raft. A Raft leader first transfers leadership to the live voter with the most
+    /// complete log.
     pub async fn stop(&self) {
-        let (raft, me) = (&self.quorum.raft, self.quorum.me);
+        let raft = &self.quorum.raft;
+        let me = self.quorum.me;
         let progress = raft.metrics().borrow_watched().replication.clone().unwrap_or_default();
         let others =
-            progress.into_iter().filter_map(|(id, matched)| Some((matched, self.membership.last_heard(id)?, id)));
-        if let Some((.., successor)) =
-            others.filter(|&(_, heard, id)| id != me && heard.elapsed() < self.membership.patience()).max()
+            progress.into_iter().filter_map(|(id, matched)| Some((matched, self.membership.last_heartbeat(id)?, id)));
+        if let Some((.., successor)) = others
+            .filter(|&(_, heartbeat_time, id)| {
+                id != me && heartbeat_time.elapsed() < self.membership.liveness_timeout()
+            })
+            .max()
         {
             let _ = raft.trigger().transfer_leader(successor).await;
-            let moved = |metrics: &openraft::RaftMetrics<_>| metrics.current_leader.is_some_and(|leader| leader != me);
-            let _ = raft.wait(Some(HAND_OVER_WAIT)).metrics(moved, "a successor").await;
+            let has_new_leader =
+                |metrics: &openraft::RaftMetrics<_>| metrics.current_leader.is_some_and(|leader| leader != me);
+            let _ = raft.wait(Some(LEADER_TRANSFER_TIMEOUT)).metrics(has_new_leader, "a successor").await;
         }
         self.listener.endpoint.close(0u32.into(), b"stopping");
         let _ = raft.shutdown().await;
     }
 
     async fn accept(self: Rc<Self>) {
-        while let Some(mut arrival) = self.listener.accept().await {
+        while let Some(mut incoming) = self.listener.accept().await {
             let voter = self.clone();
             spawn_local(async move {
-                let Some(connection) = arrival.handshake().await else { return };
-                let holder = tls::peer_certificate(&connection)
+                let Some(connection) = incoming.handshake().await else { return };
+                let subject = tls::peer_certificate(&connection)
                     .and_then(|der| abreast_net::certificate::CertificateSubject::of(&der));
                 let serving = async {
                     while let Ok(stream) = connection.accept_bi().await {
                         spawn_local(voter.clone().serve(connection.clone(), stream));
                     }
                 };
-                if holder.is_some_and(|holder| holder.node.is_some()) {
-                    drop(arrival);
+                if subject.is_some_and(|subject| subject.node.is_some()) {
+                    drop(incoming);
                     abreast_net::quic::raise_receive_window(&connection);
                     return serving.await;
                 }
-                let _ = tokio::time::timeout(STRANGER_WAIT, serving).await;
-                connection.close(0u32.into(), b"this is a controller listener, for nodes alone");
+                let _ = tokio::time::timeout(NON_NODE_TIMEOUT, serving).await;
+                connection.close(0u32.into(), b"this is a controller listener, only for nodes");
             });
         }
     }
 
+    /// Serves the requests on one stream.
     async fn serve(self: Rc<Self>, connection: quinn::Connection, stream: (quinn::SendStream, quinn::RecvStream)) {
-        let admit = |_, identity: Option<NodeIdentity>, version| {
-            let message = "this is a controller listener, for nodes alone; clients use the port in `listeners`";
+        let check_peer = |_, identity: Option<NodeIdentity>, version| {
+            let message = "this is a controller listener, only for nodes; clients use the port in `listeners`";
             let identity = identity.ok_or_else(|| Refusal::new(ErrorCode::ClusterAuthorizationFailed, message))?;
             self.check_version(identity.node, version)
         };
-        let greeting = hello::accept(&connection, stream, self.identity.cluster, self.identity.node, admit);
-        let Ok((stream, _, Some(NodeIdentity { node, .. }))) = greeting.await else { return };
+        let hello_exchange = hello::accept(&connection, stream, self.identity.cluster, self.identity.node, check_peer);
+        let Ok((stream, _, Some(NodeIdentity { node, .. }))) = hello_exchange.await else { return };
         let mut requests = Requests::new(stream);
         while let Some((frame, responder)) = requests.next().await {
             if self.quorum.applied.image().removed.contains(&node) {
@@ -144,7 +155,7 @@ impl Voter {
             return responder.reply(Ok(Release::this_build()));
         } else {
             return match protocol::decode(frame) {
-                Ok(control) => self.control(node, control, responder),
+                Ok(control) => self.handle_control(node, control, responder),
                 Err(error) => responder.refuse(protocol::refusal(error)),
             };
         };
@@ -155,7 +166,7 @@ impl Voter {
                 if let Request::Admin(AdminRequest { change: AdminChange::SetVoters { voters }, dry_run, .. }) =
                     &request
                 {
-                    voter.membership.clone().appoint(voters, *dry_run).await?;
+                    voter.membership.clone().set_voters(voters, *dry_run).await?;
                 }
                 Ok(request)
             };
@@ -166,7 +177,8 @@ impl Voter {
         });
     }
 
-    fn control(&self, node: NodeId, control: Control, responder: Responder) {
+    /// Handles one of the JSON requests that only nodes send.
+    fn handle_control(&self, node: NodeId, control: Control, responder: Responder) {
         let quorum = self.quorum.clone();
         let request = match control {
             Control::Raft { to, .. } if to != quorum.me => {
@@ -178,15 +190,15 @@ impl Voter {
             }
             Control::Changes { after } => {
                 return drop(spawn_local(async move {
-                    let update = tokio::time::timeout(CHANGES_WAIT, quorum.applied.after(after)).await;
+                    let update = tokio::time::timeout(CHANGES_POLL_TIMEOUT, quorum.applied.update_after(after)).await;
                     protocol::reply(responder, Ok(update.unwrap_or(Update::Changes(Vec::new()))));
                 }));
             }
-            Control::Heartbeat(beat) => {
-                if let Some((id, address)) = beat.voter.as_ref().filter(|(id, _)| id.node == node) {
-                    self.membership.hear(*id, address);
+            Control::Heartbeat(heartbeat) => {
+                if let Some((id, address)) = heartbeat.voter.as_ref().filter(|(id, _)| id.node == node) {
+                    self.membership.on_heartbeat(*id, address);
                 }
-                Request::Heartbeat(beat)
+                Request::Heartbeat(heartbeat)
             }
             Control::Register(registration) => Request::Register(registration),
             Control::Replicas { epoch, requests } => Request::Replicas(epoch, requests),

@@ -5,55 +5,67 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::messages::{
-    DescribedGroup, GroupState, HeartbeatRequest, JoinRequest, JoinResponse, LeaveRequest, ListedGroup, MemberIdentity,
-    Outcome, SyncRequest, SyncResponse,
-};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::Record;
 use bytes::BytesMut;
 
-use super::group::{Group, OVERHEAD, Phase, unknown_member};
-use super::joining::check_join;
-use super::records::{self, Entry, Unreadable};
-use super::{Context, MAX_NAME_LEN, MAX_SHARD_BYTES, PendingResponse, Waiter, at_once};
+use super::group::{Group, MEMBER_OVERHEAD, Phase, Tracked, unknown_member};
+use super::member_requests::check_join;
+use super::messages::{
+    DescribedGroup, GroupState, HeartbeatRequest, JoinRequest, JoinResponse, LeaveRequest, ListedGroup, MemberIdentity,
+    Outcome, SyncRequest, SyncResponse,
+};
+use super::records::{self, Entry, UnreadableRecord};
+use super::{Context, MAX_NAME_LEN, MAX_SHARD_BYTES, PendingResponse, ResponseSender, ready_response};
 use crate::coordinator::StateMachine;
 use crate::metadata::OFFSETS_TOPIC;
 
-const SWEEP_MINUTES: u64 = 10;
+/// How often expired offsets are deleted, unless `offsets.retention.minutes` is shorter.
+const EXPIRATION_INTERVAL_MINUTES: u64 = 10;
 /// While this many writes or bytes are uncommitted, requests that would add to them are refused.
-const MAX_PENDING: usize = 16_384;
+const MAX_PENDING_WRITES: usize = 16_384;
 const MAX_PENDING_BYTES: usize = 32 << 20;
 
-/// What waits for a write.
+/// What to do when a write has been committed, or has failed.
 pub(super) enum OnCommit {
     Nothing,
-    Answer(Waiter<()>),
-    Join(Waiter<JoinResponse>, JoinResponse),
-    /// The members of this generation, for their assignments.
+    /// Sends the outcome to the request that caused the write.
+    Respond(ResponseSender<()>),
+    /// Sends this response to a static member that has returned.
+    Join(ResponseSender<JoinResponse>, JoinResponse),
+    /// Sends the members of this generation their assignments.
     Assigned(i32),
 }
 
-struct Pending {
+/// A write whose outcome is not known yet.
+struct PendingWrite {
     group: Arc<str>,
+    /// The entries that take effect when the write is committed.
     entries: Vec<Entry>,
     bytes: usize,
-    then: OnCommit,
+    on_commit: OnCommit,
 }
 
 /// The groups of one partition of the offsets topic. It owns their members, offsets and timers, and the callers that
 /// are waiting for its writes.
+///
+/// The runtime drives it as a [`StateMachine`]: it replays the partition's records, calls `open`, and then passes on
+/// requests, timers and the outcomes of writes.
 pub struct GroupCoordinator {
     pub(super) groups: BTreeMap<Arc<str>, Group>,
-    /// Never later than a group's deadline. One that comes too soon finds nothing to do.
+    /// One timer for each group that has a deadline. A timer is never later than the deadline. Heartbeats do not move
+    /// the timer, so it may fire early, and then it is only set again.
     timers: BTreeSet<(Instant, Arc<str>)>,
-    sweep_at: Instant,
-    weight: usize,
-    /// For member ids.
-    numbers: fastrand::Rng,
+    next_expiration: Instant,
+    /// The estimated memory of all the groups.
+    group_bytes: usize,
+    /// The source of the random part of member ids.
+    random: fastrand::Rng,
+    /// The number of the latest write.
     last_write: u64,
+    /// The writes that the runtime has not taken yet, each with its number.
     unsent: Vec<(u64, BytesMut)>,
-    pending: BTreeMap<u64, Pending>,
+    pending: BTreeMap<u64, PendingWrite>,
     pending_bytes: usize,
 }
 
@@ -67,15 +79,15 @@ impl StateMachine for GroupCoordinator {
     const MAX_SHARD_BYTES: usize = MAX_SHARD_BYTES;
     const WRITE_TOO_LARGE: ErrorCode = ErrorCode::InvalidCommitOffsetSize;
 
-    type ReplayError = Unreadable;
+    type ReplayError = UnreadableRecord;
 
     fn new(now: Instant, seed: u64) -> GroupCoordinator {
         GroupCoordinator {
             groups: BTreeMap::new(),
             timers: BTreeSet::new(),
-            sweep_at: now,
-            weight: 0,
-            numbers: fastrand::Rng::with_seed(seed),
+            next_expiration: now,
+            group_bytes: 0,
+            random: fastrand::Rng::with_seed(seed),
             last_write: 0,
             unsent: Vec::new(),
             pending: BTreeMap::new(),
@@ -83,14 +95,14 @@ impl StateMachine for GroupCoordinator {
         }
     }
 
-    fn replay(&mut self, now: Instant, record: &Record) -> Result<(), Unreadable> {
+    fn replay(&mut self, now: Instant, record: &Record) -> Result<(), UnreadableRecord> {
         let (name, entry) = records::decode(record)?;
         let is_known = self.groups.contains_key(&name);
         let group = self.groups.entry(name.clone()).or_insert_with(|| Group { name: name.clone(), ..Group::default() });
-        let is_gone = match entry {
-            Entry::Group(membership) => {
-                let is_deleted = membership.is_none();
-                group.restore(membership.unwrap_or_default(), now);
+        let may_remove = match entry {
+            Entry::Group(metadata) => {
+                let is_deleted = metadata.is_none();
+                group.restore(metadata.unwrap_or_default(), now);
                 is_deleted
             }
             Entry::Offset(partition, committed) => {
@@ -98,21 +110,24 @@ impl StateMachine for GroupCoordinator {
                 !is_known
             }
         };
-        if is_gone && group.offsets.is_empty() {
+        if may_remove && group.offsets.is_empty() {
             self.groups.remove(&name);
         }
         Ok(())
     }
 
-    /// Starts every member's session, so that the time that loading took is not held against it.
+    /// Restarts every member's session, so that the time spent loading does not count towards its session timeout.
     fn open(&mut self, context: &Context) {
-        self.groups.values_mut().flat_map(|group| group.members.values_mut()).for_each(|it| it.hear(context.now));
-        self.groups.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| self.settle(context, name));
-        self.plan_sweep(context);
+        self.groups
+            .values_mut()
+            .flat_map(|group| group.members.values_mut())
+            .for_each(|member| member.renew_session(context.now));
+        self.groups.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| self.after_change(context, name));
+        self.schedule_expiration(context);
     }
 
     fn memory_bytes(&self) -> usize {
-        self.weight + self.pending_bytes
+        self.group_bytes + self.pending_bytes
     }
 
     fn take_writes(&mut self) -> Vec<(u64, BytesMut)> {
@@ -120,7 +135,7 @@ impl StateMachine for GroupCoordinator {
     }
 
     fn deadline(&self) -> Instant {
-        self.timers.first().map_or(self.sweep_at, |&(due, _)| due.min(self.sweep_at))
+        self.timers.first().map_or(self.next_expiration, |&(due, _)| due.min(self.next_expiration))
     }
 
     fn on_timer(&mut self, context: &Context) {
@@ -128,13 +143,15 @@ impl StateMachine for GroupCoordinator {
         for name in due.collect::<Vec<_>>() {
             self.with_group(context, &name, |group| group.on_timer(context));
         }
-        if self.sweep_at <= context.now {
-            self.sweep(context);
+        if self.next_expiration <= context.now {
+            self.expire_offsets(context);
         }
     }
 
     fn on_written(&mut self, context: &Context, number: u64, outcome: Result<(), Refusal>) {
-        let Some(Pending { group: name, entries, bytes, then }) = self.pending.remove(&number) else { return };
+        let Some(PendingWrite { group: name, entries, bytes, on_commit }) = self.pending.remove(&number) else {
+            return;
+        };
         self.pending_bytes -= bytes;
         let is_deleted = outcome.is_ok() && entries.last() == Some(&Entry::Group(None));
         let is_unused = self.with_group(context, &name, |group| {
@@ -143,18 +160,18 @@ impl StateMachine for GroupCoordinator {
                     group.offsets.end_write(partition, outcome.is_ok().then_some(committed));
                 }
             }
-            if let OnCommit::Assigned(generation) = then {
-                group.on_assigned(context, generation, outcome.clone());
+            if let OnCommit::Assigned(generation) = on_commit {
+                group.on_assignment_written(context, generation, outcome.clone());
             }
-            group.is_vacant() && group.offsets.is_empty()
+            group.has_no_members() && group.offsets.is_empty()
         });
-        // Whoever came while the deletion was being written keeps the group.
+        // If a member or an offset arrived while the deletion was being written, the group stays.
         if is_deleted && is_unused == Some(true) {
-            self.weight -= self.groups.remove(&name).map_or(0, |group| group.noted.0);
+            self.group_bytes -= self.groups.remove(&name).map_or(0, |group| group.tracked.bytes);
         }
-        match then {
-            OnCommit::Answer(waiter) => drop(waiter.send(outcome)),
-            OnCommit::Join(waiter, joined) => drop(waiter.send(outcome.map(|()| joined))),
+        match on_commit {
+            OnCommit::Respond(sender) => drop(sender.send(outcome)),
+            OnCommit::Join(sender, response) => drop(sender.send(outcome.map(|()| response))),
             OnCommit::Nothing | OnCommit::Assigned(_) => {}
         }
     }
@@ -168,18 +185,18 @@ impl GroupCoordinator {
         client: IpAddr,
     ) -> Result<PendingResponse<JoinResponse>, Refusal> {
         check_join(context, &request)?;
-        self.check_queue()?;
+        self.check_pending_writes()?;
         let name = request.group.clone();
         if request.member.id.is_empty() {
             self.create(context, &name)?;
         }
-        let unique = uuid::Builder::from_random_bytes(self.numbers.u128(..).to_be_bytes()).into_uuid();
-        self.with_group(context, &name, |group| group.join(context, request, client, unique))
+        let uuid = uuid::Builder::from_random_bytes(self.random.u128(..).to_be_bytes()).into_uuid();
+        self.with_group(context, &name, |group| group.join(context, request, client, uuid))
             .ok_or_else(unknown_member)?
     }
 
     pub fn sync(&mut self, context: &Context, request: SyncRequest) -> Result<PendingResponse<SyncResponse>, Refusal> {
-        self.check_queue()?;
+        self.check_pending_writes()?;
         let name = request.group.clone();
         self.with_group(context, &name, |group| group.sync(context, request)).ok_or_else(unknown_member)?
     }
@@ -188,7 +205,8 @@ impl GroupCoordinator {
         self.groups.get_mut(request.group.as_str()).ok_or_else(unknown_member)?.heartbeat(context, request)
     }
 
-    /// The last member's leaving is done once it is committed, so that no later coordinator waits for that member.
+    /// Returns the outcome for each member. If the group becomes empty, the response waits until that is committed, so
+    /// that no later coordinator waits for a member that has left.
     pub fn leave(
         &mut self,
         context: &Context,
@@ -196,16 +214,16 @@ impl GroupCoordinator {
     ) -> (Vec<(MemberIdentity, Outcome)>, PendingResponse<()>) {
         let Some(group) = self.groups.get_mut(name.as_str()) else {
             let members = members.into_iter().map(|member| (member, Err(ErrorCode::UnknownMemberId))).collect();
-            return (members, at_once(()));
+            return (members, ready_response(()));
         };
         let members = group.leave(context, members);
-        let stored = group.to_store.as_mut().map(|then| {
-            let (waiter, later) = tokio::sync::oneshot::channel();
-            *then = OnCommit::Answer(waiter);
-            later
+        let stored = group.pending_store.as_mut().map(|on_commit| {
+            let (sender, receiver) = tokio::sync::oneshot::channel();
+            *on_commit = OnCommit::Respond(sender);
+            receiver
         });
-        self.settle(context, &name);
-        (members, stored.unwrap_or_else(|| at_once(())))
+        self.after_change(context, &name);
+        (members, stored.unwrap_or_else(|| ready_response(())))
     }
 
     pub fn describe(&self, name: &str) -> DescribedGroup {
@@ -222,31 +240,31 @@ impl GroupCoordinator {
     }
 
     pub fn delete(&mut self, context: &Context, name: &str) -> Result<PendingResponse<()>, Refusal> {
-        self.check_queue()?;
+        self.check_pending_writes()?;
         let group = self.groups.get(name).ok_or_else(no_such_group)?;
         if group.phase != Phase::Empty {
-            return Err(Refusal::new(ErrorCode::NonEmptyGroup, "it has members"));
+            return Err(Refusal::new(ErrorCode::NonEmptyGroup, "the group has members"));
         }
         let entries = group.offsets.tombstones().chain([Entry::Group(None)]).collect();
-        Ok(self.write_awaited(context, name, entries))
+        Ok(self.write_and_respond(context, name, entries))
     }
 
-    fn plan_sweep(&mut self, context: &Context) {
-        let minutes = SWEEP_MINUTES.min(context.settings.offsets_retention_minutes);
-        self.sweep_at = context.now + Duration::from_secs(60 * minutes);
+    fn schedule_expiration(&mut self, context: &Context) {
+        let minutes = EXPIRATION_INTERVAL_MINUTES.min(context.settings.offsets_retention_minutes);
+        self.next_expiration = context.now + Duration::from_secs(60 * minutes);
     }
 
-    /// Drops expired offsets, and the groups that are left with nothing.
-    fn sweep(&mut self, context: &Context) {
-        self.plan_sweep(context);
+    /// Deletes expired offsets, and the groups that are left with no members and no offsets.
+    fn expire_offsets(&mut self, context: &Context) {
+        self.schedule_expiration(context);
         for name in self.groups.keys().cloned().collect::<Vec<_>>() {
-            if self.check_queue().is_err() {
-                self.sweep_at = context.now + Duration::from_secs(1);
+            if self.check_pending_writes().is_err() {
+                self.next_expiration = context.now + Duration::from_secs(1);
                 return;
             }
             let group = &self.groups[&name];
-            let mut entries = group.expired(context);
-            if group.is_vacant() && entries.len() == group.offsets.tombstones().count() {
+            let mut entries = group.expired_offsets(context);
+            if group.has_no_members() && entries.len() == group.offsets.tombstones().count() {
                 entries.push(Entry::Group(None));
             }
             if !entries.is_empty() {
@@ -255,14 +273,16 @@ impl GroupCoordinator {
         }
     }
 
-    pub(super) fn check_queue(&self) -> Result<(), Refusal> {
-        if self.pending.len() < MAX_PENDING && self.pending_bytes < MAX_PENDING_BYTES {
+    /// Fails while too many writes are uncommitted.
+    pub(super) fn check_pending_writes(&self) -> Result<(), Refusal> {
+        if self.pending.len() < MAX_PENDING_WRITES && self.pending_bytes < MAX_PENDING_BYTES {
             return Ok(());
         }
         Err(Refusal::new(ErrorCode::CoordinatorNotAvailable, "too many of the coordinator's writes are uncommitted"))
     }
 
-    /// Unless it exists. It is in the log only once it has a generation or an offset.
+    /// Creates the group, unless it exists. Nothing is written to the log until the group has a generation or an
+    /// offset.
     pub(super) fn create(&mut self, context: &Context, name: &str) -> Result<(), Refusal> {
         if self.groups.contains_key(name) {
             return Ok(());
@@ -271,39 +291,43 @@ impl GroupCoordinator {
             let message = format!("a group's name has at most {MAX_NAME_LEN} bytes");
             return Err(Refusal::new(ErrorCode::InvalidGroupId, message));
         }
-        context.check_memory(4 * OVERHEAD + name.len())?;
+        context.check_memory(4 * MEMBER_OVERHEAD + name.len())?;
         let group = Group { name: name.into(), ..Group::default() };
         self.groups.insert(group.name.clone(), group);
-        self.settle(context, name);
+        self.after_change(context, name);
         Ok(())
     }
 
+    /// Changes a group, and then calls [`after_change`](Self::after_change). Returns `None` if there is no such group.
     fn with_group<T>(&mut self, context: &Context, name: &str, change: impl FnOnce(&mut Group) -> T) -> Option<T> {
         let outcome = change(self.groups.get_mut(name)?);
-        self.settle(context, name);
+        self.after_change(context, name);
         Some(outcome)
     }
 
-    /// Takes note of whatever has changed in a group.
-    pub(super) fn settle(&mut self, context: &Context, name: &str) {
+    /// Must follow each change to a group. Updates the memory estimate and the group's timer, and writes the group's
+    /// metadata if the change asked for that.
+    pub(super) fn after_change(&mut self, context: &Context, name: &str) {
         let Some(group) = self.groups.get_mut(name) else { return };
-        let (weight, deadline) = (group.weight(), group.deadline());
-        let (old_weight, old_deadline) = std::mem::replace(&mut group.noted, (weight, deadline));
-        self.weight = self.weight + weight - old_weight;
-        if let Some(old) = old_deadline {
-            self.timers.remove(&(old, group.name.clone()));
+        let new = Tracked { bytes: group.memory_bytes(), deadline: group.deadline() };
+        let old = std::mem::replace(&mut group.tracked, new);
+        self.group_bytes = self.group_bytes + new.bytes - old.bytes;
+        if let Some(due) = old.deadline {
+            self.timers.remove(&(due, group.name.clone()));
         }
-        self.timers.extend(deadline.map(|due| (due, group.name.clone())));
-        if let Some(then) = group.to_store.take() {
-            let entry = Entry::Group(Some(group.membership()));
-            self.write(context, name, vec![entry], then);
+        self.timers.extend(new.deadline.map(|due| (due, group.name.clone())));
+        if let Some(on_commit) = group.pending_store.take() {
+            let entry = Entry::Group(Some(group.to_metadata()));
+            self.write(context, name, vec![entry], on_commit);
         }
     }
 
-    pub(super) fn write(&mut self, context: &Context, name: &str, mut entries: Vec<Entry>, then: OnCommit) {
+    /// Queues the entries as one batch, for the runtime to append.
+    pub(super) fn write(&mut self, context: &Context, name: &str, mut entries: Vec<Entry>, on_commit: OnCommit) {
         let Some(group) = self.groups.get_mut(name) else { return };
         let batch = records::encode(name, &entries, context.clock);
-        // Members have changed already, and offsets change when this is committed.
+        // The group's metadata has already changed in memory. Offsets and deletions take effect only when the write is
+        // committed, so only those entries are kept.
         entries.retain(|entry| !matches!(entry, Entry::Group(Some(_))));
         for entry in &entries {
             if let Entry::Offset(partition, _) = entry {
@@ -312,7 +336,10 @@ impl GroupCoordinator {
         }
         self.last_write += 1;
         self.pending_bytes += batch.len();
-        self.pending.insert(self.last_write, Pending { group: group.name.clone(), entries, bytes: batch.len(), then });
+        self.pending.insert(
+            self.last_write,
+            PendingWrite { group: group.name.clone(), entries, bytes: batch.len(), on_commit },
+        );
         self.unsent.push((self.last_write, batch));
     }
 }

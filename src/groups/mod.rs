@@ -5,7 +5,7 @@
 
 mod coordinator;
 mod group;
-mod joining;
+mod member_requests;
 mod messages;
 mod offsets;
 mod records;
@@ -16,53 +16,59 @@ mod tests;
 use abreast_net::groups::partition_for_group;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::PartitionId;
-pub use coordinator::GroupCoordinator;
-pub use messages::*;
-pub use offsets::{GroupProgress, locate, map_by_topic};
-pub use shard::GroupCoordinators;
 use tokio::sync::oneshot;
 
+pub use self::coordinator::GroupCoordinator;
+pub use self::messages::*;
+pub use self::offsets::{GroupProgress, locate, map_by_topic};
+pub use self::shard::GroupCoordinators;
 use crate::coordinator::Context;
 use crate::metadata::{Image, OFFSETS_TOPIC};
 
-/// Of a group, an instance, a protocol or its type.
+/// The longest group name, instance id, protocol name or protocol type, in bytes.
 const MAX_NAME_LEN: usize = 4096;
-/// Those that have only been given an id count too.
+/// The limit for one group. Pending members, which have only been given an id, count too.
 const MAX_MEMBERS: usize = 10_000;
 const MAX_PROTOCOLS: usize = 32;
-/// For what a group's members tell each other, and again for its offsets. Either then fits in one batch.
+/// The limit for the metadata of one group's members, and separately for the group's offsets. With this limit, each of
+/// the two fits in one record batch.
 const MAX_GROUP_BYTES: usize = 16 << 20;
 const MAX_ASSIGNMENT_BYTES: usize = 8 << 20;
-/// For all the groups of a shard.
+/// The memory limit for all the groups of a shard.
 const MAX_SHARD_BYTES: usize = 256 << 20;
 
 impl Context<'_> {
+    /// Fails unless the shard's groups may use `growth` more bytes.
     fn check_memory(&self, growth: usize) -> Result<(), Refusal> {
         if growth <= self.free_bytes {
             return Ok(());
         }
-        let message = format!("the coordinator's groups hold {MAX_SHARD_BYTES} bytes; delete those that are unused");
+        let message =
+            format!("the coordinator's groups have reached the limit of {MAX_SHARD_BYTES} bytes; delete unused groups");
         Err(Refusal::new(ErrorCode::PolicyViolation, message))
     }
 }
 
-/// An answer that may have to wait. It never comes if the coordinator is dropped first.
+/// A response that may not be ready yet. If the coordinator is dropped first, the channel closes without a response.
 pub type PendingResponse<T> = oneshot::Receiver<Result<T, Refusal>>;
-type Waiter<T> = oneshot::Sender<Result<T, Refusal>>;
+/// The sending end of a [`PendingResponse`].
+type ResponseSender<T> = oneshot::Sender<Result<T, Refusal>>;
 
-fn at_once<T>(answer: T) -> PendingResponse<T> {
-    let (waiter, later) = oneshot::channel();
-    let _ = waiter.send(Ok(answer));
-    later
+/// A response that is ready immediately.
+fn ready_response<T>(response: T) -> PendingResponse<T> {
+    let (sender, receiver) = oneshot::channel();
+    let _ = sender.send(Ok(response));
+    receiver
 }
 
-fn answer<T>(waiter: Option<Waiter<T>>, outcome: impl FnOnce() -> Result<T, Refusal>) {
-    if let Some(waiter) = waiter {
-        let _ = waiter.send(outcome());
+/// Sends the outcome to a waiting request, if there is one.
+fn respond<T>(sender: Option<ResponseSender<T>>, outcome: impl FnOnce() -> Result<T, Refusal>) {
+    if let Some(sender) = sender {
+        let _ = sender.send(outcome());
     }
 }
 
-/// The partition whose leader coordinates a group. `None` until the topic has been made.
+/// The partition whose leader coordinates a group. `None` until the topic has been created.
 pub fn partition_of(image: &Image, group: &str) -> Option<PartitionId> {
     let topic = image.topic_named(OFFSETS_TOPIC)?;
     Some(PartitionId { topic: topic.id, index: partition_for_group(group, topic.partitions.len()) })

@@ -1,28 +1,29 @@
-//! Committed offsets. One changes, and is shown, only once its record is committed.
+//! Committed offsets. An offset changes, and clients see its new value, only once its record is committed to the log.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::messages::{
-    ByTopic, CommitRequest, DeleteOffsetsRequest, FetchOffsetsRequest, FetchedOffsets, MemberIdentity, PartitionOffset,
-    PartitionOutcomes,
-};
 use abreast_net::groups::CONSUMER;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::PartitionId;
 
 use super::coordinator::{GroupCoordinator, OnCommit, no_such_group};
 use super::group::{Group, Phase, rebalancing};
-use super::records::{Committed, Entry};
-use super::{Context, MAX_GROUP_BYTES, PendingResponse, at_once};
+use super::messages::{
+    ByTopic, CommitRequest, DeleteOffsetsRequest, FetchOffsetsRequest, FetchedOffsets, MemberIdentity, PartitionOffset,
+    PartitionOutcomes,
+};
+use super::records::{CommittedOffset, Entry};
+use super::{Context, MAX_GROUP_BYTES, PendingResponse, ready_response};
 use crate::metadata::Image;
 
-/// What an offset takes in memory or in a batch, beyond the group's name and its own note.
-const OVERHEAD: usize = 96;
+/// The estimated size of an offset in memory or in a batch, not counting the group's name and the offset's metadata.
+const OFFSET_OVERHEAD: usize = 96;
 const MAX_REQUEST_PARTITIONS: usize = 200_000;
-const CLIENTS_SHOWN: usize = 5;
+const MAX_CLIENTS_SHOWN: usize = 5;
 
-/// What becomes of each partition of a request if its write succeeds, and whether that did.
-pub type Verdicts = (PartitionOutcomes, PendingResponse<()>);
+/// The result of a request that writes offsets. The outcomes of the partitions hold only if the write succeeds, and the
+/// pending response says whether it did.
+pub type PendingOutcomes = (PartitionOutcomes, PendingResponse<()>);
 
 /// A group, as the dashboard and the metrics show it.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
@@ -30,84 +31,93 @@ pub struct GroupProgress {
     pub name: String,
     pub state: String,
     pub members: usize,
-    /// The first few of its members' client ids.
+    /// The first few client ids of the group's members.
     pub clients: Vec<String>,
     pub offsets: Vec<(PartitionId, i64)>,
 }
 
+/// A group's offset in one partition.
 #[derive(Default)]
-struct Slot {
-    committed: Option<Committed>,
-    /// How many writes of it are under way.
-    writing: u32,
+struct OffsetState {
+    /// `None` while the first commit is still being written.
+    committed: Option<CommittedOffset>,
+    /// How many writes of this offset have no outcome yet.
+    pending_writes: u32,
 }
 
+/// One group's offsets, by partition. Call [`begin_write`](Self::begin_write) when a record is queued, and
+/// [`end_write`](Self::end_write) when its outcome is known or the record is replayed.
 #[derive(Default)]
 pub(super) struct Offsets {
-    slots: BTreeMap<PartitionId, Slot>,
-    note_bytes: usize,
+    by_partition: BTreeMap<PartitionId, OffsetState>,
+    /// The total length of the offsets' metadata strings.
+    metadata_bytes: usize,
 }
 
 impl Offsets {
     pub fn is_empty(&self) -> bool {
-        self.slots.is_empty()
+        self.by_partition.is_empty()
     }
 
-    pub fn weight(&self) -> usize {
-        self.slots.len() * OVERHEAD + self.note_bytes
+    pub fn memory_bytes(&self) -> usize {
+        self.by_partition.len() * OFFSET_OVERHEAD + self.metadata_bytes
     }
 
-    fn get(&self, partition: PartitionId) -> Option<&Committed> {
-        self.slots.get(&partition)?.committed.as_ref()
+    fn get(&self, partition: PartitionId) -> Option<&CommittedOffset> {
+        self.by_partition.get(&partition)?.committed.as_ref()
     }
 
     pub fn begin_write(&mut self, partition: PartitionId) {
-        self.slots.entry(partition).or_default().writing += 1;
+        self.by_partition.entry(partition).or_default().pending_writes += 1;
     }
 
-    /// `written` is `None` if the write failed.
-    pub fn end_write(&mut self, partition: PartitionId, written: Option<Option<Committed>>) {
-        let slot = self.slots.entry(partition).or_default();
-        slot.writing = slot.writing.saturating_sub(1);
+    /// `written` is `None` if the write failed, and `Some(None)` if it committed a tombstone.
+    pub fn end_write(&mut self, partition: PartitionId, written: Option<Option<CommittedOffset>>) {
+        let state = self.by_partition.entry(partition).or_default();
+        state.pending_writes = state.pending_writes.saturating_sub(1);
         if let Some(new) = written {
-            let note_len = |committed: &Option<Committed>| committed.as_ref().map_or(0, |it| it.metadata.len());
-            self.note_bytes = self.note_bytes + note_len(&new) - note_len(&slot.committed);
-            slot.committed = new;
+            let metadata_len =
+                |committed: &Option<CommittedOffset>| committed.as_ref().map_or(0, |offset| offset.metadata.len());
+            self.metadata_bytes = self.metadata_bytes + metadata_len(&new) - metadata_len(&state.committed);
+            state.committed = new;
         }
-        if slot.writing == 0 && slot.committed.is_none() {
-            self.slots.remove(&partition);
+        if state.pending_writes == 0 && state.committed.is_none() {
+            self.by_partition.remove(&partition);
         }
     }
 
-    /// For all, those whose first commit is under way included.
+    /// A tombstone for every offset, including the offsets whose first commit is still being written.
     pub fn tombstones(&self) -> impl Iterator<Item = Entry> {
-        self.slots.keys().map(|&partition| Entry::Offset(partition, None))
+        self.by_partition.keys().map(|&partition| Entry::Offset(partition, None))
     }
 }
 
+/// The id of the partition with this topic name and index, if the partition exists.
 pub fn locate(image: &Image, topic: &str, index: i32) -> Option<PartitionId> {
     let id = PartitionId { topic: image.topic_named(topic)?.id, index: index.try_into().ok()? };
     image.partition(id).map(|_| id)
 }
 
-fn check_count<T>(topics: &ByTopic<T>) -> Result<(), Refusal> {
+fn check_partition_count<T>(topics: &ByTopic<T>) -> Result<(), Refusal> {
     if topics.iter().map(|(_, partitions)| partitions.len()).sum::<usize>() <= MAX_REQUEST_PARTITIONS {
         return Ok(());
     }
     Err(Refusal::new(ErrorCode::InvalidRequest, format!("a request names at most {MAX_REQUEST_PARTITIONS} partitions")))
 }
 
-pub fn map_by_topic<T, U>(topics: ByTopic<T>, mut judge: impl FnMut(&str, T) -> U) -> ByTopic<U> {
+/// Converts each item. `convert` is given the name of the item's topic too.
+pub fn map_by_topic<T, U>(topics: ByTopic<T>, mut convert: impl FnMut(&str, T) -> U) -> ByTopic<U> {
     let topics = topics.into_iter().map(|(topic, items)| {
-        let items = items.into_iter().map(|item| judge(&topic, item)).collect();
+        let items = items.into_iter().map(|item| convert(&topic, item)).collect();
         (topic, items)
     });
     topics.collect()
 }
 
-fn shown(partition: i32, committed: Option<&Committed>) -> PartitionOffset {
+/// An offset as a response shows it. As in Kafka, -1 means that nothing is committed.
+fn to_partition_offset(partition: i32, committed: Option<&CommittedOffset>) -> PartitionOffset {
     let (offset, leader_epoch, metadata) =
-        committed.map_or((-1, -1, String::new()), |it| (it.offset, it.leader_epoch, it.metadata.clone()));
+        committed.map_or((-1, -1, String::new()), |found| (found.offset, found.leader_epoch, found.metadata.clone()));
     PartitionOffset { partition, offset, leader_epoch, metadata }
 }
 
@@ -116,30 +126,34 @@ impl Group {
         if generation < 0 && self.phase == Phase::Empty {
             return Ok(());
         }
-        self.hear(context, member, generation)?;
-        // While members are still joining, they commit what they are about to give up.
+        self.check_and_renew_session(context, member, generation)?;
+        // A commit is allowed while a rebalance is being prepared, because members then commit the partitions that they
+        // are about to give up.
         if matches!(self.phase, Phase::Completing { .. }) { Err(rebalancing()) } else { Ok(()) }
     }
 
-    /// Tombstones for the offsets that nobody has needed for the retention period, and those of deleted topics.
-    pub fn expired(&self, context: &Context) -> Vec<Entry> {
+    /// Tombstones for the offsets of deleted topics, and for the offsets whose retention has ended and whose topic no
+    /// member subscribes to. Retention counts from the commit, or from when the group became empty if that is later.
+    pub fn expired_offsets(&self, context: &Context) -> Vec<Entry> {
         let Context { image, clock, .. } = *context;
         let retention = i64::try_from(context.settings.offsets_retention_minutes * 60_000).unwrap_or(i64::MAX);
         let (in_use, idle_since) = match self.phase {
             Phase::Empty => (Some(BTreeSet::new()), self.formed_at),
-            Phase::Stable => (self.subscribed(image), i64::MIN),
+            Phase::Stable => (self.subscribed_topics(image), i64::MIN),
             _ => (None, i64::MIN),
         };
-        let is_expired = |partition: &PartitionId, committed: &Committed| match image.topics.get(&partition.topic) {
+        let is_expired = |partition: &PartitionId, committed: &CommittedOffset| match image.topics.get(&partition.topic)
+        {
             None => partition.topic <= image.last_topic,
             Some(topic) => {
-                let usual = committed.committed_at.max(idle_since).saturating_add(retention);
+                let default_expiry = committed.committed_at.max(idle_since).saturating_add(retention);
                 in_use.as_ref().is_some_and(|topics| !topics.contains(&*topic.name))
-                    && committed.expires_at.unwrap_or(usual) <= clock
+                    && committed.expires_at.unwrap_or(default_expiry) <= clock
             }
         };
-        let expired = self.offsets.slots.iter().filter(|(partition, slot)| {
-            slot.writing == 0 && slot.committed.as_ref().is_some_and(|committed| is_expired(partition, committed))
+        let expired = self.offsets.by_partition.iter().filter(|(partition, state)| {
+            state.pending_writes == 0
+                && state.committed.as_ref().is_some_and(|committed| is_expired(partition, committed))
         });
         expired.map(|(&partition, _)| Entry::Offset(partition, None)).collect()
     }
@@ -149,32 +163,36 @@ impl GroupCoordinator {
     pub fn progress(&self) -> impl Iterator<Item = GroupProgress> {
         self.groups.values().map(|group| {
             let clients: BTreeSet<_> = group.members.values().map(|member| &member.profile.client_id).collect();
-            let offsets =
-                group.offsets.slots.iter().filter_map(|(&id, slot)| Some((id, slot.committed.as_ref()?.offset)));
+            let offsets = group
+                .offsets
+                .by_partition
+                .iter()
+                .filter_map(|(&id, state)| Some((id, state.committed.as_ref()?.offset)));
             GroupProgress {
                 name: group.name.to_string(),
                 state: format!("{:?}", group.state()),
                 members: group.members.len(),
-                clients: clients.into_iter().take(CLIENTS_SHOWN).cloned().collect(),
+                clients: clients.into_iter().take(MAX_CLIENTS_SHOWN).cloned().collect(),
                 offsets: offsets.collect(),
             }
         })
     }
 
-    pub fn commit(&mut self, context: &Context, request: CommitRequest) -> Result<Verdicts, Refusal> {
+    pub fn commit(&mut self, context: &Context, request: CommitRequest) -> Result<PendingOutcomes, Refusal> {
         let CommitRequest { group: name, generation, member, retention_ms, topics } = request;
-        check_count(&topics)?;
-        self.check_queue()?;
-        let (committed_at, mut offsets) = (context.clock, BTreeMap::new());
+        check_partition_count(&topics)?;
+        self.check_pending_writes()?;
+        let committed_at = context.clock;
+        let mut offsets = BTreeMap::new();
         let expires_at = retention_ms.map(|millis| committed_at.saturating_add(millis));
-        let verdicts = map_by_topic(topics, |topic, PartitionOffset { partition, offset, leader_epoch, metadata }| {
+        let outcomes = map_by_topic(topics, |topic, PartitionOffset { partition, offset, leader_epoch, metadata }| {
             let outcome = match locate(context.image, topic, partition) {
                 None => Err(ErrorCode::UnknownTopicOrPartition),
                 Some(_) if metadata.len() > context.settings.offset_metadata_bytes => {
                     Err(ErrorCode::OffsetMetadataTooLarge)
                 }
                 Some(id) => {
-                    offsets.insert(id, Committed { offset, leader_epoch, metadata, committed_at, expires_at });
+                    offsets.insert(id, CommittedOffset { offset, leader_epoch, metadata, committed_at, expires_at });
                     Ok(())
                 }
             };
@@ -184,82 +202,96 @@ impl GroupCoordinator {
             self.create(context, &name)?;
         }
         let Some(group) = self.groups.get_mut(name.as_str()) else {
-            let gone = Refusal::new(ErrorCode::IllegalGeneration, "there is no such group");
-            return if generation < 0 { Ok((verdicts, at_once(()))) } else { Err(gone) };
+            let no_group = Refusal::new(ErrorCode::IllegalGeneration, "there is no such group");
+            return if generation < 0 { Ok((outcomes, ready_response(()))) } else { Err(no_group) };
         };
         group.check_commit(context, &member, generation)?;
 
-        let (mut count, mut growth) = (group.offsets.slots.len(), 0);
+        let mut count = group.offsets.by_partition.len();
+        let mut growth = 0;
         for (&id, new) in &offsets {
-            let old = group.offsets.get(id).map(|old| OVERHEAD + old.metadata.len());
+            let old = group.offsets.get(id).map(|old| OFFSET_OVERHEAD + old.metadata.len());
             count += usize::from(old.is_none());
-            growth += (OVERHEAD + new.metadata.len()).saturating_sub(old.unwrap_or(0));
+            growth += (OFFSET_OVERHEAD + new.metadata.len()).saturating_sub(old.unwrap_or(0));
         }
-        if growth > 0 && group.offsets.weight() + growth + count * name.len() > MAX_GROUP_BYTES {
+        if growth > 0 && group.offsets.memory_bytes() + growth + count * name.len() > MAX_GROUP_BYTES {
             let message = format!("a group's offsets take at most {MAX_GROUP_BYTES} bytes");
             return Err(Refusal::new(ErrorCode::InvalidCommitOffsetSize, message));
         }
         context.check_memory(growth)?;
         let entries = offsets.into_iter().map(|(id, committed)| Entry::Offset(id, Some(committed)));
-        Ok((verdicts, self.write_awaited(context, &name, entries.collect())))
+        Ok((outcomes, self.write_and_respond(context, &name, entries.collect())))
     }
 
     pub fn fetch_offsets(&self, context: &Context, request: FetchOffsetsRequest) -> Result<FetchedOffsets, Refusal> {
         let offsets = self.groups.get(request.group.as_str()).map(|group| &group.offsets);
         let Some(topics) = request.topics else {
             let mut topics = BTreeMap::<&str, Vec<_>>::new();
-            for (id, slot) in offsets.into_iter().flat_map(|offsets| &offsets.slots) {
-                if let (Some(topic), Some(committed)) = (context.image.topics.get(&id.topic), &slot.committed) {
-                    topics.entry(&topic.name).or_default().push(shown(id.index as i32, Some(committed)));
+            for (id, state) in offsets.into_iter().flat_map(|offsets| &offsets.by_partition) {
+                if let (Some(topic), Some(committed)) = (context.image.topics.get(&id.topic), &state.committed) {
+                    topics.entry(&topic.name).or_default().push(to_partition_offset(id.index as i32, Some(committed)));
                 }
             }
             let topics = topics.into_iter().map(|(topic, offsets)| (topic.to_owned(), offsets));
             return Ok(FetchedOffsets { topics: topics.collect(), denied: Vec::new() });
         };
-        check_count(&topics)?;
+        check_partition_count(&topics)?;
         let found = map_by_topic(topics, |topic, index| {
             (index, offsets.zip(locate(context.image, topic, index)).and_then(|(offsets, id)| offsets.get(id)))
         });
-        let notes =
-            found.iter().flat_map(|(_, found)| found).filter_map(|(_, found)| found.map(|it| it.metadata.len()));
-        if notes.sum::<usize>() > 2 * MAX_GROUP_BYTES {
+        let metadata_lens = found
+            .iter()
+            .flat_map(|(_, found)| found)
+            .filter_map(|(_, found)| found.map(|committed| committed.metadata.len()));
+        if metadata_lens.sum::<usize>() > 2 * MAX_GROUP_BYTES {
             return Err(Refusal::new(ErrorCode::InvalidRequest, "the request names the same partitions many times"));
         }
         Ok(FetchedOffsets {
-            topics: map_by_topic(found, |_, (index, committed)| shown(index, committed)),
+            topics: map_by_topic(found, |_, (index, committed)| to_partition_offset(index, committed)),
             denied: Vec::new(),
         })
     }
 
-    pub fn delete_offsets(&mut self, context: &Context, request: DeleteOffsetsRequest) -> Result<Verdicts, Refusal> {
-        check_count(&request.topics)?;
-        self.check_queue()?;
+    pub fn delete_offsets(
+        &mut self,
+        context: &Context,
+        request: DeleteOffsetsRequest,
+    ) -> Result<PendingOutcomes, Refusal> {
+        check_partition_count(&request.topics)?;
+        self.check_pending_writes()?;
         let group = self.groups.get(request.group.as_str()).ok_or_else(no_such_group)?;
         if group.phase != Phase::Empty && group.protocol_type != CONSUMER {
             return Err(Refusal::new(ErrorCode::NonEmptyGroup, "the group has members, and they are not consumers"));
         }
-        let (in_use, mut doomed) = (group.subscribed(context.image), BTreeSet::new());
-        let verdicts = map_by_topic(request.topics, |topic, index| match locate(context.image, topic, index) {
+        let in_use = group.subscribed_topics(context.image);
+        let mut to_delete = BTreeSet::new();
+        let outcomes = map_by_topic(request.topics, |topic, index| match locate(context.image, topic, index) {
             None => (index, Err(ErrorCode::UnknownTopicOrPartition)),
             Some(_) if in_use.as_ref().is_none_or(|topics| topics.contains(topic)) => {
                 (index, Err(ErrorCode::GroupSubscribedToTopic))
             }
             Some(id) => {
-                doomed.extend(group.offsets.slots.contains_key(&id).then_some(id));
+                to_delete.extend(group.offsets.by_partition.contains_key(&id).then_some(id));
                 (index, Ok(()))
             }
         });
-        let entries = doomed.into_iter().map(|id| Entry::Offset(id, None)).collect();
-        Ok((verdicts, self.write_awaited(context, &request.group, entries)))
+        let entries = to_delete.into_iter().map(|id| Entry::Offset(id, None)).collect();
+        Ok((outcomes, self.write_and_respond(context, &request.group, entries)))
     }
 
-    pub(super) fn write_awaited(&mut self, context: &Context, name: &str, entries: Vec<Entry>) -> PendingResponse<()> {
+    /// Writes the entries. The response comes once they are committed, or the write has failed.
+    pub(super) fn write_and_respond(
+        &mut self,
+        context: &Context,
+        name: &str,
+        entries: Vec<Entry>,
+    ) -> PendingResponse<()> {
         if entries.is_empty() {
-            return at_once(());
+            return ready_response(());
         }
-        let (waiter, later) = tokio::sync::oneshot::channel();
-        self.write(context, name, entries, OnCommit::Answer(waiter));
-        self.settle(context, name);
-        later
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        self.write(context, name, entries, OnCommit::Respond(sender));
+        self.after_change(context, name);
+        receiver
     }
 }

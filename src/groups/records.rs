@@ -1,7 +1,8 @@
-//! The records of `__consumer_offsets`. The latest of each key is all that matters, so the log can be compacted.
+//! The records of `__consumer_offsets`. Only the latest record of each key matters, so the log can be compacted.
 //!
-//! A key is its kind, the partition if it is an offset's, and the group's name. A value is its version and an rkyv
-//! archive, so a released struct here never changes. A record with no value deletes its key.
+//! A key holds the kind of record, then the partition if the record is an offset, and then the group's name. A value
+//! holds a version number and an rkyv archive, so the fields of a released struct here must never change. A record
+//! without a value is a tombstone, which deletes its key.
 
 use std::sync::Arc;
 
@@ -10,60 +11,69 @@ use bytes::{Buf, BufMut, BytesMut};
 use rkyv::rancor::BoxedError;
 use rkyv::{Archive, Deserialize, Serialize};
 
-/// Far from the kinds that Kafka uses, so that its tools do not take these records for theirs.
-const GROUP: u16 = 0x4100;
-const OFFSET: u16 = 0x4101;
-const VERSION: u16 = 1;
+/// The kinds of key are far from the numbers that Kafka uses, so that Kafka's tools do not mistake these records for
+/// their own.
+const GROUP_KEY: u16 = 0x4100;
+const OFFSET_KEY: u16 = 0x4101;
+const VALUE_VERSION: u16 = 1;
 
+/// What is stored about one member: the contents of its join request, and its assignment.
 #[derive(Clone, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
-pub(super) struct Profile {
+pub(super) struct MemberProfile {
+    /// The `group.instance.id` of a static member.
     pub instance: Option<String>,
     pub client_id: String,
     pub client_host: String,
-    pub session_millis: u32,
-    pub rebalance_millis: u32,
-    /// Each with its metadata, in order of preference.
+    pub session_timeout_ms: u32,
+    pub rebalance_timeout_ms: u32,
+    /// The name and the metadata of each protocol that the member supports, in order of preference.
     pub protocols: Vec<(String, Vec<u8>)>,
     pub assignment: Vec<u8>,
 }
 
-/// A generation that has its assignment, or no members.
+/// The stored state of a group. It is written for a generation that has its assignment, or that has no members.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Archive, Serialize, Deserialize)]
-pub(super) struct Membership {
+pub(super) struct GroupMetadata {
     pub generation: i32,
     pub protocol_type: String,
     pub protocol: String,
     pub leader: String,
+    /// When the generation began, in Unix milliseconds.
     pub formed_at: i64,
-    pub members: Vec<(String, Profile)>,
+    /// Each member's id and profile.
+    pub members: Vec<(String, MemberProfile)>,
 }
 
+/// A group's committed offset in one partition. Times are in Unix milliseconds.
 #[derive(Clone, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
-pub(super) struct Committed {
+pub(super) struct CommittedOffset {
     pub offset: i64,
     pub leader_epoch: i32,
     pub metadata: String,
     pub committed_at: i64,
+    /// Set if the commit gave a retention time of its own.
     pub expires_at: Option<i64>,
 }
 
+/// The contents of one record, without the group's name. `None` is a tombstone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Entry {
-    Group(Option<Membership>),
-    /// By topic id, so that a later topic of the same name does not inherit it.
-    Offset(PartitionId, Option<Committed>),
+    Group(Option<GroupMetadata>),
+    /// The key has the topic's id, so that a later topic of the same name does not inherit the offset.
+    Offset(PartitionId, Option<CommittedOffset>),
 }
 
+/// A record of the offsets topic cannot be decoded. A newer release may have written it.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the record at offset {0} is not one that this version of Abreast wrote")]
-pub struct Unreadable(abreast_record::Offset);
+#[error("the record at offset {0} is not in a format that this version of Abreast can read")]
+pub struct UnreadableRecord(abreast_record::Offset);
 
-/// One batch, so that the entries take effect together or not at all.
+/// Encodes the entries as one batch, so that they take effect together or not at all.
 pub(super) fn encode(group: &str, entries: &[Entry], clock: i64) -> BytesMut {
     macro_rules! value {
         ($value:expr) => {
             $value.as_ref().map(|value| {
-                rkyv::api::high::to_bytes_in::<_, BoxedError>(value, VERSION.to_be_bytes().to_vec())
+                rkyv::api::high::to_bytes_in::<_, BoxedError>(value, VALUE_VERSION.to_be_bytes().to_vec())
                     .expect("a Vec takes any value")
             })
         };
@@ -72,12 +82,12 @@ pub(super) fn encode(group: &str, entries: &[Entry], clock: i64) -> BytesMut {
     for entry in entries {
         let mut key = Vec::new();
         let value = match entry {
-            Entry::Group(membership) => {
-                key.put_u16(GROUP);
-                value!(membership)
+            Entry::Group(metadata) => {
+                key.put_u16(GROUP_KEY);
+                value!(metadata)
             }
             Entry::Offset(partition, committed) => {
-                key.put_u16(OFFSET);
+                key.put_u16(OFFSET_KEY);
                 key.put_u64(partition.topic.0);
                 key.put_u32(partition.index);
                 value!(committed)
@@ -89,13 +99,14 @@ pub(super) fn encode(group: &str, entries: &[Entry], clock: i64) -> BytesMut {
     batch.finish(Compression::None, None)
 }
 
-pub(super) fn decode(record: &Record) -> Result<(Arc<str>, Entry), Unreadable> {
+/// Returns the group's name, and the entry.
+pub(super) fn decode(record: &Record) -> Result<(Arc<str>, Entry), UnreadableRecord> {
     macro_rules! value {
         ($type:ty) => {
             match record.value.as_deref() {
-                Some(value) => {
-                    Some(rkyv::from_bytes::<$type, BoxedError>(value.strip_prefix(&VERSION.to_be_bytes())?).ok()?)
-                }
+                Some(value) => Some(
+                    rkyv::from_bytes::<$type, BoxedError>(value.strip_prefix(&VALUE_VERSION.to_be_bytes())?).ok()?,
+                ),
                 None => None,
             }
         };
@@ -103,14 +114,14 @@ pub(super) fn decode(record: &Record) -> Result<(Arc<str>, Entry), Unreadable> {
     let read = || {
         let mut key = record.key.as_deref()?;
         let entry = match key.try_get_u16().ok()? {
-            GROUP => Entry::Group(value!(Membership)),
-            OFFSET => {
+            GROUP_KEY => Entry::Group(value!(GroupMetadata)),
+            OFFSET_KEY => {
                 let partition = PartitionId { topic: TopicId(key.try_get_u64().ok()?), index: key.try_get_u32().ok()? };
-                Entry::Offset(partition, value!(Committed))
+                Entry::Offset(partition, value!(CommittedOffset))
             }
             _ => return None,
         };
         Some((str::from_utf8(key).ok()?.into(), entry))
     };
-    read().ok_or(Unreadable(record.offset))
+    read().ok_or(UnreadableRecord(record.offset))
 }

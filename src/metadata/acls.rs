@@ -1,4 +1,5 @@
-//! The cluster's ACLs, kept by resource name so that judging a request looks only at those that could apply.
+//! The cluster's ACLs. They are indexed by resource name, so that authorizing a request reads only the ACLs that could
+//! apply to it.
 
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::quoted;
 
+/// A set of ACLs, indexed by resource name. In JSON it is a plain list.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Vec<Acl>", into = "Vec<Acl>")]
 pub struct Acls {
@@ -29,14 +31,19 @@ impl From<Acls> for Vec<Acl> {
     }
 }
 
+/// Describes an ACL in a sentence, for operators.
 pub fn describe_acl(Acl { resource, user, host, operation, allows, .. }: &Acl) -> String {
-    let what = match (resource.kind, resource.prefixed) {
+    let target = match (resource.kind, resource.prefixed) {
         (ResourceKind::Cluster, _) => "the cluster".to_owned(),
         (kind, false) => format!("{kind} {}", quoted(&resource.name)),
         (kind, true) => format!("{kind}s that begin with {}", quoted(&resource.name)),
     };
-    let at = if host == WILDCARD { String::new() } else { format!(" at {host}") };
-    format!("user {}{at} is {} {operation} on {what}", quoted(user), if *allows { "allowed" } else { "denied" })
+    let host_clause = if host == WILDCARD { String::new() } else { format!(" at {host}") };
+    format!(
+        "user {}{host_clause} is {} {operation} on {target}",
+        quoted(user),
+        if *allows { "allowed" } else { "denied" }
+    )
 }
 
 impl Acls {
@@ -65,13 +72,16 @@ impl Acls {
         }
     }
 
-    /// Those that cover a name. Its prefixes are found by stepping back through the sorted names, past all others.
+    /// The ACLs whose resource name matches `name`: exactly, as a prefix, or as the wildcard.
+    ///
+    /// The prefixes of `name` are found by searching backwards through the sorted names. Each step shortens the search
+    /// key to the part that can still match, which skips the unrelated names.
     pub fn covering<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Acl> {
         let mut rest = name;
         let by_prefix = std::iter::from_fn(move || {
             while !rest.is_empty() {
                 let (found, acls) = self.by_name.get_prev(rest)?;
-                let shared = found.bytes().zip(rest.bytes()).take_while(|(one, other)| one == other).count();
+                let shared = found.bytes().zip(rest.bytes()).take_while(|(left, right)| left == right).count();
                 let is_prefix = shared == found.len();
                 rest = &rest[..rest.floor_char_boundary(shared.saturating_sub(is_prefix.into()))];
                 if is_prefix {
@@ -90,8 +100,8 @@ mod tests {
 
     use super::*;
 
-    fn all_of(rules: impl IntoIterator<Item = Acl>) -> Acls {
-        Vec::from_iter(rules).into()
+    fn acls_of(acls: impl IntoIterator<Item = Acl>) -> Acls {
+        Vec::from_iter(acls).into()
     }
 
     #[test]
@@ -102,10 +112,10 @@ mod tests {
         for _ in 0..200 {
             let resources =
                 (0..30).map(|n| if n % 2 == 0 { Resource::group(name()).prefixed() } else { Resource::group(name()) });
-            let acls = all_of(resources.map(|resource| Acl::allow("ann", Operation::Read, resource)));
-            for asked in (0..30).map(|_| name()) {
-                let scanned: OrdSet<Acl> = acls.iter().filter(|acl| acl.resource.covers(&asked)).cloned().collect();
-                assert_eq!(acls.covering(&asked).cloned().collect::<OrdSet<Acl>>(), scanned, "{asked}");
+            let acls = acls_of(resources.map(|resource| Acl::allow("ann", Operation::Read, resource)));
+            for requested in (0..30).map(|_| name()) {
+                let scanned: OrdSet<Acl> = acls.iter().filter(|acl| acl.resource.covers(&requested)).cloned().collect();
+                assert_eq!(acls.covering(&requested).cloned().collect::<OrdSet<Acl>>(), scanned, "{requested}");
             }
         }
     }

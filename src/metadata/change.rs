@@ -11,35 +11,44 @@ use serde::{Deserialize, Serialize};
 
 use super::{Event, FeatureLevel, Image, NodeInfo, PartitionState, Topic, Voters};
 
-const KEPT_EVENTS: usize = 10_000;
-const KEPT_TOKENS: usize = 1024;
+/// An image keeps this many of the latest events.
+const MAX_EVENTS: usize = 10_000;
+/// An image keeps the tokens of this many of the latest admin requests.
+const MAX_TOKENS: usize = 1024;
 
 /// One edit of the metadata. A new variant must be given its feature level in [`Change::level`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
+    /// Replaces the cluster settings that come from the active controller's file.
     FileSettings(Overrides),
+    /// Replaces the cluster settings that operators have set.
     Settings(Overrides),
+    /// Adds a broker, or replaces its entry.
     Node(NodeInfo),
-    /// Makes the topic, or replaces its settings.
+    /// Creates the topic, or replaces its settings.
     Topic {
         id: TopicId,
         name: Arc<str>,
         overrides: Overrides,
     },
     DeleteTopic(TopicId),
-    /// Replaces a partition, or adds the topic's next one.
+    /// Replaces a partition's state, or adds the next partition of the topic.
     Partition(PartitionId, Arc<PartitionState>),
+    /// Records that the admin request with this token has succeeded.
     Token(u64),
     Event(Arc<Event>),
     Voters(Voters),
+    /// Records that a node has the controller role.
     Controller(NodeId),
+    /// Starts (`true`) or stops (`false`) draining a node.
     Draining(NodeId, bool),
     RemoveNode(NodeId),
     NodeSettings(NodeId, Overrides),
+    /// Sets or removes the rate of replica moves, in bytes a second.
     Throttle(Option<u64>),
     AddAcl(Acl),
     RemoveAcl(Acl),
-    /// With no password, the user is deleted.
+    /// Replaces a user's passwords. An empty list deletes the user.
     User(Arc<str>, Vec<Verifier>),
     DecoySecret(DecoySecret),
     /// Raises the feature level. The level never goes down.
@@ -51,8 +60,8 @@ pub enum Change {
 pub struct ChangeSet {
     /// The data format of the feature level that the changes were decided at.
     pub format: u32,
-    /// The version that the changes were decided on. Applied to any other, they do nothing; so a deposed
-    /// controller's decisions are harmless however late they land.
+    /// The version of the image that the changes were decided on. On an image of any other version they have no effect.
+    /// So the decisions of a deposed controller do no harm, however late they reach the Raft log.
     pub based_on: u64,
     pub changes: Vec<Change>,
 }
@@ -64,17 +73,18 @@ impl std::fmt::Display for ChangeSet {
 }
 
 impl Image {
-    /// Returns whether the changes took effect.
+    /// Applies the change set if it is based on this image's version. Returns whether the changes took effect.
     pub fn apply(&mut self, set: &ChangeSet) -> bool {
-        let current = set.based_on == self.version;
-        if current {
-            set.changes.iter().for_each(|change| self.change(change));
+        let is_current = set.based_on == self.version;
+        if is_current {
+            set.changes.iter().for_each(|change| self.apply_change(change));
             self.version += 1;
         }
-        current
+        is_current
     }
 
-    pub(crate) fn change(&mut self, change: &Change) {
+    /// Applies one change, and leaves the version as it is.
+    pub(crate) fn apply_change(&mut self, change: &Change) {
         match change.clone() {
             Change::FileSettings(settings) => self.file_settings = Arc::new(settings),
             Change::Settings(settings) => self.settings = Arc::new(settings),
@@ -106,14 +116,14 @@ impl Image {
                     None => topic.partitions.push_back(state),
                 }
             }
-            Change::Token(token) => push_bounded(&mut self.tokens, token, KEPT_TOKENS),
+            Change::Token(token) => push_bounded(&mut self.tokens, token, MAX_TOKENS),
             Change::Event(event) => {
                 *Arc::make_mut(&mut self.events_by_kind)
                     .entry(event.kind)
                     .or_default()
                     .entry(event.reason)
                     .or_default() += 1;
-                push_bounded(&mut self.events, event, KEPT_EVENTS);
+                push_bounded(&mut self.events, event, MAX_EVENTS);
                 self.event_count += 1;
             }
             Change::Voters(voters) => {
@@ -141,9 +151,9 @@ impl Image {
     }
 }
 
-fn push_bounded<T: Clone>(items: &mut Vector<T>, item: T, most: usize) {
+fn push_bounded<T: Clone>(items: &mut Vector<T>, item: T, max_len: usize) {
     items.push_back(item);
-    if items.len() > most {
+    if items.len() > max_len {
         items.pop_front();
     }
 }

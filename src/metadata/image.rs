@@ -12,71 +12,81 @@ use serde::{Deserialize, Serialize};
 
 use super::{Acls, Event, EventKind, FeatureLevel, PartitionState, Reason, Users, quoted};
 
+/// Where a broker is in its life cycle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NodeStatus {
-    /// Registered, and yet to show that it has read its own registration.
+    /// The node has registered, but its heartbeats do not yet show that it has read its own registration.
     Starting,
     Active,
-    /// Silent for longer than the session timeout.
+    /// The node was silent for longer than the session timeout, or its port was found closed.
     Fenced,
-    /// Stopping on request. It stays so until it registers again.
+    /// The node has asked to stop. It keeps this status until it registers again.
     Leaving,
 }
 
+/// A broker's latest registration, and its status.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeInfo {
     pub id: NodeId,
     pub epoch: NodeEpoch,
     pub status: NodeStatus,
     pub directory: DirectoryId,
-    /// How many times its data directory had been opened.
+    /// How many times the node's data directory had been opened when the node registered.
     #[serde(rename = "opening")]
     pub open_count: u64,
-    /// Drawn at random by the process.
+    /// A random number that identifies the node's process.
     pub incarnation: u64,
-    /// Each registration gets its own block of producer ids, so a node needs no controller to give one out.
+    /// The number of the node's block of producer ids. Each registration gets a new block, so a node can give out
+    /// producer ids without the controller.
     pub producer_block: u64,
     pub rack: Option<String>,
-    /// It has `authentication.enable`.
+    /// Whether the node has `authentication.enable=true`.
     #[serde(rename = "is_guarded")]
     pub requires_authentication: bool,
-    /// `HOST:PORT` of each shard, and never none.
+    /// `HOST:PORT` of each shard. There is always at least one shard.
     pub shards: Vec<String>,
 }
 
+/// The brokers, by node id.
 pub type Nodes = BTreeMap<NodeId, NodeInfo>;
 
+/// One voter of the controller quorum.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VoterInfo {
-    /// `HOST:PORT` of its controller listener.
+    /// `HOST:PORT` of the voter's controller listener.
     pub address: String,
-    /// The active controller hears it, under the identity that has the vote.
+    /// Whether the active controller receives heartbeats from the node, under the identity that is the Raft voter.
     pub is_live: bool,
 }
 
+/// The voters, by node id.
 pub type Voters = BTreeMap<NodeId, VoterInfo>;
 
 impl NodeInfo {
-    /// Only an active node is in an ISR, or leads.
+    /// Only an active node can be in an ISR or lead a partition.
     pub fn is_active(&self) -> bool {
         self.status == NodeStatus::Active
     }
 
-    /// The producer id numbered `serial` by one shard, unless the shard has used up its share of the block.
+    /// The producer id with the number `serial` in one shard's part of the block. `None` if the shard has used up its
+    /// part.
     pub fn producer_id(&self, shard: u8, serial: u32) -> Option<ProducerId> {
         (serial < 1 << 28).then(|| ProducerId(self.producer_block << 36 | u64::from(shard) << 28 | u64::from(serial)))
     }
 
-    /// Which of a node's `count` shards holds a partition. Nodes work this out for each other, so it never changes.
+    /// Which of a node's `count` shards holds a partition. Nodes compute this for each other, so the formula must never
+    /// change.
     pub fn shard_of(partition: PartitionId, count: usize) -> usize {
-        // Scrambled, because placement also goes round by index, and would leave all of a node's leaders on one shard.
-        let mixed = (partition.topic.0.wrapping_mul(7919))
+        // The index is hashed because replica placement is round-robin by index too. A plain remainder could put all of
+        // a node's leaders on one shard.
+        let hash = (partition.topic.0.wrapping_mul(7919))
             .wrapping_add(partition.index.into())
             .wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        ((u128::from(mixed) * count as u128) >> 64) as usize
+        ((u128::from(hash) * count as u128) >> 64) as usize
     }
 }
 
+/// A topic, with its own settings and its partitions in order of index.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topic {
     pub id: TopicId,
@@ -91,6 +101,10 @@ impl Topic {
     }
 }
 
+/// All of the cluster's metadata at one version: brokers, topics, settings, users, ACLs and recent events.
+///
+/// Every node has a copy, and gets the next version by giving each committed change set to [`apply`](Self::apply), in
+/// order. Clones share their contents, so cloning is cheap.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Image {
     /// How many change sets have been applied.
@@ -100,30 +114,33 @@ pub struct Image {
     pub(super) names: OrdMap<Arc<str>, TopicId>,
     /// Cluster settings from the active controller's file. `settings` overrides them.
     pub file_settings: Arc<Overrides>,
+    /// Cluster settings that operators have set.
     pub settings: Arc<Overrides>,
+    /// The highest topic id that has been given out. An id is never used again.
     pub last_topic: TopicId,
     pub last_producer_block: u64,
-    /// Of the latest administrative requests that succeeded.
+    /// The tokens of the latest admin requests that succeeded. They let the controller recognize a retry.
     pub tokens: Vector<u64>,
+    /// The latest events, the oldest first.
     pub events: Vector<Arc<Event>>,
     /// How many events there have ever been.
     pub event_count: u64,
-    /// The same, by kind and reason.
+    /// How many events there have ever been, by kind and reason.
     #[serde(rename = "tallies")]
     pub events_by_kind: Arc<BTreeMap<EventKind, BTreeMap<Reason, u64>>>,
     /// A copy of the Raft membership, for all nodes to see.
     pub voters: Arc<Voters>,
-    /// Every node that has been heard with the controller role, until it is removed.
+    /// Every node that is known to have the controller role, and has not been removed.
     pub controllers: OrdSet<NodeId>,
     /// Nodes that take no new replicas.
     pub draining: OrdSet<NodeId>,
-    /// Their ids are never used again, and their certificates give no rights.
+    /// Nodes that have been removed. Their ids are never used again, and their certificates give no rights.
     pub removed: OrdSet<NodeId>,
-    /// What one node has in place of the cluster's settings.
+    /// Each node's own values, which override the cluster settings.
     pub node_settings: OrdMap<NodeId, Overrides>,
     /// The partitions with a move under way.
     pub moving: OrdSet<PartitionId>,
-    /// Bytes a second for those, in place of the cluster's rates.
+    /// The rate of the current moves, in bytes a second. It overrides the rates in the settings.
     pub throttle: Option<u64>,
     pub acls: Acls,
     pub users: Users,
@@ -137,6 +154,7 @@ impl Image {
         self.topics.get(self.names.get(name)?)
     }
 
+    /// Like [`topic_named`](Self::topic_named), but an unknown name gives the refusal to send to the client.
     pub fn find(&self, name: &str) -> Result<&Topic, Refusal> {
         let missing =
             || Refusal::new(ErrorCode::UnknownTopicOrPartition, format!("there is no topic {}", quoted(name)));
@@ -145,7 +163,7 @@ impl Image {
 
     pub fn find_node(&self, id: NodeId) -> Result<&NodeInfo, Refusal> {
         let missing =
-            || format!("there is no node {id} that holds partitions; those that do are {:?}", self.nodes.keys());
+            || format!("there is no node {id} that holds partitions; the brokers are {:?}", self.nodes.keys());
         self.nodes.get(&id).ok_or_else(|| Refusal::new(ErrorCode::ResourceNotFound, missing()))
     }
 
@@ -190,13 +208,14 @@ impl Image {
         self.events_by_kind.get(&EventKind::PossibleLoss).map_or(0, |by_reason| by_reason.values().sum())
     }
 
-    /// Bytes a second that a node may send for moves, and that it may take.
+    /// The rates at which a node may send and receive records for moves, in that order, in bytes a second.
     pub fn move_rates(&self, node: Option<NodeId>) -> [u64; 2] {
-        let asked =
+        let throttled =
             self.throttle.iter().flat_map(|rate| ClusterSettings::PER_NODE.map(|name| (name.into(), rate.to_string())));
-        let (asked, none) = (asked.collect(), Overrides::new());
-        let own = node.and_then(|node| self.node_settings.get(&node)).unwrap_or(&none);
-        let settings = ClusterSettings::resolve(&[&asked, own, &self.settings, &self.file_settings]);
+        let throttled = throttled.collect();
+        let no_overrides = Overrides::new();
+        let own = node.and_then(|node| self.node_settings.get(&node)).unwrap_or(&no_overrides);
+        let settings = ClusterSettings::resolve(&[&throttled, own, &self.settings, &self.file_settings]);
         [settings.move_send_rate, settings.move_receive_rate]
     }
 

@@ -1,7 +1,8 @@
 //! Which feature level each part of the metadata needs.
 //!
 //! The matches here list every variant, so that nobody can add a change or an event without choosing its level. The
-//! controller commits no change that is above the cluster's level, because a node of an older release could not read it.
+//! controller commits no change that is above the cluster's level, because a node of an older release could not read
+//! it.
 
 use abreast_config::{Overrides, Scope};
 use abreast_net::{ErrorCode, Refusal};

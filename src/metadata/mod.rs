@@ -18,7 +18,7 @@ pub use abreast_net::level::{FeatureLevel, Release};
 pub use acls::{Acls, describe_acl};
 pub use change::{Change, ChangeSet};
 pub use events::{Event, EventKind, Reason, json_name};
-pub(crate) use events::{behind, with_commas};
+pub(crate) use events::{records_behind, with_commas};
 pub use image::{Image, NodeInfo, NodeStatus, Nodes, Topic, VoterInfo, Voters, node_removed};
 pub use level::{check_node_supports, setting_level};
 pub use names::{ANONYMOUS, MAX_NAME_LEN, check_topic_name, check_user_name, quoted};

@@ -1,4 +1,4 @@
-//! What topics and users may be called, and how a name from a client is shown in a message.
+//! Which names topics and users may have, and how a name from a client is shown in a message.
 
 use abreast_net::{ErrorCode, Refusal};
 

@@ -1,33 +1,36 @@
-//! One partition's metadata, and the bookkeeping of who is known to hold every committed record.
+//! One partition's metadata, including which replicas are known to hold every committed record. Such a replica is
+//! called complete.
 
 use abreast_record::{LeaderEpoch, NodeId, PartitionEpoch};
 use serde::{Deserialize, Serialize};
 
 use super::Nodes;
 
+/// A partition's replicas, leader and ISR. Only the controller edits this state, and it raises the epochs when it does.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PartitionState {
-    /// The first is the preferred leader.
+    /// The nodes that hold the partition. The first is the preferred leader.
     pub replicas: Vec<NodeId>,
     pub leader: Option<NodeId>,
-    /// In-sync replicas, in the order of `replicas`. All are on active nodes, and the leader is one of them.
+    /// The in-sync replicas, in the order of `replicas`. All are on active nodes, and the leader is one of them.
     pub isr: Vec<NodeId>,
-    /// Eligible leader replicas. They left the ISR while it was below `min_isr`, and so while the high watermark
-    /// stood still: they hold every committed record too.
+    /// The eligible leader replicas. Since each of them left the ISR, the ISR has been below `min_isr`, so the high
+    /// watermark has not moved. They are therefore complete too.
     pub elr: Vec<NodeId>,
-    /// Those that would be in `elr`, had they not restarted in a way that may have lost data.
+    /// The replicas that would be in `elr`, but may have lost records, for example in a crash.
     pub last_complete: Vec<NodeId>,
-    /// Those that have reported damage and no repair.
+    /// The replicas that have reported damage, and have not yet reported a repair.
     pub damaged: Vec<NodeId>,
-    /// Those that were evicted early, each with how many milliseconds it must keep up before it returns.
+    /// The followers that were evicted early. Each has its penalty: how many milliseconds it must keep up with the
+    /// leader before it may rejoin the ISR.
     #[serde(rename = "benched")]
     pub penalized: Vec<(NodeId, u32)>,
-    /// `min.insync.replicas`, capped at the number of replicas. It is kept here so that the leader and the
-    /// controller always judge an ISR by the same value.
+    /// `min.insync.replicas`, capped at the number of replicas. It is stored here so that the leader and the controller
+    /// always compare an ISR with the same value.
     pub min_isr: u32,
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: PartitionEpoch,
-    /// While it is set, `replicas` has the old and the new.
+    /// The move that is under way. During a move, `replicas` has both the old and the new replicas.
     pub moving: Option<Box<Moving>>,
 }
 
@@ -36,14 +39,15 @@ pub struct PartitionState {
 pub struct Moving {
     pub from: Vec<NodeId>,
     pub to: Vec<NodeId>,
-    /// What `min_isr` will be. Until then it is that of the old replicas, so that adding some refuses no write.
+    /// The partition's `min_isr` after the move. Until then the partition keeps the value for its old replicas, so that
+    /// adding replicas does not make writes fail.
     pub min_isr: u32,
-    /// Tells one move of the partition from another.
+    /// The partition epoch when the move began. It distinguishes this move from other moves of the partition.
     pub since: PartitionEpoch,
 }
 
 impl PartitionState {
-    /// With nothing written yet, every replica is complete.
+    /// The state of a new partition. Nothing has been written yet, so every replica is complete.
     pub(crate) fn new(replicas: Vec<NodeId>, min_in_sync: u32, is_active: impl Fn(NodeId) -> bool) -> PartitionState {
         let mut state = PartitionState {
             leader: replicas.iter().copied().find(|&node| is_active(node)),
@@ -62,12 +66,12 @@ impl PartitionState {
         state
     }
 
-    /// The replicas that it had before any move that is under way.
+    /// The replicas from before the current move. Without a move, these are the current replicas.
     pub fn original_replicas(&self) -> &[NodeId] {
         self.moving.as_ref().map_or(&self.replicas, |moving| &moving.from)
     }
 
-    /// The replicas that it will have after it.
+    /// The replicas after the current move. Without a move, these are the current replicas.
     pub fn target_replicas(&self) -> &[NodeId] {
         self.moving.as_ref().map_or(&self.replicas, |moving| &moving.to)
     }
@@ -80,12 +84,12 @@ impl PartitionState {
         self.replicas.iter().copied().filter(|node| !self.target_replicas().contains(node)).collect()
     }
 
-    /// Whether a move is adding this replica, and it is not in sync.
+    /// Whether a move is adding this replica, and the replica is not in the ISR yet.
     pub fn is_being_added(&self, node: NodeId) -> bool {
         self.moving.as_ref().is_some_and(|moving| !moving.from.contains(&node)) && !self.isr.contains(&node)
     }
 
-    /// Whether an election may rest on what it holds.
+    /// Whether an election may depend on this replica's log: the replica is in the ISR, the ELR or `last_complete`.
     pub fn is_election_candidate(&self, node: NodeId) -> bool {
         self.is_electable(node) || self.last_complete.contains(&node)
     }
@@ -94,28 +98,31 @@ impl PartitionState {
         self.isr.len() >= self.min_isr as usize
     }
 
-    /// Early eviction leaves at least this many in sync.
+    /// Early eviction never makes the ISR smaller than this.
     pub fn eviction_floor(&self) -> usize {
         (self.min_isr as usize).max(2)
     }
 
-    /// Whether a follower may be evicted early: the floor stands without it, and so does a spread over racks.
+    /// Whether a follower may be evicted early. Without the follower, the ISR must still reach the eviction floor. The
+    /// follower must also not be the only member of the ISR outside the leader's rack.
     pub fn can_evict_early(&self, follower: NodeId, nodes: &Nodes) -> bool {
         let rack = |node: &NodeId| nodes.get(node).and_then(|info| info.rack.as_deref());
-        let leaders_rack = self.leader.as_ref().and_then(rack);
-        let mut elsewhere = self.isr.iter().filter(|node| rack(node) != leaders_rack);
-        let spread_rests_on_it = (elsewhere.next(), elsewhere.next()) == (Some(&follower), None);
+        let leader_rack = self.leader.as_ref().and_then(rack);
+        let mut in_other_racks = self.isr.iter().filter(|node| rack(node) != leader_rack);
+        let is_last_in_other_racks = (in_other_racks.next(), in_other_racks.next()) == (Some(&follower), None);
         self.isr.len() > self.eviction_floor()
             && self.isr.contains(&follower)
             && self.leader != Some(follower)
-            && !spread_rests_on_it
+            && !is_last_in_other_racks
     }
 
-    /// Whether the controller takes it to hold every committed record.
+    /// Whether the replica is known to be complete: it is in the ISR or the ELR.
     pub fn is_electable(&self, node: NodeId) -> bool {
         self.isr.contains(&node) || self.elr.contains(&node)
     }
 
+    /// Replaces the ISR. If the new ISR is below `min_isr`, the replicas that leave it go to the ELR. Otherwise the
+    /// high watermark can move again, so the ELR and `last_complete` are cleared.
     pub(crate) fn set_isr(&mut self, is_member: impl Fn(NodeId) -> bool) {
         let (isr, others): (Vec<NodeId>, Vec<NodeId>) = self.replicas.iter().partition(|&&node| is_member(node));
         self.elr = others.into_iter().filter(|&node| self.is_electable(node)).collect();
@@ -133,7 +140,8 @@ impl PartitionState {
         self.set_isr(|member| member != node && isr.contains(&member));
     }
 
-    /// For a replica that may have lost data.
+    /// Takes a replica that may have lost records out of the ISR and the ELR. If it would have been in the ELR, it goes
+    /// to `last_complete`.
     pub(crate) fn mark_possibly_incomplete(&mut self, node: NodeId) {
         self.leave_isr(node);
         if self.elr.contains(&node) {
@@ -160,17 +168,21 @@ impl PartitionState {
         self.set_isr(|member| isr.contains(&member));
     }
 
-    /// Adds the new replicas, and leaves the ISR alone. It takes the place of any move that is under way.
+    /// Adds the new replicas, and leaves the ISR unchanged. The new move replaces any move that is under way.
     pub(crate) fn begin_move(&mut self, to: Vec<NodeId>, min_in_sync: u32) {
-        let (from, since) =
-            (self.original_replicas().to_vec(), self.moving.as_ref().map_or(self.partition_epoch, |old| old.since));
+        let from = self.original_replicas().to_vec();
+        let since = self.moving.as_ref().map_or(self.partition_epoch, |old| old.since);
         let stays = |node: &NodeId| from.contains(node) || to.contains(node) || self.is_election_candidate(*node);
         let added = to.iter().copied().filter(|node| !self.replicas.contains(node));
         self.set_replicas(self.replicas.iter().copied().filter(stays).chain(added).collect());
         self.moving = Some(Box::new(Moving { min_isr: min_in_sync.min(to.len() as u32), from, to, since }));
     }
 
-    /// Drops the old replicas, once those that stay are enough. Returns whether it did.
+    /// Drops the old replicas if the move is done, and returns whether it was done.
+    ///
+    /// A move that only reorders the replicas is done at once. Any other move is done when every added replica, and at
+    /// least the new `min_isr` of the target replicas, are in the ISR. If the replication factor falls, all the target
+    /// replicas must be in the ISR.
     pub(crate) fn finish_move(&mut self) -> bool {
         let is_done = |moving: &Moving| {
             let is_reordering = moving.from.len() == self.replicas.len() && moving.to.len() == self.replicas.len();
@@ -182,13 +194,15 @@ impl PartitionState {
         let Some(Moving { to, min_isr, .. }) = self.moving.as_deref().filter(|moving| is_done(moving)).cloned() else {
             return false;
         };
-        (self.moving, self.min_isr) = (None, min_isr);
+        self.moving = None;
+        self.min_isr = min_isr;
         self.leader = to.first().copied().filter(|first| self.isr.contains(first)).or(self.leader);
         self.set_replicas(to);
         true
     }
 
-    /// Whether going back to the old replicas keeps the promise: it drops no complete copy, or leaves enough in sync.
+    /// Whether going back to the old replicas is safe for committed records. It is safe if at least `min_isr` of the
+    /// old replicas are in the ISR, or if no added replica is an election candidate.
     pub(crate) fn can_cancel_move(&self) -> bool {
         let staying = self.isr.iter().filter(|node| self.original_replicas().contains(node)).count();
         staying >= self.min_isr as usize || !self.adding().into_iter().any(|node| self.is_election_candidate(node))
@@ -200,14 +214,15 @@ impl PartitionState {
         }
     }
 
-    /// Sees that the leader is a complete replica on an active node, or that there is none.
+    /// Makes sure that the leader is a complete replica on an active node. If there is no such replica, the partition
+    /// gets no leader.
     pub(crate) fn elect_cleanly(&mut self, is_active: impl Fn(NodeId) -> bool) {
-        // A damaged replica is a candidate only while no sound one can take its place.
+        // A damaged replica stays electable only while no undamaged replica on an active node could replace it.
         for node in self.damaged.clone() {
-            let is_sound = |&other: &NodeId| {
+            let is_replacement = |&other: &NodeId| {
                 self.is_election_candidate(other) && is_active(other) && !self.damaged.contains(&other)
             };
-            if self.is_electable(node) && self.replicas.iter().any(is_sound) {
+            if self.is_electable(node) && self.replicas.iter().any(is_replacement) {
                 self.mark_possibly_incomplete(node);
             }
         }

@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::RETRY_DELAY;
-use super::contacts::Contact;
+use crate::controller::quorum::Contact;
 use crate::controller::{AdminOutcome, AdminRequest, Health, protocol, wire};
 use crate::metadata::{FeatureLevel, Image};
 use crate::replication::ReplicaRequest;
@@ -26,7 +26,8 @@ const SHARD_HUNG_AFTER: Duration = Duration::from_secs(3);
 #[derive(Clone, Default)]
 pub struct MetadataView {
     pub image: Arc<Image>,
-    /// Set once the image shows this process's registration. Until then the image describes the node's previous process.
+    /// Set once the image shows this process's registration. Until then the image describes the node's previous
+    /// process.
     pub epoch: Option<NodeEpoch>,
 }
 
@@ -65,7 +66,7 @@ impl ControllerHandle {
 
     /// The active controller, if this node can reach one.
     pub fn active_node(&self) -> Option<NodeId> {
-        self.active.borrow().as_ref().map(|active| active.contact.0)
+        self.active.borrow().as_ref().map(|active| active.contact.node)
     }
 
     /// Waits until [`active_node`](Self::active_node) may have changed. Fails when the node is stopping.

@@ -12,10 +12,10 @@ use futures_util::stream::FuturesUnordered;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::contacts::{Contact, Contacts};
 use super::handle::ActiveController;
 use super::{ControllerClient, HEARTBEAT_TIMEOUT, MetadataView, RETRY_DELAY};
 use crate::controller::protocol::{self, Control, Heartbeat, HeartbeatResponse};
+use crate::controller::quorum::{Contact, Contacts};
 use crate::metadata::Release;
 
 impl ControllerClient {
@@ -34,7 +34,7 @@ impl ControllerClient {
             task.abort();
             self.forget_if_active(&contact);
         }
-        let may_vote = contacts.iter().any(|(node, _)| *node == self.network.identity.node);
+        let may_vote = contacts.iter().any(|contact| contact.node == self.network.identity.node);
         self.network.connect_to_voters(if may_vote { &contacts } else { const { &Contacts::new() } });
         for contact in contacts {
             tasks
@@ -61,7 +61,7 @@ impl ControllerClient {
                 }
                 NetError::Lost(_) => {}
                 _ if last_error.as_ref() != Some(&error) => {
-                    let (voter, address) = &contact;
+                    let Contact { node: voter, address } = &contact;
                     tracing::warn!(peer = voter.0, "voter {voter} at {address}: {error}")
                 }
                 _ => {}
@@ -74,7 +74,7 @@ impl ControllerClient {
     async fn connect_and_send_heartbeats(self: &Rc<Self>, contact: &Contact) -> Result<Infallible, NetError> {
         let no_answer = |_| NetError::lost("no answer");
         let connect = async {
-            let connection = self.network.dialer.connect(&contact.1, Some(contact.0)).await?;
+            let connection = self.network.dialer.connect(&contact.address, Some(contact.node)).await?;
             let open = async || {
                 let (stream, _) = hello::open(&connection, Purpose::Requests, Some(self.network.identity)).await?;
                 Ok::<_, NetError>(Caller::spawn(stream))
@@ -121,11 +121,11 @@ impl ControllerClient {
 
     fn on_heartbeat_response(self: &Rc<Self>, contact: &Contact, caller: &Caller, response: HeartbeatResponse) {
         if !response.voters.is_empty() {
-            self.add_contacts(self.address_book.of(&response.voters));
+            self.add_contacts(self.address_book.contacts_for(&response.voters));
         }
         self.voting.send_replace(self.voter.as_ref().map(|voter| voter.is_voting()));
         self.active.send_if_modified(|active| match response.active_term {
-            None => active.take_if(|active| active.contact.0 == contact.0).is_some(),
+            None => active.take_if(|active| active.contact.node == contact.node).is_some(),
             Some(term) if active.as_ref().is_some_and(|active| active.term >= term) => false,
             Some(term) => {
                 *active = Some(ActiveController { contact: contact.clone(), term, caller: caller.clone() });

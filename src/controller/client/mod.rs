@@ -1,7 +1,7 @@
 //! Every node's side of the controller: registering, keeping the node's metadata current, and passing on what its
 //! replicas ask for. `heartbeats.rs` finds the active controller, and `handle.rs` is what other threads use.
 
-mod contacts;
+mod address_book;
 mod handle;
 mod heartbeats;
 
@@ -14,17 +14,16 @@ use std::time::Duration;
 use abreast_config::{NodeConfig, Scope};
 use abreast_net::{ErrorCode, NetError};
 use abreast_record::{NodeEpoch, PartitionId};
-pub use contacts::AddressBook;
-pub use handle::{ControllerHandle, MetadataView};
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::{Instant, sleep, timeout};
 
-use self::contacts::Contact;
+pub use self::address_book::AddressBook;
 use self::handle::ActiveController;
+pub use self::handle::{ControllerHandle, MetadataView};
 use super::protocol::{self, Control, Update};
-use super::quorum::Network;
+use super::quorum::{Contact, Network};
 use super::{Registration, Voter};
 use crate::metadata::{FeatureLevel, Image, NodeStatus, setting_level};
 use crate::replication::ReplicaRequest;
@@ -224,8 +223,8 @@ impl ControllerClient {
     /// Makes `image` the metadata that the whole node sees.
     fn publish(self: &Rc<Self>, image: Arc<Image>) {
         if !image.voters.is_empty() {
-            let contacts = self.address_book.of(&image.voters);
-            self.address_book.remember(contacts.clone(), image.removed.iter().copied().collect());
+            let contacts = self.address_book.contacts_for(&image.voters);
+            self.address_book.store(contacts.clone(), image.removed.iter().copied().collect());
             self.set_contacts(contacts);
         }
         let me = self.network.identity.node;

@@ -77,6 +77,7 @@ struct MembershipFields {
     nodes: BTreeMap<VoterId, Member>,
 }
 
+/// A voter or a learner.
 #[derive(Serialize, Deserialize)]
 struct Member {
     /// The address of the member's controller listener.
@@ -111,6 +112,7 @@ pub(crate) struct Entry {
     payload: Payload,
 }
 
+/// What an [`Entry`] holds.
 #[derive(Clone, Serialize, Deserialize)]
 enum Payload {
     /// What a new leader writes first.
@@ -216,6 +218,7 @@ impl From<AppendRequest> for library::AppendEntriesRequest<Types> {
     }
 }
 
+/// The response to an [`AppendRequest`].
 #[derive(Serialize, Deserialize)]
 pub(crate) enum AppendResponse {
     Success,
@@ -277,6 +280,7 @@ impl From<VoteRequest> for library::VoteRequest<Types> {
     }
 }
 
+/// The response to a [`VoteRequest`].
 #[derive(Serialize, Deserialize)]
 pub(crate) struct VoteResponse {
     vote: Vote,
@@ -296,6 +300,7 @@ impl From<VoteResponse> for library::VoteResponse<Types> {
     }
 }
 
+/// The response of a voter that was sent a snapshot.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SnapshotResponse {
     pub vote: Vote,
@@ -325,6 +330,7 @@ impl From<TransferRequest> for library::TransferLeaderRequest<Types> {
     }
 }
 
+/// The response to a [`TransferRequest`].
 pub(crate) type TransferResponse = Result<(), TransferError>;
 
 /// Why a voter does not take part in a transfer of leadership.

@@ -1,7 +1,7 @@
-//! An append-only file of sealed records, each synced before the next is written.
+//! An append-only file of checksummed records. Each record is synced before the next is written.
 //!
-//! A mark is appended after each sync. So a bad record with a mark somewhere after it had been synced, and is damage;
-//! one without is a torn tail.
+//! A sync marker is appended after each sync. If a bad record has a marker anywhere after it, the record had been
+//! synced, so the file is damaged. If not, the record is a torn write, and is truncated.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -10,60 +10,69 @@ use std::path::{Path, PathBuf};
 use abreast_storage::{StorageError, sealed};
 use serde::de::DeserializeOwned;
 
-const MARK: &[u8] = b"synced\n";
+const SYNC_MARKER: &[u8] = b"synced\n";
 
+/// A journal file that is open for appending. Get one from [`create`](Self::create) or [`open`](Self::open). Every
+/// method blocks on the disk.
 pub(super) struct Journal {
     path: PathBuf,
     file: File,
     len: u64,
 }
 
-fn failed(action: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> StorageError {
+fn io_error(action: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> StorageError {
     move |cause| StorageError::Io { action, path: path.to_owned(), cause }
 }
 
 impl Journal {
-    /// Atomically replaces the file with these records, each from `sealed::encode`.
+    /// Atomically replaces the file with these records. Each record must come from `sealed::encode`.
     pub fn create(path: &Path, records: &[Vec<u8>]) -> Result<Journal, StorageError> {
-        let bytes = [records.concat(), MARK.to_vec()].concat();
+        let bytes = [records.concat(), SYNC_MARKER.to_vec()].concat();
         sealed::replace(path, &bytes)?;
-        Journal::resume(path, bytes.len())
+        Journal::open_at(path, bytes.len())
     }
 
+    /// Reads every record, and truncates a torn write at the end. Fails if a record that had been synced is damaged.
     pub fn open<T: DeserializeOwned>(path: &Path) -> Result<(Journal, Vec<T>), StorageError> {
-        let bytes = std::fs::read(path).map_err(failed("read", path))?;
-        let (mut records, mut rest) = (Vec::new(), bytes.as_slice());
+        let bytes = std::fs::read(path).map_err(io_error("read", path))?;
+        let mut records = Vec::new();
+        let mut rest = bytes.as_slice();
         loop {
-            while let Some(after) = rest.strip_prefix(MARK) {
+            while let Some(after) = rest.strip_prefix(SYNC_MARKER) {
                 rest = after;
             }
             let len = rest.split_inclusive(|&byte| byte == b'\n').take(2).map(<[u8]>::len).sum();
             match sealed::decode(&rest[..len], path) {
                 Ok(record) => records.push(record),
-                Err(StorageError::Corrupt { .. }) if !rest.windows(MARK.len()).any(|window| window == MARK) => break,
+                Err(StorageError::Corrupt { .. })
+                    if !rest.windows(SYNC_MARKER.len()).any(|window| window == SYNC_MARKER) =>
+                {
+                    break;
+                }
                 Err(error) => return Err(error),
             }
             rest = &rest[len..];
         }
-        Ok((Journal::resume(path, bytes.len() - rest.len())?, records))
+        Ok((Journal::open_at(path, bytes.len() - rest.len())?, records))
     }
 
-    fn resume(path: &Path, len: usize) -> Result<Journal, StorageError> {
-        let file = File::options().write(true).open(path).map_err(failed("open", path))?;
-        file.set_len(len as u64).map_err(failed("truncate", path))?;
-        file.sync_data().map_err(failed("sync", path))?;
+    /// Opens the file for appending after its first `len` bytes, and truncates the rest.
+    fn open_at(path: &Path, len: usize) -> Result<Journal, StorageError> {
+        let file = File::options().write(true).open(path).map_err(io_error("open", path))?;
+        file.set_len(len as u64).map_err(io_error("truncate", path))?;
+        file.sync_data().map_err(io_error("sync", path))?;
         Ok(Journal { path: path.to_owned(), file, len: len as u64 })
     }
 
-    /// Takes one record from `sealed::encode`.
+    /// Appends one record from `sealed::encode`, and returns once the record is synced.
     pub fn append(&mut self, record: &[u8]) -> Result<(), StorageError> {
         self.write(record)?;
-        self.file.sync_data().map_err(failed("sync", &self.path))?;
-        self.write(MARK)
+        self.file.sync_data().map_err(io_error("sync", &self.path))?;
+        self.write(SYNC_MARKER)
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<(), StorageError> {
-        self.file.write_all_at(bytes, self.len).map_err(failed("write", &self.path))?;
+        self.file.write_all_at(bytes, self.len).map_err(io_error("write", &self.path))?;
         self.len += bytes.len() as u64;
         Ok(())
     }
@@ -83,7 +92,7 @@ mod tests {
     }
 
     #[test]
-    fn a_torn_last_record_is_cut() {
+    fn a_torn_last_record_is_truncated() {
         let (_directory, path, bytes) = three_records();
         let next = sealed::encode(1, &4);
         for len in 0..next.len() {
@@ -96,9 +105,9 @@ mod tests {
     #[test]
     fn damage_never_drops_a_synced_record() {
         let (_directory, path, bytes) = three_records();
-        for at in 0..bytes.len() {
+        for position in 0..bytes.len() {
             let mut damaged = bytes.clone();
-            damaged[at] ^= 0x40;
+            damaged[position] ^= 0x40;
             std::fs::write(&path, &damaged).unwrap();
             match Journal::open::<u32>(&path) {
                 Ok((_, records)) => assert_eq!(records, [1, 2, 3]),

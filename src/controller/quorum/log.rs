@@ -1,4 +1,5 @@
-//! A voter's Raft log and vote: in memory, and in a journal that is rewritten when a snapshot purges the log.
+//! A voter's Raft log and vote. They are kept in memory, and every change is also appended to a journal. The journal is
+//! rewritten when a snapshot lets Raft purge the log.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -20,13 +21,16 @@ use super::{Founders, Types, VoterId};
 
 const FILE: &str = "log";
 
+/// One record of the journal. Applying all the records in order gives the [`Contents`].
 #[derive(Clone, Serialize, Deserialize)]
 enum Record {
-    /// Always the first. A voter that joined later has no founders.
+    /// The voter's identity and the cluster's founders. This is always the first record. For a voter that joined the
+    /// cluster later, the founders are empty.
     Origin(VoterId, Founders),
     Vote(Vote),
     Append(Vec<Entry>),
     TruncateAfter(Option<LogId>),
+    /// Drops the entries up to and including this one, because a snapshot covers them.
     Purge(LogId),
 }
 
@@ -37,6 +41,7 @@ impl Record {
     }
 }
 
+/// The Raft log and vote in memory.
 #[derive(Default)]
 struct Contents {
     origin: (VoterId, Founders),
@@ -63,6 +68,7 @@ impl Contents {
         }
     }
 
+    /// The records of a new journal that has these contents.
     fn records(&self) -> Vec<Record> {
         let origin = Record::Origin(self.origin.0, self.origin.1.clone());
         let entries = Record::Append(self.entries.values().cloned().collect());
@@ -73,14 +79,20 @@ impl Contents {
     }
 }
 
+/// Raft's read access to the log. It shares the contents with the [`LogStore`].
 #[derive(Clone)]
 pub(super) struct LogReader(Rc<RefCell<Contents>>);
 
+/// Raft's log storage. It owns the journal and the contents in memory.
+///
+/// For a founder, [`create`](Self::create) is called once, when the data directory is prepared. Every voter calls
+/// [`open`](Self::open) when it starts, and gives the store to Raft.
 pub(super) struct LogStore {
     path: PathBuf,
     reserve: Reserve,
     reader: LogReader,
-    /// Away on a blocking thread while it is written, and gone for good if that fails.
+    /// `None` while a blocking thread writes to the journal. After a failed write it stays `None`, so every later write
+    /// fails too.
     journal: Option<Journal>,
 }
 
@@ -89,6 +101,7 @@ impl LogStore {
         Journal::create(&directory.join(FILE), &[Record::Origin(me, founders).encode()]).map(drop)
     }
 
+    /// Reads the journal. If there is none, creates an empty log with a new identity.
     pub fn open(directory: &Path, node: NodeId, reserve: Reserve) -> Result<LogStore, StorageError> {
         let path = directory.join(FILE);
         if !path.exists() {
@@ -98,7 +111,7 @@ impl LogStore {
         if !matches!(records.first(), Some(Record::Origin(me, _)) if me.node == node) {
             return Err(StorageError::Corrupt {
                 path,
-                detail: format!("it does not begin with node {node}'s identity"),
+                detail: format!("the Raft log does not begin with node {node}'s identity"),
             });
         }
         let mut contents = Contents::default();
@@ -106,14 +119,17 @@ impl LogStore {
         Ok(LogStore { path, reserve, reader: LogReader(Rc::new(RefCell::new(contents))), journal: Some(journal) })
     }
 
+    /// The voter's identity, and the cluster's founders.
     pub fn origin(&self) -> (VoterId, Founders) {
         self.reader.0.borrow().origin.clone()
     }
 
-    async fn record(&mut self, record: Record) -> io::Result<()> {
-        let (bytes, reserve) = (record.encode(), self.reserve.clone());
+    /// Applies a record, and returns once the journal has synced it.
+    async fn append_record(&mut self, record: Record) -> io::Result<()> {
+        let bytes = record.encode();
+        let reserve = self.reserve.clone();
         self.reader.0.borrow_mut().apply(record);
-        self.on_journal(move |mut journal| reserve.retry_if_disk_full(|| journal.append(&bytes)).map(|()| journal))
+        self.write_journal(move |mut journal| reserve.retry_if_disk_full(|| journal.append(&bytes)).map(|()| journal))
             .await
     }
 
@@ -123,14 +139,15 @@ impl LogStore {
         let records = self.reader.0.borrow().records();
         let path = self.path.clone();
         let reserve = self.reserve.clone();
-        self.on_journal(move |_| {
+        self.write_journal(move |_| {
             let records: Vec<_> = records.iter().map(Record::encode).collect();
             reserve.retry_if_disk_full(|| Journal::create(&path, &records))
         })
         .await
     }
 
-    async fn on_journal(
+    /// Runs `write` on a blocking thread, and keeps the journal that it returns.
+    async fn write_journal(
         &mut self,
         write: impl FnOnce(Journal) -> Result<Journal, StorageError> + Send + 'static,
     ) -> io::Result<()> {
@@ -170,7 +187,7 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
-        self.record(Record::Vote((*vote).into())).await
+        self.append_record(Record::Vote((*vote).into())).await
     }
 
     async fn append<I: IntoIterator<Item = EntryOf<Types>>>(
@@ -178,7 +195,7 @@ impl RaftLogStorage<Types> for LogStore {
         entries: I,
         flushed: IOFlushed<Types>,
     ) -> io::Result<()> {
-        self.record(Record::Append(entries.into_iter().map(Into::into).collect())).await?;
+        self.append_record(Record::Append(entries.into_iter().map(Into::into).collect())).await?;
         flushed.io_completed(Ok(()));
         Ok(())
     }
@@ -190,7 +207,7 @@ impl RaftLogStorage<Types> for LogStore {
             self.reader.0.borrow().entries.range(first_dropped..).any(|(_, entry)| entry.format() > FIRST_FORMAT);
         // A raise of the feature level that was never committed must leave no trace in the file. The cluster is still
         // at the old level, so the previous binary has to be able to read the journal.
-        if drops_newer_format { self.rewrite_after(record).await } else { self.record(record).await }
+        if drops_newer_format { self.rewrite_after(record).await } else { self.append_record(record).await }
     }
 
     async fn purge(&mut self, last: LogIdOf<Types>) -> io::Result<()> {

@@ -20,25 +20,27 @@ use crate::controller::protocol::Update;
 use crate::metadata::{ChangeSet, Image};
 
 const FILE: &str = "snapshot";
-/// A node that is further behind than this is sent the whole image.
-const RECENT_SETS: usize = 128;
+/// How many of the latest change sets are kept. A node that is further behind is sent the whole image.
+const MAX_RECENT_SETS: usize = 128;
 
-type Stored = (SnapshotMetaOf<Types>, Arc<Image>);
+/// A snapshot: an image, and the part of the Raft log that the image stands for.
+type ImageSnapshot = SnapshotOf<Types, Arc<Image>>;
 
-/// The committed metadata, for reading.
+/// Read access to the metadata that the state machine has applied, and to its latest change sets.
 #[derive(Clone)]
-pub struct Applied {
+pub struct AppliedMetadata {
     image: watch::Sender<Arc<Image>>,
     recent: Rc<RefCell<VecDeque<Arc<ChangeSet>>>>,
 }
 
-impl Applied {
+impl AppliedMetadata {
     pub fn image(&self) -> Arc<Image> {
         self.image.borrow().clone()
     }
 
-    /// What takes an image of `version` to the latest, once there is a later one.
-    pub async fn after(&self, version: u64) -> Update {
+    /// Waits until the metadata is newer than `version`. Returns the update that brings an image of that version up to
+    /// date.
+    pub async fn update_after(&self, version: u64) -> Update {
         let _ = self.image.subscribe().wait_for(|image| image.version > version).await;
         let recent = self.recent.borrow();
         match recent.iter().position(|set| set.based_on == version) {
@@ -48,39 +50,45 @@ impl Applied {
     }
 }
 
+/// The Raft state machine. It owns the image of the committed metadata, and the snapshot file.
+///
+/// Call [`open`](Self::open), keep the reader that [`applied`](Self::applied) returns, and give the state machine to
+/// Raft. Raft builds each snapshot from a clone of the state machine.
 #[derive(Clone)]
 pub struct Machine {
     path: PathBuf,
     reserve: Reserve,
     meta: SnapshotMetaOf<Types>,
-    /// The image as of `meta`. A clone that builds a snapshot keeps the one that it was made with.
+    /// The image as of `meta`. A clone that builds a snapshot keeps the image that it was cloned with.
     image: Arc<Image>,
-    applied: Applied,
-    /// The snapshot on disk. Held while that is replaced.
-    stored: Rc<Mutex<Option<Stored>>>,
+    applied: AppliedMetadata,
+    /// The snapshot that is on disk. The lock is held while the file is replaced.
+    stored: Rc<Mutex<Option<ImageSnapshot>>>,
 }
 
 impl Machine {
     pub fn open(directory: &Path, reserve: Reserve) -> Result<Machine, StorageError> {
         let path = directory.join(FILE);
         let stored = sealed::load::<(SnapshotMeta, Arc<Image>)>(&path)?;
-        let stored: Option<Stored> = stored.map(|(meta, image)| (meta.into(), image));
-        let (meta, image) = stored.clone().unwrap_or_default();
-        let applied = Applied { image: watch::Sender::new(image.clone()), recent: Rc::default() };
+        let stored = stored.map(|(meta, image)| ImageSnapshot { meta: meta.into(), snapshot: image });
+        let (meta, image) = stored.clone().map(|stored| (stored.meta, stored.snapshot)).unwrap_or_default();
+        let applied = AppliedMetadata { image: watch::Sender::new(image.clone()), recent: Rc::default() };
         Ok(Machine { path, reserve, meta, image, applied, stored: Rc::new(Mutex::new(stored)) })
     }
 
-    pub fn applied(&self) -> Applied {
+    pub fn applied(&self) -> AppliedMetadata {
         self.applied.clone()
     }
 
-    async fn store(&self) -> io::Result<()> {
+    /// Writes the image to the snapshot file, unless the file already holds a later snapshot.
+    async fn save_snapshot(&self) -> io::Result<()> {
         let mut stored = self.stored.lock().await;
-        if stored.as_ref().is_none_or(|(meta, _)| meta.last_log_id <= self.meta.last_log_id) {
-            let (path, snapshot) = (self.path.clone(), (self.meta.clone(), self.image.clone()));
+        if stored.as_ref().is_none_or(|stored| stored.meta.last_log_id <= self.meta.last_log_id) {
+            let path = self.path.clone();
+            let snapshot = ImageSnapshot { meta: self.meta.clone(), snapshot: self.image.clone() };
             let reserve = self.reserve.clone();
             let saving = tokio::task::spawn_blocking(move || {
-                let (meta, image) = &snapshot;
+                let Snapshot { meta, snapshot: image } = &snapshot;
                 let file = (SnapshotMeta::from(meta.clone()), image);
                 reserve.retry_if_disk_full(|| sealed::save(&path, image.level.format(), &file))?;
                 Ok::<_, StorageError>(snapshot)
@@ -90,6 +98,7 @@ impl Machine {
         Ok(())
     }
 
+    /// Returns whether the changes took effect.
     fn apply_set(&mut self, set: ChangeSet) -> io::Result<bool> {
         if set.format > NEWEST_FORMAT {
             return Err(io::Error::other(StorageError::NewerFormat {
@@ -102,7 +111,7 @@ impl Machine {
         }
         let mut recent = self.applied.recent.borrow_mut();
         recent.push_back(Arc::new(set));
-        if recent.len() > RECENT_SETS {
+        if recent.len() > MAX_RECENT_SETS {
             recent.pop_front();
         }
         self.applied.image.send_replace(self.image.clone());
@@ -113,8 +122,8 @@ impl Machine {
 impl RaftSnapshotBuilder<Types> for Machine {
     type SnapshotData = Arc<Image>;
 
-    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Arc<Image>>> {
-        self.store().await?;
+    async fn build_snapshot(&mut self) -> io::Result<ImageSnapshot> {
+        self.save_snapshot().await?;
         Ok(Snapshot { meta: self.meta.clone(), snapshot: self.image.clone() })
     }
 }
@@ -153,14 +162,15 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMetaOf<Types>, image: Arc<Image>) -> io::Result<()> {
-        (self.meta, self.image) = (meta.clone(), image);
-        self.store().await?;
+        self.meta = meta.clone();
+        self.image = image;
+        self.save_snapshot().await?;
         self.applied.recent.borrow_mut().clear();
         self.applied.image.send_replace(self.image.clone());
         Ok(())
     }
 
-    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Arc<Image>>>> {
-        Ok(self.stored.lock().await.clone().map(|(meta, snapshot)| Snapshot { meta, snapshot }))
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<ImageSnapshot>> {
+        Ok(self.stored.lock().await.clone())
     }
 }

@@ -1,7 +1,8 @@
 //! The Raft quorum that keeps the metadata log.
 //!
-//! A voter's identity is its node id and a random id that is stored in its Raft log. A voter that loses its disk,
-//! and with it its votes, so loses its identity too: it can only come back as a new member.
+//! A voter's identity is its node id together with a random id that is stored in its Raft log. A voter that loses its
+//! disk forgets its votes, and must not vote again as the same member. Because the identity is lost with the disk, that
+//! voter can only come back as a new member.
 
 pub mod format;
 mod journal;
@@ -18,21 +19,24 @@ use abreast_record::{DirectoryId, NodeId};
 use abreast_storage::StorageError;
 use abreast_storage::directory::DataDirectory;
 use anyhow::Context;
-pub use machine::{Applied, Machine};
-pub(crate) use network::{Network, RaftCall};
 use openraft::{BasicNode, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 
 use self::log::LogStore;
+pub use self::machine::{AppliedMetadata, Machine};
+pub(crate) use self::network::{Contact, Contacts, Network, RaftCall};
 use super::LevelMark;
 use crate::metadata::ChangeSet;
 
-const SNAPSHOT_EVERY: u64 = 500;
+/// A snapshot is taken after this many Raft log entries.
+const ENTRIES_PER_SNAPSHOT: u64 = 500;
 
+/// A voter's identity in Raft. It is written as `NODE/DISK`, with the disk id in hexadecimal.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct VoterId {
     pub node: NodeId,
+    /// The random id that was drawn when the voter's Raft log was created.
     pub disk: DirectoryId,
 }
 
@@ -62,6 +66,7 @@ impl TryFrom<String> for VoterId {
 }
 
 impl VoterId {
+    /// A new identity with a random disk id.
     pub fn fresh(node: NodeId) -> VoterId {
         VoterId { node, disk: DirectoryId(fastrand::u64(1..)) }
     }
@@ -72,40 +77,46 @@ openraft::declare_raft_types!(
     pub Types: D = ChangeSet, R = bool, NodeId = VoterId, Node = BasicNode
 );
 
+/// A handle to this voter's Raft instance.
 pub type Raft = openraft::Raft<Types, Machine>;
 
 /// The voters that a cluster begins with, and the addresses of their controller listeners.
 pub type Founders = BTreeMap<VoterId, String>;
 
-/// Prepares one founder's blank quorum directory. This is the only way that a cluster comes to be.
+/// Writes the first Raft log into the empty quorum directory of one founder. This is the only way to create a cluster.
 pub fn found(directory: &Path, me: VoterId, founders: &Founders) -> Result<(), StorageError> {
     LogStore::create(directory, me, founders.clone())
 }
 
+/// This node's member of the Raft quorum. It owns the running Raft instance, and gives read access to the metadata that
+/// Raft has applied.
 pub struct Quorum {
     pub me: VoterId,
     pub raft: Raft,
-    pub applied: Applied,
+    pub applied: AppliedMetadata,
     pub level_mark: LevelMark,
 }
 
 impl Quorum {
+    /// Opens the Raft log and the snapshot, and starts Raft. On a founder's first start, it also sets the first voters.
     pub async fn start(data: &DataDirectory, election_timeout: Duration, network: Network) -> anyhow::Result<Quorum> {
-        let (directory, node) = (&data.quorum(), data.identity().node);
+        let directory = &data.quorum();
+        let node = data.identity().node;
         let remedy =
-            || format!("if the other voters are well, remove {directory:?}, and this one will refill from them");
+            || format!("if the other voters are healthy, remove {directory:?}; this voter will refill from them");
         let log = LogStore::open(directory, node, data.reserve())
             .map_err(|error| anyhow::anyhow!("{error}; {}", remedy()))?;
         let machine =
             Machine::open(directory, data.reserve()).map_err(|error| anyhow::anyhow!("{error}; {}", remedy()))?;
-        let ((me, founders), applied) = (log.origin(), machine.applied());
+        let (me, founders) = log.origin();
+        let applied = machine.applied();
         let timeout = election_timeout.as_millis() as u64;
         let config = openraft::Config {
             heartbeat_interval: timeout / 3,
             election_timeout_min: timeout,
             election_timeout_max: 2 * timeout,
             enable_pre_vote: Some(true),
-            snapshot_policy: SnapshotPolicy::LogsSinceLast(SNAPSHOT_EVERY),
+            snapshot_policy: SnapshotPolicy::LogsSinceLast(ENTRIES_PER_SNAPSHOT),
             max_in_snapshot_log_to_keep: 100,
             max_payload_entries: 32,
             install_snapshot_timeout: 30_000,

@@ -1,6 +1,7 @@
 //! Raft's calls between voters, over QUIC.
 //!
-//! Raft gives a heartbeat less time than a handshake takes on a long link, so connections outlive calls.
+//! On a link with a long round trip, a handshake takes more time than Raft allows for a heartbeat. So connections are
+//! opened in the background, and stay open between calls.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -33,9 +34,34 @@ use crate::controller::LevelMark;
 use crate::controller::protocol::{self, Control};
 use crate::metadata::{FeatureLevel, Image};
 
-const RETRY: Duration = Duration::from_millis(50);
-/// A connection that has answered nothing for this long is replaced: its peer may have restarted.
-const STALE: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_millis(50);
+/// How long a call waits for a connection, and the least time that it waits for a response. A connection that gives no
+/// response in time is replaced, because its peer may have restarted.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A voter's node id, and one address of its controller listener. In JSON it is a list of those two values.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "(NodeId, String)", into = "(NodeId, String)")]
+pub(crate) struct Contact {
+    pub node: NodeId,
+    pub address: String,
+}
+
+/// A set of contacts, in which one voter may have several addresses.
+pub(crate) type Contacts = BTreeSet<Contact>;
+
+impl From<(NodeId, String)> for Contact {
+    fn from((node, address): (NodeId, String)) -> Contact {
+        Contact { node, address }
+    }
+}
+
+impl From<Contact> for (NodeId, String) {
+    fn from(contact: Contact) -> (NodeId, String) {
+        (contact.node, contact.address)
+    }
+}
 
 /// One of Raft's requests from one voter to another.
 #[derive(Serialize, Deserialize)]
@@ -84,116 +110,130 @@ impl RaftCall {
     }
 }
 
-/// Entries have a connection of their own, so that no heartbeat or vote waits behind them.
+/// Which of the two connections to a voter carries a call. Log entries and snapshots have a connection of their own,
+/// so that no heartbeat or vote waits behind them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Lane {
-    Quick,
+enum ConnectionKind {
+    Control,
     Entries,
 }
 
-type Line = watch::Receiver<Option<(quinn::Connection, Caller)>>;
-type Lines = BTreeMap<(NodeId, String, Lane), Line>;
+/// An open connection to a voter, and the request stream on it.
+#[derive(Clone)]
+struct VoterConnection {
+    connection: quinn::Connection,
+    caller: Caller,
+}
 
+/// The current connection of one reconnecting task, or `None` while that task is connecting. The task ends once every
+/// receiver is dropped.
+type ConnectionWatch = watch::Receiver<Option<VoterConnection>>;
+
+/// What a node needs to reach the voters. It owns Raft's connections, which all of its clones share.
 #[derive(Clone)]
 pub struct Network {
     pub dialer: Dialer,
     pub identity: NodeIdentity,
     pub level_mark: LevelMark,
-    lines: Rc<RefCell<Lines>>,
+    connections: Rc<RefCell<BTreeMap<(Contact, ConnectionKind), ConnectionWatch>>>,
 }
 
 impl Network {
     pub fn new(dialer: Dialer, identity: NodeIdentity, level_mark: LevelMark) -> Network {
-        Network { dialer, identity, level_mark, lines: Rc::default() }
+        Network { dialer, identity, level_mark, connections: Rc::default() }
     }
 
-    /// Connects to the other voters ahead of need, so that an election waits for no handshake, and lets go of the rest.
-    pub fn connect_to_voters(&self, voters: &BTreeSet<(NodeId, String)>) {
-        self.lines.borrow_mut().retain(|(node, address, _), _| voters.contains(&(*node, address.clone())));
-        for (node, address) in voters.iter().filter(|(node, _)| *node != self.identity.node) {
-            [Lane::Quick, Lane::Entries].into_iter().for_each(|lane| drop(self.line(*node, address, lane)));
+    /// Connects to the other voters in advance, so that an election does not wait for a handshake. Connections to any
+    /// other address are dropped.
+    pub fn connect_to_voters(&self, voters: &Contacts) {
+        self.connections.borrow_mut().retain(|(contact, _), _| voters.contains(contact));
+        for contact in voters.iter().filter(|contact| contact.node != self.identity.node) {
+            for kind in [ConnectionKind::Control, ConnectionKind::Entries] {
+                self.watch_connection(contact, kind);
+            }
         }
     }
 
-    fn line(&self, node: NodeId, address: &str, lane: Lane) -> Line {
-        let mut lines = self.lines.borrow_mut();
-        let line = lines.entry((node, address.to_owned(), lane)).or_insert_with(|| {
-            let (connected, line) = watch::channel(None);
-            spawn_local(self.clone().keep_connected(node, address.to_owned(), connected));
-            line
+    /// Starts the task that keeps this connection open, unless that task is already running.
+    fn watch_connection(&self, contact: &Contact, kind: ConnectionKind) -> ConnectionWatch {
+        let mut connections = self.connections.borrow_mut();
+        let receiver = connections.entry((contact.clone(), kind)).or_insert_with(|| {
+            let (sender, receiver) = watch::channel(None);
+            spawn_local(self.clone().keep_connected(contact.clone(), sender));
+            receiver
         });
-        line.clone()
+        receiver.clone()
     }
 
-    async fn keep_connected(
-        self,
-        node: NodeId,
-        address: String,
-        connected: watch::Sender<Option<(quinn::Connection, Caller)>>,
-    ) {
-        while !connected.is_closed() {
+    async fn keep_connected(self, contact: Contact, current: watch::Sender<Option<VoterConnection>>) {
+        while !current.is_closed() {
             let open = async {
-                let connection = self.dialer.connect(&address, Some(node)).await?;
+                let connection = self.dialer.connect(&contact.address, Some(contact.node)).await?;
                 let (stream, _) = hello::open(&connection, Purpose::Requests, Some(self.identity)).await?;
                 Ok::<_, NetError>((connection, Caller::spawn(stream)))
             };
-            if let Ok(Ok((connection, caller))) = timeout(2 * STALE, open).await {
-                connected.send_replace(Some((connection.clone(), caller)));
+            if let Ok(Ok((connection, caller))) = timeout(CONNECT_TIMEOUT, open).await {
+                current.send_replace(Some(VoterConnection { connection: connection.clone(), caller }));
                 tokio::select! {
                     _ = connection.closed() => {}
-                    () = connected.closed() => {}
+                    () = current.closed() => {}
                 }
-                connected.send_replace(None);
+                current.send_replace(None);
             }
-            tokio::time::sleep(RETRY).await;
+            tokio::time::sleep(RETRY_DELAY).await;
         }
     }
 }
 
-pub struct VoterLink {
+/// Sends Raft's calls to one other voter.
+pub struct VoterClient {
     network: Network,
     target: VoterId,
-    address: String,
+    contact: Contact,
 }
 
 impl RaftNetworkFactory<Types> for Network {
-    type Network = VoterLink;
+    type Network = VoterClient;
 
-    async fn new_client(&mut self, target: VoterId, node: &BasicNode) -> VoterLink {
-        VoterLink { network: self.clone(), target, address: node.addr.clone() }
+    async fn new_client(&mut self, target: VoterId, node: &BasicNode) -> VoterClient {
+        let contact = Contact { node: target.node, address: node.addr.clone() };
+        VoterClient { network: self.clone(), target, contact }
     }
 }
 
-impl VoterLink {
+impl VoterClient {
     async fn call<T: DeserializeOwned>(&mut self, call: RaftCall, option: &RPCOption) -> Result<T, Unreachable<Types>> {
-        let lane = match &call {
-            RaftCall::Append(append) if !append.entries.is_empty() => Lane::Entries,
-            RaftCall::Snapshot(..) => Lane::Entries,
-            _ => Lane::Quick,
+        let kind = match &call {
+            RaftCall::Append(append) if !append.entries.is_empty() => ConnectionKind::Entries,
+            RaftCall::Snapshot(..) => ConnectionKind::Entries,
+            _ => ConnectionKind::Control,
         };
-        let (mut line, patience) =
-            (self.network.line(self.target.node, &self.address, lane), option.hard_ttl().max(STALE));
-        let open = timeout(STALE, line.wait_for(Option::is_some)).await.ok().and_then(|open| open.ok()?.clone());
-        let (connection, caller) = open.ok_or_else(|| Unreachable::new(&NetError::lost("there is no connection")))?;
+        let mut current = self.network.watch_connection(&self.contact, kind);
+        let response_timeout = option.hard_ttl().max(RESPONSE_TIMEOUT);
+        let open =
+            timeout(RESPONSE_TIMEOUT, current.wait_for(Option::is_some)).await.ok().and_then(|open| open.ok()?.clone());
+        let VoterConnection { connection, caller } =
+            open.ok_or_else(|| Unreachable::new(&NetError::lost("there is no connection")))?;
         // A voter that is too old for the cluster is sent nothing at all, so that it does not even store a vote.
         let level = call.level().max(self.network.level_mark.get());
         let request =
             protocol::encode(&Control::Raft { to: self.target, call: Box::new(call) }).needing_version(level.0);
-        // In a task of its own, which goes on to judge the connection after Raft has given up on the call.
-        let asking = spawn_local(async move {
-            let outcome = timeout(patience, caller.send(request)).await;
+        // Raft may give up on the call sooner. The request runs in a task of its own, so that a connection that gives
+        // no response is still closed.
+        let task = spawn_local(async move {
+            let outcome = timeout(response_timeout, caller.send(request)).await;
             let outcome = outcome.unwrap_or_else(|_| Err(NetError::lost("no answer in time")));
             if let Err(NetError::Lost(_)) = outcome {
                 connection.close(0u32.into(), b"no answer");
             }
             outcome
         });
-        let response = asking.await.unwrap_or_else(|error| Err(NetError::lost(error)));
+        let response = task.await.unwrap_or_else(|error| Err(NetError::lost(error)));
         response.and_then(|frame| protocol::decode(&frame)).map_err(|error| Unreachable::new(&error))
     }
 }
 
-impl RaftNetworkV2<Types> for VoterLink {
+impl RaftNetworkV2<Types> for VoterClient {
     type SnapshotData = Arc<Image>;
 
     async fn append_entries(
@@ -244,6 +284,19 @@ impl RaftNetworkV2<Types> for VoterLink {
     }
 
     fn backoff(&self) -> Option<Backoff> {
-        Some(Backoff::new(std::iter::repeat(RETRY)))
+        Some(Backoff::new(std::iter::repeat(RETRY_DELAY)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_contact_keeps_its_released_json() {
+        let json = r#"[3,"host:9093"]"#;
+        let contact: Contact = serde_json::from_str(json).unwrap();
+        assert_eq!((contact.node, contact.address.as_str()), (NodeId(3), "host:9093"));
+        assert_eq!(serde_json::to_string(&contact).unwrap(), json);
     }
 }

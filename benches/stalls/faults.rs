@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use abreast::block_on;
-use abreast::chaos::{Waits, Workload};
+use abreast::chaos::{MaxLatencies, Workload};
 use abreast::local::Signal;
 use abreast_client::NewTopic;
 use anyhow::ensure;
@@ -41,7 +41,7 @@ const FAULTS: [Fault; 9] = [
     Fault { name: "leader stopped", signal: Signal::SIGTERM, leads: true, is_controller: false },
 ];
 
-async fn trial(fault: &Fault, partitions: usize) -> anyhow::Result<Waits> {
+async fn trial(fault: &Fault, partitions: usize) -> anyhow::Result<MaxLatencies> {
     let cluster = Cluster::start(&[]).await?;
     let admin = cluster.client.admin();
     let victim = if fault.is_controller { cluster.controller } else { others(cluster.controller)[0] };
@@ -61,11 +61,11 @@ async fn trial(fault: &Fault, partitions: usize) -> anyhow::Result<Waits> {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     ensure!(admin.active_controller().await? == Some(cluster.controller), "the controller moved before the fault");
-    workload.take_waits();
+    workload.take_latencies();
     cluster.nodes.signal(victim, fault.signal);
     // Long enough for every partition to have been written to since.
     tokio::time::sleep(Duration::from_secs(1)).await;
-    let (findings, waits) = workload.finish_with_waits(PATIENCE).await?;
+    let (findings, waits) = workload.finish_with_latencies(PATIENCE).await?;
     ensure!(findings.is_clean(), "{findings:?}");
     Ok(waits)
 }

@@ -15,7 +15,7 @@ use crate::access::grant::{Delete, Describe, GroupGrant, Read, Right};
 use crate::groups::{
     ByTopic, CommitRequest, DeleteOffsetsRequest, DescribedGroup, FetchOffsetsRequest, FetchedOffsets,
     HeartbeatRequest, JoinRequest, JoinResponse, LeaveRequest, ListedGroups, MemberIdentity, Outcome, PartitionOffset,
-    PartitionOutcomes, PendingResponse, SyncRequest, SyncResponse, locate, map_by_topic, partition_of,
+    PartitionOutcomes, PendingResponse, SyncRequest, SyncResponse, find_partition_id, map_by_topic, partition_of,
 };
 use crate::metadata::OFFSETS_TOPIC;
 use crate::replica::ReplyFuture;
@@ -113,7 +113,8 @@ impl ClientSession {
         let grant = self.authorize_group::<Read>(&request.group)?;
         let denied = self.remove_denied(Operation::Read, &mut request.topics);
         let image = self.image();
-        let exists = |topic: &str, offset: &PartitionOffset| locate(&image, topic, offset.partition).is_some();
+        let exists =
+            |topic: &str, offset: &PartitionOffset| find_partition_id(&image, topic, offset.partition).is_some();
         let all_exist =
             request.topics.iter().all(|(topic, offsets)| offsets.iter().all(|offset| exists(topic, offset)));
         let requested = (!all_exist).then(|| request.topics.clone());

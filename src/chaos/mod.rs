@@ -12,7 +12,7 @@ use abreast_client::{Client, NewTopic};
 use anyhow::{Context, ensure};
 pub use faults::Fault;
 pub use history::{History, HistoryReport};
-pub use workload::{Waits, Workload};
+pub use workload::{MaxLatencies, Workload};
 
 use crate::local::LocalCluster;
 

@@ -22,33 +22,33 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The longest latencies of any record, measured from when the record was sent.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Waits {
+pub struct MaxLatencies {
     /// Until the producer got the ack.
     pub ack: Duration,
     /// Until the consumer received the record.
     pub record: Duration,
 }
 
-impl Waits {
-    pub fn max(self, other: Waits) -> Waits {
-        Waits { ack: self.ack.max(other.ack), record: self.record.max(other.record) }
+impl MaxLatencies {
+    pub fn max(self, other: MaxLatencies) -> MaxLatencies {
+        MaxLatencies { ack: self.ack.max(other.ack), record: self.record.max(other.record) }
     }
 }
 
 /// The state that a [`Workload`] shares with its producer and consumer tasks.
 #[derive(Default)]
 struct Shared {
-    waits: Mutex<Waits>,
+    waits: Mutex<MaxLatencies>,
     histories: Mutex<Vec<History>>,
     stopping: AtomicBool,
 }
 
 impl Shared {
-    fn waits(&self) -> MutexGuard<'_, Waits> {
+    fn waits(&self) -> MutexGuard<'_, MaxLatencies> {
         self.waits.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn record_wait(&self, wait: Waits) {
+    fn record_wait(&self, wait: MaxLatencies) {
         let mut longest = self.waits();
         *longest = longest.max(wait);
     }
@@ -102,7 +102,7 @@ impl Workload {
     }
 
     /// The longest latencies of the records that were acked or consumed since the last call.
-    pub fn take_waits(&self) -> Waits {
+    pub fn take_latencies(&self) -> MaxLatencies {
         std::mem::take(&mut self.shared.waits())
     }
 
@@ -121,10 +121,10 @@ impl Workload {
     /// Stops producing and lets the consumer catch up. Then it reads the topic again, and checks the histories against
     /// it.
     pub async fn finish(self, max_wait: Duration) -> anyhow::Result<HistoryReport> {
-        Ok(self.finish_with_waits(max_wait).await?.0)
+        Ok(self.finish_with_latencies(max_wait).await?.0)
     }
 
-    pub async fn finish_with_waits(self, max_wait: Duration) -> anyhow::Result<(HistoryReport, Waits)> {
+    pub async fn finish_with_latencies(self, max_wait: Duration) -> anyhow::Result<(HistoryReport, MaxLatencies)> {
         self.shared.stopping.store(true, Ordering::Relaxed);
         timeout(max_wait, self.writers.join_all()).await.context("the last writes were never acked")?;
         let caught_up = async {
@@ -171,7 +171,7 @@ async fn write(producer: Producer, topic: String, partition: u32, partition_coun
     let record_acks = async {
         while let Some((number, sent_at, delivery)) = pending.recv().await {
             let outcome = async { delivery?.await }.await;
-            shared.record_wait(Waits { ack: sent_at.elapsed(), ..Waits::default() });
+            shared.record_wait(MaxLatencies { ack: sent_at.elapsed(), ..MaxLatencies::default() });
             let history = &mut shared.histories()[partition as usize];
             match outcome {
                 Ok(delivered) => {
@@ -188,9 +188,9 @@ async fn read(mut consumer: Consumer, shared: Arc<Shared>) {
     while let Some(next) = consumer.next().await {
         match next {
             Ok(record) => {
-                shared.record_wait(Waits {
+                shared.record_wait(MaxLatencies {
                     record: SystemTime::now().duration_since(record.timestamp).unwrap_or_default(),
-                    ..Waits::default()
+                    ..MaxLatencies::default()
                 });
                 shared.histories()[record.partition as usize].seen.push(entry(&record));
             }

@@ -9,7 +9,7 @@ use clap::Args;
 
 use super::options::shutdown_signal;
 use super::output::{self, comma_list};
-use crate::chaos::{Waits, Workload};
+use crate::chaos::{MaxLatencies, Workload};
 use crate::local::{Layout, LocalCluster, Plan, Signal};
 
 const TOPIC: &str = "orders";
@@ -83,7 +83,7 @@ async fn run_scenario(cluster: &mut LocalCluster) -> anyhow::Result<()> {
 
     let report = workload.finish(RECOVERY_TIMEOUT).await?;
     output::line("")?;
-    let row = |(fault, waits): (&str, Waits)| {
+    let row = |(fault, waits): (&str, MaxLatencies)| {
         [fault.to_owned(), format!("{} ms", waits.ack.as_millis()), format!("{} ms", waits.record.as_millis())]
     };
     output::table(
@@ -112,16 +112,16 @@ struct Timeline<'a> {
 impl Timeline<'_> {
     /// Prints rows until `condition` has been true, with acks arriving, for one second in total. Returns the longest
     /// latencies of that whole time.
-    async fn show_until(&mut self, condition: impl Fn(&Self) -> bool) -> anyhow::Result<Waits> {
+    async fn show_until(&mut self, condition: impl Fn(&Self) -> bool) -> anyhow::Result<MaxLatencies> {
         let deadline = Instant::now() + RECOVERY_TIMEOUT;
-        let mut longest = Waits::default();
+        let mut longest = MaxLatencies::default();
         let mut steady_rows = 0;
         while steady_rows < 4 {
             ensure!(Instant::now() < deadline, "the cluster did not recover in {RECOVERY_TIMEOUT:?}");
             let acked_before = self.workload.acked();
             tokio::time::sleep(ROW_INTERVAL).await;
             self.apply_events().await?;
-            let waits = self.workload.take_waits();
+            let waits = self.workload.take_latencies();
             let acked = self.workload.acked();
             let millis = waits.ack.as_millis() as usize;
             let latency = if acked == acked_before {

@@ -51,7 +51,7 @@ fn decide(controller: &Controller, draft: &mut Draft, token: u64, change: AdminC
         AdminChange::AlterTopic { name, partitions, assignment, settings } => {
             alter_topic(draft, &name, partitions, assignment, &settings)?
         }
-        AdminChange::DeleteTopic { name, id } => match draft.image().find(&name)?.id {
+        AdminChange::DeleteTopic { name, id } => match draft.image().find_topic(&name)?.id {
             found if id.is_none_or(|id| id == found) => draft.push(Change::DeleteTopic(found)),
             _ => return Err(Refusal::new(ErrorCode::UnknownTopicId, "the topic has been deleted and created again")),
         },
@@ -241,7 +241,7 @@ fn alter_topic(
     settings: &Edits,
 ) -> Result<(), Refusal> {
     let image = draft.image();
-    let topic = image.find(name)?.clone();
+    let topic = image.find_topic(name)?.clone();
     let existing = topic.partitions.len();
     let first = topic.partitions[0].target_replicas();
     let fewest_replicas = topic.partitions.iter().map(|state| state.target_replicas().len()).min().unwrap_or(0);
@@ -299,7 +299,7 @@ fn elect(
     unclean: bool,
 ) -> Result<(), Refusal> {
     let topics = match topic {
-        Some(name) => vec![draft.image().find(name)?],
+        Some(name) => vec![draft.image().find_topic(name)?],
         None => draft.image().topics.values().collect(),
     };
     let partitions_of = |topic: &Topic| {

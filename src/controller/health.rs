@@ -159,7 +159,7 @@ pub fn health(image: &Image, controller: Option<NodeId>) -> Health {
         nodes: nodes.into_values().collect(),
         partitions,
         possible_losses: image.possible_losses(),
-        throttle: image.move_rates(None).into_iter().min().unwrap_or(0),
+        throttle: image.move_send_and_receive_rates(None).into_iter().min().unwrap_or(0),
         reasons_not_to_stop: Vec::new(),
     }
 }

@@ -14,7 +14,7 @@ use crate::metadata::{Change, EventKind, Image, PartitionState, Reason};
 
 impl Image {
     fn find_partition(&self, topic: &str, index: u32) -> Result<(PartitionId, &PartitionState), Refusal> {
-        let id = PartitionId { topic: self.find(topic)?.id, index };
+        let id = PartitionId { topic: self.find_topic(topic)?.id, index };
         let missing = || Refusal::new(ErrorCode::UnknownTopicOrPartition, format!("{topic} has no partition {index}"));
         Ok((id, self.partition(id).ok_or_else(missing)?))
     }
@@ -46,7 +46,7 @@ fn check_targets(image: &Image, requested: Vec<(String, u32, Vec<NodeId>)>) -> R
     for (topic, index, to) in requested {
         let (id, state) = image.find_partition(&topic, index)?;
         check_replicas(image, index, &to, &state.replicas)?;
-        topic_overrides(image, &image.find(&topic)?.overrides, &[], to.len())?;
+        topic_overrides(image, &image.find_topic(&topic)?.overrides, &[], to.len())?;
         let problem = match state.replicas.iter().chain(&to).collect::<BTreeSet<_>>().len() {
             count if count > 2 * MAX_REPLICAS => "has too many replicas already; let its move finish",
             _ if targets.insert(id, to).is_some() => "is named twice",
@@ -70,7 +70,7 @@ pub(super) fn reassign(draft: &mut Draft, plan: MovePlan, throttle: Option<u64>)
     match plan {
         MovePlan::Partitions(requested) => targets = check_targets(image, requested)?,
         MovePlan::Factor { topic, factor } => {
-            let topic = image.find(&topic)?;
+            let topic = image.find_topic(&topic)?;
             check_factor(image, factor as usize)?;
             topic_overrides(image, &topic.overrides, &[], factor as usize)?;
             targets = balance::change_factor(image, topic, factor as usize)?;

@@ -20,7 +20,7 @@ use tokio::sync::oneshot;
 
 pub use self::coordinator::GroupCoordinator;
 pub use self::messages::*;
-pub use self::offsets::{GroupProgress, locate, map_by_topic};
+pub use self::offsets::{GroupProgress, find_partition_id, map_by_topic};
 pub use self::shard::GroupCoordinators;
 use crate::coordinator::Context;
 use crate::metadata::{Image, OFFSETS_TOPIC};

@@ -93,7 +93,7 @@ impl Offsets {
 }
 
 /// The id of the partition with this topic name and index, if the partition exists.
-pub fn locate(image: &Image, topic: &str, index: i32) -> Option<PartitionId> {
+pub fn find_partition_id(image: &Image, topic: &str, index: i32) -> Option<PartitionId> {
     let id = PartitionId { topic: image.topic_named(topic)?.id, index: index.try_into().ok()? };
     image.partition(id).map(|_| id)
 }
@@ -186,7 +186,7 @@ impl GroupCoordinator {
         let mut offsets = BTreeMap::new();
         let expires_at = retention_ms.map(|millis| committed_at.saturating_add(millis));
         let outcomes = map_by_topic(topics, |topic, PartitionOffset { partition, offset, leader_epoch, metadata }| {
-            let outcome = match locate(context.image, topic, partition) {
+            let outcome = match find_partition_id(context.image, topic, partition) {
                 None => Err(ErrorCode::UnknownTopicOrPartition),
                 Some(_) if metadata.len() > context.settings.offset_metadata_bytes => {
                     Err(ErrorCode::OffsetMetadataTooLarge)
@@ -237,7 +237,10 @@ impl GroupCoordinator {
         };
         check_partition_count(&topics)?;
         let found = map_by_topic(topics, |topic, index| {
-            (index, offsets.zip(locate(context.image, topic, index)).and_then(|(offsets, id)| offsets.get(id)))
+            (
+                index,
+                offsets.zip(find_partition_id(context.image, topic, index)).and_then(|(offsets, id)| offsets.get(id)),
+            )
         });
         let metadata_lens = found
             .iter()
@@ -265,16 +268,17 @@ impl GroupCoordinator {
         }
         let in_use = group.subscribed_topics(context.image);
         let mut to_delete = BTreeSet::new();
-        let outcomes = map_by_topic(request.topics, |topic, index| match locate(context.image, topic, index) {
-            None => (index, Err(ErrorCode::UnknownTopicOrPartition)),
-            Some(_) if in_use.as_ref().is_none_or(|topics| topics.contains(topic)) => {
-                (index, Err(ErrorCode::GroupSubscribedToTopic))
-            }
-            Some(id) => {
-                to_delete.extend(group.offsets.by_partition.contains_key(&id).then_some(id));
-                (index, Ok(()))
-            }
-        });
+        let outcomes =
+            map_by_topic(request.topics, |topic, index| match find_partition_id(context.image, topic, index) {
+                None => (index, Err(ErrorCode::UnknownTopicOrPartition)),
+                Some(_) if in_use.as_ref().is_none_or(|topics| topics.contains(topic)) => {
+                    (index, Err(ErrorCode::GroupSubscribedToTopic))
+                }
+                Some(id) => {
+                    to_delete.extend(group.offsets.by_partition.contains_key(&id).then_some(id));
+                    (index, Ok(()))
+                }
+            });
         let entries = to_delete.into_iter().map(|id| Entry::Offset(id, None)).collect();
         Ok((outcomes, self.write_and_respond(context, &request.group, entries)))
     }

@@ -13,13 +13,13 @@ impl Connection {
     /// Finds a topic by name. A client that may not describe the topic does not learn whether it exists.
     pub(super) fn topic<'a>(&self, image: &'a Image, name: &str) -> Result<&'a Topic, Refusal> {
         self.session.check(Describe, ResourceRef::Topic(name))?;
-        image.find(name)
+        image.find_topic(name)
     }
 
     /// Like [`Self::topic`], but an illegal topic name gets its own error.
     pub(super) fn topic_checking_name<'a>(&self, image: &'a Image, name: &str) -> Result<&'a Topic, Refusal> {
         self.session.check(Describe, ResourceRef::Topic(name))?;
-        image.find(name).map_err(|missing| check_topic_name(name).err().unwrap_or(missing))
+        image.find_topic(name).map_err(|missing| check_topic_name(name).err().unwrap_or(missing))
     }
 
     pub(super) fn topic_with_id<'a>(&self, image: &'a Image, id: uuid::Uuid) -> Result<&'a Topic, Refusal> {

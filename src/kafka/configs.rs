@@ -157,7 +157,7 @@ impl Connection {
         self.authorize_configs(Operation::DescribeConfigs, resource_type, name)?;
         let node_id = self.session.broker().node_id();
         match resource_type {
-            TOPIC => Ok(topic_configs(image, &check_topic_name(name).and_then(|()| image.find(name))?.overrides)),
+            TOPIC => Ok(topic_configs(image, &check_topic_name(name).and_then(|()| image.find_topic(name))?.overrides)),
             BROKER if name.is_empty() => Ok(cluster_configs(image, None)
                 .extract_if(.., |config| config.source() == DYNAMIC_DEFAULT_BROKER_CONFIG)
                 .collect()),
@@ -229,7 +229,7 @@ impl Connection {
         let mut seen = HashSet::new();
         let node = resource.resource_name.parse().ok().map(NodeId);
         let (scope, current) = match resource.resource_type {
-            TOPIC => (Scope::Topic, topic_configs(&image, &image.find(&resource.resource_name)?.overrides)),
+            TOPIC => (Scope::Topic, topic_configs(&image, &image.find_topic(&resource.resource_name)?.overrides)),
             BROKER if resource.resource_name.is_empty() || node.is_some() => {
                 (Scope::Cluster, cluster_configs(&image, node))
             }

@@ -139,7 +139,7 @@ pub(super) fn partition_in(topic: &metadata::Topic, index: i32) -> Result<Partit
 }
 
 pub(super) fn partition(image: &Image, topic: &str, index: i32) -> Result<PartitionId, Refusal> {
-    partition_in(image.find(topic)?, index)
+    partition_in(image.find_topic(topic)?, index)
 }
 
 /// Starts the work for every partition before it waits for any. The results have the same topics and order as the

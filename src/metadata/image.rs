@@ -155,7 +155,7 @@ impl Image {
     }
 
     /// Like [`topic_named`](Self::topic_named), but an unknown name gives the refusal to send to the client.
-    pub fn find(&self, name: &str) -> Result<&Topic, Refusal> {
+    pub fn find_topic(&self, name: &str) -> Result<&Topic, Refusal> {
         let missing =
             || Refusal::new(ErrorCode::UnknownTopicOrPartition, format!("there is no topic {}", quoted(name)));
         self.topic_named(name).ok_or_else(missing)
@@ -209,7 +209,7 @@ impl Image {
     }
 
     /// The rates at which a node may send and receive records for moves, in that order, in bytes a second.
-    pub fn move_rates(&self, node: Option<NodeId>) -> [u64; 2] {
+    pub fn move_send_and_receive_rates(&self, node: Option<NodeId>) -> [u64; 2] {
         let throttled =
             self.throttle.iter().flat_map(|rate| ClusterSettings::PER_NODE.map(|name| (name.into(), rate.to_string())));
         let throttled = throttled.collect();

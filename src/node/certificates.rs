@@ -17,7 +17,7 @@ use crate::broker::NodeShared;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_FILE_LEN: u64 = 1 << 20;
 /// A certificate is due for renewal this long before it expires.
-pub const NOTICE: Duration = Duration::from_secs(30 * DAY.as_secs());
+pub const EXPIRY_WARNING_PERIOD: Duration = Duration::from_secs(30 * DAY.as_secs());
 
 /// Reads a PEM file, and fails if it is too long to be one.
 pub fn read_pem(path: &Path) -> anyhow::Result<Vec<u8>> {
@@ -68,7 +68,9 @@ pub(super) fn watch(shared: Arc<NodeShared>, mut in_use: CertificateFiles, mut e
     loop {
         let until = humantime::format_rfc3339_seconds(expires);
         shared.certificate_expiry.store(abreast_record::unix_millis(expires) as u64 / 1000, Relaxed);
-        if SystemTime::now() + NOTICE > expires && last_expiry_warning.is_none_or(|last| last.elapsed() > DAY) {
+        if SystemTime::now() + EXPIRY_WARNING_PERIOD > expires
+            && last_expiry_warning.is_none_or(|last| last.elapsed() > DAY)
+        {
             last_expiry_warning = Some(Instant::now());
             tracing::warn!("this node's certificate is valid until {until}; `abreast certs renew` makes a new one");
         }

@@ -20,7 +20,7 @@ use abreast_storage::directory::{CleanStop, DataDirectory};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-pub(crate) use self::certificates::{CertificateFiles, NOTICE, read_pem};
+pub(crate) use self::certificates::{CertificateFiles, EXPIRY_WARNING_PERIOD, read_pem};
 use self::shard::ShardConfig;
 use self::sockets::Sockets;
 use crate::broker::{Monitor, NodeShared, ShardSenders};

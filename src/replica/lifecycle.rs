@@ -113,7 +113,7 @@ impl ReplicaLifecycle {
         let me = self.manager.node;
         let cluster_settings = image.cluster_settings();
         if self.shard == 0 {
-            let [sending, receiving] = image.move_rates(Some(me));
+            let [sending, receiving] = image.move_send_and_receive_rates(Some(me));
             self.manager.throttles.sending.set_rate(sending);
             self.manager.throttles.receiving.set_rate(receiving);
         }

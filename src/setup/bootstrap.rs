@@ -13,7 +13,7 @@ pub(super) fn bootstrap_quorum(voters: &[&NodeSettings]) -> anyhow::Result<()> {
     let mut founders = Founders::new();
     let mut directories = Vec::new();
     for settings in voters {
-        let id = VoterId::fresh(settings.node_id);
+        let id = VoterId::random(settings.node_id);
         founders.insert(
             id,
             settings.controller_address().context("a voter does not have the controller role")?.to_string(),
@@ -25,7 +25,7 @@ pub(super) fn bootstrap_quorum(voters: &[&NodeSettings]) -> anyhow::Result<()> {
     for (id, directory) in directories {
         // The first controller starts the cluster at the feature level that its directory is marked with.
         directory.raise_format(FeatureLevel::HIGHEST.format())?;
-        quorum::found(&directory.quorum(), id, &founders)?;
+        quorum::bootstrap(&directory.quorum(), id, &founders)?;
         // Free the reserved disk space, because the directory may still have to be copied to its host.
         directory.reserve().release();
     }

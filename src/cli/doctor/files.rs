@@ -11,7 +11,7 @@ use indicatif::DecimalBytes;
 use nix::unistd::{AccessFlags, access};
 
 use super::Finding;
-use crate::node::{CertificateFiles, NOTICE, read_pem};
+use crate::node::{CertificateFiles, EXPIRY_WARNING_PERIOD, read_pem};
 use crate::setup::shell_quote;
 
 const RENEW_COMMAND: &str = "abreast certs renew";
@@ -33,7 +33,7 @@ pub(super) fn check_expiry(path: &Path, renew_command: &str) -> Finding {
     let date = humantime::format_rfc3339_seconds(expires);
     match expires.duration_since(SystemTime::now()) {
         Ok(left) => finding(format!("valid until {date}, for {} more days", left.as_secs() / DAY.as_secs()))
-            .warning_if(left < NOTICE, remedy),
+            .warning_if(left < EXPIRY_WARNING_PERIOD, remedy),
         Err(_) => finding(format!("expired at {date}")).failure(remedy),
     }
 }
@@ -48,7 +48,7 @@ pub(super) fn check_node(node: &NodeSettings) -> Vec<Finding> {
         findings.push(Finding::ok("certificate", format_args!("{error:#}")).failure(remedy));
     }
     if let Ok(authority) = read_subject(&node.authority)
-        && authority.expires < SystemTime::now() + NOTICE
+        && authority.expires < SystemTime::now() + EXPIRY_WARNING_PERIOD
     {
         let text = format!("the CA's is valid until {}", humantime::format_rfc3339_seconds(authority.expires));
         findings.push(

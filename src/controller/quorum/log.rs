@@ -105,7 +105,7 @@ impl LogStore {
     pub fn open(directory: &Path, node: NodeId, reserve: Reserve) -> Result<LogStore, StorageError> {
         let path = directory.join(FILE);
         if !path.exists() {
-            reserve.retry_if_disk_full(|| LogStore::create(directory, VoterId::fresh(node), Founders::new()))?;
+            reserve.retry_if_disk_full(|| LogStore::create(directory, VoterId::random(node), Founders::new()))?;
         }
         let (journal, records) = Journal::open(&path)?;
         if !matches!(records.first(), Some(Record::Origin(me, _)) if me.node == node) {

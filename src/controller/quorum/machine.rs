@@ -55,7 +55,7 @@ impl AppliedMetadata {
 /// Call [`open`](Self::open), keep the reader that [`applied`](Self::applied) returns, and give the state machine to
 /// Raft. Raft builds each snapshot from a clone of the state machine.
 #[derive(Clone)]
-pub struct Machine {
+pub struct MetadataStateMachine {
     path: PathBuf,
     reserve: Reserve,
     meta: SnapshotMetaOf<Types>,
@@ -66,14 +66,14 @@ pub struct Machine {
     stored: Rc<Mutex<Option<ImageSnapshot>>>,
 }
 
-impl Machine {
-    pub fn open(directory: &Path, reserve: Reserve) -> Result<Machine, StorageError> {
+impl MetadataStateMachine {
+    pub fn open(directory: &Path, reserve: Reserve) -> Result<MetadataStateMachine, StorageError> {
         let path = directory.join(FILE);
         let stored = sealed::load::<(SnapshotMeta, Arc<Image>)>(&path)?;
         let stored = stored.map(|(meta, image)| ImageSnapshot { meta: meta.into(), snapshot: image });
         let (meta, image) = stored.clone().map(|stored| (stored.meta, stored.snapshot)).unwrap_or_default();
         let applied = AppliedMetadata { image: watch::Sender::new(image.clone()), recent: Rc::default() };
-        Ok(Machine { path, reserve, meta, image, applied, stored: Rc::new(Mutex::new(stored)) })
+        Ok(MetadataStateMachine { path, reserve, meta, image, applied, stored: Rc::new(Mutex::new(stored)) })
     }
 
     pub fn applied(&self) -> AppliedMetadata {
@@ -119,7 +119,7 @@ impl Machine {
     }
 }
 
-impl RaftSnapshotBuilder<Types> for Machine {
+impl RaftSnapshotBuilder<Types> for MetadataStateMachine {
     type SnapshotData = Arc<Image>;
 
     async fn build_snapshot(&mut self) -> io::Result<ImageSnapshot> {
@@ -128,9 +128,9 @@ impl RaftSnapshotBuilder<Types> for Machine {
     }
 }
 
-impl RaftStateMachine<Types> for Machine {
+impl RaftStateMachine<Types> for MetadataStateMachine {
     type SnapshotData = Arc<Image>;
-    type SnapshotBuilder = Machine;
+    type SnapshotBuilder = MetadataStateMachine;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogIdOf<Types>>, StoredMembershipOf<Types>)> {
         Ok((self.meta.last_log_id, self.meta.last_membership.clone()))
@@ -157,7 +157,7 @@ impl RaftStateMachine<Types> for Machine {
         Ok(())
     }
 
-    async fn get_snapshot_builder(&mut self) -> Machine {
+    async fn get_snapshot_builder(&mut self) -> MetadataStateMachine {
         self.clone()
     }
 

@@ -23,7 +23,7 @@ use openraft::{BasicNode, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 
 use self::log::LogStore;
-pub use self::machine::{AppliedMetadata, Machine};
+pub use self::machine::{AppliedMetadata, MetadataStateMachine};
 pub(crate) use self::network::{Contact, Contacts, Network, RaftCall};
 use super::LevelMark;
 use crate::metadata::ChangeSet;
@@ -67,7 +67,7 @@ impl TryFrom<String> for VoterId {
 
 impl VoterId {
     /// A new identity with a random disk id.
-    pub fn fresh(node: NodeId) -> VoterId {
+    pub fn random(node: NodeId) -> VoterId {
         VoterId { node, disk: DirectoryId(fastrand::u64(1..)) }
     }
 }
@@ -78,13 +78,13 @@ openraft::declare_raft_types!(
 );
 
 /// A handle to this voter's Raft instance.
-pub type Raft = openraft::Raft<Types, Machine>;
+pub type Raft = openraft::Raft<Types, MetadataStateMachine>;
 
 /// The voters that a cluster begins with, and the addresses of their controller listeners.
 pub type Founders = BTreeMap<VoterId, String>;
 
 /// Writes the first Raft log into the empty quorum directory of one founder. This is the only way to create a cluster.
-pub fn found(directory: &Path, me: VoterId, founders: &Founders) -> Result<(), StorageError> {
+pub fn bootstrap(directory: &Path, me: VoterId, founders: &Founders) -> Result<(), StorageError> {
     LogStore::create(directory, me, founders.clone())
 }
 
@@ -106,8 +106,8 @@ impl Quorum {
             || format!("if the other voters are healthy, remove {directory:?}; this voter will refill from them");
         let log = LogStore::open(directory, node, data.reserve())
             .map_err(|error| anyhow::anyhow!("{error}; {}", remedy()))?;
-        let machine =
-            Machine::open(directory, data.reserve()).map_err(|error| anyhow::anyhow!("{error}; {}", remedy()))?;
+        let machine = MetadataStateMachine::open(directory, data.reserve())
+            .map_err(|error| anyhow::anyhow!("{error}; {}", remedy()))?;
         let (me, founders) = log.origin();
         let applied = machine.applied();
         let timeout = election_timeout.as_millis() as u64;
@@ -147,13 +147,15 @@ mod tests {
 
     struct OnDisk;
 
-    impl StoreBuilder<Types, LogStore, Machine, tempfile::TempDir> for OnDisk {
-        async fn build(&self) -> Result<(tempfile::TempDir, LogStore, Machine), openraft::StorageError<Types>> {
+    impl StoreBuilder<Types, LogStore, MetadataStateMachine, tempfile::TempDir> for OnDisk {
+        async fn build(
+            &self,
+        ) -> Result<(tempfile::TempDir, LogStore, MetadataStateMachine), openraft::StorageError<Types>> {
             let directory = tempfile::tempdir().unwrap();
             let reserve = abreast_storage::Reserve::in_directory(directory.path());
             let (log, machine) = (
                 LogStore::open(directory.path(), NodeId(0), reserve.clone()),
-                Machine::open(directory.path(), reserve),
+                MetadataStateMachine::open(directory.path(), reserve),
             );
             Ok((directory, log.unwrap(), machine.unwrap()))
         }

@@ -125,7 +125,7 @@ impl MixedCluster {
         self.cluster.nodes.start(NodeId(node)).unwrap();
         let (ended, status) =
             eventually(async || self.cluster.nodes.reap().pop().ok_or("the old binary still runs")).await;
-        let last_line = self.cluster.nodes.last_words(ended);
+        let last_line = self.cluster.nodes.last_log_line(ended);
         assert!(
             ended == NodeId(node) && status.code() == Some(1) && last_line.contains(message),
             "{status}: {last_line}"

@@ -1,15 +1,28 @@
-//! The production replication rules and controller decisions, run together in virtual time with no actor or I/O.
+//! Runs the production replication protocol and controller together in virtual time, with no actors and no I/O.
 //!
-//! `SEEDS=0..100000` chooses the random runs, and a single seed, as in `SEEDS=17`, also prints each step.
+//! `SEEDS=0..100000` chooses the random runs. A single seed, as in `SEEDS=17`, also prints each step.
 
-mod checker;
-mod disk;
-mod moves;
+// The simulated cluster.
+mod cleaner;
+mod faults;
+mod links;
+mod model_log;
 mod network;
 mod node;
 mod producers;
 mod quorum;
+mod replicas;
+mod world;
+
+// The invariants.
+mod checker;
+mod key_values;
+
+// The tests, and the steps that the scripts share.
+mod compaction;
+mod moves;
+mod partitions;
 mod random;
 mod scripts;
 mod stalls;
-mod world;
+mod steps;

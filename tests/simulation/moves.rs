@@ -5,7 +5,7 @@ use abreast_net::ErrorCode;
 use abreast_record::{NodeId, Offset};
 
 use crate::network::{Message, Packet};
-use crate::scripts::{A, B, C};
+use crate::steps::{A, B, C, DEFAULT_PARTITION, merge_settings};
 use crate::world::{CONTROLLER, World};
 
 const D: NodeId = NodeId(4);
@@ -13,19 +13,11 @@ const E: NodeId = NodeId(5);
 
 /// Five nodes, of which these hold the partition, with `min.insync.replicas=2`.
 fn on(replicas: &[NodeId], settings: &[(&str, &str)]) -> World {
-    let all = [&[("min.insync.replicas", "2"), ("replica.stall.time.max.ms", "-1")], settings].concat();
-    let mut world = World::new(0, 5, &all.iter().map(|&(name, value)| (name, value.to_owned())).collect::<Vec<_>>());
+    let defaults = [("min.insync.replicas", "2"), ("replica.stall.time.max.ms", "-1")];
+    let mut world = World::new(0, 5, &merge_settings(&defaults, settings));
     world.move_to(replicas);
     world.until_on(replicas);
     world
-}
-
-impl World {
-    #[track_caller]
-    fn until_on(&mut self, replicas: &[NodeId]) {
-        self.run_until(|world| world.state().replicas == replicas && world.state().moving.is_none());
-        self.run(20);
-    }
 }
 
 #[test]
@@ -92,7 +84,7 @@ fn a_move_does_not_end_below_the_minimum() {
     world.run(2000);
     assert!(world.state().moving.is_some());
     // Going back would leave all that A and D commit on A alone.
-    assert_eq!(world.cancel_move().unwrap_err().code(), ErrorCode::InvalidReplicaAssignment);
+    assert_eq!(world.cancel_move(DEFAULT_PARTITION).unwrap_err().code(), ErrorCode::InvalidReplicaAssignment);
     world.start(C);
     world.until_on(&[D, B, C]);
 }
@@ -112,15 +104,15 @@ fn raising_the_factor_from_one_refuses_no_write_and_then_raises_the_minimum() {
 #[test]
 fn a_cancelled_move_leaves_the_old_replicas_and_voids_the_leaders_proposal() {
     let mut world = on(&[A, B, C], &[]);
-    world.hold(|packet: &Packet| matches!(packet.message, Message::Request(_, ReplicaRequest::Propose(_))));
+    world.hold(|packet: &Packet| matches!(packet.message, Message::Request(.., ReplicaRequest::Propose(_))));
     world.move_to(&[D, E]);
     world.run(100);
-    world.cancel_move().unwrap();
+    world.cancel_move(DEFAULT_PARTITION).unwrap();
     world.until_on(&[A, B, C]);
     assert!(!world.take_held().is_empty());
     let x = world.write(A);
     assert_eq!((world.outcome(x), &world.state().isr[..]), (Some(Ok(0)), &[A, B, C][..]));
-    assert_eq!(world.cancel_move().unwrap_err().code(), ErrorCode::NoReassignmentInProgress);
+    assert_eq!(world.cancel_move(DEFAULT_PARTITION).unwrap_err().code(), ErrorCode::NoReassignmentInProgress);
 }
 
 #[test]
@@ -135,7 +127,7 @@ fn the_old_copies_go_only_once_the_new_ones_are_on_disk() {
     world.kill(D);
     world.start(D);
     world.run_until(|world| world.state().moving.is_none());
-    assert_eq!([C, D].map(|node| world.nodes[&node].disk.synced), [Offset(1); 2]);
+    assert_eq!([C, D].map(|node| world.model_log(node).synced), [Offset(1); 2]);
 }
 
 #[test]

@@ -9,23 +9,24 @@ use std::time::{Duration, Instant};
 use abreast::controller::Registration;
 use abreast::replication::{LinkId, Peer, ReplicaRequest};
 use abreast_net::Refusal;
-use abreast_net::peer::{Cursor, FollowerMessage, LeaderMessage};
+use abreast_net::peer::{Cursor, FollowerEntry, LeaderMessage};
 use abreast_record::{NodeEpoch, NodeId, Offset};
 use abreast_storage::Batch;
 
 use crate::node::NodeEvent;
 use crate::producers::Ticket;
-use crate::world::{CLIENT, CONTROLLER, Event, World};
+use crate::world::{CLIENT, CONTROLLER, Event, Partition, World};
 
 #[derive(Clone, Debug)]
 pub enum Message {
     Register(Registration),
     Registered { incarnation: u64, epoch: NodeEpoch },
     Heartbeat { epoch: NodeEpoch, version: u64, leaving: bool },
-    Request(NodeEpoch, ReplicaRequest),
+    Request(NodeEpoch, Partition, ReplicaRequest),
     Metadata { version: u64 },
-    FromFollower { peer: Peer, leader_epoch: NodeEpoch, message: Option<(Cursor, FollowerMessage)> },
-    FromLeader { link: LinkId, cursor: Cursor, message: LeaderMessage, batches: Vec<Batch> },
+    FromFollower { peer: Peer, leader_epoch: NodeEpoch, entry: Option<FollowerEntry> },
+    FromLeader { link: LinkId, partition: Partition, cursor: Cursor, message: LeaderMessage, batches: Vec<Batch> },
+    LinkClosed(LinkId),
     Write(Ticket),
     Answer(Ticket, Result<Offset, Refusal>),
 }
@@ -42,7 +43,7 @@ type Filter = Box<dyn Fn(&Packet) -> bool>;
 #[derive(Default)]
 pub struct Network {
     /// The chance that a packet is lost, and again that it is repeated, and again that it is very late.
-    pub mishaps: f64,
+    pub fault_rate: f64,
     /// How much longer than a millisecond anything may take.
     pub jitter_micros: u64,
     /// Packets from these nodes take this much longer.
@@ -59,9 +60,9 @@ impl World {
 
     pub fn send(&mut self, from: NodeId, to: NodeId, message: Message) {
         let packet = Packet { from, to, message };
-        let mishap = (self.random.f64() < 3.0 * self.network.mishaps).then(|| self.random.u8(..3));
+        let mishap = (self.random.f64() < 3.0 * self.network.fault_rate).then(|| self.random.u8(..3));
         if mishap.is_some() {
-            self.spoil_link(&packet);
+            self.break_link(&packet);
         }
         if let Some(1 | 2) = mishap {
             let longest = if self.random.bool() { 20 } else { 3000 };
@@ -77,7 +78,7 @@ impl World {
         }
     }
 
-    fn spoil_link(&mut self, packet: &Packet) {
+    pub fn break_link(&mut self, packet: &Packet) {
         let (follower, link) = match packet.message {
             Message::FromFollower { peer, .. } => (packet.from, peer.link),
             Message::FromLeader { link, .. } => (packet.to, link),
@@ -140,6 +141,6 @@ impl World {
 
     /// Ends every hold, and loses what was held.
     pub fn heal_with_loss(&mut self) {
-        self.take_held().iter().for_each(|packet| self.spoil_link(packet));
+        self.take_held().iter().for_each(|packet| self.break_link(packet));
     }
 }

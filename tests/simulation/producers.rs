@@ -1,75 +1,137 @@
-//! Clients. Every batch has its own number, which its records carry as their timestamp.
+//! The clients. Every batch has its own number, which its records carry as their timestamp.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use abreast::replication::Acks;
-use abreast::replication::Write;
+use abreast::replication::{Acks, Write};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{BatchBuilder, BatchHeader, Compression, NodeId, Offset, ProducerId, ProducerStamp};
 
 use crate::network::Message;
-use crate::world::{CLIENT, Event, PARTITION, World};
+use crate::world::{CLIENT, Event, Partition, World, partition_id};
 
-const RESEND: Duration = Duration::from_millis(300);
+const RESEND_INTERVAL: Duration = Duration::from_millis(300);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_IN_FLIGHT: usize = 5;
 
 /// A batch's number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(pub usize);
 
 impl Ticket {
+    /// The result is meaningless for a batch that compaction has emptied.
     pub fn of(header: &BatchHeader) -> Ticket {
         Ticket(header.base_timestamp as usize)
     }
 }
 
+/// What one record holds.
+#[derive(Clone, Copy)]
+pub enum Content {
+    /// No key and no value, for a topic that is not compacted.
+    Empty,
+    /// This key, with the batch's number as its value.
+    Put(usize),
+    Tombstone(usize),
+}
+
+/// A batch that a client has made, and what has become of it.
 pub struct Sent {
+    pub partition: Partition,
     pub acks: Acks,
-    pub records: u32,
-    pub stamp: Option<ProducerStamp>,
+    records: Vec<Content>,
+    stamp: Option<ProducerStamp>,
     /// The first success, or else the latest refusal.
-    pub outcome: Option<Result<Offset, Refusal>>,
+    outcome: Option<Result<Offset, Refusal>>,
     last_sent: Instant,
 }
 
-/// Idempotent, at `acks=all`. It never gives a batch up.
+impl Sent {
+    fn is_acked(&self) -> bool {
+        matches!(self.outcome, Some(Ok(_)))
+    }
+}
+
+/// An idempotent producer that writes to one partition with `acks=all`. It retries each batch until it succeeds.
 #[derive(Default)]
 struct Producer {
-    window: VecDeque<Ticket>,
+    partition: Partition,
+    in_flight: VecDeque<Ticket>,
     next_sequence: u32,
     has_succeeded: bool,
 }
 
+/// All the batches and producers of a simulation.
 #[derive(Default)]
 pub struct Writes {
+    /// Indexed by ticket.
     pub sent: Vec<Sent>,
     producers: Vec<Producer>,
-    pub busy: bool,
+    /// While this is false, the producers only retry, and make no new batches.
+    pub is_producing: bool,
 }
 
 impl Writes {
     pub fn all_acked(&self) -> bool {
-        self.producers.iter().all(|producer| producer.window.is_empty())
+        self.producers.iter().all(|producer| producer.in_flight.is_empty())
     }
 
     pub fn encode(&self, ticket: Ticket, now: Instant) -> Write<Ticket> {
-        let (sent, mut builder) = (&self.sent[ticket.0], BatchBuilder::with_capacity(100));
-        (0..sent.records).for_each(|_| builder.push(ticket.0 as i64, None, None, &[]));
+        let sent = &self.sent[ticket.0];
+        let timestamp = ticket.0 as i64;
+        let mut builder = BatchBuilder::with_capacity(100);
+        let text = |number: usize| number.to_string().into_bytes();
+        for &record in &sent.records {
+            match record {
+                Content::Empty => builder.push(timestamp, None, None, &[]),
+                Content::Put(key) => builder.push(timestamp, Some(&text(key)), Some(&text(ticket.0)), &[]),
+                Content::Tombstone(key) => builder.push(timestamp, Some(&text(key)), None, &[]),
+            }
+        }
         let bytes = builder.finish(Compression::None, sent.stamp);
         Write {
-            keyless: false,
+            keyless: sent.records.iter().any(|record| matches!(record, Content::Empty)),
             header: BatchHeader::parse(&bytes).unwrap(),
             bytes,
             acks: sent.acks,
-            deadline: now + Duration::from_secs(120),
+            deadline: now + WRITE_TIMEOUT,
             waiter: ticket,
         }
     }
 }
 
 impl World {
-    pub fn prepare(&mut self, acks: Acks, records: u32, stamp: Option<ProducerStamp>) -> Ticket {
-        self.writes.sent.push(Sent { acks, records, stamp, outcome: None, last_sent: self.now - RESEND });
+    /// Makes a batch of `count` random records, and does not send it yet.
+    pub fn prepare_for(
+        &mut self,
+        partition: Partition,
+        acks: Acks,
+        count: u32,
+        stamp: Option<ProducerStamp>,
+    ) -> Ticket {
+        let records = (0..count).map(|_| self.random_record(partition)).collect();
+        self.prepare_records(partition, acks, records, stamp)
+    }
+
+    /// The keys in use change as the log grows. So a key's last record stays its last, and a mistake that compaction
+    /// makes with that key is not hidden by a later write.
+    fn random_record(&mut self, partition: Partition) -> Content {
+        if !self.quorum.is_compacted() {
+            return Content::Empty;
+        }
+        let key = self.checkers[partition].committed.len() / 8 + self.random.usize(..4);
+        if self.random.bool() { Content::Put(key) } else { Content::Tombstone(key) }
+    }
+
+    pub fn prepare_records(
+        &mut self,
+        partition: Partition,
+        acks: Acks,
+        records: Vec<Content>,
+        stamp: Option<ProducerStamp>,
+    ) -> Ticket {
+        let last_sent = self.now - RESEND_INTERVAL;
+        self.writes.sent.push(Sent { partition, acks, records, stamp, outcome: None, last_sent });
         Ticket(self.writes.sent.len() - 1)
     }
 
@@ -79,40 +141,40 @@ impl World {
     }
 
     pub fn outcome(&self, ticket: Ticket) -> Option<Result<u64, ErrorCode>> {
-        self.writes.sent[ticket.0]
-            .outcome
-            .as_ref()
-            .map(|outcome| outcome.as_ref().map(|offset| offset.0).map_err(Refusal::code))
+        let outcome = self.writes.sent[ticket.0].outcome.as_ref()?;
+        Some(outcome.as_ref().map(|offset| offset.0).map_err(Refusal::code))
     }
 
-    pub fn add_producer(&mut self) {
-        self.writes.producers.push(Producer::default());
-        self.writes.busy = true;
+    pub fn add_producer_for(&mut self, partition: Partition) {
+        self.writes.producers.push(Producer { partition, ..Producer::default() });
+        self.writes.is_producing = true;
         self.after(Duration::ZERO, Event::ProducerTick(self.writes.producers.len() - 1));
     }
 
-    /// The leader by the metadata of some recent version.
-    pub fn believed_leader(&mut self) -> Option<NodeId> {
+    /// The leader in a client's metadata, which may be a few versions old.
+    pub fn leader_known_to_client(&mut self, partition: Partition) -> Option<NodeId> {
         let age = if self.random.u8(..4) == 0 { self.random.usize(..6) } else { 0 };
-        self.quorum.history.iter().rev().nth(age)?.partition(PARTITION)?.leader
+        self.quorum.history.iter().rev().nth(age)?.partition(partition_id(partition))?.leader
     }
 
     pub fn tick_producer(&mut self, index: usize) {
         let pause = Duration::from_millis(self.random.u64(1..100));
         self.after(pause, Event::ProducerTick(index));
         let producer = &self.writes.producers[index];
-        if self.writes.busy && producer.window.len() < if producer.has_succeeded { 5 } else { 1 } {
+        let partition = producer.partition;
+        let max_in_flight = if producer.has_succeeded { MAX_IN_FLIGHT } else { 1 };
+        if self.writes.is_producing && producer.in_flight.len() < max_in_flight {
             let stamp =
                 ProducerStamp { id: ProducerId(index as u64), epoch: 0, first_sequence: producer.next_sequence };
-            let records = self.random.u32(1..4);
-            let ticket = self.prepare(Acks::All, records, Some(stamp));
-            self.writes.producers[index].next_sequence += records;
-            self.writes.producers[index].window.push_back(ticket);
+            let count = self.random.u32(1..4);
+            let ticket = self.prepare_for(partition, Acks::All, count, Some(stamp));
+            self.writes.producers[index].next_sequence += count;
+            self.writes.producers[index].in_flight.push_back(ticket);
         }
-        let Some(leader) = self.believed_leader() else { return };
-        for ticket in self.writes.producers[index].window.clone() {
+        let Some(leader) = self.leader_known_to_client(partition) else { return };
+        for ticket in self.writes.producers[index].in_flight.clone() {
             let sent = &self.writes.sent[ticket.0];
-            if self.now >= sent.last_sent + RESEND && !matches!(sent.outcome, Some(Ok(_))) {
+            if self.now >= sent.last_sent + RESEND_INTERVAL && !sent.is_acked() {
                 self.submit(leader, ticket);
             }
         }
@@ -124,11 +186,11 @@ impl World {
             self.check_ack(ticket, offset);
         }
         let Writes { sent, producers, .. } = &mut self.writes;
-        if !matches!(sent[ticket.0].outcome, Some(Ok(_))) {
+        if !sent[ticket.0].is_acked() {
             sent[ticket.0].outcome = Some(outcome);
         }
         for producer in producers {
-            while producer.window.pop_front_if(|ticket| matches!(sent[ticket.0].outcome, Some(Ok(_)))).is_some() {
+            while producer.in_flight.pop_front_if(|ticket| sent[ticket.0].is_acked()).is_some() {
                 producer.has_succeeded = true;
             }
         }

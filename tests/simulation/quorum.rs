@@ -12,7 +12,7 @@ use abreast_net::Refusal;
 use abreast_record::NodeId;
 
 use crate::network::Message;
-use crate::world::{CONTROLLER, Event, PARTITION, World};
+use crate::world::{CONTROLLER, Event, Partition, World, partition_id};
 
 #[derive(Debug)]
 pub enum QuorumEvent {
@@ -38,6 +38,8 @@ pub struct Quorum {
     pub history: Vec<Image>,
     settings: Overrides,
     strict: bool,
+    compacted: bool,
+    retention: bool,
     /// The active controller is the last.
     pipelines: Vec<Pipeline<Caller>>,
     /// By the token of the operator's request.
@@ -48,8 +50,17 @@ impl Quorum {
     pub fn new(settings: &[(&str, String)]) -> Quorum {
         let checked = settings.iter().map(|(name, value)| Scope::Cluster.check(name, value).unwrap());
         let strict = settings.contains(&("flush.messages", "1".into()));
+        let cleanup = settings.iter().rfind(|(name, _)| *name == "cleanup.policy").map_or("delete", |(_, value)| value);
         let settings = checked.map(|(name, value)| (name.to_owned(), value)).collect();
-        Quorum { history: vec![Image::default()], settings, strict, pipelines: Vec::new(), refusals: BTreeMap::new() }
+        Quorum {
+            history: vec![Image::default()],
+            settings,
+            strict,
+            compacted: cleanup.contains("compact"),
+            retention: cleanup.contains("delete"),
+            pipelines: Vec::new(),
+            refusals: BTreeMap::new(),
+        }
     }
 
     pub fn image(&self) -> &Image {
@@ -58,6 +69,14 @@ impl Quorum {
 
     pub fn is_strict(&self) -> bool {
         self.strict
+    }
+
+    pub fn is_compacted(&self) -> bool {
+        self.compacted
+    }
+
+    pub fn has_retention(&self) -> bool {
+        self.retention
     }
 }
 
@@ -77,10 +96,9 @@ impl World {
         self.after(Duration::ZERO, Event::Quorum(QuorumEvent::Tick(term)));
     }
 
-    pub fn create_partition(&mut self) {
-        let (name, assignment) = ("t".into(), vec![self.ids()]);
+    pub fn create_topic(&mut self, assignment: Vec<Vec<NodeId>>) {
         self.administer(AdminChange::CreateTopic {
-            name,
+            name: "t".into(),
             partitions: None,
             replication_factor: None,
             assignment,
@@ -108,19 +126,22 @@ impl World {
         self.quorum.refusals[&token].clone()
     }
 
-    pub fn move_to(&mut self, nodes: &[NodeId]) {
+    pub fn move_partition(&mut self, partition: Partition, nodes: &[NodeId]) {
         self.administer(AdminChange::Reassign {
-            plan: MovePlan::Partitions(vec![("t".into(), 0, nodes.into())]),
+            plan: MovePlan::Partitions(vec![("t".into(), partition as u32, nodes.into())]),
             throttle: None,
         });
     }
 
-    pub fn submit_cancel(&mut self) -> Result<(), u64> {
-        self.submit_change(AdminChange::Reassign { plan: MovePlan::Cancel(Some(("t".into(), 0))), throttle: None })
+    pub fn submit_cancel(&mut self, partition: Partition) -> Result<(), u64> {
+        self.submit_change(AdminChange::Reassign {
+            plan: MovePlan::Cancel(Some(("t".into(), partition as u32))),
+            throttle: None,
+        })
     }
 
-    pub fn cancel_move(&mut self) -> Result<(), Refusal> {
-        self.submit_cancel().map_err(|token| self.await_refusal(token))
+    pub fn cancel_move(&mut self, partition: Partition) -> Result<(), Refusal> {
+        self.submit_cancel(partition).map_err(|token| self.await_refusal(token))
     }
 
     pub fn prefer_leader(&mut self) {
@@ -143,7 +164,9 @@ impl World {
                     Heartbeat { epoch: Some(epoch), version, leaving, voter: None, lacks_controller: false, release };
                 (Request::Heartbeat(heartbeat), Caller::Nobody)
             }
-            Message::Request(epoch, request) => (Request::Replicas(epoch, vec![(PARTITION, request)]), Caller::Nobody),
+            Message::Request(epoch, partition, request) => {
+                (Request::Replicas(epoch, vec![(partition_id(partition), request)]), Caller::Nobody)
+            }
             other => panic!("{other:?} is not for the controller"),
         };
         self.quorum.pipelines[at].on_request(self.now, from, request, caller);
@@ -186,8 +209,12 @@ impl World {
                 let mut image = self.quorum.image().clone();
                 let took_effect = image.apply(&set);
                 if took_effect {
-                    self.trace(format_args!("version {}: {:?}", image.version, image.partition(PARTITION)));
                     let version = image.version;
+                    for partition in self.partitions() {
+                        let state = image.partition(partition_id(partition));
+                        self.trace(format_args!("version {version}, partition {partition}: {state:?}"));
+                        self.checkers[partition].is_due = true;
+                    }
                     self.quorum.history.push(image);
                     self.ids().into_iter().for_each(|node| self.send(CONTROLLER, node, Message::Metadata { version }));
                 }

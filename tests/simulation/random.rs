@@ -1,5 +1,9 @@
-//! Seeded runs under random faults, all within the promise: fewer than `min.insync.replicas` replicas lose data at once.
+//! Seeded runs with random faults. Each run stays within what Abreast guarantees: in each partition, fewer than
+//! `min.insync.replicas` replicas have lost data at any time.
+//!
+//! The seed also chooses the number of nodes, one to three partitions, and whether the topic is compacted.
 
+use std::collections::BTreeSet;
 use std::panic::catch_unwind;
 use std::time::Duration;
 
@@ -7,10 +11,14 @@ use abreast::controller::AdminChange;
 use abreast::replication::Acks;
 use abreast_record::{NodeId, Offset};
 
+use crate::key_values::records;
+use crate::model_log::ModelLog;
 use crate::node::NodeEvent;
-use crate::world::{CONTROLLER, World};
+use crate::replicas::ReplicaEvent;
+use crate::world::{CONTROLLER, Partition, World};
 
-const DEFAULT_SEEDS: std::ops::Range<u64> = 0..2000;
+const DEFAULT_SEEDS: std::ops::Range<u64> = 0..1000;
+const FAULT_KINDS: u8 = 20;
 
 fn seeds() -> std::ops::Range<u64> {
     let Ok(text) = std::env::var("SEEDS") else { return DEFAULT_SEEDS };
@@ -22,69 +30,108 @@ fn one_of<T: Copy>(random: &mut fastrand::Rng, choices: &[T]) -> T {
     choices[random.usize(..choices.len())]
 }
 
-/// With `moves`, the partition is also moved among the nodes, onto never fewer than the minimum.
+fn shuffled_nodes(random: &mut fastrand::Rng, count: u32) -> Vec<NodeId> {
+    let mut nodes: Vec<_> = (1..=count).map(NodeId).collect();
+    random.shuffle(&mut nodes);
+    nodes
+}
+
+/// With `moves`, the partitions are also moved between the nodes. They always keep `min.insync.replicas` replicas.
 fn run(seed: u64, moves: bool) -> World {
     let mut random = fastrand::Rng::with_seed(!seed);
     let nodes = one_of(&mut random, &[2, 3, 3, 3, 3, 4, 5]);
-    let minimum = one_of(&mut random, &[1, 2, 2, 2, 3]).min(nodes);
+    let min_isr = one_of(&mut random, &[1, 2, 2, 2, 3]).min(nodes);
     let settings = [
-        ("min.insync.replicas", minimum.to_string()),
+        ("min.insync.replicas", min_isr.to_string()),
         ("flush.messages", one_of(&mut random, &["1", "1000000", "1000000"]).into()),
         ("replica.lag.time.max.ms", one_of(&mut random, &["150", "800", "30000"]).into()),
         ("replica.stall.time.max.ms", one_of(&mut random, &["-1", "30", "250"]).into()),
         ("broker.session.timeout.ms", one_of(&mut random, &["300", "700", "5000"]).into()),
+        ("cleanup.policy", one_of(&mut random, &["delete", "delete", "delete", "compact", "compact,delete"]).into()),
     ];
-    let mut world = World::new(seed, nodes, &settings);
-    world.trace(format_args!("{nodes} nodes, {settings:?}"));
-    world.network.mishaps = one_of(&mut random, &[0.0, 0.002, 0.02]);
+    let partitions = random.usize(1..=3);
+    let assignment: Vec<_> = (0..partitions).map(|_| shuffled_nodes(&mut random, nodes)).collect();
+    let mut world = World::with_partitions(seed, nodes, assignment.clone(), &settings);
+    world.trace(format_args!("{assignment:?}, {settings:?}"));
+    world.network.fault_rate = one_of(&mut random, &[0.0, 0.002, 0.02]);
     world.network.jitter_micros = one_of(&mut random, &[0, 3000, 30_000]);
-    (0..2).for_each(|_| world.add_producer());
+    world.partitions().chain(world.partitions()).for_each(|partition| world.add_producer_for(partition));
+    if world.quorum.is_compacted() {
+        world.start_cleaners(Duration::from_millis(one_of(&mut random, &[200, 1000])));
+    }
 
-    // Each run leaves some kinds of fault out, so that the others go deeper.
+    // Each run leaves out some kinds of fault, so that the other kinds are combined more often.
     let kinds: Vec<u8> = (0..FAULT_KINDS).filter(|&kind| kind == 0 || random.u8(..3) > 0).collect();
-    let longest_calm = one_of(&mut random, &[30, 200, 600]);
-    // Lowering the minimum lowers the promise, so a run either changes it or loses data.
-    let losses = if random.u8(..6) == 0 { None } else { Some(minimum as usize - 1) };
+    let max_gap_millis = one_of(&mut random, &[30, 200, 600]);
+    // Lowering `min.insync.replicas` weakens the guarantee, so a run either changes that setting or loses data.
+    let max_losses = if random.u8(..6) == 0 { None } else { Some(min_isr as usize - 1) };
     for _ in 0..40 {
         let kind = one_of(&mut random, &kinds);
-        inject(&mut world, kind, losses);
+        inject(&mut world, kind, max_losses);
+        let partition = random.usize(..partitions);
         match moves.then(|| random.u8(..8)) {
-            Some(0) => _ = world.submit_cancel(),
+            Some(0) => _ = world.submit_cancel(partition),
             Some(1 | 2) => {
-                let mut targets = world.ids();
-                random.shuffle(&mut targets);
-                world.move_to(&targets[..random.usize(minimum as usize..=targets.len())]);
+                let targets = shuffled_nodes(&mut random, nodes);
+                world.move_partition(partition, &targets[..random.usize(min_isr as usize..=targets.len())]);
             }
             _ => {}
         }
         world.check();
-        world.run(random.u64(..longest_calm));
+        world.run(random.u64(..max_gap_millis));
     }
-
-    (world.network.mishaps, world.writes.busy) = (0.0, false);
-    world.trace(format_args!("the faults end"));
-    world.recover();
-    world.ids().into_iter().for_each(|id| world.deliver(id, NodeEvent::Scrub));
-    world.run(3500);
-    world.add_producer();
-    world.run(200);
-    world.writes.busy = false;
-    world.recover();
-    world.check_logs();
+    converge(&mut world);
     world
 }
 
-const FAULT_KINDS: u8 = 20;
+/// Ends the faults. The cluster must then repair itself, accept new writes, and finish its compactions.
+fn converge(world: &mut World) {
+    world.network.fault_rate = 0.0;
+    world.writes.is_producing = false;
+    world.trace(format_args!("the faults end"));
+    world.recover();
+    world.ids().into_iter().for_each(|id| world.scrub(id));
+    world.run(3500);
+    world.partitions().for_each(|partition| world.add_producer_for(partition));
+    world.run(200);
+    world.writes.is_producing = false;
+    world.recover();
+    if world.quorum.is_compacted() {
+        let is_done = (0..120).any(|_| {
+            world.run(500);
+            world.nodes.values().flat_map(|node| &node.logs).all(is_fully_compacted)
+        });
+        assert!(is_done, "a tombstone or a superseded record is never removed");
+        world.recover();
+    }
+    world.check_logs();
+}
 
-fn inject(world: &mut World, kind: u8, losses: Option<usize>) {
-    let (all, leader) = (world.ids(), world.believed_leader());
+fn is_fully_compacted(log: &ModelLog) -> bool {
+    let mut keys = BTreeSet::new();
+    let mut readable = log.written.iter().flat_map(records).filter(|record| record.offset >= log.start);
+    readable.all(|record| record.value.is_some() && keys.insert(record.key))
+}
+
+/// `max_losses` is how many replicas of a partition may have lost data at once. `None` allows no loss, and allows
+/// changes to `min.insync.replicas` instead.
+fn inject(world: &mut World, kind: u8, max_losses: Option<usize>) {
+    let all = world.ids();
+    let partition = world.random.usize(world.partitions());
+    let leader = world.leader_known_to_client(partition);
     let any = one_of(&mut world.random, &all);
     let victim = if world.random.bool() { leader.unwrap_or(any) } else { any };
-    let may_lose = world.checker.lost.keys().filter(|&&other| other != victim).count() < losses.unwrap_or(0);
-    let (start, end) = (world.nodes[&victim].disk.start, world.nodes[&victim].disk.end());
-    let somewhere = Offset(world.random.u64(start.0..=end.0));
+    let may_lose_in = |partition: Partition| {
+        world.checkers[partition].lost.keys().filter(|&&other| other != victim).count() < max_losses.unwrap_or(0)
+    };
+    let may_lose_one = may_lose_in(partition);
+    let may_lose_all = world.partitions().all(may_lose_in);
+    let logs = &world.nodes[&victim].logs;
+    let offsets: Vec<_> = logs.iter().map(|log| Offset(world.random.u64(log.start.0..=log.end().0))).collect();
+    let offset = offsets[partition];
+    let can_corrupt = offset < logs[partition].synced && logs[partition].corrupt_batch.is_none();
     let other: NodeId = one_of(&mut world.random, &[&all[..], &[CONTROLLER, CONTROLLER]].concat());
-    world.trace(format_args!("fault {kind} on node {victim}, with {other} and offset {somewhere}"));
+    world.trace(format_args!("fault {kind} on node {victim}, with {other}, partition {partition} and offset {offset}"));
     match kind {
         0 => all.iter().for_each(|&id| world.start(id)),
         1 => world.kill(victim),
@@ -92,19 +139,19 @@ fn inject(world: &mut World, kind: u8, losses: Option<usize>) {
             world.kill(victim);
             world.start(victim);
         }
-        3 if may_lose || world.quorum.is_strict() => {
-            world.cut_power(victim, somewhere);
+        3 if may_lose_all || world.quorum.is_strict() => {
+            world.cut_power_at(victim, &offsets);
             if world.random.bool() {
                 world.start(victim);
             }
         }
         4 if world.quorum.is_strict() => all.iter().for_each(|&id| world.cut_power(id, Offset(0))),
         4 => all.iter().for_each(|&id| world.kill(id)),
-        5 if may_lose => world.wipe(victim),
-        6 if may_lose && somewhere < world.nodes[&victim].disk.synced && world.nodes[&victim].disk.rotten.is_none() => {
-            world.rot(victim, somewhere);
+        5 if may_lose_all => world.wipe(victim),
+        6 if may_lose_one && can_corrupt => {
+            world.corrupt(victim, partition, offset);
             let delay = Duration::from_millis(world.random.u64(..2000));
-            world.later(victim, delay, NodeEvent::Scrub);
+            world.later(victim, delay, NodeEvent::Replica(partition, ReplicaEvent::Scrub));
         }
         7 => world.stop(victim),
         8 => world.pause(victim),
@@ -122,15 +169,17 @@ fn inject(world: &mut World, kind: u8, losses: Option<usize>) {
         16 => world.prefer_leader(),
         17 => {
             for _ in 0..world.random.u8(1..5) {
-                let ticket = world.prepare(Acks::Leader, 2, None);
+                let ticket = world.prepare_for(partition, Acks::Leader, 2, None);
                 world.submit(victim, ticket);
             }
         }
-        18 => world.deliver(victim, NodeEvent::Retention(somewhere)),
-        19 if losses.is_none() => {
-            let minimum = world.random.usize(1..=all.len()).to_string();
+        18 if world.quorum.has_retention() => {
+            world.deliver(victim, NodeEvent::Replica(partition, ReplicaEvent::Retention(offset)));
+        }
+        19 if max_losses.is_none() => {
+            let min_isr = world.random.usize(1..=all.len()).to_string();
             world.administer(AdminChange::AlterCluster {
-                settings: vec![("min.insync.replicas".into(), Some(minimum))],
+                settings: vec![("min.insync.replicas".into(), Some(min_isr))],
             });
         }
         19 => drop(world.network.slow.insert(victim, Duration::from_millis(world.random.u64(..1000)))),
@@ -140,26 +189,29 @@ fn inject(world: &mut World, kind: u8, losses: Option<usize>) {
 
 #[test]
 fn no_committed_record_is_lost_under_random_faults() {
-    // In these, a replica comes to lead after retention, and could do so without knowing of deleted batches' producers.
-    let regressions = [10_192, 54_540].into_iter().filter(|_| std::env::var_os("SEEDS").is_none());
-    seeds().chain(regressions).for_each(|seed| check(seed, false));
+    check_seeds(false);
 }
 
 #[test]
 fn no_committed_record_is_lost_while_replicas_move() {
-    seeds().for_each(|seed| check(seed, true));
+    check_seeds(true);
 }
 
-fn check(seed: u64, moves: bool) {
-    assert!(
-        catch_unwind(|| drop(run(seed, moves))).is_ok(),
-        "replay with: SEEDS={seed} cargo test --test simulation random -- --nocapture"
-    );
+/// Goes on after a failure, so that one long run reports several failing seeds.
+fn check_seeds(moves: bool) {
+    let failed: Vec<_> = seeds().filter(|&seed| catch_unwind(|| drop(run(seed, moves))).is_err()).take(10).collect();
+    if let Some(first) = failed.first() {
+        panic!("seeds {failed:?} fail; replay with: SEEDS={first} cargo test --test simulation random -- --nocapture");
+    }
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    let (first, second) = (run(5, true), run(5, true));
-    assert!(!first.checker.committed.is_empty());
-    assert_eq!((&first.checker.committed, first.quorum.image()), (&second.checker.committed, second.quorum.image()));
+    let outcome = |seed| {
+        let world = run(seed, true);
+        let committed: Vec<_> = world.checkers.iter().map(|checker| checker.committed.clone()).collect();
+        assert!(committed.iter().all(|batches| !batches.is_empty()));
+        (committed, world.quorum.image().clone())
+    };
+    (0..8).for_each(|seed| assert_eq!(outcome(seed), outcome(seed)));
 }

@@ -12,60 +12,18 @@ use abreast_net::peer::LeaderMessage;
 use abreast_record::{LeaderEpoch, NodeId, Offset, ProducerId, ProducerStamp};
 
 use crate::network::{Message, Packet};
-use crate::node::NodeEvent;
 use crate::producers::Ticket;
+use crate::steps::{A, B, C, DEFAULT_PARTITION, merge_settings};
 use crate::world::{CLIENT, CONTROLLER, World};
 
-pub const A: NodeId = NodeId(1);
-pub const B: NodeId = NodeId(2);
-pub const C: NodeId = NodeId(3);
 const ORDERS: [[NodeId; 3]; 6] = [[A, B, C], [A, C, B], [B, A, C], [B, C, A], [C, A, B], [C, B, A]];
 
 fn with(settings: &[(&str, &str)]) -> World {
-    let all = [&[("min.insync.replicas", "2"), ("replica.stall.time.max.ms", "-1")], settings].concat();
-    World::new(0, 3, &all.iter().map(|&(name, value)| (name, value.to_owned())).collect::<Vec<_>>())
+    let defaults = [("min.insync.replicas", "2"), ("replica.stall.time.max.ms", "-1")];
+    World::new(0, 3, &merge_settings(&defaults, settings))
 }
 
 impl World {
-    /// Sends one batch, and lets 20 ms pass.
-    pub fn write_with(&mut self, node: NodeId, acks: Acks, records: u32) -> Ticket {
-        let ticket = self.prepare(acks, records, None);
-        self.submit(node, ticket);
-        self.run(20);
-        ticket
-    }
-
-    pub fn write(&mut self, node: NodeId) -> Ticket {
-        self.write_with(node, Acks::All, 1)
-    }
-
-    pub fn log(&self, node: NodeId) -> Vec<Ticket> {
-        self.nodes[&node].disk.written.iter().map(|batch| Ticket::of(&batch.header)).collect()
-    }
-
-    #[track_caller]
-    pub fn until_leader(&mut self, node: NodeId) {
-        self.run_until(|world| {
-            world.state().leader == Some(node)
-                && world.nodes[&node].replica().is_some_and(|replica| replica.is_leader())
-        });
-    }
-
-    #[track_caller]
-    pub fn until_isr(&mut self, isr: &[NodeId]) {
-        self.run_until(|world| world.state().isr == isr);
-        self.run(10);
-    }
-
-    pub fn stop_and_wait(&mut self, node: NodeId) {
-        self.stop(node);
-        self.run_until(|world| world.nodes[&node].process.is_none());
-    }
-
-    fn has_event(&self, reason: Reason) -> bool {
-        self.quorum.image().events.iter().any(|event| event.reason == reason)
-    }
-
     #[track_caller]
     fn assert_all_end_with(&mut self, log: &[Ticket]) {
         self.recover();
@@ -74,7 +32,7 @@ impl World {
 }
 
 fn is_proposal(packet: &Packet) -> bool {
-    matches!(packet.message, Message::Request(_, ReplicaRequest::Propose(_)))
+    matches!(packet.message, Message::Request(.., ReplicaRequest::Propose(_)))
 }
 
 fn is_bare_high_watermark(packet: &Packet) -> bool {
@@ -280,7 +238,7 @@ fn b10_an_outsider_with_a_later_epoch_does_not_outrank_the_complete_replicas() {
     world.stop_and_wait(B);
     world.heal_with_loss();
     [A, C].into_iter().for_each(|node| world.start(node));
-    world.run_until(|world| world.checker.end() == Offset(1));
+    world.run_until(|world| world.committed_end() == Offset(1));
     [A, C].into_iter().for_each(|node| world.kill(node));
     world.assert_all_end_with(&[x]);
 }
@@ -331,7 +289,7 @@ fn b12_a_divergence_reply_from_an_earlier_epoch_is_ignored() {
     let stale: Vec<_> = world.take_held().into_iter().filter(|packet| (packet.from, packet.to) == (B, C)).collect();
     assert!(!stale.is_empty());
     world.start(A);
-    world.run_until(|world| world.checker.end() == Offset(1) && world.state().isr == [A, C]);
+    world.run_until(|world| world.committed_end() == Offset(1) && world.state().isr == [A, C]);
     world.prefer_leader();
     world.until_leader(A);
     world.run(20);
@@ -388,7 +346,7 @@ fn b15_a_follower_that_retention_passed_starts_inside_a_batch_and_can_lead() {
     world.stop_and_wait(C);
     world.write_with(A, Acks::All, 50);
     let straddling = world.write_with(A, Acks::All, 10);
-    world.deliver(A, NodeEvent::Retention(Offset(105)));
+    world.apply_retention(A, Offset(105));
     world.start(C);
     world.until_isr(&[A, B, C]);
     world.stop_and_wait(A);
@@ -429,13 +387,32 @@ fn b17_a_replica_that_began_after_retention_still_knows_the_producers() {
     world.stop_and_wait(C);
     world.submit(A, first);
     world.run(20);
-    world.deliver(A, NodeEvent::Retention(Offset(1)));
+    world.apply_retention(A, Offset(1));
     world.start(C);
     world.until_isr(&[A, B, C]);
     [A, B].into_iter().for_each(|node| world.stop_and_wait(node));
     [third, first].into_iter().for_each(|ticket| world.submit(C, ticket));
     world.run(20);
     assert_eq!((world.outcome(third), world.log(C)), (Some(Err(ErrorCode::OutOfOrderSequenceNumber)), vec![]));
+}
+
+#[test]
+fn b17_a_replica_that_a_repair_emptied_after_retention_still_knows_the_producers() {
+    let mut world = with(&[]);
+    let stamp = |first_sequence| Some(ProducerStamp { id: ProducerId(1), epoch: 0, first_sequence });
+    let [first, retry] = [0, 0].map(|sequence| world.prepare(Acks::Leader, 1, stamp(sequence)));
+    world.submit_and_wait(A, first);
+    let x = world.write(A);
+    world.apply_retention(A, Offset(1));
+    world.run(20);
+    // The repair leaves C with an empty log at the leader's start offset, so C is not behind that offset.
+    world.corrupt(C, DEFAULT_PARTITION, Offset(1));
+    world.scrub(C);
+    world.run_until(|world| world.log(C).is_empty());
+    world.recover();
+    [A, B].into_iter().for_each(|node| world.stop_and_wait(node));
+    world.submit_and_wait(C, retry);
+    assert_eq!((world.outcome(retry), world.log(C)), (Some(Ok(0)), vec![x]));
 }
 
 #[test]
@@ -461,15 +438,15 @@ fn b19_a_replica_with_bit_rot_gives_way_and_refills() {
         let mut world = with(&[]);
         let written: Vec<_> = (0..3).map(|_| world.write(A)).collect();
         world.stop_and_wait(A);
-        world.rot(A, Offset(1));
+        world.corrupt(A, DEFAULT_PARTITION, Offset(1));
         world.start_with(A, found_at_start);
         world.until_isr(&[A, B, C]);
         world.prefer_leader();
         world.until_leader(A);
-        world.deliver(A, NodeEvent::Scrub);
+        world.scrub(A);
         world.run(20);
         world.assert_all_end_with(&written);
-        assert!(world.has_event(Reason::Damaged) && world.nodes[&A].disk.rotten.is_none());
+        assert!(world.has_event(Reason::Damaged) && world.model_log(A).corrupt_batch.is_none());
     }
 }
 
@@ -483,7 +460,7 @@ fn b20_a_consumer_is_told_that_an_unclean_election_cut_beneath_it() {
     world.start(C);
     world.run_until(|world| world.state().leader.is_none());
     world.run(500);
-    world.checker.excused = true;
+    world.checkers[DEFAULT_PARTITION].is_disabled = true;
     world.administer(AdminChange::Elect { topic: None, partition: None, unclean: true });
     world.until_leader(C);
     world.write_with(C, Acks::Leader, 40);

@@ -7,33 +7,22 @@ use abreast::metadata::Reason;
 use abreast::replication::Acks;
 use abreast_record::NodeId;
 
-use crate::scripts::{A, B, C};
+use crate::steps::{A, B, C, merge_settings};
 use crate::world::{CONTROLLER, World};
 
 /// Sessions are long, so that no fencing can pass for an eviction.
 fn with(nodes: u32, settings: &[(&str, &str)]) -> World {
-    let all = [&[("min.insync.replicas", "2"), ("broker.session.timeout.ms", "600000")], settings].concat();
-    World::new(0, nodes, &all.iter().map(|&(name, value)| (name, value.to_owned())).collect::<Vec<_>>())
+    let defaults = [("min.insync.replicas", "2"), ("broker.session.timeout.ms", "600000")];
+    World::new(0, nodes, &merge_settings(&defaults, settings))
 }
 
 impl World {
-    /// In milliseconds.
-    fn time_until(&mut self, condition: impl Fn(&World) -> bool) -> u128 {
-        let began = self.now;
-        self.run_until(condition);
-        (self.now - began).as_millis()
-    }
-
     fn time_to_ack(&mut self) -> u128 {
         let ticket = self.prepare(Acks::All, 1, None);
         self.submit(self.state().leader.unwrap(), ticket);
         let waited = self.time_until(|world| world.outcome(ticket).is_some());
         assert!(matches!(self.outcome(ticket), Some(Ok(_))));
         waited
-    }
-
-    fn count(&self, reason: Reason) -> usize {
-        self.quorum.image().events.iter().filter(|event| event.reason == reason).count()
     }
 }
 
@@ -149,7 +138,7 @@ fn b14_a_leader_whose_disk_hangs_evicts_nobody_and_hands_over() {
     world.add_producer();
     assert!(world.time_until(|world| world.state().leader != Some(A)) < 3100);
     assert_eq!(world.state().isr, [A, B, C]);
-    assert!(world.time_until(|world| world.checker.end().0 > 0) < 500);
+    assert!(world.time_until(|world| world.committed_end().0 > 0) < 500);
 }
 
 #[test]

@@ -1,6 +1,7 @@
-//! One partition, its nodes, the controller, and a queue of things that are due to happen.
+//! The simulated cluster: the nodes, the controller, one topic, and the queue of future events.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use abreast::metadata::PartitionState;
@@ -13,20 +14,32 @@ use crate::node::{Node, NodeEvent};
 use crate::producers::{Ticket, Writes};
 use crate::quorum::{Quorum, QuorumEvent};
 
-pub const PARTITION: PartitionId = PartitionId { topic: TopicId(1), index: 0 };
-/// As the end of a packet's path.
+/// The controller's address in a packet.
 pub const CONTROLLER: NodeId = NodeId(0);
+/// The address of all clients in a packet.
 pub const CLIENT: NodeId = NodeId(99);
 
+/// The index of a partition of the topic.
+pub type Partition = usize;
+
+pub fn partition_id(partition: Partition) -> PartitionId {
+    PartitionId { topic: TopicId(1), index: partition as u32 }
+}
+
+/// Something that happens at a point in virtual time.
 #[derive(Debug)]
 pub enum Event {
     Arrive(Packet),
-    /// For one process of a node, named by its incarnation.
+    /// An event for one process of a node. The number is the incarnation of that process.
     Node(NodeId, u64, NodeEvent),
     Quorum(QuorumEvent),
     ProducerTick(usize),
 }
 
+/// One simulation. It owns the clock, the source of randomness and every part of the cluster.
+///
+/// Create it, and then alternate between injecting faults and calling a `run` method, which checks the invariants after
+/// each event. [`recover`](Self::recover) ends all faults.
 pub struct World {
     origin: Instant,
     pub now: Instant,
@@ -38,12 +51,20 @@ pub struct World {
     pub nodes: BTreeMap<NodeId, Node>,
     pub quorum: Quorum,
     pub writes: Writes,
-    pub checker: Checker,
+    /// One for each partition.
+    pub checkers: Vec<Checker>,
+    /// The longest pause between two sweeps of a node's cleaner. If it is `None`, only a script starts a compaction.
+    pub cleaner_interval: Option<Duration>,
 }
 
 impl World {
-    /// Starts the nodes, and makes the partition on all of them, in order, with these cluster settings.
+    /// Starts the nodes with these cluster settings, and creates one partition with a replica on each node, in order.
     pub fn new(seed: u64, nodes: u32, settings: &[(&str, String)]) -> World {
+        World::with_partitions(seed, nodes, vec![(1..=nodes).map(NodeId).collect()], settings)
+    }
+
+    /// Like [`new`](Self::new), but `assignment` lists the replicas of each partition.
+    pub fn with_partitions(seed: u64, nodes: u32, assignment: Vec<Vec<NodeId>>, settings: &[(&str, String)]) -> World {
         let origin = Instant::now();
         let mut world = World {
             origin,
@@ -53,16 +74,19 @@ impl World {
             queue: BTreeMap::new(),
             serial: 0,
             network: Network::default(),
-            nodes: (1..=nodes).map(|id| (NodeId(id), Node::default())).collect(),
+            nodes: (1..=nodes).map(|id| (NodeId(id), Node::new(assignment.len()))).collect(),
             quorum: Quorum::new(settings),
             writes: Writes::default(),
-            checker: Checker::default(),
+            checkers: assignment.iter().map(|_| Checker::default()).collect(),
+            cleaner_interval: None,
         };
         world.change_controller();
         world.ids().into_iter().for_each(|node| world.start(node));
         world.run_until(|world| world.ids().iter().all(|&node| world.quorum.image().is_active(node)));
-        world.create_partition();
-        world.run_until(|world| world.nodes.values().all(|node| node.replica().is_some()));
+        world.create_topic(assignment.clone());
+        for (partition, replicas) in assignment.iter().enumerate() {
+            world.run_until(|world| replicas.iter().all(|id| world.nodes[id].replica(partition).is_some()));
+        }
         world.run(20);
         world
     }
@@ -71,19 +95,20 @@ impl World {
         self.nodes.keys().copied().collect()
     }
 
+    pub fn partitions(&self) -> Range<Partition> {
+        0..self.checkers.len()
+    }
+
     pub fn node(&mut self, id: NodeId) -> &mut Node {
         self.nodes.get_mut(&id).unwrap()
     }
 
-    pub fn replica(&self, id: NodeId) -> &Replica<Ticket> {
-        self.nodes[&id].replica().unwrap()
+    /// The partition's state, as the controller has committed it.
+    pub fn state_of(&self, partition: Partition) -> &PartitionState {
+        self.quorum.image().partition(partition_id(partition)).unwrap()
     }
 
-    /// As committed by the controller.
-    pub fn state(&self) -> &PartitionState {
-        self.quorum.image().partition(PARTITION).unwrap()
-    }
-
+    /// Returns a number that is greater than all the numbers returned before.
     pub fn unique(&mut self) -> u64 {
         self.serial += 1;
         self.serial
@@ -94,9 +119,9 @@ impl World {
         self.queue.insert(key, event);
     }
 
-    pub fn trace(&self, what: std::fmt::Arguments<'_>) {
+    pub fn trace(&self, message: std::fmt::Arguments<'_>) {
         if self.verbose {
-            let text: String = what.to_string().chars().take(400).collect();
+            let text: String = message.to_string().chars().take(400).collect();
             println!("{:>10.3} {text}", (self.now - self.origin).as_secs_f64() * 1000.0);
         }
     }
@@ -105,13 +130,14 @@ impl World {
         self.run_for(Duration::from_millis(millis), |_| false);
     }
 
-    /// Fails if the condition does not come true within five minutes.
+    /// Fails if the condition does not become true within five minutes.
     #[track_caller]
     pub fn run_until(&mut self, condition: impl Fn(&World) -> bool) {
         let reached = self.run_for(Duration::from_secs(300), condition);
-        assert!(reached, "no progress from {:?}", self.quorum.image().partition(PARTITION));
+        assert!(reached, "no progress from {:?}", self.quorum.image().all_partitions().collect::<Vec<_>>());
     }
 
+    /// Stops early if the condition becomes true, and returns whether it did.
     pub fn run_for(&mut self, duration: Duration, condition: impl Fn(&World) -> bool) -> bool {
         let end = self.now + duration;
         while !condition(self) {
@@ -132,18 +158,21 @@ impl World {
         true
     }
 
-    /// Every replica is in sync and sound, and knows that all it holds is committed.
+    /// Whether every replica of every partition is in sync and undamaged, and knows that its whole log is committed.
     pub fn is_level(&self) -> bool {
-        let state = self.state();
-        let is_level = |replica: &Replica<Ticket>| {
-            *replica.assignment().state == *state
-                && replica.log_metadata().end == self.checker.end()
-                && replica.high_watermark() == self.checker.end()
-        };
-        state.isr == state.replicas
-            && state.damaged.is_empty()
-            && state.moving.is_none()
-            && state.replicas.iter().all(|id| self.nodes[id].replica().is_some_and(is_level))
+        self.partitions().all(|partition| {
+            let state = self.state_of(partition);
+            let committed_end = self.checkers[partition].end();
+            let is_current = |replica: &Replica<Ticket>| {
+                replica.log_metadata().end == committed_end
+                    && replica.high_watermark() == committed_end
+                    && *replica.assignment().state == *state
+            };
+            state.isr == state.replicas
+                && state.damaged.is_empty()
+                && state.moving.is_none()
+                && state.replicas.iter().all(|id| self.nodes[id].replica(partition).is_some_and(is_current))
+        })
     }
 
     /// Ends every fault, and runs until the replicas agree.
@@ -156,6 +185,6 @@ impl World {
         }
         self.run_until(|world| world.nodes.values().all(|node| !node.is_leaving()));
         self.ids().into_iter().for_each(|id| self.start(id));
-        self.run_until(|world| world.is_level() && world.writes.all_acked());
+        self.run_until(|world| world.writes.all_acked() && world.is_level());
     }
 }

@@ -23,9 +23,9 @@ use super::{
     Append, Appended, Checksum, ChecksumRequest, FetchPosition, FoundOffset, OffsetQuery, Probe, ReplicaHandle,
     ReplicaManager, ReplicaStatus, Reply, intake,
 };
-use crate::replication::{Acks, Assignment, Effect, LinkId, Peer, ReadOrder, Replica, Route, Write};
+use crate::replication::{Acks, Assignment, Effect, LinkId, Peer, ReadRequest, Replica, Route, Write};
 
-const LONGEST_SYNC_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 /// All that the metadata says about one replica.
 #[derive(Clone)]
@@ -62,10 +62,10 @@ pub(super) enum Command {
     /// From the replica's own log.
     Disk(Report),
     /// A read for a follower has its share of the link's send budget, and now waits only for the disk.
-    ReadBegun(ReadOrder),
+    ReadBegun(ReadRequest),
     /// A read for a follower has ended. `permit` is the batches' share of the link's send budget.
     ReadDone {
-        order: ReadOrder,
+        request: ReadRequest,
         batches: Vec<Batch>,
         permit: OwnedSemaphorePermit,
     },
@@ -85,14 +85,14 @@ pub(super) enum LinkEvent {
     },
     /// The link to the leader has connected, or connected again.
     Opened(Route),
-    /// Nothing has come from a follower since `since`. If the link is `closed`, nothing more will come.
+    /// No frame has arrived from a follower since `since`. If the link is `closed`, no more will arrive.
     Silent {
         link: LinkId,
         since: Instant,
         closed: bool,
     },
-    /// A silent follower is heard again.
-    Heard(LinkId),
+    /// A frame has arrived on a link that was silent.
+    Active(LinkId),
 }
 
 impl actix::Message for Command {
@@ -158,7 +158,7 @@ pub(super) struct ReplicaActor {
     consumers: Consumers,
     /// Always empty between commands. It is kept only so that its memory is used again.
     effects: Vec<Effect<Reply<Appended>>>,
-    /// The high watermark that the log was last told.
+    /// The high watermark that was last passed to the log.
     stored_high_watermark: Offset,
     /// Set while this replica follows a leader.
     follower_link: Option<FollowerLink>,
@@ -174,7 +174,7 @@ fn log_config(settings: &TopicSettings) -> LogConfig {
         segment_bytes: settings.segment_bytes,
         segment_age: settings.segment_age.min(max_lag),
         index_interval_bytes: settings.index_interval_bytes,
-        sync_interval: settings.flush_interval.clamp(Duration::from_millis(1), LONGEST_SYNC_INTERVAL),
+        sync_interval: settings.flush_interval.clamp(Duration::from_millis(1), MAX_SYNC_INTERVAL),
         sync_records: settings.flush_records,
     }
 }
@@ -201,7 +201,7 @@ impl Handler<Command> for ReplicaActor {
             Command::Append(request, reply) => self.append(now, request, reply),
             Command::Fetch(fetch) => {
                 self.log.cache_tail(true);
-                self.consumers.admit(fetch, &self.protocol, &self.log, context.address(), now);
+                self.consumers.fetch(fetch, &self.protocol, &self.log, context.address(), now);
             }
             Command::Probe(position, reply) => {
                 self.log.cache_tail(true);
@@ -225,16 +225,16 @@ impl Handler<Command> for ReplicaActor {
                 self.log.configure(log_config(&setup.settings));
                 self.settings = setup.settings;
                 self.protocol.on_assignment(now, setup.assignment);
-                self.consumers.review(&self.protocol, &self.log, context.address(), now);
+                self.consumers.recheck(&self.protocol, &self.log, context.address(), now);
             }
             Command::Link(event) => self.on_link(now, event),
             Command::ApplyRetention if !self.settings.cleanup.delete => return,
             Command::ApplyRetention => {
                 let retention = Retention { age: self.settings.retention_age, bytes: self.settings.retention_bytes };
-                let clock = abreast_record::unix_millis(SystemTime::now());
+                let now_millis = abreast_record::unix_millis(SystemTime::now());
                 self.protocol.on_retention(
                     now,
-                    self.log.retention_start_offset(retention, clock, self.protocol.high_watermark()),
+                    self.log.retention_start_offset(retention, now_millis, self.protocol.high_watermark()),
                 );
             }
             Command::Compact(_) if !self.settings.cleanup.compact => return,
@@ -262,10 +262,10 @@ impl Handler<Command> for ReplicaActor {
                 self.protocol.on_damage(now, damage);
             }
             Command::Disk(Report::Failed(error)) => crate::fatal(error),
-            Command::ReadBegun(order) => self.protocol.on_read_begun(&order),
-            Command::ReadDone { order, batches, permit } => {
+            Command::ReadBegun(request) => self.protocol.on_read_begun(&request),
+            Command::ReadDone { request, batches, permit } => {
                 self.read_permits.push_back(permit);
-                self.protocol.on_read(now, &order, batches);
+                self.protocol.on_read(now, &request, batches);
             }
         }
         if self.protocol.is_leader() != was_leader {
@@ -279,7 +279,7 @@ impl Handler<Command> for ReplicaActor {
             self.log.cache_tail(!was_leader);
             self.latency = ProduceLatency::default();
         }
-        self.latency.advance(&self.manager.metrics, now, self.protocol.held(), self.protocol.high_watermark());
+        self.latency.advance(&self.manager.metrics, now, self.protocol.stored_end(), self.protocol.high_watermark());
         self.carry_out(context);
     }
 }
@@ -287,13 +287,13 @@ impl Handler<Command> for ReplicaActor {
 impl ReplicaActor {
     fn append(&mut self, now: Instant, request: Append, reply: Reply<Appended>) {
         if self.manager.store.is_full() && self.protocol.is_leader() {
-            let message = format!("node {}'s disk is full; writes resume when it has room", self.manager.node);
+            let message = format!("node {}'s disk is full; writes resume when space is free", self.manager.node);
             return reply(Err(Refusal::new(ErrorCode::StorageError, message)));
         }
         let Append { checked: CheckedBatch { header, keyless }, bytes, acks, arrived, deadline } = request;
         let len = bytes.len();
         let write = Write { header, keyless, bytes, acks, deadline, waiter: reply };
-        let Some(write) = intake::apply_time_rules(&self.settings, write) else { return };
+        let Some(write) = intake::apply_timestamp_settings(&self.settings, write) else { return };
         let old_end = self.protocol.log_metadata().end;
         self.protocol.on_write(now, write);
         let new_end = self.protocol.log_metadata().end;
@@ -311,14 +311,14 @@ impl ReplicaActor {
             LinkEvent::FromLeader { cursor, message: message @ LeaderMessage::Records { .. }, batches }
                 if self.manager.store.is_full() && !batches.is_empty() =>
             {
-                self.protocol.on_leader_without_room(now, cursor, message);
+                self.protocol.on_leader_with_full_disk(now, cursor, message);
             }
             LinkEvent::FromLeader { cursor, message, batches } => {
                 self.protocol.on_leader(now, cursor, message, batches)
             }
             LinkEvent::Opened(route) => self.protocol.on_link_opened(route),
             LinkEvent::Silent { link, since, closed } => self.protocol.on_link_silent(link, since, closed),
-            LinkEvent::Heard(link) => self.protocol.on_link_heard(now, link),
+            LinkEvent::Active(link) => self.protocol.on_link_active(now, link),
         }
     }
 
@@ -333,7 +333,7 @@ impl ReplicaActor {
         }
     }
 
-    /// Answers everyone who is waiting, stops, and hands the log to `finish`.
+    /// Responds to all waiting producers and consumers, stops the actor, and passes the log to `finish`.
     fn stop(
         &mut self,
         context: &mut Context<Self>,
@@ -341,12 +341,14 @@ impl ReplicaActor {
     ) {
         self.protocol.stop();
         self.carry_out(context);
-        self.consumers.review(&self.protocol, &self.log, context.address(), Instant::now());
+        self.consumers.recheck(&self.protocol, &self.log, context.address(), Instant::now());
         context.stop();
         let log = self.log.clone();
         spawn_local(async move { finish(log).await.unwrap_or_else(|error| crate::fatal(error)) });
     }
 
+    /// Call this after each input to the protocol. It updates the link to the leader, carries out the effects, wakes
+    /// the consumers if the high watermark has changed, and sets the timer.
     fn carry_out(&mut self, context: &mut Context<Self>) {
         if self.follower_link.as_ref().map(FollowerLink::route) != self.protocol.route() {
             let join = |route| {
@@ -362,14 +364,13 @@ impl ReplicaActor {
         }
         self.effects = effects;
         self.read_permits.clear();
-        if std::mem::replace(&mut self.stored_high_watermark, self.protocol.high_watermark())
-            != self.stored_high_watermark
-        {
+        if self.stored_high_watermark != self.protocol.high_watermark() {
+            self.stored_high_watermark = self.protocol.high_watermark();
             let now = Instant::now();
             self.log.store_high_watermark(self.stored_high_watermark);
-            self.consumers.review(&self.protocol, &self.log, context.address(), now);
+            self.consumers.recheck(&self.protocol, &self.log, context.address(), now);
             let state = &self.protocol.assignment().state;
-            if !self.consumers.are_expected(now) && state.isr.len() == state.replicas.len() {
+            if !self.consumers.are_active(now) && state.isr.len() == state.replicas.len() {
                 self.log.evict_before(self.stored_high_watermark);
             }
         }
@@ -383,7 +384,7 @@ impl ReplicaActor {
             Effect::Reset(start, producers) => self.log.reset(start, producers),
             Effect::AdvanceStart(start) => self.log.advance_start(start),
             Effect::Sync => self.log.sync(),
-            Effect::Read(order) => self.read(order, context),
+            Effect::Read(request) => self.read(request, context),
             Effect::ToFollower { peer, cursor, message, batches } => {
                 let permit = if batches.is_empty() { None } else { self.read_permits.pop_front() };
                 if let Some(link) = self.manager.leader_links.get(peer.link) {
@@ -400,39 +401,40 @@ impl ReplicaActor {
             Effect::ToController(request) => {
                 drop(self.manager.controller.replica_requests.try_send((self.id, request)))
             }
-            Effect::Answer(reply, outcome) => {
+            Effect::Respond(reply, outcome) => {
                 let log_start = self.protocol.log_metadata().start;
                 reply(outcome.map(|base_offset| Appended { base_offset, log_start, append_time: None }));
             }
         }
     }
 
-    /// Reads for a follower once its link has room. From the tail cache onto a free link, that is at once.
-    fn read(&mut self, order: ReadOrder, context: &mut Context<Self>) {
-        let Some(link) = self.manager.leader_links.get(order.peer.link) else { return };
-        let cached = self.log.read_cached(order.offsets.clone(), order.max_bytes);
+    /// Reads for a follower once the link's send budget allows that. If the batches are in the tail cache and fit into
+    /// the budget now, the protocol gets them before this method returns.
+    fn read(&mut self, request: ReadRequest, context: &mut Context<Self>) {
+        let Some(link) = self.manager.leader_links.get(request.peer.link) else { return };
+        let cached = self.log.read_cached(request.offsets.clone(), request.max_bytes);
         if let Some(batches) = cached
             && let Some(permit) = link.budget.try_acquire(&batches)
         {
             self.read_permits.push_back(permit);
-            return self.protocol.on_read(Instant::now(), &order, batches);
+            return self.protocol.on_read(Instant::now(), &request, batches);
         }
-        let reading = self.log.read(order.offsets.clone(), order.max_bytes);
+        let reading = self.log.read(request.offsets.clone(), request.max_bytes);
         let actor = context.address();
         let budget = link.budget.clone();
         spawn_local(async move {
-            let Some(permit) = budget.acquire(order.max_bytes).await else { return };
-            actor.do_send(Command::ReadBegun(order.clone()));
+            let Some(permit) = budget.acquire(request.max_bytes).await else { return };
+            actor.do_send(Command::ReadBegun(request.clone()));
             let batches = match reading.await {
                 Ok(batches) => batches,
                 Err(ReadError::Disk(error)) => crate::fatal(error),
                 Err(ReadError::Moved | ReadError::Damaged(_)) => Vec::new(),
             };
-            actor.do_send(Command::ReadDone { order, batches, permit });
+            actor.do_send(Command::ReadDone { request, batches, permit });
         });
     }
 
-    /// The timer is only ever moved earlier. One that fires too soon finds nothing to do, and is set again.
+    /// The timer is only ever moved to an earlier time. If it fires too soon, it finds nothing to do and is set again.
     fn arm_timer(&mut self, context: &mut Context<Self>) {
         let Some(deadline) = self.protocol.deadline().into_iter().chain(self.consumers.deadline()).min() else {
             return;
@@ -445,7 +447,7 @@ impl ReplicaActor {
                 let now = Instant::now();
                 this.timer = None;
                 this.protocol.on_timer(now);
-                this.consumers.review(&this.protocol, &this.log, context.address(), now);
+                this.consumers.recheck(&this.protocol, &this.log, context.address(), now);
                 this.carry_out(context);
             };
             (deadline, context.run_later(deadline.saturating_duration_since(Instant::now()), fire))

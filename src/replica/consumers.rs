@@ -1,4 +1,5 @@
-//! Serving consumers. A fetch with nothing to read is parked here, and woken when the high watermark moves.
+//! Serves consumers. A fetch that has nothing to read waits here until the high watermark advances or its deadline
+//! passes.
 
 use std::time::{Duration, Instant};
 
@@ -13,12 +14,13 @@ use super::actor::{Command, ReplicaActor};
 use super::{Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery, Probe, Reply};
 use crate::replication::Replica;
 
-/// Past this many on one partition, a fetch is answered at once, with nothing.
-const MAX_PARKED: usize = 65_536;
+/// If this many fetches are waiting on one partition, a further fetch gets an empty response at once.
+const MAX_WAITING_FETCHES: usize = 65_536;
 
-const CHECKSUM_STEP: usize = 1 << 20;
-/// How long a consumer is expected back after its last fetch.
-const EXPECTED_FOR: Duration = Duration::from_secs(10);
+/// How much of the log one checksum request reads.
+const CHECKSUM_STEP_BYTES: usize = 1 << 20;
+/// A partition counts as having consumers for this long after the last fetch.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A fetch that has not been answered yet.
 pub(super) struct PendingFetch {
@@ -28,18 +30,20 @@ pub(super) struct PendingFetch {
     pub reply: Reply<Fetched>,
 }
 
-/// The consumers that are waiting on one replica.
+/// The consumers that are waiting on one replica. Call [`recheck`](Self::recheck) when the high watermark or the
+/// assignment has changed, and at the [`deadline`](Self::deadline).
 #[derive(Default)]
 pub(super) struct Consumers {
-    parked: Vec<PendingFetch>,
-    watching: Vec<oneshot::Sender<()>>,
-    earliest: Option<Instant>,
-    last_seen: Option<Instant>,
+    waiting: Vec<PendingFetch>,
+    /// One for each probe that found no records. Dropping the sender wakes that consumer.
+    watchers: Vec<oneshot::Sender<()>>,
+    earliest_deadline: Option<Instant>,
+    last_fetch: Option<Instant>,
 }
 
-fn refusal(error: ReadError) -> Refusal {
+fn to_refusal(error: ReadError) -> Refusal {
     match error {
-        // Asking again finds out what became of the records.
+        // The log was truncated or its start advanced during the read. The consumer's retry gets the exact result.
         ReadError::Moved => Refusal::new(ErrorCode::OffsetNotAvailable, error),
         ReadError::Damaged(_) => Refusal::new(ErrorCode::StorageError, error),
         ReadError::Disk(error) => crate::fatal(error),
@@ -48,41 +52,45 @@ fn refusal(error: ReadError) -> Refusal {
 
 impl Consumers {
     pub fn deadline(&self) -> Option<Instant> {
-        self.earliest
+        self.earliest_deadline
     }
 
-    /// Whether committed records are worth keeping in memory.
-    pub fn are_expected(&self, now: Instant) -> bool {
-        self.last_seen.is_some_and(|seen| now < seen + EXPECTED_FOR)
+    /// Whether a consumer has fetched recently. If so, committed records are worth keeping in memory.
+    pub fn are_active(&self, now: Instant) -> bool {
+        self.last_fetch.is_some_and(|last_fetch| now < last_fetch + IDLE_TIMEOUT)
     }
 
-    pub fn review<W>(&mut self, protocol: &Replica<W>, log: &Log, actor: Addr<ReplicaActor>, now: Instant) {
-        self.earliest = None;
-        if self.watching.drain(..).any(|watcher| !watcher.is_closed()) {
-            self.last_seen = Some(now);
+    /// Wakes the probes, and tries each waiting fetch again.
+    pub fn recheck<W>(&mut self, protocol: &Replica<W>, log: &Log, actor: Addr<ReplicaActor>, now: Instant) {
+        self.earliest_deadline = None;
+        if self.watchers.drain(..).any(|watcher| !watcher.is_closed()) {
+            self.last_fetch = Some(now);
         }
-        for fetch in std::mem::take(&mut self.parked) {
-            self.admit(fetch, protocol, log, actor.clone(), now);
+        for fetch in std::mem::take(&mut self.waiting) {
+            self.fetch(fetch, protocol, log, actor.clone(), now);
         }
     }
 
     pub fn probe<W>(&mut self, protocol: &Replica<W>, position: FetchPosition, now: Instant) -> Result<Probe, Refusal> {
-        self.last_seen = Some(now);
+        self.last_fetch = Some(now);
         let has_records =
             !protocol.readable(position.current_leader_epoch, position.offset, position.last_epoch)?.is_empty();
         let (watcher, changed) = oneshot::channel();
         if !has_records {
-            if self.watching.len() == self.watching.capacity() {
-                self.watching.retain(|watcher| !watcher.is_closed());
+            if self.watchers.len() == self.watchers.capacity() {
+                self.watchers.retain(|watcher| !watcher.is_closed());
             }
-            self.watching.push(watcher);
+            self.watchers.push(watcher);
         }
-        let (high_watermark, log_start) = (protocol.high_watermark(), protocol.log_metadata().start);
-        let (is_leader, max_batch_bytes) = (protocol.is_leader(), protocol.assignment().policy.max_batch_bytes);
+        let high_watermark = protocol.high_watermark();
+        let log_start = protocol.log_metadata().start;
+        let is_leader = protocol.is_leader();
+        let max_batch_bytes = protocol.assignment().policy.max_batch_bytes;
         Ok(Probe { high_watermark, log_start, has_records, is_leader, max_batch_bytes, changed })
     }
 
-    pub fn admit<W>(
+    /// Responds to the fetch, begins its read, or makes it wait for records.
+    pub fn fetch<W>(
         &mut self,
         mut fetch: PendingFetch,
         protocol: &Replica<W>,
@@ -90,30 +98,29 @@ impl Consumers {
         actor: Addr<ReplicaActor>,
         now: Instant,
     ) {
-        self.last_seen = Some(now);
+        self.last_fetch = Some(now);
         let permit = fetch.permit.take();
-        let offsets = match protocol.readable(
-            fetch.request.position.current_leader_epoch,
-            fetch.request.position.offset,
-            fetch.request.position.last_epoch,
-        ) {
+        let FetchPosition { current_leader_epoch, offset, last_epoch } = fetch.request.position;
+        let offsets = match protocol.readable(current_leader_epoch, offset, last_epoch) {
             Ok(offsets) => offsets,
             Err(refusal) => return (fetch.reply)(Err(refusal)),
         };
-        let (high_watermark, log_start) = (protocol.high_watermark(), protocol.log_metadata().start);
+        let high_watermark = protocol.high_watermark();
+        let log_start = protocol.log_metadata().start;
         let fetched = move |batches, permit| Fetched { high_watermark, log_start, batches, permit };
         if offsets.is_empty() {
-            if now >= fetch.request.deadline || self.parked.len() >= MAX_PARKED {
+            if now >= fetch.request.deadline || self.waiting.len() >= MAX_WAITING_FETCHES {
                 return (fetch.reply)(Ok(fetched(Vec::new(), None)));
             }
-            self.earliest =
-                Some(self.earliest.map_or(fetch.request.deadline, |earliest| earliest.min(fetch.request.deadline)));
-            return self.parked.push(fetch);
+            self.earliest_deadline = Some(
+                self.earliest_deadline.map_or(fetch.request.deadline, |earliest| earliest.min(fetch.request.deadline)),
+            );
+            return self.waiting.push(fetch);
         }
         if permit.is_some() {
             let reading = log.read(offsets, fetch.request.max_bytes);
             spawn_local(async move {
-                (fetch.reply)(reading.await.map(|batches| fetched(batches, permit)).map_err(refusal))
+                (fetch.reply)(reading.await.map(|batches| fetched(batches, permit)).map_err(to_refusal))
             });
         } else if let Some(batches) = log.read_cached(offsets, fetch.request.max_bytes)
             && let Some(permit) = fetch.request.budget.try_acquire(&batches)
@@ -137,9 +144,9 @@ pub(super) fn find_offset<W>(
     query: OffsetQuery,
     reply: Reply<FoundOffset>,
 ) {
-    let at = |offset| FoundOffset { offset, timestamp: None, epoch: protocol.log_metadata().epochs.at(offset) };
-    let latest = protocol.latest(current_leader_epoch).map(at);
-    match (query, protocol.earliest(current_leader_epoch).map(at)) {
+    let found_at = |offset| FoundOffset { offset, timestamp: None, epoch: protocol.log_metadata().epochs.at(offset) };
+    let latest = protocol.latest(current_leader_epoch).map(found_at);
+    match (query, protocol.earliest(current_leader_epoch).map(found_at)) {
         (OffsetQuery::Earliest, earliest) | (_, earliest @ Err(_)) => reply(earliest),
         (OffsetQuery::Latest, _) => reply(latest),
         (OffsetQuery::EndOfEpoch(epoch), _) => {
@@ -149,10 +156,11 @@ pub(super) fn find_offset<W>(
                 epoch: found.map(|found| found.epoch),
             }))
         }
-        // The greatest may be among the records that a new leader does not yet know to be committed.
+        // The greatest timestamp may be in a record that a new leader does not yet know to be committed.
         (OffsetQuery::MaxTime, _) if latest.is_err() => reply(latest),
         (OffsetQuery::Time(_) | OffsetQuery::MaxTime, _) => {
-            let (log, limit) = (log.clone(), protocol.high_watermark());
+            let log = log.clone();
+            let limit = protocol.high_watermark();
             spawn_local(async move {
                 let found = match query {
                     OffsetQuery::Time(time) => log.find_timestamp(time, limit).await,
@@ -160,18 +168,18 @@ pub(super) fn find_offset<W>(
                 };
                 let record =
                     |(offset, time, epoch)| Ok(FoundOffset { offset, timestamp: Some(time), epoch: Some(epoch) });
-                reply(found.map_err(refusal).and_then(|found| found.map_or(latest, record)));
+                reply(found.map_err(to_refusal).and_then(|found| found.map_or(latest, record)));
             });
         }
     }
 }
 
-/// Reads from the files and never the cache, because it is the files that are in question.
+/// Reads from the files and never from the cache, because the purpose is to verify the files.
 pub(super) async fn checksum(log: Log, ChecksumRequest { from, until, sum }: ChecksumRequest, reply: Reply<Checksum>) {
     let summed = |batches: Vec<Batch>| Checksum {
         next: batches.last().map_or(from, |last| last.header.end_offset()),
         bytes: batches.iter().map(|batch| batch.bytes.len() as u32).sum(),
         sum: batches.iter().fold(sum, |sum, batch| abreast_record::crc32c_append(sum, &batch.bytes)),
     };
-    reply(log.read_stored(from..until, CHECKSUM_STEP).await.map(summed).map_err(refusal));
+    reply(log.read_stored(from..until, CHECKSUM_STEP_BYTES).await.map(summed).map_err(to_refusal));
 }

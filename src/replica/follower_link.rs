@@ -1,4 +1,5 @@
-//! The follower's end of a replication link. A link lasts while some replica uses it, and reconnects by itself.
+//! The follower's end of a replication link. A link exists while at least one replica uses it, and reconnects by
+//! itself.
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
@@ -20,34 +21,38 @@ use super::ReplicaManager;
 use super::actor::LinkEvent;
 use super::link_frames::next_known_frame;
 use crate::metadata::{NodeInfo, Nodes};
-use crate::replication::{Backoff, KEEP_ALIVE_INTERVAL, Lane, Route};
+use crate::replication::{Backoff, KEEP_ALIVE_INTERVAL, Route, TrafficClass};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-const FIRST_RETRY: Duration = Duration::from_millis(20);
-const LONGEST_RETRY: Duration = Duration::from_millis(500);
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(20);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 
-/// The connection to one shard of one process, which all lanes share.
+/// The QUIC connection to one shard of one leader process. The links of all traffic classes share it.
 type SharedConnection = Mutex<Option<quinn::Connection>>;
 
+/// One stream to a shard of a leader, with the messages that wait to be sent on it. Its task is [`Link::run`].
 struct Link {
     route: Route,
     address: String,
     connection: Rc<SharedConnection>,
-    users: RefCell<FxHashSet<PartitionId>>,
-    connected: Cell<bool>,
+    /// The partitions whose replicas use this link.
+    partitions: RefCell<FxHashSet<PartitionId>>,
+    is_connected: Cell<bool>,
     queue: RefCell<Vec<FollowerEntry>>,
     wake: Notify,
 }
 
+/// Owns a shard's links to leaders. A replica calls [`join`](Self::join) to use one.
 pub(super) struct FollowerLinks {
     dialer: Dialer,
-    /// Its epoch is set when the node has registered, before any replica starts.
+    /// The node epoch in this identity is set when the node has registered, before any replica starts.
     pub identity: Cell<NodeIdentity>,
+    /// By route and by the leader's shard.
     links: RefCell<FxHashMap<(Route, usize), Rc<Link>>>,
     connections: RefCell<FxHashMap<(NodeId, NodeEpoch, usize), Weak<SharedConnection>>>,
 }
 
-/// One replica's use of a link.
+/// One replica's handle to a link. The link closes soon after its last handle is dropped.
 pub(super) struct FollowerLink {
     link: Rc<Link>,
     partition: PartitionId,
@@ -58,9 +63,9 @@ impl FollowerLink {
         self.link.route
     }
 
-    /// While the link is down this does nothing. Its users fetch afresh when it opens.
+    /// Drops the entry if the link is down. The link's replicas fetch again when it connects.
     pub fn send(&self, entry: FollowerEntry) {
-        if self.link.connected.get() {
+        if self.link.is_connected.get() {
             self.link.queue.borrow_mut().push(entry);
             self.link.wake.notify_one();
         }
@@ -69,7 +74,7 @@ impl FollowerLink {
 
 impl Drop for FollowerLink {
     fn drop(&mut self) {
-        self.link.users.borrow_mut().remove(&self.partition);
+        self.link.partitions.borrow_mut().remove(&self.partition);
     }
 }
 
@@ -87,6 +92,7 @@ impl FollowerLinks {
         self.dialer.close().await;
     }
 
+    /// Opens the link if it does not exist yet. Returns `None` if `nodes` has no address for the leader.
     pub(super) fn join(
         &self,
         manager: &Rc<ReplicaManager>,
@@ -99,33 +105,42 @@ impl FollowerLinks {
         let address = shards.get(shard)?;
         let mut links = self.links.borrow_mut();
         let link = links.entry((route, shard)).or_insert_with(|| {
-            let (mut connections, key) = (self.connections.borrow_mut(), (route.leader, route.epoch, shard));
+            let mut connections = self.connections.borrow_mut();
+            let key = (route.leader, route.epoch, shard);
             connections.retain(|_, connection| connection.strong_count() > 0);
             let connection = connections.get(&key).and_then(Weak::upgrade).unwrap_or_default();
             connections.insert(key, Rc::downgrade(&connection));
-            let (users, connected, queue, wake) = Default::default();
-            let link = Rc::new(Link { route, address: address.clone(), connection, users, connected, queue, wake });
-            tokio::task::spawn_local(link.clone().keep_up(manager.clone(), shard));
+            let link = Rc::new(Link {
+                route,
+                address: address.clone(),
+                connection,
+                partitions: RefCell::default(),
+                is_connected: Cell::new(false),
+                queue: RefCell::default(),
+                wake: Notify::new(),
+            });
+            tokio::task::spawn_local(link.clone().run(manager.clone(), shard));
             link
         });
-        link.users.borrow_mut().insert(partition);
+        link.partitions.borrow_mut().insert(partition);
         Some(FollowerLink { link: link.clone(), partition })
     }
 }
 
 impl Link {
-    async fn keep_up(self: Rc<Self>, manager: Rc<ReplicaManager>, shard: usize) {
-        let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
-        while !self.users.borrow().is_empty() {
+    /// Connects, and reconnects after each failure, until no replica uses the link.
+    async fn run(self: Rc<Self>, manager: Rc<ReplicaManager>, shard: usize) {
+        let mut backoff = Backoff::new(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
+        while !self.partitions.borrow().is_empty() {
             let opened = tokio::time::timeout(CONNECT_TIMEOUT, self.open(&manager.follower_links)).await;
             let error = match opened.unwrap_or_else(|_| Err(NetError::lost("no answer"))) {
                 Ok(stream) => {
-                    backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
-                    let Err(error) = self.carry(&manager, stream).await;
+                    backoff = Backoff::new(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
+                    let Err(error) = self.exchange_frames(&manager, stream).await;
                     error
                 }
                 Err(error) => {
-                    // Only if nobody is connecting right now.
+                    // Discard the shared connection, unless another link is connecting right now.
                     drop(self.connection.try_lock().map(|mut connection| connection.take()));
                     error
                 }
@@ -134,7 +149,7 @@ impl Link {
             let leader = self.route.leader;
             match error {
                 NetError::Lost(_) => tracing::debug!(peer = leader.0, "the link to node {leader} is down: {error}"),
-                _ if delay < LONGEST_RETRY => {
+                _ if delay < MAX_RETRY_DELAY => {
                     tracing::warn!(peer = leader.0, "cannot replicate from node {leader}: {error}")
                 }
                 _ => {}
@@ -154,22 +169,26 @@ impl Link {
                 }
             }
         };
-        let purpose = match self.route.lane {
-            Lane::InSync => Purpose::Replication,
-            Lane::CatchUp => Purpose::CatchUp,
-            Lane::Move => Purpose::Move,
+        let purpose = match self.route.class {
+            TrafficClass::InSync => Purpose::Replication,
+            TrafficClass::CatchUp => Purpose::CatchUp,
+            TrafficClass::Move => Purpose::Move,
         };
         Ok(hello::open(&connection, purpose, Some(follower_links.identity.get())).await?.0)
     }
 
-    async fn carry(&self, manager: &ReplicaManager, mut stream: Stream) -> Result<Infallible, NetError> {
-        self.connected.set(true);
-        self.users.borrow().iter().for_each(|&partition| manager.on_link(partition, LinkEvent::Opened(self.route)));
+    /// Sends and receives frames until the stream fails.
+    async fn exchange_frames(&self, manager: &ReplicaManager, mut stream: Stream) -> Result<Infallible, NetError> {
+        self.is_connected.set(true);
+        self.partitions
+            .borrow()
+            .iter()
+            .for_each(|&partition| manager.on_link(partition, LinkEvent::Opened(self.route)));
         let failed = tokio::select! {
             failed = read(manager, self.route, &mut stream.frames) => failed,
             failed = self.write(&mut stream.send) => failed,
         };
-        self.connected.set(false);
+        self.is_connected.set(false);
         self.queue.borrow_mut().clear();
         failed
     }
@@ -177,14 +196,14 @@ impl Link {
     async fn write(&self, send: &mut quinn::SendStream) -> Result<Infallible, NetError> {
         let mut keep_alive = tokio::time::interval(KEEP_ALIVE_INTERVAL);
         keep_alive.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        while !self.users.borrow().is_empty() {
+        while !self.partitions.borrow().is_empty() {
             tokio::select! {
                 _ = keep_alive.tick() => {}
                 () = self.wake.notified() => {}
             }
             frame::write(send, [OutgoingFrame::of(&FromFollower(self.queue.take()))]).await?;
         }
-        Err(NetError::lost("no replica uses it"))
+        Err(NetError::lost("no replica uses the link"))
     }
 }
 
@@ -193,8 +212,8 @@ async fn read(manager: &ReplicaManager, route: Route, frames: &mut FrameReader) 
         manager.store.wait_for_write_capacity().await;
         let mut frame = next_known_frame::<FromLeader>(frames, route.leader).await?;
         let mut payload = std::mem::take(&mut frame.payload).freeze();
-        if route.lane == Lane::Move {
-            manager.throttles.receiving.pass(payload.len()).await;
+        if route.class == TrafficClass::Move {
+            manager.throttles.receiving.acquire(payload.len()).await;
         }
         manager.metrics.replication_received.inc_by(payload.len() as u64);
         for entry in frame.access::<FromLeader>()?.0.iter() {
@@ -209,6 +228,7 @@ async fn read(manager: &ReplicaManager, route: Route, frames: &mut FrameReader) 
     }
 }
 
+/// Splits a payload into batches, and checks the CRC of each.
 fn checked_batches(mut bytes: Bytes) -> Result<Vec<Batch>, NetError> {
     let mut batches = Vec::new();
     while !bytes.is_empty() {

@@ -60,7 +60,9 @@ mod tests {
 
     #[test]
     fn each_stage_is_charged_its_own_time() {
-        let (metrics, mut latency, origin) = (Metrics::default(), ProduceLatency::default(), Instant::now());
+        let metrics = Metrics::default();
+        let mut latency = ProduceLatency::default();
+        let origin = Instant::now();
         let shard = metrics.for_shard();
         let at = |millis| origin + Duration::from_millis(millis);
         latency.start(&shard, Offset(5), at(0), at(1), true);

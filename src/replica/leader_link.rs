@@ -19,22 +19,25 @@ use super::link_frames::next_known_frame;
 use super::{ReplicaManager, SendBudget};
 use crate::replication::{LinkId, LinkMonitor, Peer};
 
-/// A follower starts on a frame only once it has all of it, so frames are ended at about this size.
-const FRAME_BYTES: usize = 512 << 10;
+/// A follower processes a frame only once the whole frame has arrived. So the leader ends a frame at about this size.
+const TARGET_FRAME_BYTES: usize = 512 << 10;
 
-struct Queued {
+/// One partition's message that waits to be sent. The permit returns to the send budget after the frame is written.
+struct QueuedEntry {
     entry: LeaderEntry,
     batches: Vec<Batch>,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
+/// The sending half of one link from a follower. It owns the queue of messages, and the budget that bounds the queue.
 #[derive(Default)]
 pub(super) struct LeaderLink {
     pub budget: SendBudget,
-    queue: RefCell<VecDeque<Queued>>,
+    queue: RefCell<VecDeque<QueuedEntry>>,
     wake: Notify,
 }
 
+/// A shard's open links from followers, by id.
 #[derive(Default)]
 pub(super) struct LeaderLinks {
     links: RefCell<FxHashMap<LinkId, Rc<LeaderLink>>>,
@@ -49,13 +52,11 @@ impl LeaderLinks {
     /// Serves one follower's stream until it ends.
     pub async fn serve(&self, manager: &ReplicaManager, mut stream: Stream, purpose: Purpose, follower: NodeIdentity) {
         self.last_id.update(|id| id + 1);
-        let (peer, link) = (
-            Peer { node: follower.node, epoch: follower.epoch, link: LinkId(self.last_id.get()) },
-            Rc::<LeaderLink>::default(),
-        );
+        let peer = Peer { node: follower.node, epoch: follower.epoch, link: LinkId(self.last_id.get()) };
+        let link = Rc::<LeaderLink>::default();
         self.links.borrow_mut().insert(peer.link, link.clone());
         let _ = stream.send.set_priority(if purpose == Purpose::Replication { 0 } else { -1 });
-        let mut listening = Listening {
+        let mut reader = LinkReader {
             manager,
             link: &link,
             peer,
@@ -63,18 +64,14 @@ impl LeaderLinks {
             monitor: LinkMonitor::new(Instant::now()),
         };
         let Err(error) = tokio::select! {
-            failed = listening.run(&mut stream.frames) => failed,
+            failed = reader.run(&mut stream.frames) => failed,
             failed = link.write(manager, purpose, &mut stream.send) => failed,
         };
         tracing::debug!(peer = peer.node.0, "the link from node {} ended: {error}", peer.node);
         self.links.borrow_mut().remove(&peer.link);
         link.budget.close();
         manager.shard_health.on_link_closed(peer.link);
-        listening.notify_all(|| LinkEvent::Silent {
-            link: peer.link,
-            since: listening.monitor.last_heard(),
-            closed: true,
-        });
+        reader.notify_all(|| LinkEvent::Silent { link: peer.link, since: reader.monitor.last_frame(), closed: true });
         stream.refuse(&error).await;
     }
 }
@@ -89,7 +86,7 @@ impl LeaderLink {
         permit: Option<OwnedSemaphorePermit>,
     ) {
         let len = batches.iter().map(|batch| batch.bytes.len() as u32).sum();
-        self.queue.borrow_mut().push_back(Queued {
+        self.queue.borrow_mut().push_back(QueuedEntry {
             entry: LeaderEntry { partition, cursor, message, len },
             batches,
             _permit: permit,
@@ -104,39 +101,42 @@ impl LeaderLink {
         send: &mut quinn::SendStream,
     ) -> Result<std::convert::Infallible, NetError> {
         loop {
-            let (mut taken, mut bytes) = (Vec::new(), 0);
-            while bytes < FRAME_BYTES
+            let mut entries = Vec::new();
+            let mut bytes = 0;
+            while bytes < TARGET_FRAME_BYTES
                 && let Some(queued) = self.queue.borrow_mut().pop_front()
             {
                 bytes += size_of::<LeaderEntry>() + queued.entry.len as usize;
-                taken.push(queued);
+                entries.push(queued);
             }
-            if taken.is_empty() {
+            if entries.is_empty() {
                 self.wake.notified().await;
                 continue;
             }
-            let batch_bytes = bytes - taken.len() * size_of::<LeaderEntry>();
+            let batch_bytes = bytes - entries.len() * size_of::<LeaderEntry>();
             if purpose == Purpose::Move {
-                manager.throttles.sending.pass(batch_bytes).await;
+                manager.throttles.sending.acquire(batch_bytes).await;
             }
             manager.metrics.replication_sent.inc_by(batch_bytes as u64);
-            let header = FromLeader(taken.iter().map(|queued| queued.entry).collect());
-            let payload = taken.iter_mut().flat_map(|queued| queued.batches.drain(..)).map(|batch| batch.bytes);
+            let header = FromLeader(entries.iter().map(|queued| queued.entry).collect());
+            let payload = entries.iter_mut().flat_map(|queued| queued.batches.drain(..)).map(|batch| batch.bytes);
             frame::write(send, [OutgoingFrame::new(&header, payload.collect())]).await?;
         }
     }
 }
 
-struct Listening<'a> {
+/// The receiving half of one link from a follower. It passes each entry to its replica, and notifies the replicas when
+/// the link becomes silent or active again.
+struct LinkReader<'a> {
     manager: &'a ReplicaManager,
     link: &'a LeaderLink,
     peer: Peer,
-    /// Those that have been fetched on this link.
+    /// The partitions that the follower has fetched on this link.
     partitions: FxHashSet<PartitionId>,
     monitor: LinkMonitor,
 }
 
-impl Listening<'_> {
+impl LinkReader<'_> {
     fn notify_all(&self, event: impl Fn() -> LinkEvent) {
         self.partitions.iter().for_each(|&partition| self.manager.on_link(partition, event()));
     }
@@ -154,15 +154,15 @@ impl Listening<'_> {
                 frame = next_known_frame::<FromFollower>(frames, self.peer.node) => frame?,
                 () = &mut timer, if deadline.is_some() => {
                     if self.monitor.on_timer(Instant::now()) {
-                        self.notify_all(|| LinkEvent::Silent { link, since: self.monitor.last_heard(), closed: false });
+                        self.notify_all(|| LinkEvent::Silent { link, since: self.monitor.last_frame(), closed: false });
                     }
                     continue;
                 }
             };
             let now = Instant::now();
-            self.manager.shard_health.on_link_heard(now, link);
+            self.manager.shard_health.on_link_frame(now, link);
             if self.monitor.on_frame(now) {
-                self.notify_all(|| LinkEvent::Heard(link));
+                self.notify_all(|| LinkEvent::Active(link));
             }
             for entry in frame.access::<FromFollower>()?.0.iter() {
                 let Ok(entry) = rkyv::api::low::deserialize::<FollowerEntry, rkyv::rancor::Infallible>(entry);

@@ -48,7 +48,8 @@ impl RecoveryProgress {
 
 /// Decides which replicas one shard runs. It owns the logs that have no running replica.
 ///
-/// Call [`recover`](Self::recover) once, then [`apply`](Self::apply) with each new image, and last [`close`](Self::close).
+/// Call [`recover`](Self::recover) once, then [`apply`](Self::apply) with each new image, and last
+/// [`close`](Self::close).
 pub struct ReplicaLifecycle {
     shard: usize,
     shard_count: usize,

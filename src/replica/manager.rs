@@ -39,7 +39,7 @@ pub struct ReplicaManager {
 }
 
 impl ReplicaManager {
-    /// The shard's followers connect to their leaders through `dialer`, as the node in `claim`.
+    /// The shard's followers connect to their leaders through `dialer`, and present `identity`.
     pub fn new(
         identity: NodeIdentity,
         dialer: Dialer,

@@ -1,4 +1,4 @@
-//! A node's limit on the bytes of moves in one direction, which all its shards share. Only moves come here.
+//! Limits the rate at which a node sends and receives the data of partition moves. Other replication is not throttled.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -6,21 +6,22 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-/// How often a long wait looks at the rate again.
-const STEP: Duration = Duration::from_millis(100);
-/// Time unused for longer than this is not made up for. Were each large batch held up, a new replica would never be
-/// seen to keep up.
-const BURST: Duration = Duration::from_secs(1);
+/// A long wait reads the rate again this often, so that a new rate applies quickly.
+const RATE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// Unused capacity accumulates for at most this long. Without any burst, every large batch would be delayed, and a new
+/// replica would never seem to keep up with its leader.
+const MAX_BURST: Duration = Duration::from_secs(1);
 
+/// A rate limit for one direction. All the shards of a node share it.
 pub struct Throttle {
     bytes_per_second: AtomicU64,
-    /// When all that has been let through is paid for.
-    paid_until: Mutex<Instant>,
+    /// The time at which the bytes that were already allowed will have been transferred, at the configured rate.
+    busy_until: Mutex<Instant>,
 }
 
 impl Default for Throttle {
     fn default() -> Throttle {
-        Throttle { bytes_per_second: AtomicU64::new(1), paid_until: Mutex::new(Instant::now()) }
+        Throttle { bytes_per_second: AtomicU64::new(1), busy_until: Mutex::new(Instant::now()) }
     }
 }
 
@@ -29,25 +30,28 @@ impl Throttle {
         self.bytes_per_second.store(bytes_per_second.max(1), Relaxed);
     }
 
-    /// Waits for as long as these bytes take, after those who came earlier.
-    pub async fn pass(&self, bytes: usize) {
+    /// Waits until the rate allows `bytes` more bytes. Callers are served in the order in which they arrive.
+    pub async fn acquire(&self, bytes: usize) {
         if bytes == 0 {
             return;
         }
-        let (mut paid_until, mut owed) = (self.paid_until.lock().await, bytes as f64);
-        while owed > 0.0 {
-            let (rate, now) = (self.bytes_per_second.load(Relaxed) as f64, Instant::now());
-            let slice = owed.min(rate * STEP.as_secs_f64());
-            owed -= slice;
-            *paid_until =
-                now.checked_sub(BURST).unwrap_or(now).max(*paid_until) + Duration::from_secs_f64(slice / rate);
-            if *paid_until > now {
-                sleep_until(*paid_until).await;
+        let mut busy_until = self.busy_until.lock().await;
+        let mut remaining = bytes as f64;
+        while remaining > 0.0 {
+            let rate = self.bytes_per_second.load(Relaxed) as f64;
+            let now = Instant::now();
+            let slice = remaining.min(rate * RATE_CHECK_INTERVAL.as_secs_f64());
+            remaining -= slice;
+            *busy_until =
+                now.checked_sub(MAX_BURST).unwrap_or(now).max(*busy_until) + Duration::from_secs_f64(slice / rate);
+            if *busy_until > now {
+                sleep_until(*busy_until).await;
             }
         }
     }
 }
 
+/// A node's throttles for moves, one for each direction.
 #[derive(Default)]
 pub struct Throttles {
     pub sending: Throttle,
@@ -65,22 +69,23 @@ mod tests {
         for _ in 0..10 {
             tokio::time::sleep(Duration::from_millis(500)).await;
             let began = Instant::now();
-            throttle.pass(500_000).await;
+            throttle.acquire(500_000).await;
             assert_eq!(began.elapsed(), Duration::ZERO);
         }
     }
 
     #[tokio::test(start_paused = true)]
-    async fn callers_share_the_rate_and_a_new_one_holds_at_once() {
-        let (throttle, began) = (Throttle::default(), Instant::now());
+    async fn callers_share_the_rate_and_a_new_rate_applies_at_once() {
+        let throttle = Throttle::default();
+        let began = Instant::now();
         throttle.set_rate(1000);
-        tokio::join!(throttle.pass(3000), throttle.pass(2000));
+        tokio::join!(throttle.acquire(3000), throttle.acquire(2000));
         assert_eq!(began.elapsed().as_secs_f64().round(), 5.0);
         let raise = async {
             tokio::time::sleep(Duration::from_secs(1)).await;
             throttle.set_rate(1_000_000);
         };
-        tokio::join!(throttle.pass(1_000_000), raise);
+        tokio::join!(throttle.acquire(1_000_000), raise);
         assert_eq!(began.elapsed().as_secs_f64().round(), 7.0);
     }
 }

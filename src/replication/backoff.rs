@@ -8,8 +8,8 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 pub struct Backoff(Box<ExponentialBackoff>);
 
 impl Backoff {
-    pub fn new(first: Duration, longest: Duration) -> Backoff {
-        let builder = ExponentialBuilder::new().with_min_delay(first).with_max_delay(longest).without_max_times();
+    pub fn new(first: Duration, max: Duration) -> Backoff {
+        let builder = ExponentialBuilder::new().with_min_delay(first).with_max_delay(max).without_max_times();
         Backoff(Box::new(builder.build()))
     }
 

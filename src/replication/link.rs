@@ -1,32 +1,33 @@
-//! When a leader takes a replication link to be silent.
+//! Decides when a leader treats a replication link as silent.
 
 use std::time::{Duration, Instant};
 
-/// A follower sends at least an empty frame this often. It is well below the default stall limit, so that a follower
-/// that is only busy is not taken for a silent one.
+/// A follower sends a frame at least this often, even if the frame is empty. The interval is well below the default
+/// stall timeout, so that a busy follower is not mistaken for a silent one.
 pub const KEEP_ALIVE_INTERVAL: Duration = Duration::from_millis(100);
 /// A link is silent once not even a keep-alive has arrived for this long.
 const SILENCE_TIMEOUT: Duration = Duration::from_millis(600);
 
-/// Watches one link from a follower, on the leader's side. Every partition on the link is told when the link becomes
-/// silent, and when it is heard again.
+/// Monitors one link from a follower, on the leader's side. Call [`on_frame`](Self::on_frame) for each frame, and
+/// [`on_timer`](Self::on_timer) at the [`deadline`](Self::deadline). When either returns true, notify every partition
+/// on the link.
 pub struct LinkMonitor {
-    last_heard: Instant,
+    last_frame: Instant,
     next_check: Instant,
     is_silent: bool,
 }
 
 impl LinkMonitor {
     pub fn new(now: Instant) -> LinkMonitor {
-        LinkMonitor { last_heard: now, next_check: now + SILENCE_TIMEOUT, is_silent: false }
+        LinkMonitor { last_frame: now, next_check: now + SILENCE_TIMEOUT, is_silent: false }
     }
 
-    pub fn last_heard(&self) -> Instant {
-        self.last_heard
+    pub fn last_frame(&self) -> Instant {
+        self.last_frame
     }
 
-    /// When [`on_timer`](Self::on_timer) is to be called. A frame does not move this, so a busy link costs no timer
-    /// updates. `None` while the link is silent.
+    /// When to call [`on_timer`](Self::on_timer), or `None` while the link is silent. A frame does not move the
+    /// deadline, so a busy link causes no timer updates.
     pub fn deadline(&self) -> Option<Instant> {
         (!self.is_silent).then_some(self.next_check)
     }
@@ -39,14 +40,14 @@ impl LinkMonitor {
         // A timer that fires late means that the leader itself was paused. The follower's frames may be waiting to be
         // read, so the link is checked again a little later.
         let was_paused = now >= self.next_check + KEEP_ALIVE_INTERVAL;
-        self.is_silent = !was_paused && now >= self.last_heard + SILENCE_TIMEOUT;
-        self.next_check = (self.last_heard + SILENCE_TIMEOUT).max(now + KEEP_ALIVE_INTERVAL);
+        self.is_silent = !was_paused && now >= self.last_frame + SILENCE_TIMEOUT;
+        self.next_check = (self.last_frame + SILENCE_TIMEOUT).max(now + KEEP_ALIVE_INTERVAL);
         self.is_silent
     }
 
-    /// Any frame has arrived. Returns true if the link was silent until now.
+    /// Records that a frame has arrived. Returns true if the link was silent until now.
     pub fn on_frame(&mut self, now: Instant) -> bool {
-        self.last_heard = now;
+        self.last_frame = now;
         std::mem::take(&mut self.is_silent)
     }
 }
@@ -64,7 +65,7 @@ mod tests {
         assert_eq!(link.deadline(), Some(at(900)));
         assert!(!link.on_timer(at(5000)));
         assert!(link.on_timer(at(5100)));
-        assert_eq!((link.deadline(), link.last_heard()), (None, at(300)));
+        assert_eq!((link.deadline(), link.last_frame()), (None, at(300)));
         assert!(link.on_frame(at(6000)) && !link.on_timer(at(6000)));
         assert_eq!(link.deadline(), Some(at(6600)));
     }

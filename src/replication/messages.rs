@@ -1,4 +1,4 @@
-//! What the rules ask of the world around them.
+//! The output of the replication protocol, and the requests that a replica sends to the controller.
 
 use std::ops::Range;
 
@@ -8,17 +8,18 @@ use abreast_record::{LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionEpoch};
 use abreast_storage::{Batch, ProducerStates};
 use serde::{Deserialize, Serialize};
 
-/// To be carried out in order.
+/// Work that a [`Replica`](super::Replica) hands to its owner. The owner must carry out the effects in order.
 #[derive(Debug)]
 pub enum Effect<W> {
     Append(Batch),
-    /// Like `Reset`, this is numbered by its place among the cuts, and reported back in the disk's progress.
+    /// The log counts its finished truncations and resets, and reports the count in its `Progress`.
     Truncate(Offset),
+    /// Removes all batches. The log continues at this offset, with this producer state.
     Reset(Offset, ProducerStates),
     AdvanceStart(Offset),
     Sync,
-    /// Answered by `Replica::on_read`.
-    Read(ReadOrder),
+    /// Pass the result to `Replica::on_read`.
+    Read(ReadRequest),
     ToFollower {
         peer: Peer,
         cursor: Cursor,
@@ -30,17 +31,17 @@ pub enum Effect<W> {
         cursor: Cursor,
         message: FollowerMessage,
     },
-    /// May be lost. It is repeated until the metadata shows an outcome.
+    /// The request may be lost. The replica repeats it until the metadata shows an outcome.
     ToController(ReplicaRequest),
-    /// The offset of the batch's first record, or why there is none.
-    Answer(W, Result<Offset, Refusal>),
+    /// The response to a waiting producer: the offset of the batch's first record, or the reason for the failure.
+    Respond(W, Result<Offset, Refusal>),
 }
 
-/// One stream from a follower, for as long as it lasts.
+/// Identifies one stream from a follower. A follower that reconnects gets a new id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct LinkId(pub u64);
 
-/// A follower, as the leader meets it.
+/// The follower process that sent a message, and the link on which the message arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Peer {
     pub node: NodeId,
@@ -48,90 +49,96 @@ pub struct Peer {
     pub link: LinkId,
 }
 
+/// The kind of replication traffic. Each kind has its own link, so that a replica that is catching up does not delay
+/// the replicas that are in sync.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Lane {
+pub enum TrafficClass {
     InSync,
     CatchUp,
-    /// For a replica that a move is adding. It is throttled.
+    /// For a replica that a move is adding. This traffic is throttled.
     Move,
 }
 
-/// The way to a leader.
+/// Selects a follower's link: the leader's process and the kind of traffic. The replicas of a shard that have the same
+/// route to the same shard of the leader share one link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Route {
     pub leader: NodeId,
     pub epoch: NodeEpoch,
-    pub lane: Lane,
+    pub class: TrafficClass,
 }
 
+/// A read of the leader's log, for one follower's cursor.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ReadOrder {
+pub struct ReadRequest {
     pub peer: Peer,
     pub cursor: Cursor,
     pub offsets: Range<Offset>,
     pub max_bytes: usize,
 }
 
+/// A request from a replica to the controller. It is sent as JSON.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ReplicaRequest {
     Propose(Proposal),
-    /// The partition has no leader, and this is what the replica holds.
+    /// The partition has no leader, so the replica reports its log for an election.
     Report(LogReport),
-    /// The log is damaged. If it is `broken` it has lost its end, and cannot lead even as the only copy.
+    /// The log is damaged. If `broken` is true, the log has lost its tail, and the replica cannot lead even if it is
+    /// the only one.
     Resign {
         broken: bool,
         detail: String,
     },
-    /// Another member of the ISR had better lead.
+    /// The leader asks the controller to make another member of the ISR the leader.
     HandOver {
         partition_epoch: PartitionEpoch,
         why: Unfit,
     },
-    /// A follower outside the ISR keeps falling behind, and producers are being paced for it.
+    /// A follower outside the ISR keeps falling further behind, so the leader is slowing the producers.
     LosingGround {
         node: NodeId,
         records: u64,
     },
-    /// The damage has been cut away.
+    /// The replica has truncated its log to before the damage.
     Repaired {
         partition_epoch: PartitionEpoch,
     },
 }
 
-/// A new ISR. The controller answers by raising the partition epoch, whether it agrees or not.
+/// A change to the ISR that the leader proposes. The controller responds by raising the partition epoch, whether or not
+/// it accepts the change.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Proposal {
     pub partition_epoch: PartitionEpoch,
-    /// Each with the node epoch that its fetch bore.
+    /// The followers to add, each with the node epoch from its fetch.
     pub joining: Vec<(NodeId, NodeEpoch)>,
     pub leaving: Vec<(NodeId, Departure)>,
 }
 
+/// Why the leader proposes to remove a follower from the ISR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Departure {
-    Lagged {
-        millis: u64,
-        records: u64,
-    },
-    Silent {
-        millis: u64,
-    },
-    /// It alone held back the high watermark.
-    Stalled {
-        millis: u64,
-        records: u64,
-    },
+    /// The follower was behind for longer than `replica.lag.time.max.ms`.
+    Lagged { millis: u64, records: u64 },
+    /// The follower did not fetch for longer than `replica.lag.time.max.ms`.
+    Silent { millis: u64 },
+    /// Early eviction: the follower delayed records that enough other replicas already had.
+    Stalled { millis: u64, records: u64 },
 }
 
+/// Why a leader asks to hand over its leadership.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Unfit {
+    /// A follower has written records that the leader's own disk has not.
     DiskHangs,
+    /// All the followers in the ISR are silent.
     Unreachable,
 }
 
+/// The extent of a replica's log. The controller compares these reports when no replica is known to be complete.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogReport {
-    /// The leaderless epoch in which the log stands still.
+    /// The current epoch. It has no leader, so the log does not change during it.
     pub leader_epoch: LeaderEpoch,
     pub start: Offset,
     pub end: Offset,

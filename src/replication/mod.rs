@@ -1,7 +1,8 @@
 //! The ISR protocol for one replica of one partition, as a pure state machine.
 //!
-//! Events and the time go in, and [`Effect`]s come out. There is no clock, randomness or I/O here, and no protocol
-//! decision anywhere else. Time only ever decides when to ask for something, never what is safe.
+//! Events and the current time go in, and [`Effect`]s come out. This module has no clock, randomness or I/O, and no
+//! other module makes a decision of the protocol. Time decides only when a replica sends a request. Safety never
+//! depends on time.
 
 mod backoff;
 mod follower;
@@ -28,22 +29,22 @@ use abreast_storage::{LogMetadata, ProducerStates, Progress, RecoveredLog};
 pub(crate) use backoff::Backoff;
 pub use link::{KEEP_ALIVE_INTERVAL, LinkMonitor};
 pub use messages::{
-    Departure, Effect, Lane, LinkId, LogReport, Peer, Proposal, ReadOrder, ReplicaRequest, Route, Unfit,
+    Departure, Effect, LinkId, LogReport, Peer, Proposal, ReadRequest, ReplicaRequest, Route, TrafficClass, Unfit,
 };
 pub use produce::{Acks, Write};
 pub use shard_health::ShardHealth;
 
-use self::follower::Following;
-use self::leader::Leading;
+use self::follower::FollowerState;
+use self::leader::LeaderState;
 use self::repair::RepairState;
 use crate::metadata::{Nodes, PartitionState};
 
-/// The settings that the rules depend on.
+/// The cluster and topic settings that the protocol depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
     pub lag_timeout: Duration,
     pub stall_timeout: Option<Duration>,
-    /// Only synced records count (`flush.messages=1`).
+    /// Only synced records count as stored (`flush.messages=1`).
     pub strict: bool,
     pub max_batch_bytes: usize,
     pub needs_keys: bool,
@@ -61,7 +62,7 @@ impl Policy {
     }
 }
 
-/// What the controller has last been seen to say about the partition.
+/// The newest metadata that a replica has about its partition.
 #[derive(Clone, Debug)]
 pub struct Assignment {
     pub state: Arc<PartitionState>,
@@ -69,28 +70,31 @@ pub struct Assignment {
     pub policy: Policy,
 }
 
+/// The part that a replica plays in its partition, with the state that only this part needs.
 enum Role<W> {
-    /// There is no leader, or this replica cannot take its part yet.
+    /// The partition has no leader, or this replica must first repair or truncate its log.
     Idle,
-    Leader(Box<Leading<W>>),
-    Follower(Following),
+    Leader(Box<LeaderState<W>>),
+    Follower(FollowerState),
 }
 
-/// What a replica has in any role.
-struct Local<W> {
+/// The state that a replica has in every role.
+struct LocalReplica<W> {
     me: NodeId,
     shard_health: Rc<ShardHealth>,
     assignment: Assignment,
-    /// Of all that has been accepted, written or not.
+    /// Covers every batch that the replica has accepted, including batches that are not written yet.
     log: LogMetadata,
+    /// The progress that the log last reported.
     disk: Progress,
     truncations_requested: u64,
     high_watermark: Offset,
+    /// The generation of the last cursor that this replica opened as a follower.
     generation: u64,
     effects: Vec<Effect<W>>,
 }
 
-impl<W> Local<W> {
+impl<W> LocalReplica<W> {
     fn state(&self) -> &PartitionState {
         &self.assignment.state
     }
@@ -99,8 +103,8 @@ impl<W> Local<W> {
         self.disk.truncations < self.truncations_requested
     }
 
-    /// How far this replica may be counted as holding the log.
-    fn held(&self) -> Offset {
+    /// The offset up to which this replica counts as storing the log.
+    fn stored_end(&self) -> Offset {
         if self.assignment.policy.strict || self.disk.strict || self.is_being_added() {
             self.disk.synced
         } else {
@@ -108,15 +112,19 @@ impl<W> Local<W> {
         }
     }
 
-    /// Once it has joined, the old replicas are deleted. Records that were long on their disks must by then be on its
-    /// own, so until then it counts only what is synced.
+    /// Whether a move is adding this replica. The old replicas are deleted once it has joined the ISR, and they synced
+    /// most of their records long ago. To keep those records as durable as before, a new replica counts only synced
+    /// records until it has joined.
     fn is_being_added(&self) -> bool {
         self.state().is_being_added(self.me)
     }
 
-    /// For a replica that has acked nothing in its part as a newcomer. What it holds may be from before it was last
-    /// dropped, and tombstones have since expired without waiting for it.
-    fn forget_former_life(&mut self) {
+    /// Empties a compacted log when a move begins to add this replica. Call it only before the replica has acked
+    /// anything in that move.
+    ///
+    /// The log may be left from an earlier time when this node was a replica. Tombstones may have been removed since
+    /// then without waiting for this log, so its records could bring deleted keys back.
+    fn discard_stale_log(&mut self) {
         let is_stale =
             self.is_being_added() && !self.state().is_election_candidate(self.me) && self.log.end > Offset(0);
         if is_stale && self.assignment.policy.needs_keys {
@@ -132,7 +140,8 @@ impl<W> Local<W> {
     }
 
     fn reset(&mut self, start: Offset, producers: ProducerStates) {
-        (self.log, self.high_watermark) = (LogMetadata::resuming_at(start, producers.clone()), start);
+        self.log = LogMetadata::resuming_at(start, producers.clone());
+        self.high_watermark = start;
         self.truncations_requested += 1;
         self.effects.push(Effect::Reset(start, producers));
     }
@@ -146,9 +155,26 @@ impl<W> Local<W> {
     }
 }
 
-/// `W` stands for a producer that is waiting for an answer.
+/// The replication protocol of one replica: as leader, as follower, or idle. `W` represents a producer that waits for
+/// its response.
+///
+/// It owns the role, the high watermark, the metadata of the log, the leader's view of its followers, and the waiting
+/// producers. It owns no records, files, sockets or timers. It shares one [`ShardHealth`] with the other replicas of
+/// its shard.
+///
+/// Create it with [`new`](Self::new) from a recovered log. Pass each event to the matching `on_*` method, with a time
+/// that never goes back. After `new`, and after every other call that takes `&mut self`:
+///
+/// 1. If [`route`](Self::route) has changed, switch to the link of the new route. Call
+///    [`on_link_opened`](Self::on_link_opened) each time that link connects.
+/// 2. Call [`take_effects`](Self::take_effects), and carry out the effects in order. Report the log's progress with
+///    [`on_disk`](Self::on_disk), and the result of each read with [`on_read`](Self::on_read).
+/// 3. Set a timer for [`deadline`](Self::deadline), which calls [`on_timer`](Self::on_timer). An early call is
+///    harmless.
+///
+/// Last, call [`stop`](Self::stop), and carry out its effects too, so that every waiting producer gets a response.
 pub struct Replica<W> {
-    local: Local<W>,
+    local: LocalReplica<W>,
     role: Role<W>,
     repair: RepairState,
 }
@@ -162,7 +188,7 @@ impl<W> Replica<W> {
         assignment: Assignment,
     ) -> Replica<W> {
         let end = recovered.log_metadata.end;
-        let mut local = Local {
+        let mut local = LocalReplica {
             me,
             shard_health,
             assignment,
@@ -173,10 +199,10 @@ impl<W> Replica<W> {
             generation: 0,
             effects: Vec::new(),
         };
-        local.forget_former_life();
+        local.discard_stale_log();
         let mut replica =
             Replica { local, role: Role::Idle, repair: RepairState::new(recovered.damage, recovered.known_damage) };
-        replica.settle(now);
+        replica.update_role(now);
         replica
     }
 
@@ -186,21 +212,21 @@ impl<W> Replica<W> {
 
     /// When [`on_timer`](Self::on_timer) next has something to do. An idle, healthy partition has no deadline.
     pub fn deadline(&self) -> Option<Instant> {
-        let of_role = match &self.role {
+        let role_deadline = match &self.role {
             Role::Idle => None,
-            Role::Leader(leading) => leading.deadline(&self.local),
-            Role::Follower(following) => following.deadline(),
+            Role::Leader(leader_state) => leader_state.deadline(&self.local),
+            Role::Follower(follower_state) => follower_state.deadline(),
         };
-        of_role.into_iter().chain(self.repair.deadline()).min()
+        role_deadline.into_iter().chain(self.repair.deadline()).min()
     }
 
     pub fn on_timer(&mut self, now: Instant) {
         match &mut self.role {
             Role::Idle => {}
-            Role::Leader(leading) => leading.on_timer(&mut self.local, now),
-            Role::Follower(following) => following.on_timer(&mut self.local, now),
+            Role::Leader(leader_state) => leader_state.on_timer(&mut self.local, now),
+            Role::Follower(follower_state) => follower_state.on_timer(&mut self.local, now),
         }
-        self.repair.review(&mut self.local, now);
+        self.repair.update(&mut self.local, now);
     }
 
     pub fn on_assignment(&mut self, now: Instant, assignment: Assignment) {
@@ -215,9 +241,9 @@ impl<W> Replica<W> {
         }
         self.local.assignment = assignment;
         if is_another_move {
-            self.local.forget_former_life();
+            self.local.discard_stale_log();
         }
-        self.settle(now);
+        self.update_role(now);
     }
 
     pub fn on_disk(&mut self, now: Instant, progress: Progress) {
@@ -225,68 +251,71 @@ impl<W> Replica<W> {
         if progress.truncations < local.truncations_requested {
             return;
         }
-        let finished_cut = local.is_truncating();
+        let finished_truncation = local.is_truncating();
         local.disk = progress;
-        if finished_cut {
-            // A cut that was asked for in the middle of a batch lands at that batch's beginning.
+        if finished_truncation {
+            // A truncation to an offset inside a batch removes that whole batch.
             local.log.truncate(progress.written);
             local.high_watermark = local.high_watermark.clamp(local.log.start, local.log.end);
-            return self.settle(now);
+            return self.update_role(now);
         }
         match &mut self.role {
             Role::Idle => {}
-            Role::Leader(leading) => leading.advance(local, now),
-            Role::Follower(following) => following.on_written(local),
+            Role::Leader(leader_state) => leader_state.advance(local, now),
+            Role::Follower(follower_state) => follower_state.on_written(local),
         }
     }
 
     pub fn on_damage(&mut self, now: Instant, damage: abreast_storage::Damage) {
         self.repair.on_damage(damage, self.local.is_truncating());
-        self.settle(now);
+        self.update_role(now);
     }
 
-    /// Deletes records below `start`, as far as they are committed. Followers take their start from the leader.
+    /// Deletes the committed records below `start`. Only a leader does this: a follower takes its start offset from the
+    /// leader.
     pub fn on_retention(&mut self, now: Instant, start: Offset) {
-        if let Role::Leader(leading) = &mut self.role {
+        if let Role::Leader(leader_state) = &mut self.role {
             self.local.advance_start(start);
-            leading.advance(&mut self.local, now);
-            self.repair.review(&mut self.local, now);
+            leader_state.advance(&mut self.local, now);
+            self.repair.update(&mut self.local, now);
         }
     }
 
-    /// Brings the role into line with the assignment.
-    fn settle(&mut self, now: Instant) {
+    /// Takes the role that the assignment gives this replica, if the state of the log allows that.
+    fn update_role(&mut self, now: Instant) {
         let local = &mut self.local;
-        let cuts_before = local.truncations_requested;
-        self.repair.review(local, now);
-        let leader =
-            local.state().leader.filter(|_| self.repair.can_serve() && local.truncations_requested == cuts_before);
+        let truncations_before = local.truncations_requested;
+        self.repair.update(local, now);
+        let leader = local
+            .state()
+            .leader
+            .filter(|_| self.repair.can_serve() && local.truncations_requested == truncations_before);
         self.role = match (std::mem::replace(&mut self.role, Role::Idle), leader) {
-            (Role::Leader(mut leading), Some(leader)) if leader == local.me => {
-                leading.on_assignment(local, now);
-                Role::Leader(leading)
+            (Role::Leader(mut leader_state), Some(leader)) if leader == local.me => {
+                leader_state.on_assignment(local, now);
+                Role::Leader(leader_state)
             }
-            (Role::Follower(mut following), Some(leader)) if following.continues(local, leader) => {
-                following.on_assignment(local);
-                Role::Follower(following)
+            (Role::Follower(mut follower_state), Some(leader)) if follower_state.continues(local, leader) => {
+                follower_state.on_assignment(local);
+                Role::Follower(follower_state)
             }
             (old, leader) => {
-                if let Role::Leader(leading) = old {
-                    leading.step_down(local);
+                if let Role::Leader(leader_state) = old {
+                    leader_state.step_down(local);
                 }
                 match leader {
-                    Some(leader) if leader != local.me => Role::Follower(Following::begin(local, leader)),
-                    Some(_) if !local.is_truncating() => Role::Leader(Box::new(Leading::begin(local, now))),
+                    Some(leader) if leader != local.me => Role::Follower(FollowerState::begin(local, leader)),
+                    Some(_) if !local.is_truncating() => Role::Leader(Box::new(LeaderState::begin(local, now))),
                     _ => Role::Idle,
                 }
             }
         };
     }
 
-    /// Gives up its role, and answers every producer that is waiting.
+    /// Gives up the replica's role, and responds to every waiting producer.
     pub fn stop(&mut self) {
-        if let Role::Leader(leading) = std::mem::replace(&mut self.role, Role::Idle) {
-            leading.step_down(&mut self.local);
+        if let Role::Leader(leader_state) = std::mem::replace(&mut self.role, Role::Idle) {
+            leader_state.step_down(&mut self.local);
         }
     }
 
@@ -294,9 +323,9 @@ impl<W> Replica<W> {
         matches!(self.role, Role::Leader(_))
     }
 
-    /// Where this replica's fetches go, if it follows.
+    /// The route to the leader, or `None` if this replica is not a follower.
     pub fn route(&self) -> Option<Route> {
-        if let Role::Follower(following) = &self.role { Some(following.route) } else { None }
+        if let Role::Follower(follower_state) = &self.role { Some(follower_state.route) } else { None }
     }
 
     pub fn assignment(&self) -> &Assignment {
@@ -307,17 +336,19 @@ impl<W> Replica<W> {
         &self.local.log
     }
 
-    /// How far this replica counts as holding the log.
-    pub fn held(&self) -> Offset {
-        self.local.held()
+    /// The offset up to which this replica counts as storing the log.
+    pub fn stored_end(&self) -> Offset {
+        self.local.stored_end()
     }
 
-    /// If it leads, how many records each follower that it has heard is behind.
+    /// On a leader, how many records each follower is behind. A follower that has not fetched in this epoch is left
+    /// out.
     pub fn lags(&self) -> Vec<(NodeId, u64)> {
-        let Role::Leader(leading) = &self.role else { return Vec::new() };
-        let lag =
-            |follower: &leader::Follower| Some((follower.node, self.local.log.end.past(follower.held(&self.local)?)));
-        leading.followers.iter().filter_map(lag).collect()
+        let Role::Leader(leader_state) = &self.role else { return Vec::new() };
+        let lag = |follower: &leader::FollowerProgress| {
+            Some((follower.node, self.local.log.end.past(follower.stored_end(&self.local)?)))
+        };
+        leader_state.followers.iter().filter_map(lag).collect()
     }
 
     pub fn high_watermark(&self) -> Offset {

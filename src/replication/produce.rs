@@ -1,4 +1,4 @@
-//! Taking writes and deletions, and answering each when its acks are in.
+//! Accepts writes and deletions on the leader, and responds to each once it has the acks that it needs.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -8,10 +8,10 @@ use abreast_record::{BatchHeader, Offset};
 use abreast_storage::{Batch, SequenceCheck};
 use bytes::BytesMut;
 
-use super::leader::Leading;
-use super::{Effect, Local, Replica, Role};
+use super::leader::LeaderState;
+use super::{Effect, LocalReplica, Replica, Role};
 
-/// The most writes that may wait on one partition.
+/// The maximum number of writes that may wait on one partition.
 const MAX_WAITERS: usize = 65_536;
 
 /// What must have happened to a batch before its producer is answered.
@@ -25,7 +25,7 @@ pub enum Acks {
     All,
 }
 
-/// A batch from a producer, already checked.
+/// A batch from a producer. Its format and CRC have been checked.
 pub struct Write<W> {
     pub header: BatchHeader,
     /// Some record has no key.
@@ -36,6 +36,7 @@ pub struct Write<W> {
     pub waiter: W,
 }
 
+/// A write or deletion that waits for its response. A write covers the offsets `base..end`.
 struct Waiter<W> {
     base: Offset,
     end: Offset,
@@ -44,31 +45,36 @@ struct Waiter<W> {
     waiter: W,
 }
 
-/// Each queue is in offset order. They never outlive the leadership in which they were filled, so a later high
-/// watermark over different records cannot answer them.
+/// The writes and deletions that wait on a leader. Each queue is in offset order. The queues are emptied when the
+/// replica stops leading, so a later high watermark over different records cannot acknowledge them.
 pub(super) struct Waiters<W> {
     for_disk: VecDeque<Waiter<W>>,
     for_commit: VecDeque<Waiter<W>>,
-    /// For the log to start at their `end`.
+    /// These wait until the log's start offset has reached their `end`.
     for_deletion: VecDeque<Waiter<W>>,
-    /// No waiter's deadline is earlier.
-    earliest: Option<Instant>,
-    /// No success is answered sooner than this after the write arrived.
+    /// A lower bound on the deadlines of all waiters.
+    earliest_deadline: Option<Instant>,
+    /// The pacing delay: no write is acknowledged sooner than this after it arrived.
     delay: Duration,
 }
 
 impl<W> Default for Waiters<W> {
     fn default() -> Waiters<W> {
-        let (for_disk, for_commit, for_deletion) = Default::default();
-        Waiters { for_disk, for_commit, for_deletion, earliest: None, delay: Duration::ZERO }
+        Waiters {
+            for_disk: VecDeque::new(),
+            for_commit: VecDeque::new(),
+            for_deletion: VecDeque::new(),
+            earliest_deadline: None,
+            delay: Duration::ZERO,
+        }
     }
 }
 
-fn crowded() -> Refusal {
+fn too_many_waiters() -> Refusal {
     Refusal::new(ErrorCode::RequestTimedOut, format!("{MAX_WAITERS} writes are already waiting on this partition"))
 }
 
-fn shortfall<W>(local: &Local<W>) -> String {
+fn describe_small_isr<W>(local: &LocalReplica<W>) -> String {
     let state = local.state();
     format!("the in-sync replicas are {:?}, and min.insync.replicas is {}", state.isr, state.min_isr)
 }
@@ -83,42 +89,44 @@ impl<W> Waiters<W> {
     }
 
     fn add(&mut self, queue: fn(&mut Self) -> &mut VecDeque<Waiter<W>>, waiter: Waiter<W>) {
-        self.earliest = Some(self.expiry().map_or(waiter.deadline, |earliest| earliest.min(waiter.deadline)));
+        self.earliest_deadline =
+            Some(self.expiry().map_or(waiter.deadline, |earliest_deadline| earliest_deadline.min(waiter.deadline)));
         let queue = queue(self);
         queue.insert(queue.partition_point(|earlier| earlier.end <= waiter.end), waiter);
     }
 
     fn expiry(&self) -> Option<Instant> {
-        self.earliest.filter(|_| self.len() > 0)
+        self.earliest_deadline.filter(|_| self.len() > 0)
     }
 
-    pub fn deadline(&self, local: &Local<W>) -> Option<Instant> {
-        let fronts = [(self.for_disk.front(), local.held()), (self.for_commit.front(), local.high_watermark)];
+    pub fn deadline(&self, local: &LocalReplica<W>) -> Option<Instant> {
+        let fronts = [(self.for_disk.front(), local.stored_end()), (self.for_commit.front(), local.high_watermark)];
         let paced = fronts
             .into_iter()
             .filter_map(|(front, reached)| Some(front.filter(|waiter| waiter.end <= reached)?.arrived + self.delay));
         paced.chain(self.expiry()).min()
     }
 
-    pub fn release(&mut self, local: &mut Local<W>, now: Instant, delay: Duration) {
+    pub fn release(&mut self, local: &mut LocalReplica<W>, now: Instant, delay: Duration) {
         self.delay = delay;
-        for (queue, reached) in [(&mut self.for_disk, local.held()), (&mut self.for_commit, local.high_watermark)] {
+        for (queue, reached) in [(&mut self.for_disk, local.stored_end()), (&mut self.for_commit, local.high_watermark)]
+        {
             while let Some(done) = queue.pop_front_if(|waiter| waiter.end <= reached && now >= waiter.arrived + delay) {
-                local.effects.push(Effect::Answer(done.waiter, Ok(done.base)));
+                local.effects.push(Effect::Respond(done.waiter, Ok(done.base)));
             }
         }
         if !local.state().has_min_isr() && !self.for_commit.is_empty() {
-            let refusal = Refusal::new(ErrorCode::NotEnoughReplicasAfterAppend, shortfall(local));
+            let refusal = Refusal::new(ErrorCode::NotEnoughReplicasAfterAppend, describe_small_isr(local));
             refuse(local, self.for_commit.drain(..), &refusal);
         }
     }
 
-    pub fn expire(&mut self, local: &mut Local<W>, now: Instant) {
-        if self.earliest.is_none_or(|earliest| now < earliest) {
+    pub fn expire(&mut self, local: &mut LocalReplica<W>, now: Instant) {
+        if self.earliest_deadline.is_none_or(|earliest_deadline| now < earliest_deadline) {
             return;
         }
         let causes = [
-            "the leader's disk did not take the batch in time",
+            "the leader's disk did not write the batch in time",
             "the in-sync replicas did not all ack the batch in time",
             "the in-sync replicas did not all delete the records in time",
         ];
@@ -127,10 +135,10 @@ impl<W> Waiters<W> {
             *queue = waiting;
             refuse(local, late.into_iter(), &Refusal::new(ErrorCode::RequestTimedOut, cause));
         }
-        self.earliest = self.queues().into_iter().flatten().map(|waiter| waiter.deadline).min();
+        self.earliest_deadline = self.queues().into_iter().flatten().map(|waiter| waiter.deadline).min();
     }
 
-    pub fn lose_leadership(&mut self, local: &mut Local<W>) {
+    pub fn lose_leadership(&mut self, local: &mut LocalReplica<W>) {
         let message = format!("node {} stopped leading before the batch was committed", local.me);
         refuse(
             local,
@@ -140,20 +148,21 @@ impl<W> Waiters<W> {
     }
 }
 
-fn refuse<W>(local: &mut Local<W>, waiters: impl Iterator<Item = Waiter<W>>, refusal: &Refusal) {
-    local.effects.extend(waiters.map(|refused| Effect::Answer(refused.waiter, Err(refusal.clone()))));
+fn refuse<W>(local: &mut LocalReplica<W>, waiters: impl Iterator<Item = Waiter<W>>, refusal: &Refusal) {
+    local.effects.extend(waiters.map(|refused| Effect::Respond(refused.waiter, Err(refusal.clone()))));
 }
 
-impl<W> Leading<W> {
-    /// Where the batch already is, if it is a retry.
-    fn admit(&self, local: &Local<W>, write: &Write<W>) -> Result<Option<Offset>, Refusal> {
-        let (len, limit) = (write.header.len, local.assignment.policy.max_batch_bytes);
+impl<W> LeaderState<W> {
+    /// Checks whether the write is allowed. If it is a retry, returns the offset of the original batch.
+    fn check_write(&self, local: &LocalReplica<W>, write: &Write<W>) -> Result<Option<Offset>, Refusal> {
+        let len = write.header.len;
+        let max_batch_bytes = local.assignment.policy.max_batch_bytes;
         let (code, message) = match local.log.producers.check(&write.header) {
-            SequenceCheck::Next if len > limit => (
+            SequenceCheck::Next if len > max_batch_bytes => (
                 ErrorCode::MessageTooLarge,
-                format!("the batch has {len} bytes, and the topic's max.message.bytes is {limit}"),
+                format!("the batch has {len} bytes, and the topic's max.message.bytes is {max_batch_bytes}"),
             ),
-            _ if self.is_cut_off(local) => (
+            _ if self.is_isolated(local) => (
                 ErrorCode::NotLeaderOrFollower,
                 format!("node {} can reach neither the controller nor a follower", local.me),
             ),
@@ -161,9 +170,9 @@ impl<W> Leading<W> {
                 (ErrorCode::InvalidRecord, "the topic is compacted, so every record needs a key".into())
             }
             _ if write.acks == Acks::All && !local.state().has_min_isr() => {
-                (ErrorCode::NotEnoughReplicas, shortfall(local))
+                (ErrorCode::NotEnoughReplicas, describe_small_isr(local))
             }
-            _ if self.waiters.len() >= MAX_WAITERS => return Err(crowded()),
+            _ if self.waiters.len() >= MAX_WAITERS => return Err(too_many_waiters()),
             SequenceCheck::Next => return Ok(None),
             SequenceCheck::Duplicate(offset) => return Ok(Some(offset)),
             SequenceCheck::OutOfOrder { expected } => {
@@ -176,10 +185,10 @@ impl<W> Leading<W> {
         Err(Refusal::new(code, message))
     }
 
-    fn on_write(&mut self, local: &mut Local<W>, now: Instant, write: Write<W>) {
-        let original = match self.admit(local, &write) {
+    fn on_write(&mut self, local: &mut LocalReplica<W>, now: Instant, write: Write<W>) {
+        let original = match self.check_write(local, &write) {
             Ok(original) => original,
-            Err(refusal) => return local.effects.push(Effect::Answer(write.waiter, Err(refusal))),
+            Err(refusal) => return local.effects.push(Effect::Respond(write.waiter, Err(refusal))),
         };
         let Write { mut header, mut bytes, acks, deadline, waiter, .. } = write;
         header.base_offset = original.unwrap_or(local.log.end);
@@ -190,19 +199,20 @@ impl<W> Leading<W> {
             local.effects.push(Effect::Append(Batch { header, bytes: bytes.freeze() }));
             self.appended.extend_to(local.log.end, now);
         }
-        let (base, end) = (header.base_offset, header.end_offset());
+        let base = header.base_offset;
+        let end = header.end_offset();
         let waiter = Waiter { base, end, arrived: now, deadline, waiter };
         match acks {
-            Acks::None => local.effects.push(Effect::Answer(waiter.waiter, Ok(base))),
+            Acks::None => local.effects.push(Effect::Respond(waiter.waiter, Ok(base))),
             Acks::Leader => self.waiters.add(|waiters| &mut waiters.for_disk, waiter),
             Acks::All => self.waiters.add(|waiters| &mut waiters.for_commit, waiter),
         }
         self.advance(local, now);
     }
 
-    /// Answers the deletions that every replica that could be elected has carried out.
-    pub fn confirm_deletions(&mut self, local: &mut Local<W>) {
-        // Below the minimum, replicas outside the ISR can be elected too.
+    /// Responds to the deletions that every electable replica has carried out.
+    pub fn confirm_deletions(&mut self, local: &mut LocalReplica<W>) {
+        // While the ISR is below `min.insync.replicas`, replicas outside the ISR can be elected too.
         if self.waiters.for_deletion.is_empty() || !local.state().has_min_isr() {
             return;
         }
@@ -211,7 +221,7 @@ impl<W> Leading<W> {
             waited_for.map(|follower| follower.session.as_ref().map_or(Offset(0), |session| session.ack.start));
         let start = starts.fold(local.log.start, Offset::min);
         while let Some(done) = self.waiters.for_deletion.pop_front_if(|waiter| waiter.end <= start) {
-            local.effects.push(Effect::Answer(done.waiter, Ok(start)));
+            local.effects.push(Effect::Respond(done.waiter, Ok(start)));
         }
     }
 }
@@ -219,12 +229,13 @@ impl<W> Leading<W> {
 impl<W> Replica<W> {
     pub fn on_write(&mut self, now: Instant, write: Write<W>) {
         match &mut self.role {
-            Role::Leader(leading) => leading.on_write(&mut self.local, now, write),
-            _ => self.local.effects.push(Effect::Answer(write.waiter, Err(self.not_leader()))),
+            Role::Leader(leader_state) => leader_state.on_write(&mut self.local, now, write),
+            _ => self.local.effects.push(Effect::Respond(write.waiter, Err(self.not_leader()))),
         }
     }
 
-    /// Deletes the records below `before`, or all that are committed. The answer is where the log then starts.
+    /// Deletes the records below `before`, or all committed records if it is `None`. The response is the new start
+    /// offset of the log.
     pub fn on_delete(&mut self, now: Instant, before: Option<Offset>, deadline: Instant, waiter: W) {
         let committed = self.local.high_watermark;
         let refusal = match (before.map_or_else(|| self.latest(None), Ok), &mut self.role) {
@@ -232,14 +243,14 @@ impl<W> Replica<W> {
             (Ok(end), Role::Leader(_)) if end > committed => {
                 Refusal::new(ErrorCode::OffsetOutOfRange, format!("only the records below {committed} are committed"))
             }
-            (_, Role::Leader(leading)) if leading.waiters.len() >= MAX_WAITERS => crowded(),
-            (Ok(end), Role::Leader(leading)) => {
+            (_, Role::Leader(leader_state)) if leader_state.waiters.len() >= MAX_WAITERS => too_many_waiters(),
+            (Ok(end), Role::Leader(leader_state)) => {
                 let waiter = Waiter { base: end, end, arrived: now, deadline, waiter };
-                leading.waiters.add(|waiters| &mut waiters.for_deletion, waiter);
+                leader_state.waiters.add(|waiters| &mut waiters.for_deletion, waiter);
                 return self.on_retention(now, end);
             }
             _ => self.not_leader(),
         };
-        self.local.effects.push(Effect::Answer(waiter, Err(refusal)));
+        self.local.effects.push(Effect::Respond(waiter, Err(refusal)));
     }
 }

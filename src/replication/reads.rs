@@ -1,4 +1,5 @@
-//! What a consumer may be told: only what is committed, and nothing that rests on a stale high watermark.
+//! What a replica may return to a consumer: only committed records, and nothing that is based on a stale high
+//! watermark.
 
 use std::ops::Range;
 
@@ -6,7 +7,7 @@ use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{LeaderEpoch, Offset};
 use abreast_storage::{EpochEnd, LogMetadata};
 
-use super::leader::Leading;
+use super::leader::LeaderState;
 use super::{Replica, Role};
 
 impl<W> Replica<W> {
@@ -20,21 +21,22 @@ impl<W> Replica<W> {
         Err(Refusal::new(code, format!("node {} knows leader epoch {current}", self.local.me)))
     }
 
-    /// Checks that this replica leads, in the epoch that the caller believes in if it names one.
-    fn leading(&self, current_leader_epoch: Option<LeaderEpoch>) -> Result<&Leading<W>, Refusal> {
+    /// Checks that this replica is the leader, and that `current_leader_epoch`, if there is one, is its epoch.
+    fn leader_state(&self, current_leader_epoch: Option<LeaderEpoch>) -> Result<&LeaderState<W>, Refusal> {
         self.check_epoch(current_leader_epoch)?;
-        if let Role::Leader(leading) = &self.role { Ok(leading) } else { Err(self.not_leader()) }
+        if let Role::Leader(leader_state) = &self.role { Ok(leader_state) } else { Err(self.not_leader()) }
     }
 
     pub(super) fn not_leader(&self) -> Refusal {
         Refusal::new(ErrorCode::NotLeaderOrFollower, format!("node {} does not lead this partition", self.local.me))
     }
 
-    /// The offsets that a consumer at `offset` may be shown now. The range is empty if it has to wait.
+    /// The offsets that a consumer at `offset` may read now. The range is empty if the consumer has to wait.
     ///
-    /// An in-sync follower serves up to its own high watermark. It leaves it to the leader to say that an offset is
-    /// wrong, since its own log may be behind at either end. Without the controller it would never learn of its
-    /// eviction, and its consumers would wait for ever.
+    /// An in-sync follower serves records up to its own high watermark. It never reports an offset as out of range,
+    /// because its log may be behind the leader's at either end: it sends the consumer to the leader. A follower that
+    /// has lost the controller serves nothing, because it would not learn of its eviction, and its consumers would wait
+    /// for ever.
     pub fn readable(
         &self,
         current_leader_epoch: Option<LeaderEpoch>,
@@ -47,9 +49,9 @@ impl<W> Replica<W> {
         let is_known_in_sync = local.state().isr.contains(&local.me) && !local.shard_health.is_controller_lost();
         match &self.role {
             Role::Leader(_) => self.check_position(offset, last_epoch).map(|()| committed),
-            Role::Follower(following) if following.is_reconciled() && is_known_in_sync => {
-                let is_placed = committed.is_empty() || self.check_position(offset, last_epoch).is_ok();
-                if is_placed { Ok(committed) } else { Err(self.not_leader()) }
+            Role::Follower(follower_state) if follower_state.is_reconciled() && is_known_in_sync => {
+                let is_valid = committed.is_empty() || self.check_position(offset, last_epoch).is_ok();
+                if is_valid { Ok(committed) } else { Err(self.not_leader()) }
             }
             _ => Err(self.not_leader()),
         }
@@ -61,8 +63,9 @@ impl<W> Replica<W> {
             return Err(Refusal::new(ErrorCode::UnknownLeaderEpoch, "the consumer has read from a later leader"));
         }
         let known_end = last_epoch.and_then(|epoch| epochs.end_of(epoch, *end)).map(|found| found.end);
-        if let Some(cut) = known_end.filter(|&cut| cut < offset) {
-            let message = format!("the log was cut back to offset {cut} after records up to {offset} were read");
+        if let Some(truncated_at) = known_end.filter(|&truncated_at| truncated_at < offset) {
+            let message =
+                format!("the log was truncated to offset {truncated_at} after records up to {offset} were read");
             return Err(Refusal::new(ErrorCode::LogTruncated, message));
         }
         if !(*start..=*end).contains(&offset) {
@@ -73,10 +76,11 @@ impl<W> Replica<W> {
     }
 
     pub fn earliest(&self, current_leader_epoch: Option<LeaderEpoch>) -> Result<Offset, Refusal> {
-        self.leading(current_leader_epoch).map(|_| self.local.log.start)
+        self.leader_state(current_leader_epoch).map(|_| self.local.log.start)
     }
 
-    /// Where a consumer that last read in `epoch` must not be beyond. `None` if that epoch has yet to begin.
+    /// The end offset of `epoch`. A consumer whose last record is of that epoch must not be beyond this offset. `None`
+    /// if the epoch has not begun.
     pub fn end_of_epoch(
         &self,
         current_leader_epoch: Option<LeaderEpoch>,
@@ -85,15 +89,16 @@ impl<W> Replica<W> {
         let LogMetadata { start, end, epochs, .. } = &self.local.log;
         let before_all = EpochEnd { epoch, end: *start };
         let has_begun = epoch <= self.local.state().leader_epoch;
-        self.leading(current_leader_epoch).map(|_| has_begun.then(|| epochs.end_of(epoch, *end).unwrap_or(before_all)))
+        self.leader_state(current_leader_epoch)
+            .map(|_| has_begun.then(|| epochs.end_of(epoch, *end).unwrap_or(before_all)))
     }
 
-    /// The high watermark, once it is sure not to be below one that an earlier leader gave out.
+    /// The high watermark. Fails while it may still be below a high watermark that an earlier leader returned.
     pub fn latest(&self, current_leader_epoch: Option<LeaderEpoch>) -> Result<Offset, Refusal> {
-        if self.local.high_watermark >= self.leading(current_leader_epoch)?.epoch_start {
+        if self.local.high_watermark >= self.leader_state(current_leader_epoch)?.epoch_start {
             return Ok(self.local.high_watermark);
         }
-        let message = "the new leader has not yet heard from enough in-sync replicas to know the end of the log";
+        let message = "the new leader does not know the end of the log until more in-sync replicas have fetched";
         Err(Refusal::new(ErrorCode::OffsetNotAvailable, message))
     }
 }

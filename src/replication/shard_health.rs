@@ -1,5 +1,5 @@
-//! What the replicas of one shard know together. A disk, a link and the controller belong to the node, so one
-//! partition by itself sees too little of them to judge.
+//! The measurements that the replicas of one shard share. The disk, the links and the connection to the controller
+//! belong to the node, and a single partition sees too little of them to know what is normal.
 
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
@@ -8,44 +8,46 @@ use rustc_hash::FxHashMap;
 
 use super::LinkId;
 
-/// Writeback stalls a busy disk only now and then, so it takes a long memory to know what is normal.
+/// Writeback stalls a busy disk only now and then, so the peak latency must decay slowly to include those stalls.
 const HALF_LIFE: Duration = Duration::from_secs(30);
-/// Roughly how many waits the typical one is the mean of.
+/// The typical latency is a moving average over about this many samples.
 const SAMPLES: u32 = 32;
 
-/// The longest of some waits, fading with time.
+/// The maximum of a series of latencies. It decays with time.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Peak {
-    pub longest: Duration,
-    noted: Option<Instant>,
+    pub max: Duration,
+    updated: Option<Instant>,
 }
 
 impl Peak {
-    pub fn with(self, wait: Duration, now: Instant, half_life: Duration) -> Peak {
-        let age = self.noted.map_or(Duration::ZERO, |noted| now.saturating_duration_since(noted));
-        Peak { longest: wait.max(self.longest.mul_f64(0.5f64.powf(age.div_duration_f64(half_life)))), noted: Some(now) }
+    pub fn with(self, latency: Duration, now: Instant, half_life: Duration) -> Peak {
+        let age = self.updated.map_or(Duration::ZERO, |updated| now.saturating_duration_since(updated));
+        Peak { max: latency.max(self.max.mul_f64(0.5f64.powf(age.div_duration_f64(half_life)))), updated: Some(now) }
     }
 }
 
+/// The latency of healthy replicas, the time of the last frame on each link, and whether the controller is reachable. A
+/// shard has one, which all its replicas share.
 #[derive(Default)]
 pub struct ShardHealth {
-    healthy: Cell<Peak>,
+    peak: Cell<Peak>,
     typical: Cell<Duration>,
-    heard: RefCell<FxHashMap<LinkId, Instant>>,
+    last_frames: RefCell<FxHashMap<LinkId, Instant>>,
     controller_lost: Cell<bool>,
 }
 
 impl ShardHealth {
-    /// Anything at all has come over the link.
-    pub fn on_link_heard(&self, now: Instant, link: LinkId) {
-        self.heard.borrow_mut().insert(link, now);
+    /// Records that a frame has arrived on the link. A keep-alive counts too.
+    pub fn on_link_frame(&self, now: Instant, link: LinkId) {
+        self.last_frames.borrow_mut().insert(link, now);
     }
 
     pub fn on_link_closed(&self, link: LinkId) {
-        self.heard.borrow_mut().remove(&link);
+        self.last_frames.borrow_mut().remove(&link);
     }
 
-    /// Whether this node has lost touch with the active controller.
+    /// Records whether this node has lost contact with the active controller.
     pub fn set_controller_lost(&self, lost: bool) {
         self.controller_lost.set(lost);
     }
@@ -54,21 +56,21 @@ impl ShardHealth {
         self.controller_lost.get()
     }
 
-    pub(super) fn last_heard(&self, link: LinkId) -> Option<Instant> {
-        self.heard.borrow().get(&link).copied()
+    pub(super) fn last_frame(&self, link: LinkId) -> Option<Instant> {
+        self.last_frames.borrow().get(&link).copied()
     }
 
-    /// A leader and its fastest followers took this long over a record.
-    pub(super) fn note_healthy(&self, now: Instant, wait: Duration) {
-        self.healthy.update(|peak| peak.with(wait, now, HALF_LIFE));
-        self.typical.update(|mean| ((mean * (SAMPLES - 1) + wait) / SAMPLES).min(self.healthy_peak()));
+    /// Records how long a leader and its fastest followers took to store a record.
+    pub(super) fn record_latency(&self, now: Instant, latency: Duration) {
+        self.peak.update(|peak| peak.with(latency, now, HALF_LIFE));
+        self.typical.update(|mean| ((mean * (SAMPLES - 1) + latency) / SAMPLES).min(self.peak_latency()));
     }
 
-    pub(super) fn healthy_typical(&self) -> Duration {
+    pub(super) fn typical_latency(&self) -> Duration {
         self.typical.get()
     }
 
-    pub(super) fn healthy_peak(&self) -> Duration {
-        self.healthy.get().longest
+    pub(super) fn peak_latency(&self) -> Duration {
+        self.peak.get().max
     }
 }

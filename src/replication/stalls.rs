@@ -1,146 +1,158 @@
-//! Telling who is slow: a follower, by comparing it with the others, or the leader itself.
+//! Detects which replica is slow: a follower, by comparison with the other replicas, or the leader itself.
 //!
-//! A follower's clock starts when enough replicas to do without it hold a record that it lacks. If every follower
-//! lags, or the leader's own disk does, no clock starts.
+//! A follower's stall begins when it lacks a record that enough other replicas have stored to commit it without that
+//! follower. If all followers lag, or the leader's own disk does, no follower is stalling.
 //!
-//! A follower that has fallen silent gets the stall limit. One that is still heard may only be meeting what the
-//! healthy replicas have met too, such as a disk busy with writeback, and is judged by the worst that they have shown.
+//! A silent follower is evicted after the stall timeout. A follower whose frames still arrive may only have a delay
+//! that healthy replicas also have at times, such as a disk that is busy with writeback. Its timeout is based on the
+//! peak latency of the healthy replicas.
 
 use std::time::{Duration, Instant};
 
 use abreast_record::Offset;
 
-use super::leader::{Follower, Leading};
+use super::leader::{FollowerProgress, LeaderState};
 use super::shard_health::Peak;
 use super::timeline::Timeline;
-use super::{Effect, Local, ReplicaRequest, Unfit};
+use super::{Effect, LocalReplica, ReplicaRequest, Unfit};
 
-/// A follower is allowed this multiple of what the healthy replicas have lately taken, up to `LONGEST_LIMIT`.
-const HEADROOM: u32 = 3;
-const LONGEST_LIMIT: Duration = Duration::from_secs(2);
-/// Where links are equally slow and all full, the whole queue of writes wanders from one follower to another. One that
-/// is heard is allowed this multiple of what the healthy replicas typically take, however long that is.
-const QUEUEING: u32 = 16;
+/// A follower may take this multiple of the recent peak latency of the healthy replicas, up to
+/// [`MAX_ADAPTIVE_TIMEOUT`].
+const PEAK_FACTOR: u32 = 3;
+const MAX_ADAPTIVE_TIMEOUT: Duration = Duration::from_secs(2);
+/// When all links are equally slow and saturated, the whole backlog of writes shifts from one follower to another. So a
+/// follower whose frames still arrive may take this multiple of the typical latency of the healthy replicas, with no
+/// upper bound.
+const TYPICAL_FACTOR: u32 = 16;
 const HALF_LIFE: Duration = Duration::from_secs(2);
-/// A leader gives up after this long, or after eight stall limits if that is longer.
-const UNFIT_AFTER: Duration = Duration::from_secs(3);
-const UNFIT_REPEAT: Duration = Duration::from_millis(500);
+/// A leader whose disk hangs, or that no follower can reach, hands over after this long, or after eight stall timeouts
+/// if that is longer.
+const MIN_HAND_OVER_TIMEOUT: Duration = Duration::from_secs(3);
+const HAND_OVER_RESEND_INTERVAL: Duration = Duration::from_millis(500);
 
-pub(super) struct Stalls {
-    /// When the leader and enough followers to make up the floor had reached each offset.
-    shared: Timeline,
-    shared_end: Offset,
-    /// The longest that this has lately taken.
-    usual: Peak,
-    /// Time with nobody to spare teaches nothing: it could be that of the very follower that is in trouble.
-    spare_since: Instant,
-    /// No clock runs from before this.
+/// Measures the progress of a partition's fastest replicas, which is the baseline for detecting a stalled follower.
+pub(super) struct StallDetector {
+    /// When each offset was reached by as many replicas as the eviction floor, including the leader.
+    floor_progress: Timeline,
+    floor_end: Offset,
+    /// The recent peak of the time from an append until that many replicas had stored the record.
+    peak_latency: Peak,
+    /// Since when the ISR has been above the eviction floor. While the ISR is at its floor, commit latency includes the
+    /// slow follower's own delay, so that time is left out of the baseline.
+    above_floor_since: Instant,
+    /// No stall is measured from before this time.
     pub since: Instant,
     last_hand_over: Option<Instant>,
 }
 
-impl Stalls {
-    pub fn new(high_watermark: Offset, now: Instant) -> Stalls {
-        Stalls {
-            shared: Timeline::default(),
-            shared_end: high_watermark,
-            usual: Peak::default(),
-            spare_since: now,
+impl StallDetector {
+    pub fn new(high_watermark: Offset, now: Instant) -> StallDetector {
+        StallDetector {
+            floor_progress: Timeline::default(),
+            floor_end: high_watermark,
+            peak_latency: Peak::default(),
+            above_floor_since: now,
             since: now,
             last_hand_over: None,
         }
     }
 }
 
-fn with_headroom(healthy: Duration) -> Duration {
-    (healthy * HEADROOM).min(LONGEST_LIMIT)
+fn adaptive_timeout(peak_latency: Duration) -> Duration {
+    (peak_latency * PEAK_FACTOR).min(MAX_ADAPTIVE_TIMEOUT)
 }
 
-impl<W> Leading<W> {
-    pub fn members<'a>(&'a self, local: &'a Local<W>) -> impl Iterator<Item = &'a Follower> + Clone {
+impl<W> LeaderState<W> {
+    /// The followers that are in the ISR.
+    pub fn isr_followers<'a>(
+        &'a self,
+        local: &'a LocalReplica<W>,
+    ) -> impl Iterator<Item = &'a FollowerProgress> + Clone {
         self.followers.iter().filter(|follower| local.state().isr.contains(&follower.node))
     }
 
-    /// How long a follower may hold the others back. `None` if early eviction is off.
-    pub fn stall_timeout(&self, local: &Local<W>) -> Option<Duration> {
-        Some(local.assignment.policy.stall_timeout?.max(with_headroom(self.stalls.usual.longest)))
+    /// How long a silent follower may delay the high watermark. `None` if early eviction is off.
+    pub fn stall_timeout(&self, local: &LocalReplica<W>) -> Option<Duration> {
+        Some(local.assignment.policy.stall_timeout?.max(adaptive_timeout(self.stalls.peak_latency.max)))
     }
 
-    /// The same for a follower that is heard all the while.
-    pub fn patient_limit(&self, local: &Local<W>) -> Option<Duration> {
-        let (peak, typical) = (local.shard_health.healthy_peak(), local.shard_health.healthy_typical());
-        Some(self.stall_timeout(local)?.max(with_headroom(peak)).max(typical * QUEUEING))
+    /// How long a follower whose frames still arrive may delay the high watermark.
+    pub fn active_stall_timeout(&self, local: &LocalReplica<W>) -> Option<Duration> {
+        let peak = local.shard_health.peak_latency();
+        let typical = local.shard_health.typical_latency();
+        Some(self.stall_timeout(local)?.max(adaptive_timeout(peak)).max(typical * TYPICAL_FACTOR))
     }
 
-    /// Notes how far the fastest replicas have got. To be called before the high watermark moves.
-    pub fn watch_progress(&mut self, local: &Local<W>, now: Instant) {
-        let (floor, ends) =
-            (local.state().eviction_floor(), self.members(local).filter_map(|follower| follower.held(local)));
-        let widely_held =
+    /// Records the progress of the fastest replicas. Call it before the high watermark advances.
+    pub fn record_progress(&mut self, local: &LocalReplica<W>, now: Instant) {
+        let floor = local.state().eviction_floor();
+        let ends = self.isr_followers(local).filter_map(|follower| follower.stored_end(local));
+        let stored_by_floor =
             ends.clone().filter(move |&end| 1 + ends.clone().filter(|&other| other >= end).count() >= floor).max();
-        let shared_end = widely_held.unwrap_or_default().min(local.held());
+        let floor_end = stored_by_floor.unwrap_or_default().min(local.stored_end());
         let stalls = &mut self.stalls;
         if local.state().isr.len() <= floor {
-            stalls.spare_since = now;
+            stalls.above_floor_since = now;
         }
-        if shared_end > stalls.shared_end {
-            if let Some(arrived) = self.appended.arrival(stalls.shared_end) {
-                let wait = now.saturating_duration_since(arrived.max(stalls.since).max(stalls.spare_since));
-                stalls.usual = stalls.usual.with(wait, now, HALF_LIFE);
-                local.shard_health.note_healthy(now, wait);
+        if floor_end > stalls.floor_end {
+            if let Some(arrived) = self.appended.arrival(stalls.floor_end) {
+                let latency = now.saturating_duration_since(arrived.max(stalls.since).max(stalls.above_floor_since));
+                stalls.peak_latency = stalls.peak_latency.with(latency, now, HALF_LIFE);
+                local.shard_health.record_latency(now, latency);
             }
-            stalls.shared_end = shared_end;
-            stalls.shared.extend_to(shared_end, now);
+            stalls.floor_end = floor_end;
+            stalls.floor_progress.extend_to(floor_end, now);
         }
-        stalls.shared.forget_before(local.high_watermark);
+        stalls.floor_progress.forget_before(local.high_watermark);
     }
 
-    /// When it will have held back the others for too long, and since when it has.
-    pub fn stall(&self, local: &Local<W>, follower: &Follower) -> Option<(Instant, Instant)> {
+    /// For a follower that is stalling: when its timeout ends, and when its stall began.
+    pub fn stall(&self, local: &LocalReplica<W>, follower: &FollowerProgress) -> Option<(Instant, Instant)> {
         let since = self.stalling_since(local, follower)?;
-        let heard = follower.session.as_ref().and_then(|session| local.shard_health.last_heard(session.peer.link));
-        let if_silent = heard.map_or(since, |heard| heard.max(since)) + self.stall_timeout(local)?;
-        Some((if_silent.min(since + self.patient_limit(local)?), since))
+        let last_frame = follower.session.as_ref().and_then(|session| local.shard_health.last_frame(session.peer.link));
+        let if_silent = last_frame.map_or(since, |last_frame| last_frame.max(since)) + self.stall_timeout(local)?;
+        Some((if_silent.min(since + self.active_stall_timeout(local)?), since))
     }
 
-    /// Since when it has held back replicas that could do without it.
-    fn stalling_since(&self, local: &Local<W>, follower: &Follower) -> Option<Instant> {
-        let since = self.stalls.shared.arrival(follower.held(local).unwrap_or_default())?;
+    /// Since when the follower has delayed replicas that could commit without it.
+    fn stalling_since(&self, local: &LocalReplica<W>, follower: &FollowerProgress) -> Option<Instant> {
+        let since = self.stalls.floor_progress.arrival(follower.stored_end(local).unwrap_or_default())?;
         let is_at_fault =
-            !follower.waits_for_our_disk() && local.state().can_evict_early(follower.node, &local.assignment.nodes);
-        is_at_fault.then_some(since.max(follower.excused_until).max(self.stalls.since))
+            !follower.waits_for_leader_disk() && local.state().can_evict_early(follower.node, &local.assignment.nodes);
+        is_at_fault.then_some(since.max(follower.lag_measured_from).max(self.stalls.since))
     }
 
-    /// With neither the controller nor a follower in reach, it has very likely been replaced.
-    pub fn is_cut_off(&self, local: &Local<W>) -> bool {
-        let mut members = self.members(local).peekable();
+    /// Whether the leader has lost contact with the controller and with all followers in the ISR. It has then very
+    /// likely been replaced.
+    pub fn is_isolated(&self, local: &LocalReplica<W>) -> bool {
+        let mut isr_followers = self.isr_followers(local).peekable();
         local.shard_health.is_controller_lost()
-            && members.peek().is_some()
-            && members.all(|follower| follower.silent_since.is_some())
+            && isr_followers.peek().is_some()
+            && isr_followers.all(|follower| follower.silent_since.is_some())
     }
 
-    /// Why another replica had better lead, and when that will have gone on for long enough.
-    fn unfit(&self, local: &Local<W>) -> Option<(Instant, Unfit)> {
-        let patience = UNFIT_AFTER.max(local.assignment.policy.stall_timeout?.saturating_mul(8));
-        let mut members = self.members(local);
-        let silences = members.clone().map(|follower| follower.silent_since);
-        // One silent follower says nothing about which of the two is at fault.
+    /// If another replica should lead: when to request the handover, and the reason.
+    fn pending_hand_over(&self, local: &LocalReplica<W>) -> Option<(Instant, Unfit)> {
+        let timeout = MIN_HAND_OVER_TIMEOUT.max(local.assignment.policy.stall_timeout?.saturating_mul(8));
+        let mut isr_followers = self.isr_followers(local);
+        let silences = isr_followers.clone().map(|follower| follower.silent_since);
+        // With only one follower, silence does not show whether the fault is the follower's or the leader's.
         let unreachable =
             silences.clone().min().flatten().and(silences.max().flatten()).filter(|_| local.state().isr.len() > 2);
-        let is_overtaken = members.any(|follower| follower.held(local) > Some(local.held()));
-        let hung = self.appended.arrival(local.held()).filter(|_| is_overtaken);
+        let is_overtaken = isr_followers.any(|follower| follower.stored_end(local) > Some(local.stored_end()));
+        let hung = self.appended.arrival(local.stored_end()).filter(|_| is_overtaken);
         let (since, why) =
             hung.map(|since| (since, Unfit::DiskHangs)).or(unreachable.map(|since| (since, Unfit::Unreachable)))?;
-        let due = since.max(self.stalls.since) + patience;
-        Some((self.stalls.last_hand_over.map_or(due, |last| due.max(last + UNFIT_REPEAT)), why))
+        let due = since.max(self.stalls.since) + timeout;
+        Some((self.stalls.last_hand_over.map_or(due, |last| due.max(last + HAND_OVER_RESEND_INTERVAL)), why))
     }
 
-    pub fn hand_over_deadline(&self, local: &Local<W>) -> Option<Instant> {
-        self.unfit(local).map(|(due, _)| due)
+    pub fn hand_over_deadline(&self, local: &LocalReplica<W>) -> Option<Instant> {
+        self.pending_hand_over(local).map(|(due, _)| due)
     }
 
-    pub fn hand_over_if_unfit(&mut self, local: &mut Local<W>, now: Instant) {
-        if let Some((_, why)) = self.unfit(local).filter(|&(due, _)| now >= due) {
+    pub fn hand_over_if_unfit(&mut self, local: &mut LocalReplica<W>, now: Instant) {
+        if let Some((_, why)) = self.pending_hand_over(local).filter(|&(due, _)| now >= due) {
             self.stalls.last_hand_over = Some(now);
             let request = ReplicaRequest::HandOver { partition_epoch: local.state().partition_epoch, why };
             local.effects.push(Effect::ToController(request));

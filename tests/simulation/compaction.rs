@@ -120,7 +120,7 @@ fn a_replica_that_is_dropped_and_added_again_does_not_resurrect_a_key() {
     world.write_records(A, &[Put(1), Put(2)]);
     world.stop_and_wait(C);
     world.move_to(&[A, B]);
-    world.until_on(&[A, B]);
+    world.until_moved_to(&[A, B]);
     world.write_records(A, &[Tombstone(1)]);
     world.compact_fully(&[A, B]);
     assert_eq!([A, C].map(|node| world.offsets(node)), [vec![1], vec![0, 1]]);

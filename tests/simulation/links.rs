@@ -109,12 +109,12 @@ impl World {
         if process.links.is_closed(link) {
             return;
         }
-        process.shard_health.on_link_heard(now, link);
+        process.shard_health.on_link_frame(now, link);
         let is_new = !process.links.from_followers.contains_key(&link);
         let open = || LeaderLink { monitor: LinkMonitor::new(now), partitions: BTreeSet::new() };
         let was_silent = process.links.from_followers.entry(link).or_insert_with(open).monitor.on_frame(now);
         if was_silent {
-            self.notify_all(id, link, |replica| replica.on_link_heard(now, link));
+            self.notify_all(id, link, |replica| replica.on_link_active(now, link));
         }
         if is_new || was_silent {
             self.arm_link_timer(id, link);
@@ -136,14 +136,14 @@ impl World {
         let now = self.now;
         let Some(LeaderLink { monitor, .. }) = self.leader_link(id, link) else { return };
         if monitor.on_timer(now) {
-            let since = monitor.last_heard();
+            let since = monitor.last_frame();
             self.notify_all(id, link, |replica| replica.on_link_silent(link, since, false));
         }
         self.arm_link_timer(id, link);
     }
 
     pub fn on_link_closed(&mut self, id: NodeId, link: LinkId) {
-        let Some(since) = self.leader_link(id, link).map(|open| open.monitor.last_heard()) else { return };
+        let Some(since) = self.leader_link(id, link).map(|open| open.monitor.last_frame()) else { return };
         self.process(id).links.closed.insert(link);
         self.process(id).shard_health.on_link_closed(link);
         self.notify_all(id, link, |replica| replica.on_link_silent(link, since, true));

@@ -1,4 +1,4 @@
-//! Moving a partition, step by step. The checker runs throughout.
+//! Scripts for moving a partition to other nodes. The checker runs after every step.
 
 use abreast::replication::ReplicaRequest;
 use abreast_net::ErrorCode;
@@ -11,12 +11,12 @@ use crate::world::{CONTROLLER, World};
 const D: NodeId = NodeId(4);
 const E: NodeId = NodeId(5);
 
-/// Five nodes, of which these hold the partition, with `min.insync.replicas=2`.
+/// Five nodes, with the partition on `replicas`, and `min.insync.replicas=2`.
 fn on(replicas: &[NodeId], settings: &[(&str, &str)]) -> World {
     let defaults = [("min.insync.replicas", "2"), ("replica.stall.time.max.ms", "-1")];
     let mut world = World::new(0, 5, &merge_settings(&defaults, settings));
     world.move_to(replicas);
-    world.until_on(replicas);
+    world.until_moved_to(replicas);
     world
 }
 
@@ -33,7 +33,7 @@ fn b16_a_shrinking_waits_until_all_that_stay_are_in_sync() {
     world.run(2000);
     assert_eq!(world.state().replicas, [A, B, C, D, E]);
     world.start(C);
-    world.until_on(&[A, B, C]);
+    world.until_moved_to(&[A, B, C]);
     assert_eq!([A, B, C, D].map(|node| world.log(node)), [vec![x], vec![x], vec![x], vec![]]);
 }
 
@@ -45,7 +45,7 @@ fn b16_a_leader_is_replaced_while_another_replica_is_dead() {
     world.until_isr(&[A, B]);
     let epoch = world.state().leader_epoch;
     world.move_to(&[D, B, C]);
-    world.until_on(&[D, B, C]);
+    world.until_moved_to(&[D, B, C]);
     assert_eq!((&world.state().isr[..], world.state().leader), (&[D, B][..], Some(D)));
     assert!(world.state().leader_epoch > epoch);
     let y = world.write(D);
@@ -56,15 +56,15 @@ fn b16_a_leader_is_replaced_while_another_replica_is_dead() {
 fn b16_a_replica_that_is_dropped_and_added_again_is_not_admitted_on_its_old_position() {
     let mut world = on(&[A, B, C], &[]);
     let x = world.write(A);
-    world.cut(CONTROLLER, A);
+    world.block(CONTROLLER, A);
     world.move_to(&[A, B]);
-    world.until_on(&[A, B]);
+    world.until_moved_to(&[A, B]);
     assert_eq!(world.log(C), []);
     world.move_to(&[A, B, C]);
     world.run(20);
-    // A sees both changes at once, and hears nothing more from C.
+    // A sees both changes at once, and receives nothing more from C.
     world.heal_with_loss();
-    world.cut(C, A);
+    world.block(C, A);
     world.run(2000);
     assert_eq!(
         (&world.state().isr[..], &world.replica(A).assignment().state.replicas[..]),
@@ -83,16 +83,16 @@ fn a_move_does_not_end_below_the_minimum() {
     world.until_isr(&[A, D]);
     world.run(2000);
     assert!(world.state().moving.is_some());
-    // Going back would leave all that A and D commit on A alone.
+    // Cancelling would leave the records that A and D have committed on A alone.
     assert_eq!(world.cancel_move(DEFAULT_PARTITION).unwrap_err().code(), ErrorCode::InvalidReplicaAssignment);
     world.start(C);
-    world.until_on(&[D, B, C]);
+    world.until_moved_to(&[D, B, C]);
 }
 
 #[test]
 fn raising_the_factor_from_one_refuses_no_write_and_then_raises_the_minimum() {
     let mut world = on(&[A], &[]);
-    world.cut(B, A);
+    world.block(B, A);
     world.move_to(&[A, B]);
     world.run(100);
     let x = world.write(A);
@@ -108,7 +108,7 @@ fn a_cancelled_move_leaves_the_old_replicas_and_voids_the_leaders_proposal() {
     world.move_to(&[D, E]);
     world.run(100);
     world.cancel_move(DEFAULT_PARTITION).unwrap();
-    world.until_on(&[A, B, C]);
+    world.until_moved_to(&[A, B, C]);
     assert!(!world.take_held().is_empty());
     let x = world.write(A);
     assert_eq!((world.outcome(x), &world.state().isr[..]), (Some(Ok(0)), &[A, B, C][..]));
@@ -136,9 +136,9 @@ fn a_compacted_log_from_before_a_replica_was_dropped_is_not_built_on() {
     let x = world.write(A);
     world.stop_and_wait(C);
     world.move_to(&[A, B]);
-    world.until_on(&[A, B]);
+    world.until_moved_to(&[A, B]);
     world.move_to(&[A, B, C]);
-    world.cut(C, A);
+    world.block(C, A);
     assert_eq!(world.log(C), [x]);
     world.start(C);
     world.run(500);
@@ -151,13 +151,13 @@ fn a_compacted_log_from_before_a_replica_was_dropped_is_not_built_on() {
 fn the_setting_for_unclean_elections_does_not_give_up_the_only_copy_for_an_unfinished_one() {
     let mut world = on(&[A], &[("min.insync.replicas", "1"), ("unclean.leader.election.enable", "true")]);
     let x = world.write(A);
-    world.cut(D, A);
+    world.block(D, A);
     world.move_to(&[D]);
     world.pause(A);
     world.run(10_000);
     assert_eq!(world.state().leader, None);
     world.resume(A);
     world.heal_with_loss();
-    world.until_on(&[D]);
+    world.until_moved_to(&[D]);
     assert_eq!(world.log(D), [x]);
 }

@@ -1,7 +1,7 @@
-//! Packets that are late, lost, repeated, out of order or held up on one direction of a path.
+//! The network. Packets can be late, lost, duplicated, reordered, or held in one direction of a path.
 //!
-//! Replication runs on streams, where such a mishap ends in the stream being replaced. Here the replacement comes
-//! some time later, so the rules meet the gap first.
+//! Real replication runs on streams, where such a fault ends with the stream being replaced. Here the link is replaced
+//! only some time later, so the protocol meets the gap first.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -17,20 +17,43 @@ use crate::node::NodeEvent;
 use crate::producers::Ticket;
 use crate::world::{CLIENT, CONTROLLER, Event, Partition, World};
 
+/// The content of a packet.
 #[derive(Clone, Debug)]
 pub enum Message {
     Register(Registration),
-    Registered { incarnation: u64, epoch: NodeEpoch },
-    Heartbeat { epoch: NodeEpoch, version: u64, leaving: bool },
+    Registered {
+        incarnation: u64,
+        epoch: NodeEpoch,
+    },
+    Heartbeat {
+        epoch: NodeEpoch,
+        version: u64,
+        leaving: bool,
+    },
     Request(NodeEpoch, Partition, ReplicaRequest),
-    Metadata { version: u64 },
-    FromFollower { peer: Peer, leader_epoch: NodeEpoch, entry: Option<FollowerEntry> },
-    FromLeader { link: LinkId, partition: Partition, cursor: Cursor, message: LeaderMessage, batches: Vec<Batch> },
+    Metadata {
+        version: u64,
+    },
+    /// A frame with no entry is a keep-alive. `leader_epoch` is the node epoch of the process that the link leads to.
+    FromFollower {
+        peer: Peer,
+        leader_epoch: NodeEpoch,
+        entry: Option<FollowerEntry>,
+    },
+    FromLeader {
+        link: LinkId,
+        partition: Partition,
+        cursor: Cursor,
+        message: LeaderMessage,
+        batches: Vec<Batch>,
+    },
+    /// The leader learns that this link from a follower has ended.
     LinkClosed(LinkId),
     Write(Ticket),
-    Answer(Ticket, Result<Offset, Refusal>),
+    Response(Ticket, Result<Offset, Refusal>),
 }
 
+/// A message on its way between nodes, the controller and the clients.
 #[derive(Clone, Debug)]
 pub struct Packet {
     pub from: NodeId,
@@ -38,13 +61,24 @@ pub struct Packet {
     pub message: Message,
 }
 
+/// What can happen to a single packet.
+#[derive(Clone, Copy)]
+enum PacketFault {
+    Lost,
+    Late,
+    /// One copy arrives on time, and another arrives late.
+    Duplicated,
+}
+
+/// Selects the packets to hold.
 type Filter = Box<dyn Fn(&Packet) -> bool>;
 
+/// The current faults of the network, and the packets that it is holding.
 #[derive(Default)]
 pub struct Network {
-    /// The chance that a packet is lost, and again that it is repeated, and again that it is very late.
+    /// The probability of each of three faults: that a packet is lost, that it is duplicated, and that it is very late.
     pub fault_rate: f64,
-    /// How much longer than a millisecond anything may take.
+    /// A packet or a disk operation takes one millisecond, plus a random time up to this value.
     pub jitter_micros: u64,
     /// Packets from these nodes take this much longer.
     pub slow: BTreeMap<NodeId, Duration>,
@@ -60,16 +94,18 @@ impl World {
 
     pub fn send(&mut self, from: NodeId, to: NodeId, message: Message) {
         let packet = Packet { from, to, message };
-        let mishap = (self.random.f64() < 3.0 * self.network.fault_rate).then(|| self.random.u8(..3));
-        if mishap.is_some() {
+        let faults = [PacketFault::Lost, PacketFault::Late, PacketFault::Duplicated];
+        let fault =
+            (self.random.f64() < 3.0 * self.network.fault_rate).then(|| faults[usize::from(self.random.u8(..3))]);
+        if fault.is_some() {
             self.break_link(&packet);
         }
-        if let Some(1 | 2) = mishap {
-            let longest = if self.random.bool() { 20 } else { 3000 };
-            let delay = Duration::from_millis(self.random.u64(..longest));
+        if let Some(PacketFault::Late | PacketFault::Duplicated) = fault {
+            let max_delay_millis = if self.random.bool() { 20 } else { 3000 };
+            let delay = Duration::from_millis(self.random.u64(..max_delay_millis));
             self.after(delay, Event::Arrive(packet.clone()));
         }
-        if let None | Some(2) = mishap {
+        if let None | Some(PacketFault::Duplicated) = fault {
             let arrival = self.now + self.latency() + self.network.slow.get(&from).copied().unwrap_or_default();
             let last = self.network.last_arrival.entry((from, to)).or_insert(arrival);
             *last = arrival.max(*last);
@@ -78,6 +114,7 @@ impl World {
         }
     }
 
+    /// If the packet belongs to a replication link, its follower soon finds that link broken.
     pub fn break_link(&mut self, packet: &Packet) {
         let (follower, link) = match packet.message {
             Message::FromFollower { peer, .. } => (packet.from, peer.link),
@@ -110,12 +147,12 @@ impl World {
         !self.network.filters.iter().any(|holds| both_ways.iter().any(holds))
     }
 
-    /// One direction only.
-    pub fn cut(&mut self, from: NodeId, to: NodeId) {
+    /// Holds the packets from one node to another. The other direction is not affected.
+    pub fn block(&mut self, from: NodeId, to: NodeId) {
         self.hold(move |packet| (packet.from, packet.to) == (from, to));
     }
 
-    /// From everyone but the clients.
+    /// Holds all packets to and from the node, except those of the clients.
     pub fn isolate(&mut self, node: NodeId) {
         self.hold(move |packet| {
             [packet.from, packet.to].contains(&node) && ![packet.from, packet.to].contains(&CLIENT)

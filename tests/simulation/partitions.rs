@@ -54,7 +54,7 @@ fn a_silent_link_evicts_the_follower_from_every_idle_partition_on_that_link() {
     let mut world = with(&[("replica.lag.time.max.ms", "1000")]);
     world.run(5000);
     assert_eq!(world.partitions_in_sync_on(C), [0, 1, 2]);
-    world.cut(C, A);
+    world.block(C, A);
     world.run(1200);
     assert_eq!((world.partitions_in_sync_on(C), world.count(Reason::Silent)), (vec![2], 2));
     world.recover();
@@ -63,7 +63,7 @@ fn a_silent_link_evicts_the_follower_from_every_idle_partition_on_that_link() {
 #[test]
 fn a_short_silence_ends_for_every_partition_on_the_link() {
     let mut world = with(&[("replica.lag.time.max.ms", "1000")]);
-    world.cut(C, A);
+    world.block(C, A);
     world.run(800);
     world.heal();
     world.run(5000);
@@ -73,7 +73,7 @@ fn a_short_silence_ends_for_every_partition_on_the_link() {
 #[test]
 fn a_broken_link_makes_every_partition_on_it_fetch_again() {
     let mut world = with(&[("replica.stall.time.max.ms", "-1")]);
-    world.cut(A, C);
+    world.block(A, C);
     let written = [0, 1].map(|partition| world.write_to(partition));
     // The replies for both partitions are lost, but only the loss of partition 0's reply breaks the link.
     let is_for_partition_0 = |packet: &Packet| matches!(packet.message, Message::FromLeader { partition: 0, .. });
@@ -89,7 +89,7 @@ fn a_link_stays_open_for_the_other_partitions_when_one_partition_moves_away() {
     let mut world = with(&[("replica.lag.time.max.ms", "1000")]);
     let x = world.write_to(1);
     world.move_to(&[A, B]);
-    world.until_on(&[A, B]);
+    world.until_moved_to(&[A, B]);
     world.run(5000);
     assert!(world.was_always_in_sync(1));
     assert_eq!(world.log_of(C, 1), [x]);

@@ -181,7 +181,7 @@ impl World {
     }
 
     pub fn at_client(&mut self, message: Message) {
-        let Message::Answer(ticket, outcome) = message else { panic!("{message:?} is not for a client") };
+        let Message::Response(ticket, outcome) = message else { panic!("{message:?} is not for a client") };
         if let Ok(offset) = outcome {
             self.check_ack(ticket, offset);
         }

@@ -1,5 +1,5 @@
-//! The controller, over a model of the Raft log. A deposed controller goes on deciding for a while, and its writes
-//! can land at any time.
+//! The production controller, on a model of the Raft log. A deposed controller keeps making decisions for a while, and
+//! its writes can reach the log at any time.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,6 +14,7 @@ use abreast_record::NodeId;
 use crate::network::Message;
 use crate::world::{CONTROLLER, Event, Partition, World, partition_id};
 
+/// Something that happens to the controller of the given term.
 #[derive(Debug)]
 pub enum QuorumEvent {
     Tick(u64),
@@ -33,6 +34,7 @@ enum Caller {
     Nobody,
 }
 
+/// The committed metadata, and the controllers that write to it.
 pub struct Quorum {
     /// The committed image of each version.
     pub history: Vec<Image>,
@@ -40,7 +42,7 @@ pub struct Quorum {
     strict: bool,
     compacted: bool,
     retention: bool,
-    /// The active controller is the last.
+    /// The last is the active controller. An earlier one is deposed, and does not know that yet.
     pipelines: Vec<Pipeline<Caller>>,
     /// By the token of the operator's request.
     refusals: BTreeMap<u64, Refusal>,
@@ -106,6 +108,7 @@ impl World {
         });
     }
 
+    /// Submits the change, and panics if the controller refuses it.
     pub fn administer(&mut self, change: AdminChange) {
         if let Err(token) = self.submit_change(change) {
             panic!("{}", self.await_refusal(token));
@@ -114,7 +117,8 @@ impl World {
 
     /// Returns at once. If the controller has decided against the change, the error is the request's token.
     pub fn submit_change(&mut self, change: AdminChange) -> Result<(), u64> {
-        let (token, active) = (self.unique(), self.quorum.pipelines.len() - 1);
+        let token = self.unique();
+        let active = self.quorum.pipelines.len() - 1;
         let request = Request::Admin(AdminRequest { token, timeout: Duration::MAX, dry_run: false, change });
         self.quorum.pipelines[active].on_request(self.now, CONTROLLER, request, Caller::Operator { token });
         self.drive(active);
@@ -149,7 +153,7 @@ impl World {
     }
 
     pub fn at_controller(&mut self, from: NodeId, message: Message) {
-        let at = if self.random.u8(..4) == 0 { 0 } else { self.quorum.pipelines.len() - 1 };
+        let index = if self.random.u8(..4) == 0 { 0 } else { self.quorum.pipelines.len() - 1 };
         if !matches!(message, Message::Heartbeat { .. }) {
             self.trace(format_args!("controller, from {from}: {message:?}"));
         }
@@ -169,13 +173,14 @@ impl World {
             }
             other => panic!("{other:?} is not for the controller"),
         };
-        self.quorum.pipelines[at].on_request(self.now, from, request, caller);
-        self.drive(at);
+        self.quorum.pipelines[index].on_request(self.now, from, request, caller);
+        self.drive(index);
     }
 
-    fn drive(&mut self, at: usize) {
-        let pipeline = &mut self.quorum.pipelines[at];
-        let (term, completions) = (pipeline.term(), pipeline.take_completions(self.now));
+    fn drive(&mut self, index: usize) {
+        let pipeline = &mut self.quorum.pipelines[index];
+        let term = pipeline.term();
+        let completions = pipeline.take_completions(self.now);
         if let Some(set) = pipeline.next_write() {
             let delay = self.latency() * 2;
             self.after(delay, Event::Quorum(QuorumEvent::Commit(term, set)));
@@ -197,13 +202,13 @@ impl World {
 
     pub fn on_quorum_event(&mut self, event: QuorumEvent) {
         let (QuorumEvent::Tick(term) | QuorumEvent::Commit(term, _)) = event;
-        let at = self.quorum.pipelines.iter().position(|pipeline| pipeline.term() == term);
-        match (event, at) {
+        let index = self.quorum.pipelines.iter().position(|pipeline| pipeline.term() == term);
+        match (event, index) {
             (QuorumEvent::Tick(_), None) => {}
-            (QuorumEvent::Tick(_), Some(at)) => {
-                self.quorum.pipelines[at].on_tick(self.now);
+            (QuorumEvent::Tick(_), Some(index)) => {
+                self.quorum.pipelines[index].on_tick(self.now);
                 self.after(Pipeline::<Caller>::TICK_INTERVAL, Event::Quorum(QuorumEvent::Tick(term)));
-                self.drive(at);
+                self.drive(index);
             }
             (QuorumEvent::Commit(_, set), _) => {
                 let mut image = self.quorum.image().clone();
@@ -218,16 +223,16 @@ impl World {
                     self.quorum.history.push(image);
                     self.ids().into_iter().for_each(|node| self.send(CONTROLLER, node, Message::Metadata { version }));
                 }
-                match at {
+                match index {
                     None => {}
-                    Some(at) if took_effect => {
-                        self.quorum.pipelines[at].on_committed();
-                        self.drive(at);
+                    Some(index) if took_effect => {
+                        self.quorum.pipelines[index].on_committed();
+                        self.drive(index);
                     }
-                    Some(at) => {
-                        let completions = self.quorum.pipelines.remove(at).resign();
+                    Some(index) => {
+                        let completions = self.quorum.pipelines.remove(index).resign();
                         self.respond(completions);
-                        if at == self.quorum.pipelines.len() {
+                        if index == self.quorum.pipelines.len() {
                             self.quorum.pipelines.clear();
                             self.change_controller();
                         }

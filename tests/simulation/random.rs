@@ -160,8 +160,8 @@ fn inject(world: &mut World, kind: u8, max_losses: Option<usize>) {
             world.unstall_disk(id);
         }),
         10 => world.stall_disk(victim),
-        11 => world.cut(victim, other),
-        12 => world.cut(other, victim),
+        11 => world.block(victim, other),
+        12 => world.block(other, victim),
         13 => world.isolate(victim),
         14 if world.random.bool() => world.heal(),
         14 | 15 => world.heal_with_loss(),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use abreast::replication::{Assignment, Effect, Policy, ReadOrder, Replica, Route};
+use abreast::replication::{Assignment, Effect, Policy, ReadRequest, Replica, Route};
 use abreast_record::{NodeId, Offset};
 use abreast_storage::RecoveredLog;
 
@@ -24,7 +24,7 @@ pub enum ReplicaEvent {
     /// The disk finishes the log's oldest queued operation.
     Write,
     Sync,
-    Read(ReadOrder),
+    Read(ReadRequest),
     /// The scrubber reads the whole log.
     Scrub,
     /// Retention wants the log to start at this offset.
@@ -140,12 +140,12 @@ impl World {
                     replica.on_disk(now, log.progress(strict));
                 }
             }),
-            ReplicaEvent::Read(order) => {
+            ReplicaEvent::Read(request) => {
                 let max_batches = self.random.usize(1..8);
                 self.with_replica(id, partition, |replica, log| {
-                    let read = log.read(&order.offsets, max_batches).map_err(|damage| replica.on_damage(now, damage));
-                    replica.on_read_begun(&order);
-                    replica.on_read(now, &order, read.unwrap_or_default());
+                    let read = log.read(&request.offsets, max_batches).map_err(|damage| replica.on_damage(now, damage));
+                    replica.on_read_begun(&request);
+                    replica.on_read(now, &request, read.unwrap_or_default());
                 });
             }
             ReplicaEvent::Scrub => self.with_replica(id, partition, |replica, log| {
@@ -197,10 +197,10 @@ impl World {
                 self.after_disk_latency(id, partition, ReplicaEvent::Sync);
             }
             Effect::Sync => self.after_disk_latency(id, partition, ReplicaEvent::Sync),
-            Effect::Read(ReadOrder { peer, .. }) | Effect::ToFollower { peer, .. }
+            Effect::Read(ReadRequest { peer, .. }) | Effect::ToFollower { peer, .. }
                 if self.process(id).links.is_closed(peer.link) => {}
-            Effect::Read(order) => {
-                self.later(id, READ_LATENCY, NodeEvent::Replica(partition, ReplicaEvent::Read(order)));
+            Effect::Read(request) => {
+                self.later(id, READ_LATENCY, NodeEvent::Replica(partition, ReplicaEvent::Read(request)));
             }
             Effect::ToFollower { peer, cursor, message, batches } => {
                 self.send(id, peer.node, Message::FromLeader { link: peer.link, partition, cursor, message, batches });
@@ -210,7 +210,7 @@ impl World {
                 let epoch = self.process(id).epoch.unwrap();
                 self.send(id, CONTROLLER, Message::Request(epoch, partition, request));
             }
-            Effect::Answer(ticket, outcome) => self.send(id, CLIENT, Message::Answer(ticket, outcome)),
+            Effect::Respond(ticket, outcome) => self.send(id, CLIENT, Message::Response(ticket, outcome)),
         }
     }
 

@@ -1,7 +1,7 @@
-//! Ways in which real replicated logs have lost data, each played step by step. The checker runs throughout.
+//! Scripts of the ways in which real replicated logs have lost data. The checker runs after every step.
 //!
-//! Unless a script says otherwise: replicas A, B and C, A leads, `min.insync.replicas=2`, `acks=all`, and no early
-//! eviction.
+//! Unless a script says otherwise, the replicas are A, B and C, A leads, `min.insync.replicas=2`, `acks=all`, and early
+//! eviction is off.
 
 use abreast::controller::AdminChange;
 use abreast::metadata::Reason;
@@ -36,11 +36,12 @@ fn is_proposal(packet: &Packet) -> bool {
 }
 
 fn is_bare_high_watermark(packet: &Packet) -> bool {
-    matches!(&packet.message, Message::FromLeader { batches, message: LeaderMessage::Records { .. }, .. } if batches.is_empty())
+    let Message::FromLeader { message, batches, .. } = &packet.message else { return false };
+    matches!(message, LeaderMessage::Records { .. }) && batches.is_empty()
 }
 
 #[test]
-fn b1_a_restart_does_not_cut_back_to_a_stale_high_watermark() {
+fn b1_a_restart_does_not_truncate_to_a_stale_high_watermark() {
     let mut world = with(&[]);
     world.hold(is_bare_high_watermark);
     let x = world.write(A);
@@ -54,7 +55,7 @@ fn b1_a_restart_does_not_cut_back_to_a_stale_high_watermark() {
 }
 
 #[test]
-fn b2_after_two_quick_elections_the_follower_cuts_to_its_own_end_of_the_common_epoch() {
+fn b2_after_two_quick_elections_the_follower_truncates_to_its_own_end_of_the_common_epoch() {
     let mut world = with(&[]);
     let first = world.write(A);
     world.hold(|packet| matches!(packet.message, Message::FromLeader { .. }));
@@ -74,13 +75,13 @@ fn b2_after_two_quick_elections_the_follower_cuts_to_its_own_end_of_the_common_e
 #[test]
 fn b3_a_follower_that_missed_an_epoch_earns_no_credit() {
     let mut world = with(&[]);
-    world.cut(A, B);
-    world.cut(CONTROLLER, C);
+    world.block(A, B);
+    world.block(CONTROLLER, C);
     let x = world.write(A);
-    world.cut(A, CONTROLLER);
+    world.block(A, CONTROLLER);
     world.until_leader(B);
     world.heal_with_loss();
-    world.cut(CONTROLLER, C);
+    world.block(CONTROLLER, C);
     world.until_isr(&[A, B, C]);
     world.prefer_leader();
     world.until_leader(A);
@@ -99,7 +100,7 @@ fn b4_a_new_leader_admits_nobody_and_reports_no_end_on_a_stale_high_watermark() 
     let new = world.write_with(A, Acks::All, 20);
     world.kill(A);
     world.until_leader(B);
-    world.cut(B, C);
+    world.block(B, C);
     world.start(C);
     world.run(2000);
     assert_eq!((world.replica(B).high_watermark(), &world.state().isr[..]), (Offset(80), &[B][..]));
@@ -116,10 +117,10 @@ fn b5_a_proposed_addition_binds_the_leader_though_the_answer_is_lost() {
     world.start(C);
     world.run(100);
     let proposals = world.take_held();
-    world.cut(CONTROLLER, A);
+    world.block(CONTROLLER, A);
     world.release(proposals);
     world.until_isr(&[A, B, C]);
-    world.cut(A, C);
+    world.block(A, C);
     let x = world.write(A);
     world.run(2000);
     assert_eq!((world.log(B), world.outcome(x)), (vec![x], None));
@@ -128,8 +129,8 @@ fn b5_a_proposed_addition_binds_the_leader_though_the_answer_is_lost() {
 #[test]
 fn b5_a_removal_frees_the_leader_only_once_confirmed_and_then_at_once() {
     let mut world = with(&[("replica.lag.time.max.ms", "500")]);
-    world.cut(A, C);
-    world.cut(CONTROLLER, A);
+    world.block(A, C);
+    world.block(CONTROLLER, A);
     let x = world.write(A);
     world.until_isr(&[A, B]);
     world.run(1000);
@@ -149,12 +150,12 @@ fn b6_a_late_proposal_does_not_admit_a_blank_disk() {
     world.start(C);
     world.run(100);
     world.wipe(C);
-    world.cut(A, C);
+    world.block(A, C);
     world.start(C);
     world.run(2000);
     let proposals: Vec<_> = world.take_held().into_iter().filter(is_proposal).collect();
     assert!(!proposals.is_empty() && world.quorum.image().is_active(C));
-    world.cut(A, C);
+    world.block(A, C);
     world.release(proposals);
     world.run(100);
     let y = world.write(A);
@@ -167,7 +168,7 @@ fn b6_a_late_proposal_does_not_admit_a_blank_disk() {
 #[test]
 fn b7_a_departing_node_is_not_let_back_in_and_holds_nothing_up() {
     let mut world = with(&[]);
-    world.cut(CONTROLLER, C);
+    world.block(CONTROLLER, C);
     world.stop(C);
     world.until_isr(&[A, B]);
     let x = world.write(A);
@@ -181,9 +182,10 @@ fn b7_a_departing_node_is_not_let_back_in_and_holds_nothing_up() {
 fn b8_a_leader_left_alone_commits_nothing_and_is_succeeded_from_the_eligible() {
     let mut world = with(&[("replica.lag.time.max.ms", "500")]);
     let before = world.write(A);
-    [B, C].into_iter().for_each(|follower| world.cut(follower, A));
+    [B, C].into_iter().for_each(|follower| world.block(follower, A));
     world.until_isr(&[A]);
-    let (all, one) = (world.write(A), world.write_with(A, Acks::Leader, 1));
+    let all = world.write(A);
+    let one = world.write_with(A, Acks::Leader, 1);
     assert_eq!((world.outcome(all), world.outcome(one)), (Some(Err(ErrorCode::NotEnoughReplicas)), Some(Ok(1))));
     assert_eq!(world.replica(A).readable(None, Offset(0), None), Ok(Offset(0)..Offset(1)));
     world.wipe(A);
@@ -228,7 +230,7 @@ fn b10_after_everyone_loses_power_the_best_log_wins_in_any_order_of_return() {
 }
 
 #[test]
-fn b10_an_outsider_with_a_later_epoch_does_not_outrank_the_complete_replicas() {
+fn b10_a_replica_outside_the_isr_with_a_later_epoch_does_not_outrank_the_complete_replicas() {
     let mut world = with(&[]);
     world.hold(|packet| matches!(packet.message, Message::FromLeader { .. }));
     let x = world.write(A);
@@ -244,7 +246,7 @@ fn b10_an_outsider_with_a_later_epoch_does_not_outrank_the_complete_replicas() {
 }
 
 #[test]
-fn b10_an_outsider_does_not_win_on_records_that_it_has_yet_to_write() {
+fn b10_a_replica_outside_the_isr_does_not_win_on_records_that_it_has_yet_to_write() {
     let mut world = with(&[("min.insync.replicas", "1"), ("replica.lag.time.max.ms", "500")]);
     world.stop_and_wait(C);
     world.stall_disk(B);
@@ -274,7 +276,7 @@ fn b10_a_blank_replica_waits_for_the_others() {
 #[test]
 fn b12_a_divergence_reply_from_an_earlier_epoch_is_ignored() {
     let mut world = with(&[]);
-    world.cut(A, B);
+    world.block(A, B);
     let x = world.write(A);
     world.hold(|packet| {
         matches!(
@@ -300,7 +302,7 @@ fn b12_a_divergence_reply_from_an_earlier_epoch_is_ignored() {
 #[test]
 fn b12_batches_of_a_later_epoch_than_the_fetch_are_refused() {
     let mut world = with(&[]);
-    world.cut(A, C);
+    world.block(A, C);
     world.write(A);
     let mut replies = world.take_held();
     for packet in &mut replies {
@@ -311,11 +313,11 @@ fn b12_batches_of_a_later_epoch_than_the_fetch_are_refused() {
     world.release(replies);
     world.run(3);
     assert_eq!(world.replica(C).log_metadata().end, Offset(0));
-    world.run_until(World::is_level);
+    world.run_until(World::has_converged);
 }
 
 #[test]
-fn b13_an_old_leader_gets_no_credit_and_no_high_watermark_until_it_has_cut() {
+fn b13_an_old_leader_gets_no_credit_and_no_high_watermark_until_it_has_truncated() {
     let mut world = with(&[]);
     let common = world.write_with(A, Acks::All, 10);
     world.isolate(A);
@@ -360,12 +362,12 @@ fn b17_retries_after_a_failover_get_their_original_offsets_once_committed() {
     let mut world = with(&[]);
     let stamp = |first_sequence| Some(ProducerStamp { id: ProducerId(1), epoch: 0, first_sequence });
     let tickets: Vec<_> = (0..5).map(|sequence| world.prepare(Acks::All, 1, stamp(sequence))).collect();
-    world.cut(A, CLIENT);
-    world.cut(A, C);
+    world.block(A, CLIENT);
+    world.block(A, C);
     tickets[..3].iter().for_each(|&ticket| world.submit(A, ticket));
     world.run(20);
     world.kill(A);
-    world.cut(B, C);
+    world.block(B, C);
     world.until_leader(B);
     tickets.iter().for_each(|&ticket| world.submit(B, ticket));
     world.run(100);
@@ -416,11 +418,11 @@ fn b17_a_replica_that_a_repair_emptied_after_retention_still_knows_the_producers
 }
 
 #[test]
-fn b18_a_replica_that_forgot_and_one_that_never_knew_wait_for_the_one_that_remembers() {
+fn b18_replicas_that_lost_or_never_had_a_record_wait_for_the_replica_that_has_it() {
     let mut world = with(&[]);
     world.pause(C);
     world.until_isr(&[A, B]);
-    world.cut(A, C);
+    world.block(A, C);
     world.stall_sync(B);
     let x = world.write(A);
     world.cut_power(B, Offset(0));
@@ -451,7 +453,7 @@ fn b19_a_replica_with_bit_rot_gives_way_and_refills() {
 }
 
 #[test]
-fn b20_a_consumer_is_told_that_an_unclean_election_cut_beneath_it() {
+fn b20_a_consumer_learns_that_an_unclean_election_truncated_records_that_it_read() {
     let mut world = with(&[]);
     world.write_with(A, Acks::All, 80);
     world.stop_and_wait(C);

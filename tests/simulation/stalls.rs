@@ -1,4 +1,5 @@
-//! Early eviction and hand-over. Time is virtual, so the waits can be asserted.
+//! Scripts for early eviction and for handing over leadership. Time is virtual, so they can assert how long each wait
+//! is.
 
 use std::time::Duration;
 
@@ -10,13 +11,14 @@ use abreast_record::NodeId;
 use crate::steps::{A, B, C, merge_settings};
 use crate::world::{CONTROLLER, World};
 
-/// Sessions are long, so that no fencing can pass for an eviction.
+/// Sessions are long, so that the fencing of a node cannot be mistaken for an eviction.
 fn with(nodes: u32, settings: &[(&str, &str)]) -> World {
     let defaults = [("min.insync.replicas", "2"), ("broker.session.timeout.ms", "600000")];
     World::new(0, nodes, &merge_settings(&defaults, settings))
 }
 
 impl World {
+    /// Writes one batch, and returns how many milliseconds its ack took.
     fn time_to_ack(&mut self) -> u128 {
         let ticket = self.prepare(Acks::All, 1, None);
         self.submit(self.state().leader.unwrap(), ticket);
@@ -35,13 +37,13 @@ fn a_frozen_follower_costs_one_short_stall_and_returns_after_a_penalty_that_doub
         assert!(world.time_to_ack() < 10);
         world.run(1000);
         world.resume(C);
-        assert!((penalty..penalty + 100).contains(&world.time_until(World::is_level)));
+        assert!((penalty..penalty + 100).contains(&world.time_until(World::has_converged)));
     }
     assert_eq!(world.count(Reason::Stalled), 3);
 }
 
 #[test]
-fn with_early_eviction_off_only_the_lag_limit_evicts() {
+fn with_early_eviction_off_only_the_lag_timeout_evicts() {
     let mut world = with(3, &[("replica.stall.time.max.ms", "-1")]);
     world.network.slow.insert(C, Duration::from_secs(1));
     assert!((0..40).all(|_| world.time_to_ack() >= 1000));
@@ -75,7 +77,7 @@ fn early_eviction_never_goes_below_two_replicas_or_the_minimum() {
 #[test]
 fn the_controller_keeps_the_floor_when_the_leader_is_out_of_date() {
     let mut world = with(3, &[]);
-    world.cut(A, CONTROLLER);
+    world.block(A, CONTROLLER);
     world.pause(C);
     world.add_producer();
     world.run(1000);
@@ -98,7 +100,7 @@ fn when_all_followers_are_slow_nobody_is_evicted() {
 }
 
 #[test]
-fn a_benched_follower_returns_at_once_when_it_is_needed() {
+fn a_penalized_follower_returns_at_once_when_it_is_needed() {
     for is_killed in [false, true] {
         let mut world = with(3, &[]);
         world.pause(C);
@@ -118,7 +120,7 @@ fn a_benched_follower_returns_at_once_when_it_is_needed() {
 }
 
 #[test]
-fn a_leader_that_was_itself_paused_blames_nobody() {
+fn a_leader_that_was_itself_paused_evicts_nobody() {
     let mut world = with(3, &[]);
     world.network.slow.insert(C, Duration::from_millis(100));
     world.add_producer();
@@ -144,25 +146,27 @@ fn b14_a_leader_whose_disk_hangs_evicts_nobody_and_hands_over() {
 #[test]
 fn a_leader_that_no_follower_can_reach_hands_over() {
     let mut world = with(3, &[]);
-    [B, C].into_iter().for_each(|follower| world.cut(follower, A));
+    [B, C].into_iter().for_each(|follower| world.block(follower, A));
     assert!(world.time_until(|world| world.state().leader != Some(A)) < 3500);
     assert_eq!(world.count(Reason::HandedOver), 1);
     assert!(world.time_to_ack() < 400);
 }
 
 #[test]
-fn producers_are_paced_for_a_follower_that_keeps_losing_ground() {
+fn producers_are_paced_for_a_follower_that_keeps_falling_behind() {
     let mut world = with(3, &[]);
     world.pause(C);
     world.time_to_ack();
     world.resume(C);
-    // Its disk takes one batch in every 50 ms.
+    // C's disk writes one batch every 50 ms.
     world.slow_disk(C, Duration::from_millis(50));
     let mut acks_in = |seconds: u64| {
         let until = world.now + Duration::from_secs(seconds);
         std::iter::from_fn(|| (world.now < until).then(|| world.time_to_ack())).count() as u64 / seconds
     };
-    let (at_first, _, in_the_end) = (acks_in(8), acks_in(15), acks_in(20));
+    let at_first = acks_in(8);
+    let _ = acks_in(15);
+    let in_the_end = acks_in(20);
     assert!(at_first > 100 && in_the_end <= 25, "{at_first} acks a second, and then {in_the_end}");
     assert_eq!(world.count(Reason::LosingGround), 1);
 }
@@ -170,7 +174,7 @@ fn producers_are_paced_for_a_follower_that_keeps_losing_ground() {
 #[test]
 fn when_most_nodes_fall_silent_together_the_controller_first_suspects_itself() {
     let mut world = with(3, &[("broker.session.timeout.ms", "700")]);
-    [A, B, C].into_iter().for_each(|node| world.cut(node, CONTROLLER));
+    [A, B, C].into_iter().for_each(|node| world.block(node, CONTROLLER));
     world.run(2000);
     assert_eq!(world.count(Reason::Fenced), 0);
     world.run(1000);
@@ -185,7 +189,7 @@ fn the_only_replica_in_another_rack_is_not_evicted_early() {
         world.kill(C);
         world.start(C);
         world.run(100);
-        world.run_until(World::is_level);
+        world.run_until(World::has_converged);
         world.pause(frozen);
         world.add_producer();
         world.run(2000);
@@ -194,7 +198,7 @@ fn the_only_replica_in_another_rack_is_not_evicted_early() {
 }
 
 #[test]
-fn a_stopping_node_waits_for_a_benched_follower_so_that_writes_never_fail() {
+fn a_stopping_node_waits_for_a_penalized_follower_so_that_writes_never_fail() {
     for stopping in [A, B] {
         let mut world = with(3, &[]);
         world.pause(C);
@@ -219,8 +223,8 @@ fn leadership_does_not_go_back_to_a_node_that_has_only_just_returned() {
     assert!((10_000..20_000).contains(&world.time_until(|world| world.state().leader == Some(A))));
 }
 
-/// Each disk in turn takes nothing for 400 ms, as under writeback.
-fn hiccup(world: &mut World, node: NodeId) {
+/// The node's disk writes nothing for 400 ms, as during writeback.
+fn stall_disk_briefly(world: &mut World, node: NodeId) {
     world.stall_disk(node);
     world.run(400);
     world.unstall_disk(node);
@@ -228,27 +232,27 @@ fn hiccup(world: &mut World, node: NodeId) {
 }
 
 #[test]
-fn a_follower_is_forgiven_a_hiccup_that_the_leader_has_had_too_but_not_silence() {
+fn a_follower_is_evicted_for_silence_but_not_for_a_disk_stall_that_the_leader_has_had_too() {
     let mut world = with(3, &[]);
     world.add_producer();
-    [A, B, C].into_iter().for_each(|node| hiccup(&mut world, node));
+    [A, B, C].into_iter().for_each(|node| stall_disk_briefly(&mut world, node));
     assert_eq!(world.count(Reason::Stalled), 0);
     world.pause(C);
     assert!(world.time_to_ack() < 350);
 }
 
 #[test]
-fn where_the_others_have_had_no_hiccups_a_follower_is_evicted_for_one() {
+fn a_follower_is_evicted_for_a_disk_stall_if_the_others_have_had_none_recently() {
     let mut world = with(3, &[]);
     world.add_producer();
-    hiccup(&mut world, A);
+    stall_disk_briefly(&mut world, A);
     world.run(120_000);
-    hiccup(&mut world, C);
+    stall_disk_briefly(&mut world, C);
     assert_eq!(world.count(Reason::Stalled), 1);
 }
 
 #[test]
-fn a_follower_that_is_slower_than_the_others_but_within_the_limit_returns_under_load() {
+fn a_follower_that_is_slower_than_the_others_but_within_the_timeout_returns_under_load() {
     let mut world = with(3, &[]);
     world.network.slow.insert(C, Duration::from_millis(90));
     world.add_producer();
@@ -262,7 +266,7 @@ fn a_follower_that_is_slower_than_the_others_but_within_the_limit_returns_under_
 fn a_leader_refuses_writes_only_once_it_has_lost_both_the_controller_and_its_followers() {
     let mut world = with(3, &[]);
     let mut takes_a_write_without = |other| {
-        world.cut(other, A);
+        world.block(other, A);
         world.run(1000);
         let ticket = world.prepare(Acks::Leader, 1, None);
         world.submit(A, ticket);
@@ -284,7 +288,7 @@ fn where_every_link_is_slow_the_slowest_follower_is_allowed_more_than_two_second
 }
 
 #[test]
-fn a_follower_that_is_cut_off_sends_its_consumers_back_to_the_leader() {
+fn a_follower_that_is_isolated_sends_its_consumers_back_to_the_leader() {
     let mut world = with(3, &[]);
     let serves = |world: &World| world.replica(C).readable(None, abreast_record::Offset(0), None).is_ok();
     assert!(serves(&world));

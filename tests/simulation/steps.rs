@@ -109,7 +109,7 @@ impl World {
 
     /// Runs until a move to these replicas has finished.
     #[track_caller]
-    pub fn until_on(&mut self, replicas: &[NodeId]) {
+    pub fn until_moved_to(&mut self, replicas: &[NodeId]) {
         self.run_until(|world| world.state().replicas == replicas && world.state().moving.is_none());
         self.run(20);
     }

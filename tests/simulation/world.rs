@@ -159,7 +159,7 @@ impl World {
     }
 
     /// Whether every replica of every partition is in sync and undamaged, and knows that its whole log is committed.
-    pub fn is_level(&self) -> bool {
+    pub fn has_converged(&self) -> bool {
         self.partitions().all(|partition| {
             let state = self.state_of(partition);
             let committed_end = self.checkers[partition].end();
@@ -185,6 +185,6 @@ impl World {
         }
         self.run_until(|world| world.nodes.values().all(|node| !node.is_leaving()));
         self.ids().into_iter().for_each(|id| self.start(id));
-        self.run_until(|world| world.writes.all_acked() && world.is_level());
+        self.run_until(|world| world.writes.all_acked() && world.has_converged());
     }
 }

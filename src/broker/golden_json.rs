@@ -13,7 +13,7 @@ use super::stats::{ShardStats, StatsRequest};
 use crate::controller::protocol::{self, Control, HeartbeatResponse, Update};
 use crate::controller::quorum::{RaftCall, Types, format};
 use crate::metadata::{Change, EventKind, NodeStatus, Reason};
-use crate::replication::{Departure, ReplicaRequest};
+use crate::replication::{RemovalReason, ReplicaRequest};
 
 const LEVEL_1: &str = include_str!("../../tests/fixtures/json-1.txt");
 
@@ -107,8 +107,8 @@ fn the_variants_that_are_new_since_level_1_are_known() {
         unreleased::<format::AppendResponse>(),
         unreleased::<format::TransferError>(),
         unreleased::<ReplicaRequest>(),
-        unreleased::<Departure>(),
-        unreleased::<crate::replication::Unfit>(),
+        unreleased::<RemovalReason>(),
+        unreleased::<crate::replication::HandOverReason>(),
         unreleased::<abreast_net::access::Operation>(),
         unreleased::<abreast_net::access::ResourceKind>(),
     ];

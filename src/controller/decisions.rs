@@ -17,7 +17,7 @@ use super::{Draft, admin};
 use crate::metadata::{
     Change, EventKind, Image, NodeInfo, NodeStatus, Reason, node_removed, records_behind, with_commas,
 };
-use crate::replication::{ReplicaRequest, Unfit};
+use crate::replication::{HandOverReason, ReplicaRequest};
 
 const MAX_NODES: usize = 1000;
 /// When most nodes are silent at once, the fault is more likely with the controller than with the nodes. The session
@@ -303,8 +303,8 @@ impl Controller {
                     .copied()
                     .find(|&other| other != node && self.time_since_heartbeat(other, now) < max_silence);
                 let text = match why {
-                    Unfit::DiskHangs => format!("node {node}'s disk has stopped taking writes"),
-                    Unfit::Unreachable => format!("no follower could reach node {node}"),
+                    HandOverReason::DiskHangs => format!("node {node}'s disk has stopped taking writes"),
+                    HandOverReason::Unreachable => format!("no follower could reach node {node}"),
                 };
                 if state.leader == Some(node) && state.partition_epoch == partition_epoch && successor.is_some() {
                     draft.edit_partition(

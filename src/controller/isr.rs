@@ -8,7 +8,7 @@ use abreast_record::{NodeId, PartitionEpoch, PartitionId};
 use super::Draft;
 use super::draft::Cause;
 use crate::metadata::{Reason, records_behind, with_commas};
-use crate::replication::{Departure, Proposal};
+use crate::replication::{Proposal, RemovalReason};
 
 const MIN_PENALTY: Duration = Duration::from_secs(2);
 const MAX_PENALTY: Duration = Duration::from_secs(60);
@@ -61,11 +61,11 @@ pub(super) fn apply_proposal(
     let departure =
         |node: NodeId| proposal.leaving.iter().find(|(leaving, _)| *leaving == node).map(|&(_, departure)| departure);
     let cause = |node| match departure(node) {
-        Some(Departure::Lagged { millis, records }) => Cause::new(
+        Some(RemovalReason::Lagged { millis, records }) => Cause::new(
             Reason::Lagged,
             format!("it had not caught up for {} ms, and was {}", with_commas(millis), records_behind(records)),
         ),
-        Some(Departure::Silent { millis }) => {
+        Some(RemovalReason::Silent { millis }) => {
             Cause::new(Reason::Silent, format!("it had not fetched for {} ms", with_commas(millis)))
         }
         _ => Cause::new(Reason::CaughtUp, "it caught up"),
@@ -77,13 +77,14 @@ pub(super) fn apply_proposal(
             registered.is_some_and(|info| proposal.joining.contains(&(node, info.epoch)))
         };
         let leaves = |node| {
-            node != leader && matches!(departure(node), Some(Departure::Lagged { .. } | Departure::Silent { .. }))
+            node != leader
+                && matches!(departure(node), Some(RemovalReason::Lagged { .. } | RemovalReason::Silent { .. }))
         };
         state.set_isr(|node| (old.isr.contains(&node) && !leaves(node)) || joins(node));
         state.partition_epoch = PartitionEpoch(old.partition_epoch.0 + 1);
     });
     for &(node, departure) in &proposal.leaving {
-        if let Departure::Stalled { millis, records } = departure {
+        if let RemovalReason::Stalled { millis, records } = departure {
             let name = draft.partition_name(id);
             let explanation =
                 format!("node {node} held back {name} for {} ms, {}", with_commas(millis), records_behind(records));

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use abreast_record::{NodeEpoch, Offset};
 
 use super::leader::{FollowerProgress, LeaderState};
-use super::{Backoff, Departure, Effect, LocalReplica, Proposal, ReplicaRequest};
+use super::{Backoff, Effect, LocalReplica, Proposal, RemovalReason, ReplicaRequest};
 
 const RESEND_INTERVAL: Duration = Duration::from_millis(200);
 /// After the controller rejects an addition, the leader waits this long for metadata that shows the reason.
@@ -266,9 +266,11 @@ impl<W> LeaderState<W> {
             let millis = now.saturating_duration_since(since).as_millis() as u64;
             let records = local.log.end.past(member.stored_end(local).unwrap_or(local.high_watermark));
             let departure = match cause {
-                EvictionCause::Stall => Departure::Stalled { millis, records },
-                EvictionCause::Lag if member.session.is_some() && records > 0 => Departure::Lagged { millis, records },
-                EvictionCause::Lag => Departure::Silent { millis },
+                EvictionCause::Stall => RemovalReason::Stalled { millis, records },
+                EvictionCause::Lag if member.session.is_some() && records > 0 => {
+                    RemovalReason::Lagged { millis, records }
+                }
+                EvictionCause::Lag => RemovalReason::Silent { millis },
             };
             Some((member.node, departure))
         };

@@ -92,7 +92,7 @@ pub enum ReplicaRequest {
     /// The leader asks the controller to make another member of the ISR the leader.
     HandOver {
         partition_epoch: PartitionEpoch,
-        why: Unfit,
+        why: HandOverReason,
     },
     /// A follower outside the ISR keeps falling further behind, so the leader is slowing the producers.
     LosingGround {
@@ -112,12 +112,12 @@ pub struct Proposal {
     pub partition_epoch: PartitionEpoch,
     /// The followers to add, each with the node epoch from its fetch.
     pub joining: Vec<(NodeId, NodeEpoch)>,
-    pub leaving: Vec<(NodeId, Departure)>,
+    pub leaving: Vec<(NodeId, RemovalReason)>,
 }
 
 /// Why the leader proposes to remove a follower from the ISR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Departure {
+pub enum RemovalReason {
     /// The follower was behind for longer than `replica.lag.time.max.ms`.
     Lagged { millis: u64, records: u64 },
     /// The follower did not fetch for longer than `replica.lag.time.max.ms`.
@@ -128,7 +128,7 @@ pub enum Departure {
 
 /// Why a leader asks to hand over its leadership.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Unfit {
+pub enum HandOverReason {
     /// A follower has written records that the leader's own disk has not.
     DiskHangs,
     /// All the followers in the ISR are silent.

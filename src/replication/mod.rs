@@ -29,7 +29,8 @@ use abreast_storage::{LogMetadata, ProducerStates, Progress, RecoveredLog};
 pub(crate) use backoff::Backoff;
 pub use link::{KEEP_ALIVE_INTERVAL, LinkMonitor};
 pub use messages::{
-    Departure, Effect, LinkId, LogReport, Peer, Proposal, ReadRequest, ReplicaRequest, Route, TrafficClass, Unfit,
+    Effect, HandOverReason, LinkId, LogReport, Peer, Proposal, ReadRequest, RemovalReason, ReplicaRequest, Route,
+    TrafficClass,
 };
 pub use produce::{Acks, Write};
 pub use shard_health::ShardHealth;

@@ -14,7 +14,7 @@ use abreast_record::Offset;
 use super::leader::{FollowerProgress, LeaderState};
 use super::shard_health::Peak;
 use super::timeline::Timeline;
-use super::{Effect, LocalReplica, ReplicaRequest, Unfit};
+use super::{Effect, HandOverReason, LocalReplica, ReplicaRequest};
 
 /// A follower may take this multiple of the recent peak latency of the healthy replicas, up to
 /// [`MAX_ADAPTIVE_TIMEOUT`].
@@ -132,7 +132,7 @@ impl<W> LeaderState<W> {
     }
 
     /// If another replica should lead: when to request the handover, and the reason.
-    fn pending_hand_over(&self, local: &LocalReplica<W>) -> Option<(Instant, Unfit)> {
+    fn pending_hand_over(&self, local: &LocalReplica<W>) -> Option<(Instant, HandOverReason)> {
         let timeout = MIN_HAND_OVER_TIMEOUT.max(local.assignment.policy.stall_timeout?.saturating_mul(8));
         let mut isr_followers = self.isr_followers(local);
         let silences = isr_followers.clone().map(|follower| follower.silent_since);
@@ -141,8 +141,9 @@ impl<W> LeaderState<W> {
             silences.clone().min().flatten().and(silences.max().flatten()).filter(|_| local.state().isr.len() > 2);
         let is_overtaken = isr_followers.any(|follower| follower.stored_end(local) > Some(local.stored_end()));
         let hung = self.appended.arrival(local.stored_end()).filter(|_| is_overtaken);
-        let (since, why) =
-            hung.map(|since| (since, Unfit::DiskHangs)).or(unreachable.map(|since| (since, Unfit::Unreachable)))?;
+        let (since, why) = hung
+            .map(|since| (since, HandOverReason::DiskHangs))
+            .or(unreachable.map(|since| (since, HandOverReason::Unreachable)))?;
         let due = since.max(self.stalls.since) + timeout;
         Some((self.stalls.last_hand_over.map_or(due, |last| due.max(last + HAND_OVER_RESEND_INTERVAL)), why))
     }

@@ -107,6 +107,8 @@ test("it shows a healthy cluster, with offsets, plots and lag that move", async 
   await shows("#counts", /^1,000 partitions · 0 under-replicated · 0 offline/);
   await shows("#verdict", /^Healthy$/);
   assert.equal(await page.locator(".node").count(), 4);
+  await shows("#about", /feature level 2,/);
+  await shows(".node", /version \d+\.\d+\.\d+/);
   for (const selector of [".partition .number", ".partition .leader", "#groups .number"]) {
     await shows(selector, /^[1-9]/);
     const first = await textOf(selector);

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use abreast_net::frame::{Decoder, Frame, Limits, PREFIX_LEN};
-use abreast_net::{admin, api, groups, hello, peer};
+use abreast_net::{admin, api, groups, hello, level, peer};
 use abreast_record::{BatchBuilder, BatchHeader, Compression, LeaderEpoch, Offset, PartitionId, Records, TopicId};
 use abreast_storage::disk::FaultyDisk;
 use abreast_storage::{Batch, Log, LogConfig, RecoveredLog, Store, StoreLimits};
@@ -66,6 +66,7 @@ fn read_message(frame: &Frame) {
         ($($message:ty),*) => { $(let _ = frame.decode::<$message>();)* };
     }
     read_as!(hello::Hello, hello::HelloReply, peer::FromFollower, peer::FromLeader);
+    read_as!(level::GetRelease, level::Release, level::GetReleases, level::Releases, level::RaiseLevel);
     read_as!(api::GetMetadata, api::Metadata, api::Produce, api::Produced, api::Fetch, api::Fetched, api::FindOffset);
     read_as!(
         api::GetLogStates,

@@ -53,10 +53,10 @@ impl Peers {
 
     /// Each node is asked directly, so this also works without a controller, or with a controller of the first release.
     pub async fn releases(&self, _: ClusterGrant, image: &Image) -> NodeReleases {
-        // A node that the controller has found silent is not dialled, so that it does not delay the answer.
+        // A node that is known to be silent or stopped is not dialled, so that it does not delay the answer.
         let voters = image.voters.iter().map(|(&id, voter)| (id, voter.is_live.then_some(&voter.address)));
-        let brokers =
-            image.nodes.values().map(|node| (node.id, (node.status != NodeStatus::Fenced).then_some(&node.shards[0])));
+        let is_gone = |node: &NodeInfo| matches!(node.status, NodeStatus::Fenced | NodeStatus::Leaving);
+        let brokers = image.nodes.values().map(|node| (node.id, (!is_gone(node)).then_some(&node.shards[0])));
         let addresses: BTreeMap<NodeId, Option<&String>> = voters.chain(brokers).collect();
         join_all(addresses.into_iter().map(async |(node, address)| (node, self.release(node, address).await))).await
     }

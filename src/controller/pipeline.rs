@@ -68,19 +68,27 @@ pub struct Completion<C> {
 ///
 /// Every voter keeps these whether or not it is active, so that a new active controller knows at once who is silent.
 #[derive(Clone, Default)]
-pub struct LastHeartbeats(BTreeMap<NodeId, (Instant, Release)>);
+pub struct LastHeartbeats(BTreeMap<NodeId, LastHeartbeat>);
+
+#[derive(Clone)]
+struct LastHeartbeat {
+    time: Instant,
+    release: Release,
+    is_leaving: bool,
+}
 
 impl LastHeartbeats {
     pub fn record(&mut self, now: Instant, node: NodeId, heartbeat: &Heartbeat) {
-        self.0.insert(node, (now, heartbeat.release.clone().unwrap_or_else(Release::first)));
+        let release = heartbeat.release.clone().unwrap_or_else(Release::first);
+        self.0.insert(node, LastHeartbeat { time: now, release, is_leaving: heartbeat.leaving });
     }
 
     pub(super) fn time_of(&self, node: NodeId) -> Option<Instant> {
-        self.0.get(&node).map(|&(time, _)| time)
+        self.0.get(&node).map(|last| last.time)
     }
 
     fn release_of(&self, node: NodeId) -> Option<&Release> {
-        self.0.get(&node).map(|(_, release)| release)
+        self.0.get(&node).map(|last| &last.release)
     }
 }
 
@@ -362,10 +370,10 @@ impl<C> Pipeline<C> {
     fn running_release(&self, now: Instant, node: NodeId) -> Option<&Release> {
         let image = self.image();
         let max_silence = NOT_RUNNING_AFTER.max(3 * image.cluster_settings().heartbeat_interval);
-        let is_recent = self.heartbeats.time_of(node).is_some_and(|time| now <= time + max_silence);
+        let last = self.heartbeats.0.get(&node)?;
         let is_gone =
             image.nodes.get(&node).is_some_and(|info| matches!(info.status, NodeStatus::Fenced | NodeStatus::Leaving));
-        self.heartbeats.release_of(node).filter(|_| is_recent && !is_gone)
+        (now <= last.time + max_silence && !last.is_leaving && !is_gone).then_some(&last.release)
     }
 
     fn raise_level(&mut self, now: Instant, level: FeatureLevel) -> Result<(), Refusal> {

@@ -7,8 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use abreast_record::NodeId;
-use prometheus::core::{AtomicU64, GenericGaugeVec};
-use prometheus::{IntCounterVec, Opts, Registry, TextEncoder};
+use prometheus::core::{AtomicU64, Collector, GenericGaugeVec, Metric};
+use prometheus::proto::{LabelPair, MetricFamily};
+use prometheus::{Gauge, IntCounterVec, Opts, Registry, TextEncoder};
 
 use crate::access::grant::ClusterGrant;
 use crate::broker::{HighWatermarks, Monitor, ShardStats};
@@ -40,9 +41,38 @@ impl Scrape {
     }
 }
 
+/// A family of gauges with two labels, or `None` if it has no series.
+///
+/// The library's `GaugeVec` does not do here. It joins a series' label values with no separator, so it takes group `a1`
+/// with topic `b` for group `a` with topic `1b`. It also sorts the labels, which would change the released text.
+fn gauges_with_two_labels(
+    name: &str,
+    help: &str,
+    labels: [&str; 2],
+    series: impl IntoIterator<Item = ([String; 2], u64)>,
+) -> Option<MetricFamily> {
+    let gauge = Gauge::new(format!("abreast_{name}"), help).expect("the name is valid");
+    let label_pair = |(name, value): (&str, String)| {
+        let mut pair = LabelPair::default();
+        pair.set_name(name.into());
+        pair.set_value(value);
+        pair
+    };
+    let metrics = series.into_iter().map(|(label_values, value)| {
+        gauge.set(value as f64);
+        let mut metric = gauge.metric();
+        metric.set_label(labels.into_iter().zip(label_values).map(label_pair).collect());
+        metric
+    });
+    let mut family = gauge.collect().pop()?;
+    family.set_metric(metrics.collect());
+    Some(family).filter(|family| !family.get_metric().is_empty())
+}
+
 pub(super) async fn render(monitor: &Monitor, grant: ClusterGrant) -> String {
     let image = monitor.image();
     let scrape = Scrape(new_registry());
+    let mut lag_families = Vec::new();
     add_node(&scrape, monitor).await;
     // A node without metadata would report zeros, which would look like good news.
     if image.version > 0 {
@@ -52,15 +82,12 @@ pub(super) async fn render(monitor: &Monitor, grant: ClusterGrant) -> String {
         let held: Vec<_> =
             image.all_partitions().filter(|(_, state)| state.replicas.contains(&me)).map(|(id, _)| id).collect();
         let stats = monitor.node_stats(grant, &image, me, &held, true).await;
-        add_lag(&scrape, &image, &stats, &HighWatermarks::fetch(monitor, grant, &image, &stats.groups).await);
+        add_shard_stats(&scrape, &stats);
+        lag_families.extend(replica_lags(&image, &stats));
+        let high_watermarks = HighWatermarks::fetch(monitor, grant, &image, &stats.groups).await;
+        lag_families.extend(group_lags(&image, &stats, &high_watermarks));
     }
-    let mut families = [scrape.0.gather(), monitor.shared.metrics.registry.gather()].concat();
-    // The library sorts labels by name. This series was released with `topic` first, and scripts may match on its text.
-    let replica_lags = families.iter_mut().filter(|family| family.name() == "abreast_replica_lag_records");
-    for metric in replica_lags.flat_map(|family| family.mut_metric()) {
-        let labels = metric.take_label().into_iter().rev().collect();
-        metric.set_label(labels);
-    }
+    let families = [scrape.0.gather(), lag_families, monitor.shared.metrics.registry.gather()].concat();
     TextEncoder::new().encode_to_string(&families).expect("every family has a name and a metric")
 }
 
@@ -133,36 +160,55 @@ fn add_events(scrape: &Scrape, image: &Image) {
     scrape.counter("damaged_replicas_total", "Reports of damage on a disk.", total(EventKind::Damage));
 }
 
-fn add_lag(scrape: &Scrape, image: &Image, stats: &ShardStats, high_watermarks: &HighWatermarks) {
+fn add_shard_stats(scrape: &Scrape, stats: &ShardStats) {
     let log_size: u64 = stats.logs.iter().map(|log| log.size_bytes).sum();
     scrape.gauge("log_size_bytes", "The size of this node's replicas.", log_size);
-
-    let mut follower_lags = BTreeMap::<(&str, NodeId), u64>::new();
-    for log in &stats.logs {
-        let Some(topic) = image.topics.get(&log.partition.topic) else { continue };
-        log.lags.iter().for_each(|&(follower, lag)| *follower_lags.entry((&topic.name, follower)).or_default() += lag);
-    }
-    let help = "How far a follower is behind, summed over the partitions that this node leads.";
-    let replica_lag = scrape.gauges("replica_lag_records", help, &["topic", "replica"]);
-    for ((topic, follower), lag) in follower_lags {
-        replica_lag.with_label_values(&[topic, &follower.to_string()]).set(lag);
-    }
-
-    let group_lag = scrape.gauges(
-        "group_lag_records",
-        "How far a group that this node coordinates is behind.",
-        &["group", "topic"],
-    );
     let members = scrape.gauges("group_members", "The members of a group that this node coordinates.", &["group"]);
     for group in &stats.groups {
         members.with_label_values(&[&group.name]).set(group.members as u64);
-        for (topic, lag) in high_watermarks.lag_of(image, group) {
-            group_lag.with_label_values(&[&group.name, topic]).set(lag);
-        }
     }
     scrape.gauge(
         "groups_left_out",
         "Groups that are not reported, because there are too many.",
         stats.groups_left_out as u64,
     );
+}
+
+fn replica_lags(image: &Image, stats: &ShardStats) -> Option<MetricFamily> {
+    let mut lags = BTreeMap::<(&str, NodeId), u64>::new();
+    for log in &stats.logs {
+        let Some(topic) = image.topics.get(&log.partition.topic) else { continue };
+        log.lags.iter().for_each(|&(follower, lag)| *lags.entry((&topic.name, follower)).or_default() += lag);
+    }
+    let series = lags.into_iter().map(|((topic, follower), lag)| ([topic.into(), follower.to_string()], lag));
+    let help = "How far a follower is behind, summed over the partitions that this node leads.";
+    gauges_with_two_labels("replica_lag_records", help, ["topic", "replica"], series)
+}
+
+fn group_lags(image: &Image, stats: &ShardStats, high_watermarks: &HighWatermarks) -> Option<MetricFamily> {
+    let series = stats.groups.iter().flat_map(|group| {
+        let lags = high_watermarks.lag_of(image, group).into_iter();
+        lags.map(|(topic, lag)| ([group.name.to_string(), topic.to_string()], lag))
+    });
+    let help = "How far a group that this node coordinates is behind.";
+    gauges_with_two_labels("group_lag_records", help, ["group", "topic"], series)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn series_whose_label_values_join_to_the_same_text_stay_apart() {
+        let series = [(["t1".into(), "1".into()], 5), (["t".into(), "11".into()], 7)];
+        let family = gauges_with_two_labels("lag", "Help.", ["topic", "replica"], series).unwrap();
+        let text = TextEncoder::new().encode_to_string(&[family]).unwrap();
+        let lines: Vec<_> = text.lines().skip(1).collect();
+        let expected = [
+            "# TYPE abreast_lag gauge",
+            r#"abreast_lag{topic="t1",replica="1"} 5"#,
+            r#"abreast_lag{topic="t",replica="11"} 7"#,
+        ];
+        assert_eq!(lines, expected);
+    }
 }

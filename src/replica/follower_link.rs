@@ -7,7 +7,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use abreast_net::NetError;
-use abreast_net::frame::{self, FrameReader, OutgoingFrame};
+use abreast_net::frame::{FrameReader, OutgoingFrame};
 use abreast_net::hello::{self, NodeIdentity, Purpose, Stream};
 use abreast_net::peer::{FollowerEntry, FromFollower, FromLeader, LeaderEntry};
 use abreast_net::quic::Dialer;
@@ -19,7 +19,7 @@ use tokio::sync::{Mutex, Notify};
 
 use super::ReplicaManager;
 use super::actor::LinkEvent;
-use super::link_frames::next_known_frame;
+use super::link_frames::{next_known_frame, write_frame};
 use crate::metadata::{NodeInfo, Nodes};
 use crate::replication::{Backoff, KEEP_ALIVE_INTERVAL, Route, TrafficClass};
 
@@ -186,14 +186,14 @@ impl Link {
             .for_each(|&partition| manager.on_link(partition, LinkEvent::Opened(self.route)));
         let failed = tokio::select! {
             failed = read(manager, self.route, &mut stream.frames) => failed,
-            failed = self.write(&mut stream.send) => failed,
+            failed = self.write(&mut stream.send, stream.version) => failed,
         };
         self.is_connected.set(false);
         self.queue.borrow_mut().clear();
         failed
     }
 
-    async fn write(&self, send: &mut quinn::SendStream) -> Result<Infallible, NetError> {
+    async fn write(&self, send: &mut quinn::SendStream, version: u16) -> Result<Infallible, NetError> {
         let mut keep_alive = tokio::time::interval(KEEP_ALIVE_INTERVAL);
         keep_alive.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         while !self.partitions.borrow().is_empty() {
@@ -201,7 +201,7 @@ impl Link {
                 _ = keep_alive.tick() => {}
                 () = self.wake.notified() => {}
             }
-            frame::write(send, [OutgoingFrame::of(&FromFollower(self.queue.take()))]).await?;
+            write_frame(send, version, OutgoingFrame::of(&FromFollower(self.queue.take()))).await?;
         }
         Err(NetError::lost("no replica uses the link"))
     }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use abreast_net::NetError;
-use abreast_net::frame::{self, FrameReader, OutgoingFrame};
+use abreast_net::frame::{FrameReader, OutgoingFrame};
 use abreast_net::hello::{NodeIdentity, Purpose, Stream};
 use abreast_net::peer::{Cursor, FollowerEntry, FollowerMessage, FromFollower, FromLeader, LeaderEntry, LeaderMessage};
 use abreast_record::PartitionId;
@@ -15,7 +15,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{Notify, OwnedSemaphorePermit};
 
 use super::actor::LinkEvent;
-use super::link_frames::next_known_frame;
+use super::link_frames::{next_known_frame, write_frame};
 use super::{ReplicaManager, SendBudget};
 use crate::replication::{LinkId, LinkMonitor, Peer};
 
@@ -65,7 +65,7 @@ impl LeaderLinks {
         };
         let Err(error) = tokio::select! {
             failed = reader.run(&mut stream.frames) => failed,
-            failed = link.write(manager, purpose, &mut stream.send) => failed,
+            failed = link.write(manager, purpose, &mut stream.send, stream.version) => failed,
         };
         tracing::debug!(peer = peer.node.0, "the link from node {} ended: {error}", peer.node);
         self.links.borrow_mut().remove(&peer.link);
@@ -99,6 +99,7 @@ impl LeaderLink {
         manager: &ReplicaManager,
         purpose: Purpose,
         send: &mut quinn::SendStream,
+        version: u16,
     ) -> Result<std::convert::Infallible, NetError> {
         loop {
             let mut entries = Vec::new();
@@ -120,7 +121,7 @@ impl LeaderLink {
             manager.metrics.replication_sent.inc_by(batch_bytes as u64);
             let header = FromLeader(entries.iter().map(|queued| queued.entry).collect());
             let payload = entries.iter_mut().flat_map(|queued| queued.batches.drain(..)).map(|batch| batch.bytes);
-            frame::write(send, [OutgoingFrame::new(&header, payload.collect())]).await?;
+            write_frame(send, version, OutgoingFrame::new(&header, payload.collect())).await?;
         }
     }
 }

@@ -1,6 +1,6 @@
-//! Reading frames on a replication link, in either direction.
+//! Reading and writing frames on a replication link, in either direction.
 
-use abreast_net::frame::{Frame, FrameReader, Message};
+use abreast_net::frame::{self, Frame, FrameReader, Message, OutgoingFrame};
 use abreast_net::{NetError, Refusal};
 use abreast_record::NodeId;
 
@@ -17,4 +17,15 @@ pub(super) async fn next_known_frame<M: Message>(frames: &mut FrameReader, peer:
         }
         tracing::debug!(peer = peer.0, "a frame from node {peer} is skipped: {}", frame.unsupported().message);
     }
+}
+
+/// Writes one frame on a link whose hello agreed on the protocol `version`. It fails if the other node could not read
+/// the frame.
+pub(super) async fn write_frame(
+    send: &mut quinn::SendStream,
+    version: u16,
+    frame: OutgoingFrame,
+) -> Result<(), NetError> {
+    frame.check_readable(version)?;
+    frame::write(send, [frame]).await
 }

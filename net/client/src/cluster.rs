@@ -208,8 +208,10 @@ impl Cluster {
     ) -> Result<R::Reply, Error> {
         let mut targets = lock(&self.state).targets.clone().into_iter();
         let call_node = |target: Target| async move {
-            let reply = async { self.streams.get(&target).await?.call(request).await.map_err(from_net) }.await;
-            (target, reply)
+            let caller = self.streams.get(&target).await;
+            let is_too_old = caller.as_ref().is_ok_and(|caller| caller.version() < R::SINCE);
+            let reply = async { caller?.call(request).await.map_err(from_net) }.await;
+            (target, is_too_old, reply)
         };
         let mut in_flight: FuturesUnordered<_> = targets.by_ref().take(fanout.initial).map(call_node).collect();
         let mut next_hedge_at = Instant::now() + fanout.hedge_delay;
@@ -217,13 +219,13 @@ impl Cluster {
         let mut unreachable = None;
         while !in_flight.is_empty() {
             tokio::select! {
-                Some((target, reply)) = in_flight.next() => match reply.and_then(|reply| check(&reply).map(|()| reply)) {
+                Some((target, is_too_old, reply)) = in_flight.next() => match reply.and_then(|reply| check(&reply).map(|()| reply)) {
                     Ok(reply) => {
                         lock(&self.state).targets.sort_by_key(|other| *other != target);
                         return Ok(reply);
                     }
                     // During a rolling upgrade, another node may be new enough for the request.
-                    Err(error) if error.code() == Some(ErrorCode::UnsupportedVersion) => drop(best_error.get_or_insert(error)),
+                    Err(error) if is_too_old => drop(best_error.get_or_insert(error)),
                     Err(error) if error.code().is_some_and(|code| code != ErrorCode::NotController) => return Err(error),
                     Err(error) if error.kind() == ErrorKind::Unreachable => drop(unreachable.get_or_insert(error)),
                     Err(error) => best_error = Some(error),

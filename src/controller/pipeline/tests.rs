@@ -123,6 +123,15 @@ fn the_level_is_raised_only_when_every_node_runs_and_supports_it() {
 }
 
 #[test]
+fn a_controller_that_has_said_that_it_is_stopping_is_in_the_way_at_once() {
+    let mut active = Active::with_nodes();
+    (1..=2).for_each(|node| drop(active.heartbeat(node, Some(Release::this_build())).unwrap()));
+    let Request::Heartbeat(heartbeat) = active.heartbeat_request(3, Some(Release::this_build())) else { panic!() };
+    active.request(3, Request::Heartbeat(Heartbeat { leaving: true, ..heartbeat })).unwrap();
+    assert!(active.raise().unwrap_err().message.contains("node 3 does not answer"));
+}
+
+#[test]
 fn a_raise_is_answered_once_it_is_committed_and_every_node_has_it() {
     let mut active = Active::with_nodes();
     active.pipeline.on_request(active.now, NodeId(1), Request::RaiseLevel(FeatureLevel(2)), ());

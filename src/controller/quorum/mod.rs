@@ -104,10 +104,13 @@ impl Quorum {
         let node = data.identity().node;
         let remedy =
             || format!("if the other voters are healthy, remove {directory:?}; this voter will refill from them");
-        let log = LogStore::open(directory, node, data.reserve())
-            .map_err(|error| anyhow::anyhow!("{error}; {}", remedy()))?;
-        let machine = MetadataStateMachine::open(directory, data.reserve())
-            .map_err(|error| anyhow::anyhow!("{error}; {}", remedy()))?;
+        let with_remedy = |error: StorageError| match error {
+            // Such a file is whole, and may be the only copy of the metadata.
+            StorageError::NewerFormat { .. } => anyhow::anyhow!("{error}"),
+            _ => anyhow::anyhow!("{error}; {}", remedy()),
+        };
+        let log = LogStore::open(directory, node, data.reserve()).map_err(with_remedy)?;
+        let machine = MetadataStateMachine::open(directory, data.reserve()).map_err(with_remedy)?;
         let (me, founders) = log.origin();
         let applied = machine.applied();
         let timeout = election_timeout.as_millis() as u64;

@@ -91,7 +91,7 @@ fn describe_level(Versions { feature_level: level, highest_feature_level: highes
     } else if nodes.iter().all(|node| node.highest_feature_level == Some(*highest)) {
         format!("Feature level {level}; `abreast cluster upgrade` raises it to {highest}")
     } else {
-        format!("Feature level {level}; it can be raised to {highest} once every node runs a binary that supports that")
+        format!("Feature level {level}; it can be raised to {highest} once every node is up and runs the new binary")
     }
 }
 

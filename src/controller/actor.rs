@@ -233,6 +233,7 @@ fn log_events(events: &[Arc<Event>], image: &Image) {
     }
     let (alarming, ordinary): (Vec<_>, Vec<_>) = events.iter().partition(|event| event.is_alarming());
     ordinary.iter().take(MAX_LOGGED_EVENTS).for_each(|&event| log!(info, event));
+    ordinary.iter().skip(MAX_LOGGED_EVENTS).for_each(|&event| log!(debug, event));
     if ordinary.len() > MAX_LOGGED_EVENTS {
         tracing::info!("there were {} more changes, which `abreast events` lists", ordinary.len() - MAX_LOGGED_EVENTS);
     }

@@ -126,7 +126,11 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
     let node = identity.node;
     let logs = found.len();
     let dashboard = settings.dashboard_url();
-    tracing::info!("node {node} listens on {} and {dashboard} (logs: {logs}, shards: {count})", settings.listener);
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        "node {node} listens on {} and {dashboard} (logs: {logs}, shards: {count})",
+        settings.listener
+    );
 
     let registration = registration(&directory, config, sockets.advertised, clean_stop.as_ref(), &found);
     let intact_stop = clean_stop.filter(|_| registration.suspect.is_empty());

@@ -59,7 +59,7 @@ settings! {
         /// A broker holds partitions. A controller votes in the metadata quorum, or is a standby that can replace a
         /// voter.
         roles: Roles = "process.roles", Text("broker, controller, or both with a comma"), default "broker,controller";
-        /// The data directory. Relative paths in the file start from the file's own directory.
+        /// The data directory. Unlike Kafka, a node has only one. Relative paths in the file start from the file's own directory.
         data_directory: PathBuf = "log.dirs", Text("one path"), default "data";
         /// A file to write the process id to.
         pid_file: Option<PathBuf> = "pid.file", Text("a path");
@@ -105,8 +105,8 @@ settings! {
         log_format: LogFormat = "logging.format", Text("text or json"), default "text";
         /// The maximum size of a request from a Kafka client. A larger request closes the connection.
         max_request_bytes: usize = "socket.request.max.bytes", Number(1024, MAX_INT), default "104857600";
-        /// Memory for the requests and responses of Kafka clients, divided among the shards. When it runs low, the node
-        /// closes connections that hold some of it and are slow to send or to read.
+        /// Memory for the requests and responses of Kafka clients, divided among the shards. Half is for Produce requests.
+        /// When it runs low, the node closes connections that hold some of it and are slow to send or to read.
         kafka_memory_bytes: usize = "kafka.memory.bytes", Number(1_048_576, MAX_LONG), default "134217728";
         /// Whether to use io_uring where the kernel allows it. Otherwise disk I/O goes through blocking threads.
         io_uring: bool = "io.uring.enable", Boolean, default "true";
@@ -160,6 +160,12 @@ settings! {
         retention_interval: Duration = "log.retention.check.interval.ms", Number(100, MAX_INT), default "300000";
         /// How often each node looks for logs to compact.
         cleaner_interval: Duration = "log.cleaner.backoff.ms", Number(10, MAX_INT), default "15000";
+        /// A partition forgets an idempotent producer that has not written to it for this long, and no longer recognises
+        /// that producer's retries. Keep it far above the producers' `delivery.timeout.ms`. A restart of a node starts
+        /// the time again on that node.
+        producer_expiry: Duration = "producer.id.expiration.ms", Number(1, MAX_INT), default "86400000", since level 2;
+        /// The longest time between two checks for expired producers.
+        producer_expiry_interval: Duration = "producer.id.expiration.check.interval.ms", Number(1, MAX_INT), default "600000", since level 2;
         /// The number of partitions of `__consumer_offsets`, which is created when a group is first used.
         offsets_partitions: u32 = "offsets.topic.num.partitions", Number(1, 10_000), default "50";
         /// The replication factor of `__consumer_offsets`. Groups cannot be used until the cluster has that many nodes.
@@ -217,7 +223,7 @@ settings! {
         max_compaction_lag: Duration = "max.compaction.lag.ms" or "log.cleaner.max.compaction.lag.ms", Number(1, MAX_LONG), default "9223372036854775807";
         /// A log is compacted once this share of it is uncompacted.
         dirty_ratio: Ratio = "min.cleanable.dirty.ratio" or "log.cleaner.min.cleanable.ratio", Text("a number from 0 to 1"), default "0.5";
-        /// A segment is deleted once its newest record is this old. -1 sets no limit.
+        /// A segment is deleted once its newest record is this old. Without timestamps, its last write counts. -1 sets no limit.
         retention_age: Option<Duration> = "retention.ms" or "log.retention.ms", NumberOrNone(0, MAX_LONG), default "604800000";
         /// The oldest segment is deleted if the partition would still hold this many bytes without it. -1 sets no
         /// limit.

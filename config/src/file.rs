@@ -68,6 +68,7 @@ impl NodeConfig {
 
     pub fn from_overrides(own: &Overrides, cluster: Overrides, directory: &Path) -> Result<NodeConfig, ConfigError> {
         let mut node = NodeSettings::read(&[own])?;
+        check_data_directory(&node.data_directory, directory).map_err(ConfigError::Conflict)?;
         let paths = [&mut node.data_directory, &mut node.authority, &mut node.certificate, &mut node.key];
         for path in paths.into_iter().chain(&mut node.pid_file) {
             *path = directory.join(&*path);
@@ -92,6 +93,18 @@ impl NodeConfig {
         }
         text.trim_end().to_owned() + "\n"
     }
+}
+
+/// Refuses a list of directories, which Kafka allows. As one path, the list would put the data on another disk. A node
+/// that already keeps its data under such a name still starts.
+fn check_data_directory(path: &Path, base: &Path) -> Result<(), String> {
+    if !path.to_string_lossy().contains(',') || base.join(path).join("identity").exists() {
+        return Ok(());
+    }
+    Err(format!(
+        "log.dirs is {path:?}, which is a list, and a node has only one data directory; give one path, and use RAID or \
+         LVM to combine disks"
+    ))
 }
 
 fn check_voters(node: &NodeSettings) -> Result<(), String> {

@@ -109,3 +109,20 @@ fn the_environment_overrides_the_file() {
     let error = read(&[("ABREAST_NUM_SHARDS", "many")]).unwrap_err().to_string();
     assert!(error.contains("ABREAST_NUM_SHARDS") && error.contains("from 1 to 256"), "{error}");
 }
+
+#[test]
+fn a_list_of_data_directories_is_refused_unless_that_very_path_holds_data() {
+    let scratch = tempfile::tempdir().unwrap();
+    let folder = scratch.path().join("with,comma");
+    std::fs::create_dir_all(folder.join("a,b")).unwrap();
+    let load = |directories: &str| {
+        let common = "node.id = 1\ncluster.id = \"0000000000000001\"\ncontroller.quorum.voters = \"1@localhost:1\"";
+        std::fs::write(folder.join("node.toml"), format!("{common}\nlog.dirs = {directories}")).unwrap();
+        NodeConfig::load(&folder.join("node.toml")).map(|config| config.node.data_directory)
+    };
+    for list in [r#""/a,/b""#, r#"["/a", "/b"]"#, r#""/a, /b""#, r#""a,b""#] {
+        assert!(load(list).unwrap_err().to_string().contains("only one data directory"), "{list}");
+    }
+    std::fs::write(folder.join("a,b/identity"), "").unwrap();
+    assert_eq!([load(r#""a,b""#).unwrap(), load(r#""a""#).unwrap()], [folder.join("a,b"), folder.join("a")]);
+}

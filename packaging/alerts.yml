@@ -27,7 +27,12 @@ groups:
         expr: max(abreast_possible_losses_total) > min(min_over_time(abreast_possible_losses_total[1h]))
         labels: { severity: critical }
         annotations:
-          summary: An election may have lost committed records. `abreast events` says where.
+          summary: A partition may have lost committed records. `abreast events` says where.
+      - alert: AbreastDiskFull
+        expr: abreast_disk_full == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} refuses writes, because its disk is full. Free space, or lower the retention."
       - alert: AbreastNodeDown
         expr: up{job="abreast"} == 0 or abreast_ready == 0
         for: 5m
@@ -76,6 +81,18 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Group {{ $labels.group }} keeps falling behind on {{ $labels.topic }}."
+      - alert: AbreastGroupMissedRecords
+        expr: max by (group, topic) (delta(abreast_group_expired_records[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Records of {{ $labels.topic }} were deleted before group {{ $labels.group }} read them."
+      - alert: AbreastGroupLagUnknown
+        # Only NaN differs from itself.
+        expr: abreast_group_lag_records != abreast_group_lag_records or abreast_silent_coordinators > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The lag of some groups is unknown, because a leader or a coordinator does not answer.
       - alert: AbreastCertificateExpiring
         expr: abreast_certificate_expiry_timestamp_seconds - time() < 30 * 86400
         for: 5m

@@ -8,9 +8,19 @@ pub fn nearest_replica(leader: Option<NodeId>, isr: &[NodeId], is_in_rack: impl 
     isr.iter().copied().min_by_key(|&node| (!is_in_rack(node), Some(node) != leader))
 }
 
-/// How many offsets of one partition a group has yet to read. `None` if either position is not known.
-pub fn group_lag(committed: Option<Offset>, high_watermark: Option<Offset>) -> Option<u64> {
-    Some(high_watermark?.past(committed?))
+/// How far a group is behind in one partition.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GroupLag {
+    /// The offsets that the group has yet to read.
+    pub lag: u64,
+    /// The offsets that were deleted before the group read them.
+    pub expired: u64,
+}
+
+/// `None` if the committed offset or the high watermark is not known. Without the log's start, nothing counts as expired.
+pub fn group_lag(committed: Option<Offset>, start: Option<Offset>, high_watermark: Option<Offset>) -> Option<GroupLag> {
+    let next = committed?.max(start.unwrap_or_default());
+    Some(GroupLag { lag: high_watermark?.past(next), expired: next.past(committed?) })
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ pub mod assignment;
 pub mod certificate;
 mod code;
 pub mod consuming;
+pub mod dns;
 mod error;
 pub mod frame;
 pub mod groups;

@@ -12,9 +12,9 @@ use abreast_record::NodeId;
 use aws_lc_rs::hmac;
 use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, Runtime, TransportConfig, VarInt};
 
-use crate::NetError;
 use crate::socket::SingleSegmentSocket;
 use crate::tls::{self, ClientTls, Credentials};
+use crate::{NetError, dns};
 
 const MAX_LOOPBACK_PACKET: u16 = 65_000;
 /// The most bytes that the kernel returns from one receive, as one packet or as several coalesced packets.
@@ -30,6 +30,9 @@ const STREAM_WINDOW: u32 = 4 << 20;
 const CONNECTION_WINDOW: u32 = 32 << 20;
 /// The receive window of an incoming connection, until [`raise_receive_window`] raises it.
 const UNTRUSTED_WINDOW: u32 = 64 << 10;
+/// The receive window of an outgoing connection. It covers every stream's own window, so that streams that are not being
+/// read, such as those of paused consumers, never block the others.
+const DIALLED_WINDOW: u32 = MAX_STREAMS * STREAM_WINDOW;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The maximum number of [`IncomingConnection`]s from one IP address. Only a quarter of them are accepted without
 /// address validation, so that a sender with a spoofed address cannot use them all.
@@ -201,13 +204,9 @@ impl Dialer {
     /// Connects to `HOST:PORT`, and tries all of the host's addresses at once. If `node` is given, the server's
     /// certificate must be that node's.
     pub async fn connect(&self, address: &str, node: Option<NodeId>) -> Result<Connection, NetError> {
-        let found =
-            tokio::net::lookup_host(address).await.map_err(|error| NetError::lost(format!("{address}: {error}")))?;
-        let attempts: Vec<_> = found.take(8).map(|remote| Box::pin(self.connect_to(remote, node))).collect();
-        if attempts.is_empty() {
-            return Err(NetError::lost(format!("{address} has no IP address")));
-        }
-        let mut attempts: futures_util::stream::FuturesUnordered<_> = attempts.into_iter().collect();
+        let remotes = dns::resolve(address).await?.into_iter();
+        let mut attempts: futures_util::stream::FuturesUnordered<_> =
+            remotes.map(|remote| self.connect_to(remote, node)).collect();
         loop {
             match futures_util::StreamExt::next(&mut attempts).await {
                 Some(Err(NetError::Lost(_))) if !attempts.is_empty() => {}
@@ -227,7 +226,7 @@ impl Dialer {
         });
         let endpoint = initialized.await.map_err(NetError::lost)?;
         let mut config = quinn::ClientConfig::new(self.trust.for_quic());
-        config.transport_config(transport(is_loopback(remote), CONNECTION_WINDOW));
+        config.transport_config(transport(is_loopback(remote), DIALLED_WINDOW));
         let name = node.map_or(tls::ANY_NODE.to_owned(), tls::node_name);
         let connecting = endpoint.connect_with(config, remote, &name).map_err(NetError::lost)?;
         tokio::select! {
@@ -251,7 +250,7 @@ fn unspecified_address_for(remote: SocketAddr) -> SocketAddr {
 
 /// Resolves if nothing listens at any of the addresses of `HOST:PORT`. Never resolves if that cannot be determined.
 pub async fn until_port_closed(address: &str) {
-    let remotes: Vec<_> = tokio::net::lookup_host(address).await.into_iter().flatten().take(8).collect();
+    let remotes = dns::resolve(address).await.unwrap_or_default();
     if futures_util::future::join_all(remotes.into_iter().map(port_closed)).await.is_empty() {
         std::future::pending().await
     }

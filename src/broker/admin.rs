@@ -19,7 +19,7 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
 /// For creating a topic that a client needs, but has not explicitly asked to create.
 const AUTO_CREATE_TIMEOUT: Duration = Duration::from_secs(5);
 /// After this long without an answer from the controller, the health is read from this node's own metadata.
-const HEALTH_TIMEOUT: Duration = Duration::from_millis(1500);
+const HEALTH_TIMEOUT: Duration = Duration::from_millis(1800);
 
 /// What a node says about itself.
 pub struct NodeReport {
@@ -175,7 +175,7 @@ impl ClientSession {
         }
         let image = self.broker.wait_for_image(Duration::ZERO, |_| true).await?;
         let objection = stopping.map(|_| "no controller is active, so no other node could take over".into());
-        Ok(Health { reasons_not_to_stop: objection.into_iter().collect(), ..controller::health(&image, None) })
+        Ok(Health { reasons_not_to_stop: objection.into_iter().collect(), ..controller::health(&image, None, &[]) })
     }
 
     /// The current metadata, for a request that lists the cluster's moves, ACLs or users.

@@ -96,17 +96,17 @@ fn unreleased<T: DeserializeOwned>() -> Vec<String> {
 /// that it is sent at no lower level than the one that brought it.
 #[test]
 fn the_variants_that_are_new_since_level_1_are_known() {
-    assert_eq!(unreleased::<Change>(), ["Level"]);
+    assert_eq!(unreleased::<Change>(), ["Level", "DiskFull"]);
+    assert_eq!(unreleased::<Reason>(), ["truncated", "disk_full", "disk_freed"]);
+    assert_eq!(unreleased::<ReplicaRequest>(), ["LeaderLacks"]);
     assert_eq!(unreleased::<EventKind>(), ["upgrade"]);
     let unchanged = [
-        unreleased::<Reason>(),
         unreleased::<NodeStatus>(),
         unreleased::<Control>(),
         unreleased::<Update>(),
         unreleased::<RaftCall>(),
         unreleased::<format::AppendResponse>(),
         unreleased::<format::TransferError>(),
-        unreleased::<ReplicaRequest>(),
         unreleased::<RemovalReason>(),
         unreleased::<crate::replication::HandOverReason>(),
         unreleased::<abreast_net::access::Operation>(),

@@ -14,10 +14,20 @@ use super::stats::StatsRequest;
 use super::{NodeShared, ShardSenders, ShardStats};
 use crate::access::grant::ClusterGrant;
 use crate::controller::client::ControllerHandle;
-use crate::metadata::{Image, NodeInfo};
+use crate::metadata::{FeatureLevel, Image, NodeInfo};
 
 /// A shard that takes longer to report is left out.
 const STATS_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What a node is asked to report about the groups that it coordinates.
+#[derive(Clone, Copy)]
+pub enum GroupQuery<'a> {
+    None,
+    /// Every group's offsets, and the members of the group with this name.
+    All {
+        members_of: Option<&'a str>,
+    },
+}
 
 /// The request service for a thread that is not a shard. It only reads, and it owns its streams to other nodes.
 pub struct Monitor {
@@ -55,18 +65,28 @@ impl Monitor {
         }
     }
 
+    /// Whether this node's vote counts, or the node is not meant to vote.
+    pub fn is_voting_if_voter(&self) -> bool {
+        let is_voter = self.image().voters.get(&self.node_id()).map(|voter| voter.is_live);
+        is_voter.is_none_or(|is_live| is_live && *self.controller.voting.borrow() == Some(true))
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        self.controller.is_disk_full()
+    }
+
     pub async fn releases(&self, grant: ClusterGrant, image: &Image) -> NodeReleases {
         self.peers.releases(grant, image).await
     }
 
-    /// Asks each shard of a node about its part of `logs`. With `groups`, each also reports the groups that it coordinates.
+    /// Asks each shard of a node about its part of `logs`. A shard that does not answer in time is left out.
     pub async fn node_stats(
         &self,
         grant: ClusterGrant,
         image: &Image,
         node: NodeId,
         logs: &[PartitionId],
-        groups: bool,
+        groups: GroupQuery<'_>,
     ) -> ShardStats {
         let remote = match image.nodes.get(&node) {
             _ if node == self.node_id() => None,
@@ -74,7 +94,12 @@ impl Monitor {
             _ => return ShardStats::default(),
         };
         let shard_count = remote.map_or(self.senders.count(), |info| info.shards.len());
-        let mut requests = vec![StatsRequest { logs: Vec::new(), groups }; shard_count];
+        let is_detailed = remote.is_none() || image.level >= FeatureLevel(2);
+        let (groups, members_of) = match groups {
+            GroupQuery::None => (false, None),
+            GroupQuery::All { members_of } => (true, members_of.filter(|_| is_detailed).map(str::to_owned)),
+        };
+        let mut requests = vec![StatsRequest { logs: Vec::new(), groups, is_detailed, members_of }; shard_count];
         for &id in logs {
             requests[NodeInfo::shard_of(id, shard_count)].logs.push(id);
         }

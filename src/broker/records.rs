@@ -13,8 +13,8 @@ use crate::access::ResourceRef;
 use crate::access::grant::{PartitionGrant, Right, Write};
 use crate::metadata::OFFSETS_TOPIC;
 use crate::replica::{
-    Append, Appended, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery, Probe,
-    ReplicaStatus, Reply, ReplyFuture, check_batch,
+    Append, AppendReply, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery,
+    Probe, ReplicaStatus, Reply, ReplyFuture, check_batch,
 };
 use crate::replication::Acks;
 
@@ -27,30 +27,40 @@ fn invalid_batch(error: BatchError) -> Refusal {
     Refusal::new(code, error)
 }
 
+/// One batch from a producer, which has not been checked yet.
+pub struct ProduceRequest {
+    pub batch: BytesMut,
+    pub acks: Acks,
+    pub timeout: Duration,
+    /// See [`Write::follows_refused_batch`](crate::replication::Write::follows_refused_batch).
+    pub follows_refused_batch: bool,
+}
+
 impl ClientSession {
     /// Checks one batch, and sends it to the partition's replica. `reply` is called once the batch has its acks.
     ///
     /// This returns as soon as the batch is on its way. A connection must wait for that before it produces its next
     /// batch, so that its batches keep their order.
-    pub async fn produce(
-        &self,
-        id: PartitionId,
-        batch: BytesMut,
-        acks: Acks,
-        timeout: Duration,
-        reply: Reply<Appended>,
-    ) {
+    pub async fn produce(&self, id: PartitionId, request: ProduceRequest, reply: AppendReply) {
+        let ProduceRequest { batch, acks, timeout, follows_refused_batch } = request;
         let arrived = Instant::now();
         let grant = match self.authorize_produce(id) {
             Ok(grant) => grant,
-            Err(refusal) => return reply(Err(refusal)),
+            Err(refusal) => return reply(Err(refusal.into())),
         };
         match check_batch(batch).await {
             Ok((checked, bytes)) => {
-                let request = Append { checked, bytes, acks, arrived, deadline: arrived + limit_wait(timeout) };
+                let request = Append {
+                    checked,
+                    bytes,
+                    acks,
+                    follows_refused_batch,
+                    arrived,
+                    deadline: arrived + limit_wait(timeout),
+                };
                 self.broker.router.append(grant, request, reply);
             }
-            Err(error) => reply(Err(invalid_batch(error))),
+            Err(error) => reply(Err(invalid_batch(error).into())),
         }
     }
 

@@ -16,11 +16,11 @@ use super::{ShardParts, ShardSenders};
 use crate::access::grant::{ClusterGrant, Delete, Describe, GroupGrant, NodeGrant, PartitionGrant, Read, Right, Write};
 use crate::controller::client::ControllerHandle;
 use crate::coordinator::Context;
-use crate::groups::{GroupCoordinator, GroupCoordinators, GroupProgress, ListedGroups};
+use crate::groups::{GroupCoordinator, GroupCoordinators, ListedGroups, ShardProgress};
 use crate::metadata::Image;
 use crate::replica::{
-    Append, Appended, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery, Probe,
-    ReplicaHandle, ReplicaManager, ReplicaStatus, Reply, ReplyFuture,
+    Append, AppendReply, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery,
+    Probe, ReplicaHandle, ReplicaManager, ReplicaStatus, Reply, ReplyFuture,
 };
 
 /// After this many replicas have been asked for their status, other work on the shard gets a turn.
@@ -52,11 +52,11 @@ impl Router {
     }
 
     /// Calls `call` with the partition's replica, on that replica's shard. If there is none, `reply` gets a refusal.
-    fn route<T: 'static>(
+    fn route<T: 'static, E: From<Refusal> + 'static>(
         &self,
         id: PartitionId,
-        reply: Reply<T>,
-        call: impl FnOnce(&ReplicaHandle, Reply<T>) + Send + 'static,
+        reply: Reply<T, E>,
+        call: impl FnOnce(&ReplicaHandle, Reply<T, E>) + Send + 'static,
     ) {
         let shard = self.senders.shard_of(id);
         if shard != self.shard {
@@ -64,11 +64,11 @@ impl Router {
         }
         match self.replicas.replica(id) {
             Some(replica) => call(&replica, reply),
-            None => reply(Err(not_held(&self.controller.image(), self.replicas.node, id))),
+            None => reply(Err(not_held(&self.controller.image(), self.replicas.node, id).into())),
         }
     }
 
-    pub fn append(&self, grant: PartitionGrant<Write>, request: Append, reply: Reply<Appended>) {
+    pub fn append(&self, grant: PartitionGrant<Write>, request: Append, reply: AppendReply) {
         self.route(grant.partition(), reply, move |replica, reply| replica.append(request, reply));
     }
 
@@ -150,8 +150,8 @@ impl Router {
     }
 
     /// See [`GroupCoordinators::progress`].
-    pub fn group_progress(&self, _: ClusterGrant, max_offsets: usize) -> (Vec<GroupProgress>, usize) {
-        self.groups.progress(max_offsets)
+    pub fn group_progress(&self, _: ClusterGrant, max_offsets: usize, members_of: Option<&str>) -> ShardProgress {
+        self.groups.progress(max_offsets, members_of)
     }
 
     /// Adds what this shard has counted to the node's metrics.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Broker, ClientSession};
 use crate::access::grant::ClusterGrant;
-use crate::groups::GroupProgress;
+use crate::groups::{GroupProgress, ShardProgress};
 use crate::metrics::MetricsSnapshot;
 
 /// The most committed offsets that one shard reports.
@@ -19,6 +19,12 @@ pub struct StatsRequest {
     pub(super) logs: Vec<PartitionId>,
     /// Whether to report the groups that the shard coordinates.
     pub(super) groups: bool,
+    /// Whether to fill in the fields that are new in level 2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_detailed: bool,
+    /// The group whose members to list. Since level 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) members_of: Option<String>,
 }
 
 /// How far one replica has got.
@@ -30,6 +36,9 @@ pub struct LogStats {
     pub size_bytes: u64,
     /// On a leader, how many records each follower is behind.
     pub lags: Vec<(NodeId, u64)>,
+    /// The log start offset. Since level 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<Offset>,
 }
 
 /// The report of one shard, or the merged reports of all the shards of a node.
@@ -42,6 +51,12 @@ pub struct ShardStats {
     /// The traffic of the whole node. Only its first shard reports this.
     #[serde(rename = "readings")]
     pub metrics: Option<MetricsSnapshot>,
+    /// The partitions of the offsets topic whose groups are not loaded yet. Since level 2.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub loading: Vec<PartitionId>,
+    /// The address of the node's dashboard. Since level 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dashboard_url: Option<String>,
 }
 
 impl ShardStats {
@@ -49,6 +64,8 @@ impl ShardStats {
         self.logs.extend(other.logs);
         self.groups.extend(other.groups);
         self.groups_left_out += other.groups_left_out;
+        self.loading.extend(other.loading);
+        self.dashboard_url = self.dashboard_url.or(other.dashboard_url);
         self.metrics = self.metrics.or(other.metrics);
         self
     }
@@ -63,12 +80,17 @@ impl Broker {
             end: status.end,
             size_bytes: status.size_bytes,
             lags: status.follower_lags,
+            start: request.is_detailed.then_some(status.start),
         });
-        let (groups, groups_left_out) =
-            if request.groups { self.router.group_progress(grant, MAX_OFFSETS) } else { Default::default() };
+        let ShardProgress { groups, left_out: groups_left_out, loading } = match request.groups {
+            true => self.router.group_progress(grant, MAX_OFFSETS, request.members_of.as_deref()),
+            false => ShardProgress::default(),
+        };
+        let loading = if request.is_detailed { loading } else { Vec::new() };
+        let dashboard_url = request.is_detailed.then(|| self.shared.config.node.dashboard_url());
         self.router.flush_metrics();
         let metrics = (self.router.shard == 0).then(|| self.shared.metrics.snapshot());
-        ShardStats { logs: logs.collect(), groups, groups_left_out, metrics }
+        ShardStats { logs: logs.collect(), groups, groups_left_out, metrics, loading, dashboard_url }
     }
 }
 

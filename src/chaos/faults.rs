@@ -7,6 +7,8 @@ use anyhow::Context;
 
 use crate::local::{LocalCluster, Signal};
 
+const BACKUP_DIRECTORY: &str = "data-copy";
+
 /// A kind of fault. It affects one random node, unless its name ends in `All`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -21,6 +23,11 @@ pub enum Fault {
     PowerCut,
     /// A kill, after which the data directory is deleted.
     Wipe,
+    /// A kill, after which the data directory is replaced with a copy from some seconds before. That includes the
+    /// node's part of the controller quorum.
+    Restore,
+    /// A kill of all nodes, after which one node's data directory is restored.
+    RestoreAfterKillAll,
     KillAll,
     PowerCutAll,
 }
@@ -34,6 +41,8 @@ impl std::fmt::Display for Fault {
             Fault::Stop => "stop",
             Fault::PowerCut => "power cut",
             Fault::Wipe => "disk wipe",
+            Fault::Restore => "disk restore",
+            Fault::RestoreAfterKillAll => "kill of all nodes and disk restore",
             Fault::KillAll => "kill of all nodes",
             Fault::PowerCutAll => "power cut of all nodes",
         })
@@ -51,6 +60,7 @@ impl Fault {
     pub(super) fn tolerated(sync: bool) -> impl Iterator<Item = Fault> {
         [Fault::Kill, Fault::Pause, Fault::Stutter, Fault::Stop, Fault::PowerCut, Fault::Wipe, Fault::KillAll]
             .into_iter()
+            .chain([Fault::Restore, Fault::RestoreAfterKillAll])
             .chain(sync.then_some(Fault::PowerCutAll))
     }
 
@@ -66,7 +76,12 @@ impl Fault {
         let affects_all = matches!(self, Fault::KillAll | Fault::PowerCutAll);
         let (targets, others) = nodes.split_at(if affects_all { nodes.len() } else { 1 });
         let mut description = if affects_all { self.to_string() } else { format!("{self} of node {}", targets[0]) };
+        if matches!(self, Fault::Restore | Fault::RestoreAfterKillAll) {
+            back_up(cluster, targets[0]).await.with_context(|| format!("cannot prepare the {description}"))?;
+            tokio::time::sleep(Duration::from_millis(random.u64(200..2000))).await;
+        }
         match self {
+            Fault::RestoreAfterKillAll => cluster.kill(&nodes),
             Fault::Pause => cluster.signal(targets[0], Signal::SIGSTOP),
             Fault::Stutter => stutter(cluster, targets[0], random).await,
             Fault::Stop => cluster.stop(targets).await?,
@@ -83,7 +98,7 @@ impl Fault {
         }
         // The length is random, so that the fault sometimes ends before the controller notices it.
         tokio::time::sleep(Duration::from_millis(random.u64(..2000))).await;
-        if let Some(&second) = others.first().filter(|_| random.u8(..3) == 0) {
+        if let Some(&second) = others.first().filter(|_| self != Fault::RestoreAfterKillAll && random.u8(..3) == 0) {
             cluster.kill(&[second]);
             description += &format!(", then kill of node {second}");
         }
@@ -99,9 +114,28 @@ impl Fault {
                 abreast_storage::disk::discard_unsynced(&data.join("partitions"), random)
             }
             Fault::Wipe => std::fs::remove_dir_all(data).map(|()| 0),
+            Fault::Restore | Fault::RestoreAfterKillAll => {
+                std::fs::remove_dir_all(&data)?;
+                std::fs::rename(data.with_file_name(BACKUP_DIRECTORY), data).map(|()| 0)
+            }
             _ => Ok(0),
         }
     }
+}
+
+/// Copies the node's data directory while the node is frozen, which is what a snapshot of its disk would hold.
+async fn back_up(cluster: &LocalCluster, node: NodeId) -> anyhow::Result<()> {
+    let directory = cluster.layout.node_directory(node);
+    cluster.signal(node, Signal::SIGSTOP);
+    // The kernel may still be finishing the node's last writes.
+    tokio::time::sleep(Duration::from_millis(50)).await;
+    let mut copy = std::process::Command::new("cp");
+    copy.args(["-a", "data", BACKUP_DIRECTORY]).current_dir(directory);
+    let output = tokio::task::spawn_blocking(move || copy.output()).await?;
+    cluster.signal(node, Signal::SIGCONT);
+    let output = output.context("cannot run cp")?;
+    anyhow::ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(())
 }
 
 /// Pauses the node several times. Each pause is too short to get the node fenced, but long enough to get it evicted

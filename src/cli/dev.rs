@@ -94,6 +94,10 @@ async fn supervise(cluster: &mut LocalCluster) -> anyhow::Result<()> {
             "To use it as its administrator:\n  . {}",
             shell_quote(layout.directory().join("admin.env"))
         ));
+        note(
+            "The dashboard asks for a user and a password. To make them, as the administrator:\n  \
+             abreast users set watcher --generate\n  abreast acls add --user watcher --operation describe --cluster",
+        );
     } else {
         let nodes = layout.bootstrap();
         note(format_args!(

@@ -182,12 +182,13 @@ fn total_lag(group: &GroupDescription) -> Option<u64> {
 }
 
 fn partition_row(partition: &GroupPartition) -> [String; 6] {
+    let expired = partition.expired().filter(|&count| count > 0).map(|count| format!(", and {count} expired unread"));
     [
         escape_name(&partition.topic),
         partition.partition.to_string(),
         or_none(partition.committed),
         or_unknown(partition.high_watermark),
-        partition.committed.map_or("-".into(), |_| or_unknown(partition.lag())),
+        partition.committed.map_or("-".into(), |_| or_unknown(partition.lag()) + &expired.unwrap_or_default()),
         escape_name(partition.member.as_deref().unwrap_or_default()),
     ]
 }
@@ -213,7 +214,8 @@ fn group_json(group: &GroupDescription) -> Value {
     let partitions = group.partitions.iter().map(|partition| {
         json!({
             "topic": partition.topic, "partition": partition.partition, "committed": partition.committed,
-            "high_watermark": partition.high_watermark, "lag": partition.lag(), "member": partition.member,
+            "high_watermark": partition.high_watermark, "lag": partition.lag(), "expired": partition.expired(),
+            "member": partition.member,
         })
     });
     json!({

@@ -23,10 +23,15 @@ pub(super) fn read_lines(
         loop {
             let lines = match input.read(&mut buffer) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                Ok(0) => return drop(sender.blocking_send(Ok(splitter.finish().into_iter().collect()))),
-                _ if splitter.pending.len() > MAX_LINE_LEN => Err(io::Error::other(format!(
-                    "MessageTooLarge: the line is longer than {MAX_LINE_LEN} bytes, the most that any topic takes"
-                ))),
+                Ok(0) => {
+                    let last = splitter.check_line_ends().map(|()| splitter.finish().into_iter().collect());
+                    return drop(sender.blocking_send(last));
+                }
+                _ if splitter.pending.len() > MAX_LINE_LEN => {
+                    splitter.check_line_ends().and(Err(io::Error::other(format!(
+                        "MessageTooLarge: the line is longer than {MAX_LINE_LEN} bytes, the most that any topic takes"
+                    ))))
+                }
                 read => read.map(|count| splitter.feed(&buffer[..count])),
             };
             let failed = lines.is_err();
@@ -58,6 +63,18 @@ impl Splitter {
             lines.push(self.strip_byte_order_mark(line.freeze()));
         }
         lines
+    }
+
+    /// Fails if the input so far has CR and no LF. It may be text with CR line ends or one binary record, and only the
+    /// user knows which.
+    fn check_line_ends(&self) -> io::Result<()> {
+        if self.verbatim || !self.at_start || !self.pending.contains(&b'\r') {
+            return Ok(());
+        }
+        Err(io::Error::other(
+            "the input has CR line ends, and each record must end with LF or CRLF; convert it with `tr '\\r' '\\n'`, or \
+             add --verbatim to send it as one record",
+        ))
     }
 
     /// Returns the last line, if the input did not end with a newline.

@@ -39,7 +39,7 @@ pub(super) struct Produce {
     /// How to compress batches
     #[arg(long, default_value = "none")]
     compression: CompressionOption,
-    /// Keep a byte order mark at the start, and the CR of CRLF
+    /// Keep a byte order mark at the start, and treat every CR as part of its record
     #[arg(long)]
     verbatim: bool,
     #[command(flatten)]

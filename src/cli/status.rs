@@ -119,21 +119,23 @@ fn to_json(health: &Health, versions: Option<&Versions>) -> serde_json::Value {
 }
 
 fn print(health: &Health, versions: Option<&Versions>) -> std::io::Result<()> {
+    let is_known = health.controller.is_some();
+    let Health { under_replicated, under_minimum, offline, moving, .. } = health;
+    let counts = format!(
+        "{under_replicated} under-replicated, {under_minimum} below the minimum, {offline} offline, {moving} moving"
+    );
     output::line(format_args!(
-        "{}: {}, {}, {} under-replicated, {} below the minimum, {} offline, {} moving",
+        "{}: {}, {}, {}",
         if health.problems.is_empty() { "Healthy" } else { "Unwell" },
         pluralize(health.nodes.len() as u64, "node"),
         pluralize(health.partitions, "partition"),
-        health.under_replicated,
-        health.under_minimum,
-        health.offline,
-        health.moving,
+        if is_known { &counts } else { "whose state is unknown" },
     ))?;
     health.problems.iter().try_for_each(|problem| output::line(format_args!("  {problem}")))?;
     if health.possible_losses > 0 {
-        let elections = pluralize(health.possible_losses, "election");
+        let times = pluralize(health.possible_losses, "time");
         output::line(format_args!(
-            "  in the past, {elections} may have lost committed records; `abreast events` says where"
+            "  in the past, a partition may have lost committed records ({times}); `abreast events` says where"
         ))?;
     }
     output::line(versions.map_or("Feature level unknown".into(), describe_level))?;
@@ -143,9 +145,11 @@ fn print(health: &Health, versions: Option<&Versions>) -> std::io::Result<()> {
             (false, Some(_)) => "voter",
             (false, None) => "-",
         };
-        let state = if node.draining { format!("{}, draining", node.state) } else { node.state.to_string() };
-        let [replicas, leaders, out_of_sync] = [node.replicas, node.leaders, node.out_of_sync]
-            .map(|count| if node.broker { count.to_string() } else { "-".into() });
+        let state = if is_known { node.state.to_string() } else { "unknown".into() };
+        let state = if node.draining { format!("{state}, draining") } else { state };
+        let [replicas, leaders, out_of_sync] =
+            [Some(node.replicas), is_known.then_some(node.leaders), is_known.then_some(node.out_of_sync)]
+                .map(|count| if node.broker { or_unknown(count) } else { "-".into() });
         [
             node.id.to_string(),
             node.address.clone(),

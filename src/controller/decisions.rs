@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 use super::draft::Cause;
 use super::election::{self, LogReports};
 use super::isr::{self, EvictionBackoff};
-use super::pipeline::{LastHeartbeats, TICK_INTERVAL};
+use super::pipeline::TICK_INTERVAL;
 use super::shutdown::ControlledShutdowns;
-use super::{Draft, admin};
+use super::{Draft, LastHeartbeats, admin};
 use crate::metadata::{
-    Change, EventKind, Image, NodeInfo, NodeStatus, Reason, node_removed, records_behind, with_commas,
+    Change, EventKind, FeatureLevel, Image, NodeInfo, NodeStatus, Reason, node_removed, records_behind, with_commas,
 };
 use crate::replication::{HandOverReason, ReplicaRequest};
 
@@ -44,9 +44,10 @@ pub struct Registration {
     pub shards: Vec<String>,
     /// The node epoch of the previous process, if that process stopped cleanly.
     pub clean_stop: Option<NodeEpoch>,
-    /// The logs that acknowledge only synced records, and so lose nothing in a crash.
+    /// The logs that acknowledge only synced records, and so lose nothing in a crash. A log that was restored from an
+    /// older copy is listed too, because the node cannot tell the difference.
     pub intact: BTreeSet<PartitionId>,
-    /// The logs that are damaged, or are shorter than they were at the clean stop.
+    /// The logs that are damaged, or do not end where they did at the clean stop.
     pub suspect: BTreeSet<PartitionId>,
 }
 
@@ -57,6 +58,9 @@ pub struct Registration {
 /// regularly. Every decision is added to the [`Draft`] that the method is given.
 pub(super) struct Controller {
     last_heartbeat: BTreeMap<NodeId, Instant>,
+    /// The nodes that were active when this controller took over, and whose registered process it has not heard from.
+    /// Each has the reason to fence it, once there is one. See [`fence`](Self::fence).
+    unheard: BTreeMap<NodeId, Option<String>>,
     /// When each node last became active.
     active_since: BTreeMap<NodeId, Instant>,
     shutdowns: ControlledShutdowns,
@@ -88,10 +92,12 @@ impl Controller {
             .image()
             .nodes
             .keys()
-            .map(|&node| (node, heartbeats.time_of(node).map_or(now, |time| time.max(earliest))))
+            .map(|&node| (node, heartbeats.get(node).map_or(now, |last| last.time.max(earliest))))
             .collect();
+        let is_unheard = |node: &&NodeInfo| node.is_active() && heartbeats.time_of_registered(node) < Some(earliest);
         Controller {
             last_heartbeat,
+            unheard: draft.image().nodes.values().filter(is_unheard).map(|node| (node.id, None)).collect(),
             active_since: BTreeMap::new(),
             shutdowns: ControlledShutdowns::default(),
             log_reports: LogReports::default(),
@@ -169,12 +175,17 @@ impl Controller {
         }));
         draft.record_event(None, Some(id), EventKind::Node, reason, text.clone());
         self.last_heartbeat.insert(id, now);
-        for partition in draft.partitions_where(|state| state.is_electable(id)) {
-            let is_complete =
-                same_directory && !suspect.contains(&partition) && (stopped_cleanly || intact.contains(&partition));
+        self.unheard.remove(&id);
+        let can_mark_intact = draft.image().level >= FeatureLevel(2);
+        for partition in draft.partitions_where(|state| state.is_election_candidate(id)) {
+            let is_undamaged = same_directory && !suspect.contains(&partition);
             let cause = |_| Cause::new(reason, &text);
-            draft.edit_partition(partition, cause, |state| {
-                if is_complete { state.leave_isr(id) } else { state.mark_possibly_incomplete(id) }
+            // Only a clean stop proves that a log is whole, because its marker names the node's latest epoch. A copy that
+            // was taken while the node ran looks like the directory after a crash.
+            draft.edit_partition(partition, cause, |state| match is_undamaged {
+                true if stopped_cleanly => state.leave_isr(id),
+                true if can_mark_intact && intact.contains(&partition) => state.mark_intact(id),
+                _ => state.mark_possibly_incomplete(id),
             });
         }
         Ok(epoch)
@@ -192,6 +203,7 @@ impl Controller {
     ) -> Result<(), Refusal> {
         let status = registered_node(draft, id, epoch)?.status;
         self.last_heartbeat.insert(id, now);
+        self.unheard.remove(&id);
         if status != NodeStatus::Active {
             self.active_since.insert(id, now);
             self.shutdowns.remove(id);
@@ -233,10 +245,28 @@ impl Controller {
     }
 
     /// Fences a suspect whose host has answered that nothing listens on the node's port.
-    pub fn on_port_closed(&self, draft: &mut Draft, now: Instant, id: NodeId, epoch: NodeEpoch) {
+    pub fn on_port_closed(&mut self, draft: &mut Draft, now: Instant, id: NodeId, epoch: NodeEpoch) {
         if self.suspects(draft, now).any(|node| (node.id, node.epoch) == (id, epoch)) {
-            set_status(draft, id, NodeStatus::Fenced, Reason::Fenced, format!("node {id}'s port is closed"));
+            self.fence(draft, BTreeMap::from([(id, format!("node {id}'s port is closed"))]));
         }
+    }
+
+    /// Fences these nodes. Each is given with the text of its event.
+    ///
+    /// The unheard nodes are fenced all at once, when there is a reason for each of them. After a crash of the whole
+    /// cluster, the node that stays away would otherwise leave the ISRs first, while the other dead processes still
+    /// count as in sync. No election would then wait for that node, although it may have the only complete logs.
+    fn fence(&mut self, draft: &mut Draft, mut nodes: BTreeMap<NodeId, String>) {
+        self.unheard.retain(|&id, _| draft.image().is_active(id));
+        for (id, text) in &mut self.unheard {
+            if let Some(reason) = nodes.remove(id) {
+                text.get_or_insert(reason);
+            }
+        }
+        if self.unheard.values().all(Option::is_some) {
+            nodes.extend(std::mem::take(&mut self.unheard).into_iter().filter_map(|(id, text)| Some((id, text?))));
+        }
+        set_statuses(draft, NodeStatus::Fenced, Reason::Fenced, &nodes);
     }
 
     /// Fences silent nodes, runs elections for partitions without a leader, removes the throttle once no move is left,
@@ -258,10 +288,9 @@ impl Controller {
         let silent_count = silences.iter().filter(|&&(_, silence)| silence > settings.session_timeout / 2).count();
         let timeout = settings.session_timeout
             * if silent_count > 1 && 2 * silent_count > silences.len() { MASS_SILENCE_FACTOR } else { 1 };
-        for (id, _) in silences.into_iter().filter(|&(_, silence)| silence >= timeout) {
-            let text = format!("node {id} was silent for {} ms", with_commas(timeout.as_millis() as u64));
-            set_status(draft, id, NodeStatus::Fenced, Reason::Fenced, text);
-        }
+        let describe = |id| format!("node {id} was silent for {} ms", with_commas(timeout.as_millis() as u64));
+        let expired = silences.into_iter().filter(|&(_, silence)| silence >= timeout);
+        self.fence(draft, expired.map(|(id, _)| (id, describe(id))).collect());
         self.log_reports.run_elections(draft);
         if draft.image().throttle.is_some() && draft.image().moving.is_empty() {
             draft.push(Change::Throttle(None));
@@ -331,6 +360,7 @@ impl Controller {
                 let cause = |_| Cause::new(Reason::Damaged, format!("node {node}'s copy is damaged"));
                 draft.edit_partition(id, cause, |state| {
                     state.damaged.extend(is_first_report.then_some(node));
+                    state.intact.retain(|&other| other != node);
                     if broken {
                         state.mark_possibly_incomplete(node);
                     }
@@ -346,6 +376,10 @@ impl Controller {
                 });
             }
             ReplicaRequest::Repaired { .. } => {}
+            ReplicaRequest::LeaderLacks { .. } if draft.image().level < FeatureLevel(2) => {}
+            ReplicaRequest::LeaderLacks { leader_epoch, offsets } => {
+                election::record_truncation(draft, id, node, leader_epoch, offsets)
+            }
         }
     }
 }
@@ -366,13 +400,27 @@ fn registered_node(draft: &Draft, id: NodeId, epoch: NodeEpoch) -> Result<&NodeI
     }
 }
 
-/// Changes a node's status, and edits each partition that the node could lead. A node that stops being active leaves
-/// the ISR. A node that becomes active may be elected from the ELR.
 fn set_status(draft: &mut Draft, id: NodeId, status: NodeStatus, reason: Reason, text: String) {
-    let Some(node) = draft.image().nodes.get(&id) else { return };
-    draft.push(Change::Node(NodeInfo { status, ..node.clone() }));
-    draft.record_event(None, Some(id), EventKind::Node, reason, text.clone());
-    for partition in draft.partitions_where(|state| state.is_electable(id)) {
-        draft.edit_partition(partition, |_| Cause::new(reason, &text), |state| state.leave_isr(id));
+    set_statuses(draft, status, reason, &BTreeMap::from([(id, text)]));
+}
+
+/// Changes the status of these nodes, each of which is given with the text of its event. It then edits each partition
+/// that one of them could lead. Nodes that stop being active leave the ISR together. A node that becomes active may be
+/// elected from the ELR.
+fn set_statuses(draft: &mut Draft, status: NodeStatus, reason: Reason, nodes: &BTreeMap<NodeId, String>) {
+    let Some(first_text) = nodes.values().next() else { return };
+    for (&id, text) in nodes {
+        let Some(node) = draft.image().nodes.get(&id) else { continue };
+        draft.push(Change::Node(NodeInfo { status, ..node.clone() }));
+        draft.record_event(None, Some(id), EventKind::Node, reason, text.clone());
+    }
+    for partition in draft.partitions_where(|state| nodes.keys().any(|&id| state.is_electable(id))) {
+        let old_leader = draft.image().partition(partition).and_then(|state| state.leader);
+        let cause =
+            |node| Cause::new(reason, nodes.get(&node).or_else(|| nodes.get(&old_leader?)).unwrap_or(first_text));
+        draft.edit_partition(partition, cause, |state| {
+            let isr = state.isr.clone();
+            state.set_isr(|member| isr.contains(&member) && !nodes.contains_key(&member));
+        });
     }
 }

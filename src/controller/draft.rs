@@ -123,7 +123,7 @@ impl Draft {
         }
         new.partition_epoch = PartitionEpoch(old.partition_epoch.0 + 1);
         if new.leader != old.leader || old.replicas.iter().any(|node| !new.replicas.contains(node)) {
-            new.leader_epoch = LeaderEpoch(old.leader_epoch.0 + 1);
+            new.leader_epoch = new.leader_epoch.max(LeaderEpoch(old.leader_epoch.0 + 1));
         }
         let name = self.partition_name(id);
         let mut record = |node: NodeId, kind: EventKind, summary: String| {

@@ -4,13 +4,15 @@
 //! its log holds, and the controller chooses from those reports.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
 
 use abreast_record::{LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionId};
 use abreast_storage::{EpochEnd, EpochTable};
 
 use super::Draft;
 use super::draft::Cause;
-use crate::metadata::{EventKind, Image, NodeStatus, PartitionState, Reason};
+use crate::metadata::{EventKind, FeatureLevel, Image, NodeStatus, PartitionState, Reason};
 use crate::replication::LogReport;
 
 /// A replica's report, and the node epoch of the process that sent it.
@@ -50,6 +52,24 @@ impl LogReport {
             }
         };
         has_same_history && self.end > other.end
+    }
+
+    /// The epoch of the record just before `end`, if the report shows it.
+    fn epoch_before(&self, end: Offset) -> Option<LeaderEpoch> {
+        let epochs = self.epochs.iter().filter(|_| self.start < end && end <= self.end);
+        epochs.rev().find(|&&(_, first)| first < end).map(|&(epoch, _)| epoch)
+    }
+
+    /// Whether this log is known to differ from `other` in the record just before `end`.
+    fn differs_before(&self, other: &LogReport, end: Offset) -> bool {
+        self.epoch_before(end).zip(other.epoch_before(end)).is_some_and(|(own, others)| own != others)
+    }
+
+    /// Whether this log lacks a record that `other` knows to be committed. What `other` knows about epochs before
+    /// `since` does not count.
+    fn lacks_committed(&self, other: &LogReport, since: Option<LeaderEpoch>) -> bool {
+        let committed = other.high_watermark.filter(|&end| other.epoch_before(end) >= since);
+        committed.is_some_and(|end| self.end < end || self.differs_before(other, end))
     }
 }
 
@@ -119,12 +139,13 @@ impl LogReports {
             UncleanElection::BySetting => candidates.iter().any(is_established),
             UncleanElection::ByOperator => true,
         };
+        let comparison = compare_logs(&state, &candidates);
         let (Candidate { node: winner, log }, reason, explanation) =
-            match (compare_logs(&state, &candidates), best_candidate(candidates.iter().copied())) {
-                (Some(winner), _) => {
+            match (&comparison, best_candidate(candidates.iter().copied())) {
+                (Some(comparison), _) => {
                     let explanation =
                         "every complete replica had restarted after a crash, and this one has the best log";
-                    (winner, Reason::LogsCompared, explanation)
+                    (comparison.winner, Reason::LogsCompared, explanation)
                 }
                 (None, Some(winner)) if unclean_allowed => (
                     winner,
@@ -133,6 +154,11 @@ impl LogReports {
                 ),
                 _ => return false,
             };
+        let may_have_lost = comparison.is_none_or(|comparison| !comparison.is_complete);
+        // A log can have a later epoch than the metadata, if a voter's disk was restored from an older copy.
+        let last_epochs = candidates.iter().filter_map(|candidate| candidate.log.last_epoch());
+        let leader_epoch = LeaderEpoch(last_epochs.fold(state.leader_epoch, Ord::max).0.saturating_add(1));
+        let can_mark_loss = draft.image().level >= FeatureLevel(2);
         draft.edit_partition(
             id,
             |_| Cause::new(reason, explanation),
@@ -144,27 +170,37 @@ impl LogReports {
                 if log.broken && !state.damaged.contains(&winner) {
                     state.damaged.push(winner);
                 }
+                if may_have_lost && can_mark_loss {
+                    state.possible_loss_epoch = Some(leader_epoch);
+                }
+                state.leader_epoch = leader_epoch;
                 state.set_isr(|node| node == winner);
             },
         );
-        let text = format!(
-            "{} may have lost committed records from offset {} on: {explanation}",
-            draft.partition_name(id),
-            log.end
-        );
-        draft.record_event(Some(id), Some(winner), EventKind::PossibleLoss, reason, text);
+        if may_have_lost {
+            let name = draft.partition_name(id);
+            let text = format!("{name} may have lost committed records from offset {} on: {explanation}", log.end);
+            draft.record_event(Some(id), Some(winner), EventKind::PossibleLoss, reason, text);
+        }
         true
     }
 }
 
-/// The winner of an election that is not unclean. There is a winner only when the ELR is empty and every replica in
+/// The result of comparing the logs of a partition.
+struct Comparison<'a> {
+    winner: Candidate<'a>,
+    /// The winner holds all of an intact log, and no report gives a reason to doubt that log.
+    is_complete: bool,
+}
+
+/// Holds an election that is not unclean. There is a winner only when the ELR is empty and every replica in
 /// `last_complete` has reported.
 ///
 /// The best log in `last_complete` normally wins. Another replica cannot be ranked against those logs, because it may
 /// hold uncommitted records of a later epoch than any committed record. So that replica wins only if it holds every
 /// record of the best log, and more.
-fn compare_logs<'a>(state: &PartitionState, candidates: &[Candidate<'a>]) -> Option<Candidate<'a>> {
-    let members: Vec<Candidate> =
+fn compare_logs<'a>(state: &PartitionState, candidates: &[Candidate<'a>]) -> Option<Comparison<'a>> {
+    let mut members: Vec<Candidate> =
         candidates.iter().copied().filter(|candidate| state.last_complete.contains(&candidate.node)).collect();
     if !state.elr.is_empty() || members.len() < state.last_complete.len() {
         return None;
@@ -172,13 +208,45 @@ fn compare_logs<'a>(state: &PartitionState, candidates: &[Candidate<'a>]) -> Opt
     // A broken log counts as one of the failures that `min.insync.replicas` protects against. So within that guarantee,
     // the best member that is not broken is complete. If every member is broken, their files may hold more than they
     // can report, and only an unclean election may give up those records.
-    let is_unbroken = |candidate: &Candidate| !candidate.log.broken;
-    let member = best_candidate(members.into_iter().filter(is_unbroken))?;
-    let winner =
-        best_candidate(candidates.iter().copied().filter(is_unbroken).filter(|other| other.log.extends(member.log)))
-            .unwrap_or(member);
+    members.retain(|member| !member.log.broken);
+    // A restored disk can bring back records that were truncated, and their epoch can be later than that of any
+    // committed record. So a log that lacks committed records is ranked only if all the members' logs do.
+    let holds_committed = |member: &Candidate| {
+        !candidates.iter().any(|other| member.log.lacks_committed(other.log, state.possible_loss_epoch))
+    };
+    let trusted: Vec<Candidate> = members.iter().copied().filter(holds_committed).collect();
+    let member = best_candidate(trusted.iter().copied()).or_else(|| best_candidate(members.into_iter()))?;
+    let extending = candidates.iter().copied().filter(|other| !other.log.broken && other.log.extends(member.log));
+    let winner = best_candidate(extending).unwrap_or(member);
+    let agrees = |other: &Candidate| !other.log.differs_before(member.log, other.log.end.min(member.log.end));
+    let is_complete = trusted.iter().any(|other| state.intact.contains(&other.node)) && trusted.iter().all(agrees);
     // An empty log wins only if every replica has reported, because an absent replica may still hold the data.
-    (winner.log.end > Offset(0) || candidates.len() == state.replicas.len()).then_some(winner)
+    (winner.log.end > Offset(0) || candidates.len() == state.replicas.len())
+        .then_some(Comparison { winner, is_complete })
+}
+
+/// Records that a follower is about to truncate committed records, because the leader of `leader_epoch` lacks them.
+pub(super) fn record_truncation(
+    draft: &mut Draft,
+    id: PartitionId,
+    follower: NodeId,
+    leader_epoch: LeaderEpoch,
+    offsets: Range<Offset>,
+) {
+    let is_news = |state: &&Arc<PartitionState>| {
+        state.leader_epoch == leader_epoch && state.possible_loss_epoch != Some(leader_epoch)
+    };
+    let Some(leader) = draft.image().partition(id).filter(is_news).and_then(|state| state.leader) else { return };
+    let text = format!(
+        "{} has lost the committed records from offset {} up to at least {}: node {follower} must truncate them, \
+         because the leader, node {leader}, lacks them; check whether that node's disk was restored from a copy",
+        draft.partition_name(id),
+        offsets.start,
+        offsets.end
+    );
+    let cause = |_| Cause::new(Reason::Truncated, &text);
+    draft.edit_partition(id, cause, |state| state.possible_loss_epoch = Some(leader_epoch));
+    draft.record_event(Some(id), Some(follower), EventKind::PossibleLoss, Reason::Truncated, text);
 }
 
 /// Gives leadership to the preferred replica, if that replica is in the ISR.

@@ -6,7 +6,8 @@ use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeId, PartitionId};
 use serde::Serialize;
 
-use crate::metadata::{Image, NodeStatus, PartitionState, Voters, json_name};
+use super::Draft;
+use crate::metadata::{Change, EventKind, FeatureLevel, Image, NodeStatus, PartitionState, Reason, Voters, json_name};
 
 /// One problem names at most this many partitions.
 const MAX_NAMED_PARTITIONS: usize = 5;
@@ -114,9 +115,28 @@ fn describe_partitions(image: &Image, condition: &str, predicate: impl Fn(&Parti
     (!found.is_empty()).then(|| format!("{} {noun} {condition}: {}", found.len(), names.join(", ")))
 }
 
-/// Computes the cluster's health. `controller` is the active controller, if one is known.
-pub fn health(image: &Image, controller: Option<NodeId>) -> Health {
+/// Copies what a node's heartbeat says about its disk into the metadata, with an event for each change.
+pub(super) fn record_disk_state(draft: &mut Draft, node: NodeId, is_full: bool) {
+    if draft.image().full_disks.contains(&node) == is_full || draft.image().level < FeatureLevel(2) {
+        return;
+    }
+    let (kind, reason, text) = match is_full {
+        true => (EventKind::Alert, Reason::DiskFull, describe_full_disk(node)),
+        false => (EventKind::Node, Reason::DiskFreed, format!("node {node}'s disk takes writes again")),
+    };
+    draft.push(Change::DiskFull(node, is_full));
+    draft.record_event(None, Some(node), kind, reason, text);
+}
+
+fn describe_full_disk(node: NodeId) -> String {
+    format!("node {node}'s disk is full, so the node refuses writes")
+}
+
+/// Computes the cluster's health. `controller` is the active controller, if one is known. `silent` are the brokers that
+/// the metadata still shows as active, although they are known not to answer.
+pub fn health(image: &Image, controller: Option<NodeId>, silent: &[NodeId]) -> Health {
     let mut nodes = describe_nodes(image);
+    nodes.values_mut().filter(|node| silent.contains(&node.id)).for_each(|node| node.state = NodeState::Silent);
     let mut partitions = PartitionCounts::default();
     for (_, state) in image.all_partitions() {
         partitions.total += 1;
@@ -152,6 +172,7 @@ pub fn health(image: &Image, controller: Option<NodeId>) -> Health {
         .is_none()
         .then(|| no_controller.to_owned())
         .into_iter()
+        .chain(image.full_disks.iter().copied().map(describe_full_disk))
         .chain(partition_problems.into_iter().flatten());
     Health {
         controller,

@@ -13,7 +13,7 @@ use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeEpoch, NodeId, PartitionId};
 
 use super::protocol::{Heartbeat, HeartbeatResponse};
-use super::{AdminOutcome, AdminRequest, Controller, Draft, Health, Registration, admin, health};
+use super::{AdminOutcome, AdminRequest, Controller, Draft, Health, LastHeartbeats, Registration, admin, health};
 use crate::metadata::{
     Change, ChangeSet, EventKind, FeatureLevel, Image, NodeInfo, NodeStatus, Reason, Release, Voters,
     check_node_supports, setting_level,
@@ -27,6 +27,8 @@ const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(1);
 const LEVEL_PROPAGATION_TIMEOUT: Duration = Duration::from_secs(5);
 /// A node that has sent no heartbeat for this long, and for three heartbeat intervals, counts as not running.
 const NOT_RUNNING_AFTER: Duration = Duration::from_secs(2);
+/// The longest that a report of the cluster's health waits for the next heartbeat of every active broker.
+const HEALTH_WAIT: Duration = Duration::from_secs(1);
 
 /// What a node asks of the active controller.
 #[derive(Clone, Debug)]
@@ -64,34 +66,6 @@ pub struct Completion<C> {
     pub outcome: Result<Response, Refusal>,
 }
 
-/// The time of each node's latest heartbeat, and the release that it announced.
-///
-/// Every voter keeps these whether or not it is active, so that a new active controller knows at once who is silent.
-#[derive(Clone, Default)]
-pub struct LastHeartbeats(BTreeMap<NodeId, LastHeartbeat>);
-
-#[derive(Clone)]
-struct LastHeartbeat {
-    time: Instant,
-    release: Release,
-    is_leaving: bool,
-}
-
-impl LastHeartbeats {
-    pub fn record(&mut self, now: Instant, node: NodeId, heartbeat: &Heartbeat) {
-        let release = heartbeat.release.clone().unwrap_or_else(Release::first);
-        self.0.insert(node, LastHeartbeat { time: now, release, is_leaving: heartbeat.leaving });
-    }
-
-    pub(super) fn time_of(&self, node: NodeId) -> Option<Instant> {
-        self.0.get(&node).map(|last| last.time)
-    }
-
-    fn release_of(&self, node: NodeId) -> Option<&Release> {
-        self.0.get(&node).map(|last| &last.release)
-    }
-}
-
 /// What a voter knows when it becomes the active controller.
 pub struct TakeOver {
     pub node: NodeId,
@@ -112,6 +86,15 @@ struct Waiting<C> {
     completion: Completion<C>,
 }
 
+/// A request for the cluster's health. It is answered once every active broker has sent a heartbeat since it arrived,
+/// because the metadata shows a broker as active for some time after the broker has died.
+struct HealthRequest<C> {
+    arrived: Instant,
+    stopping: Option<NodeId>,
+    voters: Voters,
+    caller: C,
+}
+
 /// The state of one active controller, from its take-over until it resigns. `C` stands for a caller that is waiting.
 ///
 /// After each input (`on_request`, `on_tick`, `on_voters`, `on_port_closed`, `on_committed`), send what
@@ -130,6 +113,7 @@ pub struct Pipeline<C> {
     is_writing: bool,
     /// The version of each node's metadata, as of its latest heartbeat.
     node_versions: BTreeMap<NodeId, u64>,
+    health_requests: Vec<HealthRequest<C>>,
     /// In order of version.
     uncommitted: VecDeque<Waiting<C>>,
     propagating: Vec<Waiting<C>>,
@@ -173,6 +157,7 @@ impl<C> Pipeline<C> {
             committed_version,
             is_writing: false,
             node_versions: BTreeMap::new(),
+            health_requests: Vec::new(),
             uncommitted: VecDeque::new(),
             propagating: Vec::new(),
             ready: Vec::new(),
@@ -197,7 +182,34 @@ impl<C> Pipeline<C> {
         if let Request::Heartbeat(heartbeat) = &request {
             self.heartbeats.record(now, node, heartbeat);
         }
-        let outcome = self.check_release(node).and_then(|()| self.decide(now, node, request));
+        if let Err(refusal) = self.check_release(node) {
+            return self.complete(now, caller, Err(refusal));
+        }
+        let outcome = match request {
+            Request::Heartbeat(heartbeat) => self.heartbeat(now, node, &heartbeat).map(Response::Heartbeat),
+            Request::Register(registration) => {
+                self.controller.register(&mut self.draft, now, node, registration).map(Response::Registered)
+            }
+            Request::Replicas(epoch, requests) => {
+                for (partition, request) in requests {
+                    self.controller.replica_request(&mut self.draft, now, node, epoch, partition, request);
+                }
+                Ok(Response::Accepted)
+            }
+            Request::Admin(request) => admin::administer(&self.controller, &mut self.draft, request)
+                .map(|moves| Response::Admin(AdminOutcome { version: self.draft.version(), moves })),
+            Request::Health { stopping, voters } => {
+                return self.health_requests.push(HealthRequest { arrived: now, stopping, voters, caller });
+            }
+            Request::RaiseLevel(level) => {
+                self.raise_level(now, level).map(|()| Response::LevelRaised { version: self.draft.version() })
+            }
+        };
+        self.complete(now, caller, outcome);
+    }
+
+    /// Queues a response. If it depends on the decisions so far, it waits until those are committed.
+    fn complete(&mut self, now: Instant, caller: C, outcome: Result<Response, Refusal>) {
         let promises_nothing = matches!(outcome, Ok(Response::Heartbeat(_) | Response::Accepted));
         let completion = Completion { caller, outcome };
         if promises_nothing {
@@ -257,6 +269,14 @@ impl<C> Pipeline<C> {
     }
 
     pub fn take_completions(&mut self, now: Instant) -> Vec<Completion<C>> {
+        for request in std::mem::take(&mut self.health_requests) {
+            if now >= request.arrived + HEALTH_WAIT || self.active_brokers_silent_since(request.arrived).is_empty() {
+                let health = self.health(now, request.stopping, request.voters);
+                self.complete(now, request.caller, health.map(Response::Health));
+            } else {
+                self.health_requests.push(request);
+            }
+        }
         let committed = self.committed_version;
         while let Some(waiting) = self.uncommitted.pop_front_if(|waiting| waiting.version <= committed) {
             self.propagating.push(waiting);
@@ -275,8 +295,10 @@ impl<C> Pipeline<C> {
     /// ask the next controller.
     pub fn resign(self) -> Vec<Completion<C>> {
         let committed = self.propagating.into_iter().map(|waiting| waiting.completion);
-        let refuse = |waiting: Waiting<C>| Completion { outcome: Err(not_controller(self.node)), ..waiting.completion };
-        self.ready.into_iter().chain(committed).chain(self.uncommitted.into_iter().map(refuse)).collect()
+        let uncommitted = self.uncommitted.into_iter().map(|waiting| waiting.completion.caller);
+        let refused = uncommitted.chain(self.health_requests.into_iter().map(|request| request.caller));
+        let refused = refused.map(|caller| Completion { caller, outcome: Err(not_controller(self.node)) });
+        self.ready.into_iter().chain(committed).chain(refused).collect()
     }
 
     /// An operator is answered only once the nodes have the change, so that the operator's next command finds it there.
@@ -309,32 +331,8 @@ impl<C> Pipeline<C> {
 
     /// A node that has sent no heartbeat yet passes. Its first heartbeat will be refused, if any is.
     fn check_release(&self, node: NodeId) -> Result<(), Refusal> {
-        let Some(release) = self.heartbeats.release_of(node) else { return Ok(()) };
+        let Some(release) = self.heartbeats.get(node).map(|last| &last.release) else { return Ok(()) };
         check_node_supports(node, release.lowest_level..=release.highest_level, self.image().level)
-    }
-
-    fn decide(&mut self, now: Instant, node: NodeId, request: Request) -> Result<Response, Refusal> {
-        match request {
-            Request::Heartbeat(heartbeat) => self.heartbeat(now, node, &heartbeat).map(Response::Heartbeat),
-            Request::Register(registration) => {
-                self.controller.register(&mut self.draft, now, node, registration).map(Response::Registered)
-            }
-            Request::Replicas(epoch, requests) => {
-                for (partition, request) in requests {
-                    self.controller.replica_request(&mut self.draft, now, node, epoch, partition, request);
-                }
-                Ok(Response::Accepted)
-            }
-            Request::Admin(request) => {
-                let moves = admin::administer(&self.controller, &mut self.draft, request)?;
-                Ok(Response::Admin(AdminOutcome { version: self.draft.version(), moves }))
-            }
-            Request::Health { stopping, voters } => self.health(now, stopping, voters).map(Response::Health),
-            Request::RaiseLevel(level) => {
-                self.raise_level(now, level)?;
-                Ok(Response::LevelRaised { version: self.draft.version() })
-            }
-        }
     }
 
     fn heartbeat(&mut self, now: Instant, node: NodeId, heartbeat: &Heartbeat) -> Result<HeartbeatResponse, Refusal> {
@@ -345,6 +343,7 @@ impl<C> Pipeline<C> {
         }
         if let Some(epoch) = heartbeat.epoch {
             self.controller.heartbeat(&mut self.draft, now, node, epoch, heartbeat.leaving)?;
+            health::record_disk_state(&mut self.draft, node, heartbeat.is_disk_full);
         }
         Ok(HeartbeatResponse {
             active_term: (self.committed_version >= self.first_version).then_some(self.term),
@@ -353,16 +352,23 @@ impl<C> Pipeline<C> {
         })
     }
 
+    /// The brokers that the metadata shows as active, and whose registered process has sent no heartbeat since `since`.
+    fn active_brokers_silent_since(&self, since: Instant) -> Vec<NodeId> {
+        let active = self.image().nodes.values().filter(|node| node.is_active());
+        active.filter(|node| self.heartbeats.time_of_registered(node) < Some(since)).map(|node| node.id).collect()
+    }
+
     fn health(&self, now: Instant, stopping: Option<NodeId>, mut voters: Voters) -> Result<Health, Refusal> {
         let image = self.image();
-        let recently = 3 * image.cluster_settings().heartbeat_interval;
+        let recently = HEALTH_WAIT.max(3 * image.cluster_settings().heartbeat_interval);
+        let silent = self.active_brokers_silent_since(now.checked_sub(recently).unwrap_or(now));
         let is_leaving = |node| self.controller.is_leaving(image, node);
-        let is_available = |node| self.controller.time_since_heartbeat(node, now) <= recently && !is_leaving(node);
+        let is_available = |node| !silent.contains(&node) && !is_leaving(node) && !image.full_disks.contains(&node);
         voters.iter_mut().for_each(|(&node, voter)| voter.is_live &= Some(node) == stopping || !is_leaving(node));
         let reasons_not_to_stop = stopping.map(|node| health::reasons_not_to_stop(image, &voters, node, is_available));
         Ok(Health {
             reasons_not_to_stop: reasons_not_to_stop.transpose()?.unwrap_or_default(),
-            ..health::health(image, Some(self.node))
+            ..health::health(image, Some(self.node), &silent)
         })
     }
 
@@ -370,7 +376,7 @@ impl<C> Pipeline<C> {
     fn running_release(&self, now: Instant, node: NodeId) -> Option<&Release> {
         let image = self.image();
         let max_silence = NOT_RUNNING_AFTER.max(3 * image.cluster_settings().heartbeat_interval);
-        let last = self.heartbeats.0.get(&node)?;
+        let last = self.heartbeats.get(node)?;
         let is_gone =
             image.nodes.get(&node).is_some_and(|info| matches!(info.status, NodeStatus::Fenced | NodeStatus::Leaving));
         (now <= last.time + max_silence && !last.is_leaving && !is_gone).then_some(&last.release)

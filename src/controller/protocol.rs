@@ -65,6 +65,9 @@ pub struct Heartbeat {
     /// field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub release: Option<Release>,
+    /// A log on the node waits for disk space. Since level 2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_disk_full: bool,
 }
 
 /// A voter's response to a [`Heartbeat`].

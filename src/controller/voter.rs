@@ -186,7 +186,7 @@ impl Voter {
                     .refuse(Refusal::new(ErrorCode::NotController, format!("this voter is {}, not {to}", quorum.me)));
             }
             Control::Raft { call, .. } => {
-                return drop(spawn_local(async move { call.serve(&quorum.raft, responder).await }));
+                return drop(spawn_local(async move { call.serve(&quorum, responder).await }));
             }
             Control::Changes { after } => {
                 return drop(spawn_local(async move {

@@ -21,7 +21,8 @@ use tokio::time::timeout_at;
 use super::{Context, StateMachine};
 use crate::metadata::Image;
 use crate::replica::{
-    Append, FetchPosition, FetchRequest, OffsetQuery, ReplicaHandle, ReplicaManager, Reply, ReplyFuture, SendBudget,
+    Append, AppendReply, FetchPosition, FetchRequest, OffsetQuery, ReplicaHandle, ReplicaManager, ReplyFuture,
+    SendBudget,
 };
 use crate::replication::Acks;
 
@@ -257,16 +258,25 @@ impl<S: StateMachine> Loaded<S> {
     fn append_writes(&mut self, replica: &ReplicaHandle, now: Instant) {
         for (number, bytes) in self.machine.take_writes() {
             let wake = self.wake.clone();
-            let reply: Reply<_> = Box::new(move |outcome| drop(wake.send(Wake::Written(number, outcome.map(drop)))));
+            let reply: AppendReply = Box::new(move |outcome| {
+                let _ = wake.send(Wake::Written(number, outcome.map(drop).map_err(|error| error.refusal)));
+            });
             match BatchHeader::parse(&bytes) {
                 Ok(header) => {
                     let checked = CheckedBatch { header, keyless: false };
                     replica.append(
-                        Append { checked, bytes, acks: Acks::All, arrived: now, deadline: now + WRITE_TIMEOUT },
+                        Append {
+                            checked,
+                            bytes,
+                            acks: Acks::All,
+                            follows_refused_batch: false,
+                            arrived: now,
+                            deadline: now + WRITE_TIMEOUT,
+                        },
                         reply,
                     );
                 }
-                Err(error) => reply(Err(Refusal::new(ErrorCode::MessageTooLarge, error))),
+                Err(error) => reply(Err(Refusal::new(ErrorCode::MessageTooLarge, error).into())),
             }
         }
     }

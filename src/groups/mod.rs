@@ -21,7 +21,7 @@ use tokio::sync::oneshot;
 pub use self::coordinator::GroupCoordinator;
 pub use self::messages::*;
 pub use self::offsets::{GroupProgress, find_partition_id, map_by_topic};
-pub use self::shard::GroupCoordinators;
+pub use self::shard::{GroupCoordinators, ShardProgress};
 use crate::coordinator::Context;
 use crate::metadata::{Image, OFFSETS_TOPIC};
 

@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use abreast_net::assignment::decode_assignment;
 use abreast_net::groups::CONSUMER;
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::PartitionId;
+use abreast_record::{Offset, PartitionId};
 
 use super::coordinator::{GroupCoordinator, OnCommit, no_such_group};
 use super::group::{Group, Phase, rebalancing};
 use super::messages::{
-    ByTopic, CommitRequest, DeleteOffsetsRequest, FetchOffsetsRequest, FetchedOffsets, MemberIdentity, PartitionOffset,
-    PartitionOutcomes,
+    ByTopic, CommitRequest, DeleteOffsetsRequest, FetchOffsetsRequest, FetchedOffsets, GroupState, MemberIdentity,
+    PartitionOffset, PartitionOutcomes,
 };
 use super::records::{CommittedOffset, Entry};
 use super::{Context, MAX_GROUP_BYTES, PendingResponse, ready_response};
@@ -20,6 +21,7 @@ use crate::metadata::Image;
 const OFFSET_OVERHEAD: usize = 96;
 const MAX_REQUEST_PARTITIONS: usize = 200_000;
 const MAX_CLIENTS_SHOWN: usize = 5;
+const MAX_MEMBERS_SHOWN: usize = 1000;
 
 /// The result of a request that writes offsets. The outcomes of the partitions hold only if the write succeeds, and the
 /// pending response says whether it did.
@@ -34,6 +36,26 @@ pub struct GroupProgress {
     /// The first few client ids of the group's members.
     pub clients: Vec<String>,
     pub offsets: Vec<(PartitionId, i64)>,
+    /// The first [`MAX_MEMBERS_SHOWN`] members, if the request asked for the members of this group. Since level 2.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub member_list: Vec<MemberProgress>,
+}
+
+impl GroupProgress {
+    /// The committed offsets. A client can commit a negative number, which means that there is no offset.
+    pub fn committed(&self) -> impl Iterator<Item = (PartitionId, Offset)> {
+        self.offsets.iter().filter_map(|&(id, offset)| Some((id, Offset(offset.try_into().ok()?))))
+    }
+}
+
+/// A member of a group, as the dashboard shows it.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct MemberProgress {
+    pub id: String,
+    pub client: String,
+    pub host: String,
+    /// Empty during a rebalance, and in a group that does not consume.
+    pub partitions: Vec<PartitionId>,
 }
 
 /// A group's offset in one partition.
@@ -159,9 +181,29 @@ impl Group {
     }
 }
 
+fn list_members(image: &Image, group: &Group) -> Vec<MemberProgress> {
+    let has_assignments = group.protocol_type == CONSUMER && group.state() == GroupState::Stable;
+    let members = group.members.iter().take(MAX_MEMBERS_SHOWN).map(|(id, member)| {
+        let profile = &member.profile;
+        let topics = decode_assignment(&profile.assignment).filter(|_| has_assignments).into_iter().flatten();
+        let partitions = topics.flat_map(|(topic, indexes)| {
+            indexes.into_iter().filter_map(move |index| find_partition_id(image, &topic, index))
+        });
+        let partitions = partitions.collect::<BTreeSet<_>>().into_iter().collect();
+        MemberProgress {
+            id: id.to_string(),
+            client: profile.client_id.clone(),
+            host: profile.client_host.clone(),
+            partitions,
+        }
+    });
+    members.collect()
+}
+
 impl GroupCoordinator {
-    pub fn progress(&self) -> impl Iterator<Item = GroupProgress> {
-        self.groups.values().map(|group| {
+    /// The progress of each group. Only the group that is named `members_of` lists its members.
+    pub fn progress(&self, image: &Image, members_of: Option<&str>) -> impl Iterator<Item = GroupProgress> {
+        self.groups.values().map(move |group| {
             let clients: BTreeSet<_> = group.members.values().map(|member| &member.profile.client_id).collect();
             let offsets = group
                 .offsets
@@ -174,6 +216,7 @@ impl GroupCoordinator {
                 members: group.members.len(),
                 clients: clients.into_iter().take(MAX_CLIENTS_SHOWN).cloned().collect(),
                 offsets: offsets.collect(),
+                member_list: if members_of == Some(&group.name) { list_members(image, group) } else { Vec::new() },
             }
         })
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use abreast_net::Refusal;
+use abreast_record::PartitionId;
 
 use super::{GroupCoordinator, GroupProgress, ListedGroups, partition_of};
 use crate::coordinator::{Context, CoordinatorRuntime};
@@ -12,6 +13,16 @@ const MIN_OFFSETS_PER_GROUP: usize = 40;
 
 /// The group coordinators of one shard.
 pub type GroupCoordinators = CoordinatorRuntime<GroupCoordinator>;
+
+/// What one shard reports of its groups.
+#[derive(Default)]
+pub struct ShardProgress {
+    pub groups: Vec<GroupProgress>,
+    /// How many groups did not fit into the report.
+    pub left_out: usize,
+    /// The partitions of the offsets topic that the shard leads, and whose groups it has not loaded yet.
+    pub loading: Vec<PartitionId>,
+}
 
 impl GroupCoordinators {
     /// Gives a request to a group's coordinator. It fails with `NotCoordinator` if that is not on this shard.
@@ -42,20 +53,26 @@ impl GroupCoordinators {
         not_loaded.map_or(Ok(listed), Err)
     }
 
-    /// The progress of as many loaded groups as fit into `max_offsets`, and the number of groups that did not fit.
-    pub fn progress(&self, max_offsets: usize) -> (Vec<GroupProgress>, usize) {
-        let mut shown = Vec::new();
-        let mut group_count = 0;
+    /// The progress of as many loaded groups as fit into `max_offsets`. The group `members_of` is always included, with
+    /// its members.
+    pub fn progress(&self, max_offsets: usize, members_of: Option<&str>) -> ShardProgress {
+        let image = self.image();
+        let mut progress = ShardProgress::default();
         let mut offset_count = 0;
-        self.for_each(|_, coordinator| {
-            let Ok(coordinator) = coordinator else { return };
-            group_count += coordinator.groups.len();
-            shown.extend(coordinator.progress().take_while(|group| {
+        self.for_each(|id, coordinator| {
+            let Ok(coordinator) = coordinator else { return progress.loading.push(id) };
+            let has_named = members_of.is_some_and(|name| partition_of(&image, name) == Some(id));
+            let shown_before = progress.groups.len();
+            for group in coordinator.progress(&image, members_of) {
                 offset_count += group.offsets.len().max(MIN_OFFSETS_PER_GROUP);
-                offset_count <= max_offsets
-            }));
+                if offset_count <= max_offsets || members_of == Some(&group.name) {
+                    progress.groups.push(group);
+                } else if !has_named {
+                    break;
+                }
+            }
+            progress.left_out += coordinator.groups.len() - (progress.groups.len() - shown_before);
         });
-        let left_out = group_count - shown.len();
-        (shown, left_out)
+        progress
     }
 }

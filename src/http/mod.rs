@@ -1,9 +1,13 @@
 //! The HTTP server for health checks, metrics and the dashboard. It has a thread of its own, so that it responds while
 //! the shards recover.
 //!
-//! No route changes anything. `/health` and `/ready` are open to everyone, and the other routes need `Describe` on the
+//! No route changes anything. `/health` and the two `/ready` routes are open to everyone, and the other routes need `Describe` on the
 //! cluster.
 
+mod event_lines;
+mod filter;
+mod group_rows;
+mod known_groups;
 mod metrics;
 mod overview;
 mod routes;

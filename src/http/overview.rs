@@ -1,6 +1,6 @@
 //! What the dashboard shows, as JSON. Only the dashboard of the same release reads this JSON.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
 use abreast_record::{NodeId, PartitionId};
@@ -8,27 +8,30 @@ use futures_util::future::join_all;
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
+use super::event_lines::event_lines;
+use super::filter::Filter;
+use super::group_rows;
+use super::known_groups::{KnownGroups, coordinator_partitions};
 use crate::access::grant::ClusterGrant;
-use crate::broker::{HighWatermarks, LogStats, Monitor};
+use crate::broker::{GroupQuery, LeaderLogs, LogStats, Monitor};
 use crate::controller::{health, is_under_replicated};
 use crate::groups::GroupProgress;
 use crate::metadata::{Image, OFFSETS_TOPIC};
-use crate::metrics::BOUNDS_MICROS;
+use crate::metrics::{BOUNDS_MICROS, MetricsSnapshot};
 
 const PAGE_LEN: usize = 2000;
-const MAX_GROUPS: usize = 200;
-const MAX_EVENTS: usize = 2000;
 
 /// The query string of `/dashboard/overview`.
 #[derive(Default)]
 struct Query {
-    /// Only topics whose names contain this text are shown.
-    filter: String,
+    filter: Filter,
     /// Only partitions that are under-replicated or being reassigned are shown.
     only_unhealthy: bool,
     page: usize,
-    /// The number of the first event that the page does not have yet.
-    events_from: u64,
+    /// Runs of similar events are not merged.
+    every_event: bool,
+    /// The group whose partitions and members are shown.
+    group: Option<String>,
 }
 
 impl Query {
@@ -36,10 +39,11 @@ impl Query {
         let mut query = Query::default();
         for (name, value) in form_urlencoded::parse(text.as_bytes()) {
             match &*name {
-                "filter" => query.filter = value.into_owned(),
+                "filter" => query.filter = Filter::new(&value),
                 "unwell" => query.only_unhealthy = value == "true",
                 "page" => query.page = value.parse().unwrap_or(0),
-                "events" => query.events_from = value.parse().unwrap_or(0),
+                "every-event" => query.every_event = value == "true",
+                "group" => query.group = Some(value.into_owned()),
                 _ => {}
             }
         }
@@ -48,113 +52,150 @@ impl Query {
 
     /// The matching partitions in order of topic name, with the offsets topic last.
     fn partitions(&self, image: &Image) -> Vec<PartitionId> {
-        let mut topics: Vec<_> =
-            image.topics_by_name().filter(|topic| topic.name.contains(self.filter.trim())).collect();
+        let mut topics: Vec<_> = image.topics_by_name().collect();
         topics.sort_by_key(|topic| &*topic.name == OFFSETS_TOPIC);
-        let partitions = topics.into_iter().flat_map(|topic| topic.all_partitions());
+        let partitions = topics.into_iter().flat_map(|topic| {
+            let is_match = self.filter.partitions_of(&topic.name);
+            topic.all_partitions().filter(move |(id, _)| is_match(id.index))
+        });
         let matching = partitions
             .filter(|(_, state)| !self.only_unhealthy || is_under_replicated(state) || state.moving.is_some());
         matching.map(|(id, _)| id).collect()
     }
 }
 
-fn partition(image: &Image, id: PartitionId, logs: &FxHashMap<(NodeId, PartitionId), LogStats>) -> Option<Value> {
-    let topic = image.topics.get(&id.topic)?;
+/// What the brokers have reported for one overview.
+#[derive(Default)]
+struct Reports {
+    logs: FxHashMap<(NodeId, PartitionId), LogStats>,
+    /// Only the brokers that answered are here.
+    metrics: BTreeMap<NodeId, MetricsSnapshot>,
+    dashboard_urls: BTreeMap<NodeId, String>,
+    groups: Vec<GroupProgress>,
+    groups_left_out: usize,
+    loading: BTreeSet<PartitionId>,
+}
+
+impl Reports {
+    /// Asks every broker about its groups, and about its replicas of the `shown` partitions and of the offsets topic.
+    async fn collect(
+        monitor: &Monitor,
+        grant: ClusterGrant,
+        image: &Image,
+        shown: &[PartitionId],
+        query: &Query,
+    ) -> Reports {
+        let mut logs_by_node: BTreeMap<NodeId, Vec<PartitionId>> =
+            image.nodes.keys().map(|&id| (id, Vec::new())).collect();
+        for id in shown.iter().copied().chain(coordinator_partitions(image)).collect::<BTreeSet<_>>() {
+            let replicas = image.partition(id).into_iter().flat_map(|state| &state.replicas);
+            replicas.for_each(|&node| logs_by_node.entry(node).or_default().push(id));
+        }
+        let groups = GroupQuery::All { members_of: query.group.as_deref() };
+        let requests = logs_by_node.iter().map(|(&id, logs)| monitor.node_stats(grant, image, id, logs, groups));
+        let mut reports = Reports::default();
+        for (&id, stats) in logs_by_node.keys().zip(join_all(requests).await) {
+            reports.logs.extend(stats.logs.into_iter().map(|log| ((id, log.partition), log)));
+            reports.metrics.extend(stats.metrics.map(|metrics| (id, metrics)));
+            reports.dashboard_urls.extend(stats.dashboard_url.map(|url| (id, url)));
+            reports.groups.extend(stats.groups);
+            reports.groups_left_out += stats.groups_left_out;
+            reports.loading.extend(stats.loading);
+        }
+        reports
+    }
+
+    fn leader_log(&self, image: &Image, id: PartitionId) -> Option<&LogStats> {
+        self.logs.get(&(image.partition(id)?.leader?, id))
+    }
+}
+
+/// Without a controller the metadata may be out of date, so it says nothing about a replica that does not answer.
+fn partition(image: &Image, id: PartitionId, reports: &Reports, has_controller: bool) -> Option<Value> {
     let state = image.partition(id)?;
+    let end_on = |node| reports.logs.get(&(node, id)).map(|log| log.end);
     let replicas = state.replicas.iter().map(|&node| {
         let role = match () {
+            () if end_on(node).is_none() && (state.isr.contains(&node) || !has_controller) => "unknown",
             () if state.leader == Some(node) => "leader",
             () if state.isr.contains(&node) => "in-sync",
             () if state.is_being_added(node) => "joining",
             () => "out",
         };
-        json!({"node": node, "role": role, "end": logs.get(&(node, id)).map(|log| log.end)})
+        json!({"node": node, "role": role, "end": end_on(node)})
     });
+    let condition = match () {
+        () if state.isr.iter().any(|&node| end_on(node).is_none()) => "unknown",
+        () if state.leader.is_none() => "offline",
+        () if !state.has_min_isr() => "below minimum",
+        () if is_under_replicated(state) => "under-replicated",
+        () if state.moving.is_some() => "moving",
+        () => "in sync",
+    };
     Some(json!({
-        "topic": topic.name,
+        "topic": image.topic_name(id),
         "index": id.index,
-        "highWatermark": state.leader.and_then(|leader| logs.get(&(leader, id))).map(|log| log.high_watermark),
-        "isOffline": state.leader.is_none(),
-        "isBelowMinimum": !state.has_min_isr(),
+        "highWatermark": reports.leader_log(image, id).map(|log| log.high_watermark),
+        "condition": condition,
         "replicas": replicas.collect::<Vec<_>>(),
     }))
 }
 
-/// The groups with the most lag, in descending order of lag.
-async fn groups(monitor: &Monitor, grant: ClusterGrant, image: &Image, groups: &[GroupProgress]) -> Vec<Value> {
-    let high_watermarks = HighWatermarks::fetch(monitor, grant, image, groups).await;
-    let mut lagging: Vec<_> = groups.iter().map(|group| (group, high_watermarks.lag_of(image, group))).collect();
-    lagging.sort_by_cached_key(|(group, lags)| (std::cmp::Reverse(lags.values().sum::<u64>()), &group.name));
-    let shown = lagging.into_iter().take(MAX_GROUPS).map(|(group, lags)| {
-        json!({
-            "name": group.name,
-            "state": group.state,
-            "members": group.members,
-            "clients": group.clients,
-            "lags": lags,
-        })
-    });
-    shown.collect()
-}
-
-/// The events from number `from` on, newest first.
-fn events(image: &Image, from: u64) -> Vec<Value> {
-    let latest = image.events.iter().rev().take(MAX_EVENTS.min(image.event_count.saturating_sub(from) as usize));
-    let shown = latest.map(
-        |event| json!({"time": event.time, "kind": event.kind, "text": event.text, "isAlarming": event.is_alarming()}),
-    );
-    shown.collect()
-}
-
-pub(super) async fn render(monitor: &Monitor, grant: ClusterGrant, query: &str) -> String {
+pub(super) async fn render(monitor: &Monitor, grant: ClusterGrant, known_groups: &KnownGroups, query: &str) -> String {
     let image = monitor.image();
     let query = Query::parse(query);
     let matching = query.partitions(&image);
-    let health = health(&image, monitor.active_controller());
     let page = query.page.min(matching.len().saturating_sub(1) / PAGE_LEN);
     let shown = matching.chunks(PAGE_LEN).nth(page).unwrap_or_default();
-
-    let mut logs_by_node: BTreeMap<NodeId, Vec<PartitionId>> = image.nodes.keys().map(|&id| (id, Vec::new())).collect();
-    for &id in shown {
-        image
-            .partition(id)
-            .iter()
-            .flat_map(|state| &state.replicas)
-            .for_each(|&node| logs_by_node.entry(node).or_default().push(id));
-    }
-    let requests = join_all(logs_by_node.iter().map(|(&id, logs)| monitor.node_stats(grant, &image, id, logs, true)));
-    let (node_stats, releases) = tokio::join!(requests, monitor.releases(grant, &image));
+    let (reports, releases) =
+        tokio::join!(Reports::collect(monitor, grant, &image, shown, &query), monitor.releases(grant, &image));
     let releases: BTreeMap<_, _> = releases.into_iter().collect();
-    let mut logs = FxHashMap::default();
-    let mut metrics_by_node = BTreeMap::new();
-    let mut progress = Vec::new();
-    let mut groups_left_out = 0;
-    for (&id, stats) in logs_by_node.keys().zip(node_stats) {
-        logs.extend(stats.logs.into_iter().map(|log| ((id, log.partition), log)));
-        metrics_by_node.extend(stats.metrics.map(|metrics| (id, metrics)));
-        progress.extend(stats.groups);
-        groups_left_out += stats.groups_left_out;
-    }
+
+    let has_answered = |node: &NodeId| match image.nodes.get(node) {
+        Some(_) => reports.metrics.contains_key(node),
+        None => releases[node].is_some(),
+    };
+    let is_expected = |node: &NodeId| image.is_active(*node) || !image.nodes.contains_key(node);
+    let silent: Vec<NodeId> =
+        releases.keys().copied().filter(|node| is_expected(node) && !has_answered(node)).collect();
+    let health = health(&image, monitor.active_controller(), &silent);
+    let has_controller = health.controller.is_some();
+
+    let (answered, silent_coordinators): (Vec<_>, Vec<_>) = coordinator_partitions(&image)
+        .partition(|&id| reports.leader_log(&image, id).is_some() && !reports.loading.contains(&id));
+    let unknown_groups = known_groups.update(&image, &answered, &reports.groups, &silent_coordinators);
+    // A leader that has just failed to answer is not waited for a second time.
+    let has_live_leader = |&id: &PartitionId| {
+        image.partition(id).and_then(|state| state.leader).is_some_and(|leader| !silent.contains(&leader))
+    };
+    let read = reports.groups.iter().flat_map(group_rows::partitions_of).filter(has_live_leader).collect();
+    let leader_logs = LeaderLogs::fetch(monitor, grant, &image, read).await;
+    let selected = reports.groups.iter().find(|group| Some(&group.name) == query.group.as_ref());
+
     let overview = json!({
         "cluster": monitor.shared.config.node.cluster_id.to_string(),
         "me": monitor.node_id(),
         "time": abreast_record::unix_millis(SystemTime::now()),
         "controller": health.controller,
         "problems": health.problems,
+        "possibleLosses": health.possible_losses,
         "counts": health.partitions,
         "nodes": health.nodes,
+        "fullDisks": image.full_disks,
         "featureLevel": image.level,
         "releases": releases,
-        "readings": metrics_by_node,
+        "dashboards": reports.dashboard_urls,
+        "readings": reports.metrics,
         "bounds": BOUNDS_MICROS,
         "page": page,
         "pageLength": PAGE_LEN,
         "matching": matching.len(),
-        "partitions": shown.iter().filter_map(|&id| partition(&image, id, &logs)).collect::<Vec<_>>(),
-        "groupCount": progress.len() + groups_left_out,
-        "groups": groups(monitor, grant, &image, &progress).await,
-        "events": events(&image, query.events_from),
-        "eventCount": image.event_count,
+        "partitions": shown.iter().filter_map(|&id| partition(&image, id, &reports, has_controller)).collect::<Vec<_>>(),
+        "groupCount": reports.groups.len() + reports.groups_left_out + unknown_groups.len(),
+        "silentCoordinators": silent_coordinators.len(),
+        "groups": group_rows::rows(&image, &leader_logs, &reports.groups, &unknown_groups),
+        "group": selected.map(|group| group_rows::details(&image, &leader_logs, group)),
+        "events": event_lines(&image, &query.filter, !query.every_event),
     });
     overview.to_string()
 }

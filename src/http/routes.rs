@@ -11,8 +11,9 @@ use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, StatusCode};
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::known_groups::KnownGroups;
 use super::{metrics, overview};
 use crate::access::Principal;
 use crate::access::grant::ClusterGrant;
@@ -27,12 +28,17 @@ const SCRIPT: &str = "text/javascript; charset=utf-8";
 /// anything.
 const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
                                img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+const HOW_TO_LOG_IN: &str = "Log in as a user who may describe the cluster. An administrator makes one with:\n  \
+                             abreast users set NAME --generate\n  \
+                             abreast acls add --user NAME --operation describe --cluster";
 /// The dashboard's files: path, content type and content.
-const FILES: [(&str, &str, &str); 6] = [
+const FILES: [(&str, &str, &str); 8] = [
     ("/", "text/html; charset=utf-8", include_str!("dashboard/index.html")),
     ("/dashboard/style.css", "text/css; charset=utf-8", include_str!("dashboard/style.css")),
     ("/dashboard/main.js", SCRIPT, include_str!("dashboard/main.js")),
     ("/dashboard/grid.js", SCRIPT, include_str!("dashboard/grid.js")),
+    ("/dashboard/groups.js", SCRIPT, include_str!("dashboard/groups.js")),
+    ("/dashboard/status.js", SCRIPT, include_str!("dashboard/status.js")),
     ("/dashboard/plots.js", SCRIPT, include_str!("dashboard/plots.js")),
     ("/dashboard/page.js", SCRIPT, include_str!("dashboard/page.js")),
 ];
@@ -40,13 +46,14 @@ const FILES: [(&str, &str, &str); 6] = [
 /// What all HTTP connections share.
 pub(super) struct ServerState {
     pub monitor: Monitor,
+    known_groups: KnownGroups,
     /// Held while statistics are collected from the shards, so that more viewers make pages slower and do not add load.
     stats_lock: tokio::sync::Mutex<()>,
 }
 
 impl ServerState {
     pub fn new(monitor: Monitor) -> ServerState {
-        ServerState { monitor, stats_lock: tokio::sync::Mutex::default() }
+        ServerState { monitor, known_groups: KnownGroups::default(), stats_lock: tokio::sync::Mutex::default() }
     }
 
     fn state(&self) -> &'static str {
@@ -59,16 +66,35 @@ impl ServerState {
         }
     }
 
-    fn health(&self, status: StatusCode) -> Response {
+    /// The body of `/health` and `/ready`.
+    fn health(&self) -> Value {
         let recovery = &self.monitor.shared.recovery;
-        let body = json!({
+        json!({
             "node": self.monitor.node_id(),
             "state": self.state(),
             "controller": self.monitor.active_controller(),
             "recovery": {"logs": recovery.logs_found.load(Relaxed), "recovered": recovery.logs_recovered.load(Relaxed)},
-        });
-        respond(status, JSON, format!("{body}\n"))
+        })
     }
+
+    /// `/ready/replicas`: whether the node again holds its share of every partition and of the quorum, so that the next
+    /// node may be restarted. Without a controller, the node cannot know that.
+    fn replica_readiness(&self) -> Response {
+        let monitor = &self.monitor;
+        let me = monitor.node_id();
+        let image = monitor.image();
+        let held = || image.all_partitions().filter(|(_, state)| state.original_replicas().contains(&me));
+        let total = held().count();
+        let in_sync = held().filter(|(_, state)| state.isr.contains(&me)).count();
+        let is_known = self.state() == "serving" && monitor.active_controller().is_some();
+        let mut body = self.health();
+        body["replicas"] = if is_known { json!({"total": total, "in_sync": in_sync}) } else { Value::Null };
+        respond_to_probe(is_known && in_sync == total && monitor.is_voting_if_voter() && !monitor.is_disk_full(), body)
+    }
+}
+
+fn respond_to_probe(is_ok: bool, body: Value) -> Response {
+    respond(if is_ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, JSON, format!("{body}\n"))
 }
 
 fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
@@ -95,9 +121,9 @@ fn with_header(mut response: Response, name: header::HeaderName, value: &'static
 }
 
 fn refusal_response(refusal: &Refusal, is_authenticated: bool) -> Response {
-    let text = |status| respond(status, TEXT, format!("{refusal}\n"));
+    let text = |status| respond(status, TEXT, format!("{refusal}\n\n{HOW_TO_LOG_IN}\n"));
     match refusal.code() {
-        ErrorCode::NotController => text(StatusCode::SERVICE_UNAVAILABLE),
+        ErrorCode::NotController => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{refusal}\n")),
         ErrorCode::ClusterAuthorizationFailed if is_authenticated => text(StatusCode::FORBIDDEN),
         _ => with_header(
             text(StatusCode::UNAUTHORIZED),
@@ -165,8 +191,9 @@ impl ConnectionHandler {
             );
         }
         match path {
-            "/ready" if server.state() != "serving" => return server.health(StatusCode::SERVICE_UNAVAILABLE),
-            "/health" | "/ready" => return server.health(StatusCode::OK),
+            "/health" => return respond_to_probe(true, server.health()),
+            "/ready" => return respond_to_probe(server.state() == "serving", server.health()),
+            "/ready/replicas" => return server.replica_readiness(),
             _ => {}
         }
         let principal = self.principal(&request).await;
@@ -183,14 +210,24 @@ impl ConnectionHandler {
             "/metrics" => respond(
                 StatusCode::OK,
                 "text/plain; version=0.0.4; charset=utf-8",
-                metrics::render(&server.monitor, grant).await,
+                metrics::render(&server.monitor, grant, &server.known_groups).await,
             ),
             "/dashboard/overview" => respond(
                 StatusCode::OK,
                 JSON,
-                overview::render(&server.monitor, grant, request.uri().query().unwrap_or_default()).await,
+                overview::render(
+                    &server.monitor,
+                    grant,
+                    &server.known_groups,
+                    request.uri().query().unwrap_or_default(),
+                )
+                .await,
             ),
-            _ => respond(StatusCode::NOT_FOUND, TEXT, "The paths are /, /health, /ready and /metrics.\n"),
+            _ => respond(
+                StatusCode::NOT_FOUND,
+                TEXT,
+                "The paths are /, /health, /ready, /ready/replicas and /metrics.\n",
+            ),
         }
     }
 }

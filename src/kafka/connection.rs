@@ -4,6 +4,7 @@
 //! request waits for the requests before it, and no further request is read until its response has been sent.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -18,12 +19,14 @@ use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::decode::DecodeError;
+use super::first_batches::RefusedFirstBatches;
 use super::login::Login;
-use super::memory::{MemoryPool, Reservation, UNTRACKED_BYTES};
+use super::memory::{MemoryPool, MemoryPools, Reservation, UNTRACKED_BYTES};
 use super::requests::{self, API_VERSIONS, PRODUCE, Request};
 use super::{cluster, fetch, produce};
 use crate::access::{ConnectionPermit, LOGIN_TIMEOUT, Principal};
 use crate::broker::{Broker, ClientSession};
+use crate::metadata::NodeInfo;
 
 /// How many Produce requests of one connection may be waiting for their responses.
 const MAX_IN_FLIGHT: u32 = 128;
@@ -70,11 +73,15 @@ pub(super) type EncodedResponse = Result<Vec<Bytes>, ConnectionError>;
 pub(super) struct Connection {
     pub session: Rc<ClientSession>,
     pub permit: ConnectionPermit,
+    /// The pool for responses, and for every request except Produce.
     pub memory: Rc<MemoryPool>,
+    produce_memory: Rc<MemoryPool>,
     pub login: RefCell<Login>,
     /// The client has named itself as Apache Kafka's Java client in ApiVersions.
     pub is_java: Cell<bool>,
-    pub blocked_producers: RefCell<produce::BlockedProducers>,
+    /// The client has sent a Produce request.
+    is_producer: Cell<bool>,
+    pub refused_first_batches: RefCell<RefusedFirstBatches>,
     pub fetch_cache: RefCell<fetch::FetchCache>,
     /// The memory of the response that is being built or sent.
     pub response_memory: RefCell<Reservation>,
@@ -92,7 +99,7 @@ struct PendingResponse<'a> {
 /// Admits a client, does the TLS handshake if the node uses TLS, and serves requests until the connection ends.
 pub(super) async fn serve(
     broker: Rc<Broker>,
-    memory: Rc<MemoryPool>,
+    memory: MemoryPools,
     stream: std::net::TcpStream,
     client: SocketAddr,
 ) -> Result<(), ConnectionError> {
@@ -110,7 +117,7 @@ pub(super) async fn serve(
 async fn serve_session(
     session: Rc<ClientSession>,
     permit: ConnectionPermit,
-    memory: Rc<MemoryPool>,
+    MemoryPools { produce: produce_memory, general: memory }: MemoryPools,
     (reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
 ) -> Result<(), ConnectionError> {
     if session.check_authenticated().is_ok() {
@@ -121,10 +128,12 @@ async fn serve_session(
         permit,
         login: RefCell::default(),
         is_java: Cell::new(false),
-        blocked_producers: RefCell::default(),
+        is_producer: Cell::new(false),
+        refused_first_batches: RefCell::default(),
         fetch_cache: RefCell::default(),
         response_memory: RefCell::new(memory.empty_reservation()),
         memory,
+        produce_memory,
         idle_timeout: image.cluster_settings().connection_idle_timeout,
         slots: Semaphore::new(MAX_IN_FLIGHT as usize),
         session,
@@ -184,8 +193,13 @@ impl Connection {
             reservation.set(if cost > UNTRACKED_BYTES || self.has_earlier_requests() { cost } else { 0 });
             let response = match decoded {
                 Ok((header, Request::Produce(request))) => {
+                    self.is_producer.set(true);
                     let produce = self.begin_produce(header, request, frame_len).await;
-                    must_drain = produce.has_first_batch;
+                    if self.produce_memory.is_used_beyond(4) {
+                        self.release_batches(&produce, &mut reservation, cost - frame_len).await;
+                    }
+                    // While memory is short, each connection has one request in flight, so that every client gets a turn.
+                    must_drain = produce.has_first_batch || self.produce_memory.is_used_beyond(2);
                     self.finish_produce(produce).inspect(move |_| drop(reservation)).boxed_local()
                 }
                 Ok((header, request)) => {
@@ -203,6 +217,29 @@ impl Connection {
             };
             let _ = queue.send(PendingResponse { response, slot });
         }
+    }
+
+    /// Shrinks the reservation of a Produce request to `remaining_bytes`, as soon as the disk keeps up. From then on the
+    /// limits of the logs cover the request's batches. So writes that wait for a stalled follower cannot fill the pool.
+    async fn release_batches(
+        &self,
+        produce: &produce::PendingProduce,
+        reservation: &mut Reservation,
+        remaining_bytes: usize,
+    ) {
+        let broker = self.session.broker();
+        let one_per_shard: BTreeMap<usize, _> =
+            produce.partitions().map(|id| (NodeInfo::shard_of(id, broker.shard_count()), id)).collect();
+        // The replicas of this shard queue their batches for the disk only when this task yields.
+        tokio::task::yield_now().await;
+        for id in one_per_shard.into_values() {
+            broker.wait_for_write_capacity(id).await;
+        }
+        reservation.set(if remaining_bytes > UNTRACKED_BYTES || self.has_earlier_requests() {
+            remaining_bytes
+        } else {
+            0
+        });
     }
 
     /// Waits for the first byte of the next request. Returns false if the client has closed the connection.
@@ -232,20 +269,21 @@ impl Connection {
         &self,
         reader: &mut BufReader<impl AsyncRead + Unpin>,
     ) -> Result<(BytesMut, Reservation), ConnectionError> {
-        let memory = &self.memory;
         let len = reader.read_u32().await? as usize;
         if len > self.session.broker().shared.config.node.max_request_bytes
             || (len > UNTRACKED_BYTES && self.session.check_authenticated().is_err())
         {
             return Err(ConnectionError::Oversized(len));
         }
-        let mut reservation = memory.empty_reservation();
         let mut frame = BytesMut::new();
         let transferred = Cell::new(0);
         fill(reader, &mut frame, len.min(UNTRACKED_BYTES), &transferred).await?;
-        if len > MAX_NON_PRODUCE_BYTES && !frame.starts_with(&PRODUCE.to_be_bytes()) {
+        let is_produce = frame.starts_with(&PRODUCE.to_be_bytes());
+        if len > MAX_NON_PRODUCE_BYTES && !is_produce {
             return Err(ConnectionError::Oversized(len));
         }
+        let memory = if is_produce { &self.produce_memory } else { &self.memory };
+        let mut reservation = memory.empty_reservation();
         if len > SMALL_REQUEST_BYTES || self.has_earlier_requests() {
             reservation.grow(len.min(INITIAL_RESERVATION_BYTES)).await;
         }
@@ -274,6 +312,7 @@ impl Connection {
         let len = parts.iter().map(Bytes::len).sum::<usize>();
         let transferred = Cell::new(0);
         self.response_memory.borrow_mut().set(if len > UNTRACKED_BYTES { len } else { 0 });
+        let started = Instant::now();
         let mut slices: Vec<IoSlice> = parts.iter().map(|part| IoSlice::new(part)).collect();
         let writing = async {
             let mut unsent = &mut slices[..];
@@ -287,8 +326,11 @@ impl Connection {
         tokio::select! {
             biased;
             written = timeout(self.idle_timeout, writing) => written.or(Err(ConnectionError::Idle))??,
-            // This applies to a short response too, because the requests queued behind it may hold memory.
-            () = self.memory.wait_until_overdue(Instant::now(), &transferred) => return Err(ConnectionError::TooSlow),
+            () = self.memory.wait_until_overdue(started, &transferred) => return Err(ConnectionError::TooSlow),
+            // The Produce requests that are queued behind a response may hold memory.
+            () = self.produce_memory.wait_until_overdue(started, &transferred), if self.is_producer.get() => {
+                return Err(ConnectionError::TooSlow);
+            }
         }
         self.response_memory.borrow_mut().set(0);
         Ok(())

@@ -2,12 +2,16 @@
 //!
 //! There are no fetch sessions, so a client names all its partitions in every request. The connection remembers which
 //! partitions had no records, and does not probe their replicas again until a replica signals a change.
+//!
+//! Compaction leaves batches with no records, which several common clients cannot read past. A response leaves them out,
+//! so that the client sees a gap in the offsets, as it does with Kafka.
 
 use std::task::Poll;
 
 use abreast_net::consuming::nearest_replica;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{LeaderEpoch, NodeId, Offset, PartitionId};
+use abreast_storage::Batch;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
@@ -17,17 +21,24 @@ use tokio::time::{Instant, sleep_until};
 
 use super::connection::Connection;
 use super::convert;
+use super::fetch_order::FetchOrder;
 use super::fetch_response::{self, LogBounds, PartitionResponse};
 use super::memory::UNTRACKED_BYTES;
 use super::requests::{Fetch, FetchPartition, FetchTopic, Header};
 use crate::broker::limit_wait;
 use crate::metadata::Image;
-use crate::replica::{FetchPosition, FetchRequest, Fetched, OffsetQuery, Probe, ReplyFuture, SendBudget};
+use crate::replica::{
+    FetchPosition, FetchRequest, Fetched, OffsetQuery, Probe, ReplyFuture, SendBudget, inspect_records,
+};
 
 /// The limit on the records in one response, whatever the client allows. Only a single larger batch may exceed it.
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
 /// A response takes at most the free memory divided by this number, so responses shrink as memory runs short.
 const FREE_MEMORY_DIVISOR: usize = 8;
+/// The least that is read at a time while batches with no records are skipped.
+const MIN_SKIPPING_BYTES: usize = 64 << 10;
+/// kafka-python 2.0.2 uses the version before this one, and fails on a response whose only batch is empty.
+const FIRST_VERSION_WITH_EMPTY_BATCH: i16 = 5;
 const FIRST_VERSION_WITH_FOLLOWER_READS: i16 = 11;
 const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 13;
 
@@ -36,16 +47,19 @@ const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 13;
 pub(super) struct FetchCache {
     /// The partitions that had no records in the last fetch.
     idle: FxHashMap<PartitionId, (FetchPosition, Probe)>,
-    /// Which of the ready partitions is read first. It rotates when the node sends less than the client allows, so that
-    /// no partition starves.
-    rotation: usize,
+    order: FetchOrder,
 }
 
 /// The progress of one partition within a Fetch request.
 struct PartitionFetch {
     id: PartitionId,
+    /// The offset that the client asked for.
+    first_offset: Offset,
+    /// After the batches that have been added to the response or skipped.
     position: FetchPosition,
     bytes_left: usize,
+    /// The partition had records at some time during this request.
+    had_records: bool,
     /// The replica's last probe, or `None` if the replica has to be probed again.
     probe: Option<Probe>,
     /// Nothing more will be added to the partition's response.
@@ -71,6 +85,16 @@ struct PendingFetch<'a> {
     bytes: usize,
     /// The response should be sent without waiting for `min_bytes`: it has an error or a redirect, or it is full.
     is_urgent: bool,
+    /// Records did not fit because of a limit of this node, although the client allowed them.
+    is_cut_by_node: bool,
+}
+
+/// What one round of reads has found.
+#[derive(PartialEq, Eq)]
+enum ReadOutcome {
+    Done,
+    /// Some partition has so far given only batches with no records, and the response has space for its next batches.
+    SkippedBatches,
 }
 
 impl Connection {
@@ -83,7 +107,9 @@ impl Connection {
         let mut pending = PendingFetch::new(self, &request, header.version);
         loop {
             pending.probe().await;
-            pending.read(holds_memory).await;
+            if pending.read(holds_memory).await == ReadOutcome::SkippedBatches {
+                continue;
+            }
             let is_enough = pending.bytes >= convert::non_negative(request.min_bytes) as usize;
             if is_enough || pending.is_urgent || pending.partitions.iter().all(|partition| partition.is_done) {
                 break;
@@ -96,6 +122,7 @@ impl Connection {
                 () = pending.wait_for_change() => {}
             }
         }
+        pending.finish();
         let idle = pending
             .partitions
             .into_iter()
@@ -106,10 +133,22 @@ impl Connection {
 }
 
 /// The follower that a client in `rack` should read from instead of the leader, if there is one.
-fn preferred_read_replica(image: &Image, id: PartitionId, rack: &str) -> Option<NodeId> {
+fn preferred_read_replica(image: &Image, id: PartitionId, probe: &Probe, rack: &str) -> Option<NodeId> {
     let state = image.partition(id).filter(|_| !rack.is_empty())?;
     let is_in_rack = |node| image.nodes.get(&node).is_some_and(|node| node.rack.as_deref() == Some(rack));
-    nearest_replica(state.leader, &state.isr, is_in_rack).filter(|&node| Some(node) != state.leader)
+    let is_suitable = |node| is_in_rack(node) && !probe.followers_starting_later.contains(&node);
+    nearest_replica(state.leader, &state.isr, is_suitable).filter(|&node| Some(node) != state.leader)
+}
+
+/// Whether the batch has a record at or after `offset`. Compaction may have removed its last records, or all of them.
+async fn has_record_from(batch: &Batch, offset: Offset) -> bool {
+    let header = &batch.header;
+    if header.record_count == 0 || header.record_count == header.span || offset <= header.base_offset {
+        return header.record_count > 0;
+    }
+    let has_record =
+        move |records: abreast_record::Records| records.entries().flatten().any(|record| record.offset >= offset);
+    inspect_records(batch.bytes.clone(), has_record).await.unwrap_or(true)
 }
 
 impl<'a> PendingFetch<'a> {
@@ -145,8 +184,10 @@ impl<'a> PendingFetch<'a> {
                 let bytes_left = convert::non_negative(requested.partition_max_bytes) as usize;
                 partitions.push(PartitionFetch {
                     id,
+                    first_offset: position.offset,
                     position,
                     bytes_left,
+                    had_records: false,
                     probe,
                     is_done: false,
                     topic_slot,
@@ -166,7 +207,7 @@ impl<'a> PendingFetch<'a> {
         }
         cache.idle.clear();
         let is_urgent = responses.iter().flatten().any(|response: &PartitionResponse| response.error_code != 0);
-        PendingFetch { connection, request, version, partitions, responses, bytes: 0, is_urgent }
+        PendingFetch { connection, request, version, partitions, responses, bytes: 0, is_urgent, is_cut_by_node: false }
     }
 
     /// Probes each replica that has no valid probe, to learn whether it has records.
@@ -193,7 +234,7 @@ impl<'a> PendingFetch<'a> {
                 response.preferred_read_replica = session
                     .broker()
                     .active_controller()
-                    .and_then(|_| preferred_read_replica(&image, partition.id, &self.request.rack_id));
+                    .and_then(|_| preferred_read_replica(&image, partition.id, probe, &self.request.rack_id));
                 partition.is_done = response.preferred_read_replica.is_some();
                 self.is_urgent |= partition.is_done;
             } else if !probe.is_leader && self.version < FIRST_VERSION_WITH_FOLLOWER_READS {
@@ -230,7 +271,7 @@ impl<'a> PendingFetch<'a> {
     }
 
     /// Reads the partitions that have records. As many reads run at a time as are sure to fit in the response.
-    async fn read(&mut self, holds_memory: bool) {
+    async fn read(&mut self, holds_memory: bool) -> ReadOutcome {
         let Connection { session, memory, response_memory, fetch_cache, .. } = self.connection;
         let has_records = |partition: &PartitionFetch| {
             !partition.is_done && partition.probe.as_ref().is_some_and(|probe| probe.has_records)
@@ -238,17 +279,14 @@ impl<'a> PendingFetch<'a> {
         let mut ready: Vec<usize> =
             (0..self.partitions.len()).filter(|&index| has_records(&self.partitions[index])).collect();
         if ready.is_empty() {
-            return;
+            return ReadOutcome::Done;
         }
+        ready.iter().for_each(|&index| self.partitions[index].had_records = true);
+        fetch_cache.borrow().order.sort(&mut ready, |&index| self.partitions[index].id);
         let allowed = convert::non_negative(self.request.max_bytes) as usize;
         let limit = allowed
             .min(MAX_RESPONSE_BYTES)
             .min((self.bytes + memory.free() / FREE_MEMORY_DIVISOR).max(UNTRACKED_BYTES));
-        if limit < allowed {
-            let mut cache = fetch_cache.borrow_mut();
-            cache.rotation = (cache.rotation + 1) % ready.len();
-            ready.rotate_left(cache.rotation);
-        }
         // The first batch is sent whatever its size, so there must be memory for it. A connection that already holds
         // memory must not wait for more.
         let needed = limit.max(self.max_batch_bytes(ready[0]));
@@ -257,12 +295,14 @@ impl<'a> PendingFetch<'a> {
         }
         response_memory.borrow_mut().set(needed);
         let mut ready = ready.into_iter().peekable();
+        let mut has_only_skipped = false;
         while ready.peek().is_some() && (self.bytes == 0 || self.bytes < limit) {
             let mut planned_bytes = self.bytes;
             let mut reads = Vec::new();
             while let Some(index) = ready.next_if(|_| reads.is_empty() || planned_bytes < limit) {
                 let PartitionFetch { id, position, bytes_left, .. } = self.partitions[index];
-                let max_bytes = bytes_left.min(limit.saturating_sub(planned_bytes));
+                let min_bytes = if self.has_only_skipped(index) { MIN_SKIPPING_BYTES } else { 0 };
+                let max_bytes = bytes_left.min(limit.saturating_sub(planned_bytes)).max(min_bytes);
                 planned_bytes += max_bytes.max(1);
                 // This response limits its own memory, and has already found that there are records to read.
                 let request = FetchRequest {
@@ -275,13 +315,56 @@ impl<'a> PendingFetch<'a> {
             }
             for (index, read) in reads {
                 match read.await {
-                    Ok(fetched) => self.add_batches(index, fetched, limit),
+                    Ok(fetched) => {
+                        let before = self.partitions[index].position.offset;
+                        self.add_batches(index, fetched, limit).await;
+                        let partition = &self.partitions[index];
+                        has_only_skipped |= partition.position.offset > before && self.has_only_skipped(index);
+                    }
                     Err(refusal) => self.fail(index, refusal).await,
                 }
             }
         }
         self.is_urgent |= ready.peek().is_some();
+        self.is_cut_by_node |= ready.peek().is_some() && limit < allowed;
         response_memory.borrow_mut().set(self.bytes);
+        let has_space = self.bytes == 0 || self.bytes < limit;
+        if has_only_skipped && has_space { ReadOutcome::SkippedBatches } else { ReadOutcome::Done }
+    }
+
+    /// Whether batches of the partition have been skipped, and none has been added to the response.
+    fn has_only_skipped(&self, index: usize) -> bool {
+        let partition = &self.partitions[index];
+        partition.position.offset > partition.first_offset
+            && self.responses[partition.topic_slot][partition.partition_slot].batches.is_empty()
+    }
+
+    /// Completes the responses, and remembers which partitions have to be read first next time.
+    ///
+    /// If no record is left up to the high watermark, one empty batch moves the client's position there. Otherwise a
+    /// client that reads to the end of the log would wait for ever. That batch does not count towards `min_bytes`, so a
+    /// client that ignores it still waits between its requests.
+    fn finish(&mut self) {
+        let mut left_out = Vec::new();
+        for index in 0..self.partitions.len() {
+            let has_only_skipped = self.has_only_skipped(index);
+            let PartitionFetch { id, first_offset, position, had_records, topic_slot, partition_slot, .. } =
+                self.partitions[index];
+            let response = &mut self.responses[topic_slot][partition_slot];
+            let is_at_end = response.bounds.as_ref().is_some_and(|bounds| position.offset >= bounds.high_watermark);
+            if had_records && !is_at_end && response.batches.is_empty() && self.is_cut_by_node {
+                left_out.push(id);
+            }
+            if let Some(epoch) = position.last_epoch
+                && has_only_skipped
+                && is_at_end
+                && self.version >= FIRST_VERSION_WITH_EMPTY_BATCH
+            {
+                let span = position.offset.past(first_offset).min(i32::MAX as u64);
+                response.batches.push(Batch::empty(Offset(position.offset.0 - span), span as u32, epoch, None).bytes);
+            }
+        }
+        self.connection.fetch_cache.borrow_mut().order.record_left_out(left_out.into_iter());
     }
 
     fn max_batch_bytes(&self, index: usize) -> usize {
@@ -289,23 +372,27 @@ impl<'a> PendingFetch<'a> {
     }
 
     /// Adds fetched batches to a partition's response, as far as the limits allow.
-    fn add_batches(&mut self, index: usize, fetched: Fetched, limit: usize) {
+    async fn add_batches(&mut self, index: usize, fetched: Fetched, limit: usize) {
         let partition = &mut self.partitions[index];
         let response = &mut self.responses[partition.topic_slot][partition.partition_slot];
         response.bounds = Some(LogBounds { log_start: fetched.log_start, high_watermark: fetched.high_watermark });
         partition.probe = None;
         for batch in fetched.batches {
-            let len = batch.bytes.len();
-            if self.bytes > 0 && (len > partition.bytes_left || self.bytes + len > limit) {
-                partition.is_done = true;
-                self.is_urgent = true;
-                return;
+            if has_record_from(&batch, partition.position.offset).await {
+                let len = batch.bytes.len();
+                if self.bytes > 0 && (len > partition.bytes_left || self.bytes + len > limit) {
+                    let allowed = convert::non_negative(self.request.max_bytes) as usize;
+                    self.is_cut_by_node |= len <= partition.bytes_left && self.bytes + len <= allowed;
+                    partition.is_done = true;
+                    self.is_urgent = true;
+                    return;
+                }
+                self.bytes += len;
+                partition.bytes_left = partition.bytes_left.saturating_sub(len);
+                response.batches.push(batch.bytes);
             }
-            self.bytes += len;
-            partition.bytes_left = partition.bytes_left.saturating_sub(len);
             partition.position.offset = batch.header.end_offset();
             partition.position.last_epoch = Some(batch.header.leader_epoch);
-            response.batches.push(batch.bytes);
         }
     }
 

@@ -11,7 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::spawn_local;
 
 use super::connection;
-use super::memory::MemoryPool;
+use super::memory::MemoryPools;
 use crate::broker::{Broker, NodeShared};
 
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
@@ -75,7 +75,7 @@ impl Acceptor {
 impl ConnectionQueue {
     /// Runs for the life of the shard. The shard's connections share its part of `kafka.memory.bytes`.
     pub async fn run(mut self, broker: Rc<Broker>) {
-        let memory = MemoryPool::new(broker.shared.config.node.kafka_memory_bytes / broker.shard_count());
+        let memory = MemoryPools::new(broker.shared.config.node.kafka_memory_bytes / broker.shard_count());
         while let Some(Accepted { stream, client, permit }) = self.0.recv().await {
             let serving = connection::serve(broker.clone(), memory.clone(), stream, client);
             spawn_local(async move {

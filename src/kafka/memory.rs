@@ -2,6 +2,8 @@
 //!
 //! While there is enough memory, a client may be as slow as it likes. Once a connection waits for memory, every
 //! connection that holds memory and makes too little progress is closed. A slow client therefore harms only itself.
+//!
+//! Produce requests have a pool of their own. They wait for disks and followers, and must not keep consumers waiting.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -17,7 +19,21 @@ pub(super) const UNTRACKED_BYTES: usize = 16 << 10;
 const GRACE_PERIOD: Duration = Duration::from_millis(500);
 const MIN_BYTES_PER_SECOND: f64 = 8e6;
 
-/// One shard's part of `kafka.memory.bytes`. The pool only counts bytes and allocates nothing.
+/// One shard's part of `kafka.memory.bytes`, in two halves.
+#[derive(Clone)]
+pub(super) struct MemoryPools {
+    pub produce: Rc<MemoryPool>,
+    /// For every other request, and for all responses.
+    pub general: Rc<MemoryPool>,
+}
+
+impl MemoryPools {
+    pub fn new(limit: usize) -> MemoryPools {
+        MemoryPools { produce: MemoryPool::new(limit / 2), general: MemoryPool::new(limit / 2) }
+    }
+}
+
+/// A limit on memory that connections share. The pool only counts bytes and allocates nothing.
 ///
 /// A connection starts with [`MemoryPool::empty_reservation`], and grows that reservation before it allocates.
 pub(super) struct MemoryPool {
@@ -34,7 +50,7 @@ pub(super) struct MemoryPool {
 }
 
 impl MemoryPool {
-    pub fn new(limit: usize) -> Rc<MemoryPool> {
+    fn new(limit: usize) -> Rc<MemoryPool> {
         Rc::new(MemoryPool {
             limit,
             used: Cell::new(0),
@@ -47,6 +63,11 @@ impl MemoryPool {
 
     pub(super) fn free(&self) -> usize {
         self.limit.saturating_sub(self.used.get())
+    }
+
+    /// Whether more than `1 / divisor` of the pool is in use.
+    pub(super) fn is_used_beyond(&self, divisor: usize) -> bool {
+        self.used.get() > self.limit / divisor
     }
 
     pub(super) fn empty_reservation(self: &Rc<Self>) -> Reservation {

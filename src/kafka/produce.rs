@@ -1,13 +1,12 @@
 //! Produce and InitProducerId.
 
-use std::collections::{BTreeMap, HashMap};
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
 
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{BatchHeader, Compression, PartitionId, ProducerStamp};
 use bytes::BytesMut;
 use kafka_protocol::messages::produce_response::{
-    LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
+    BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
 use kafka_protocol::messages::{InitProducerIdResponse, ProduceResponse, TopicName};
 use kafka_protocol::protocol::StrBytes;
@@ -15,58 +14,21 @@ use kafka_protocol::protocol::StrBytes;
 use super::connection::{Connection, ConnectionError, EncodedResponse};
 use super::convert::{self, Endpoint};
 use super::requests::{Header, InitProducerId, Produce, ProducePartition, Topic};
+use crate::broker::ProduceRequest;
 use crate::metadata::MAX_NAME_LEN;
-use crate::replica::{Appended, ReplyFuture};
+use crate::replica::{AppendError, Appended, BadRecord, ReplyFuture};
 use crate::replication::Acks;
 
 pub(super) const NO_TRANSACTIONS: &str = "Abreast does not support transactions; unset transactional.id";
 const FIRST_VERSION_WITH_ZSTD: i16 = 7;
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 4;
-/// How long a refused first batch blocks its producer. This is long enough for the batches that were in flight behind
-/// it to arrive.
-const BLOCK_DURATION: Duration = Duration::from_secs(1);
-const MAX_BLOCKED_PRODUCERS: usize = 100_000;
-
-/// The producers whose first batch for a partition has just been refused, by topic name and partition index.
-///
-/// A leader that knows nothing of a producer accepts any batch as the producer's first. The real first batch can be
-/// refused, for example by a node that is about to learn that it is the leader. The second batch would then overtake
-/// the first. The native producer avoids this by sending its first batch alone, but Kafka's producers do not. So the
-/// connection responds to a first batch before it reads the next request, and if that batch was refused, it also
-/// refuses the batches behind it.
-#[derive(Default)]
-pub(super) struct BlockedProducers(HashMap<(StrBytes, i32), (ProducerStamp, Instant)>);
-
-impl BlockedProducers {
-    fn blocks(&self, topic: &StrBytes, index: i32, stamp: ProducerStamp) -> bool {
-        stamp.first_sequence > 0
-            && !self.0.is_empty()
-            && topic.len() <= MAX_NAME_LEN
-            && self.0.get(&(topic.clone(), index)).is_some_and(|(first, refused_at)| {
-                (first.id, first.epoch) == (stamp.id, stamp.epoch) && refused_at.elapsed() < BLOCK_DURATION
-            })
-    }
-
-    /// Records the outcome of a first batch. `refused` is `None` if the batch was accepted.
-    fn record(&mut self, topic: &StrBytes, index: i32, refused: Option<ProducerStamp>) {
-        if self.0.len() == self.0.capacity() {
-            self.0.retain(|_, (_, refused_at)| refused_at.elapsed() < BLOCK_DURATION);
-        }
-        match refused {
-            Some(stamp) if self.0.len() < MAX_BLOCKED_PRODUCERS => {
-                self.0.insert((topic.clone(), index), (stamp, Instant::now()))
-            }
-            _ => self.0.remove(&(topic.clone(), index)),
-        };
-    }
-}
 
 /// One partition's batch, which has been passed to its replica or has already been refused.
 struct PendingAppend {
     index: i32,
     /// Set if this is the producer's first batch for the partition.
     first: Option<ProducerStamp>,
-    write: Result<(PartitionId, ReplyFuture<Appended>), Refusal>,
+    write: Result<(PartitionId, ReplyFuture<Appended, AppendError>), Refusal>,
 }
 
 /// A Produce request between [`Connection::begin_produce`] and [`Connection::finish_produce`].
@@ -75,6 +37,14 @@ pub(super) struct PendingProduce {
     acks: i16,
     topics: Vec<Topic<PendingAppend>>,
     pub has_first_batch: bool,
+}
+
+impl PendingProduce {
+    /// The partitions whose batches were passed on.
+    pub fn partitions(&self) -> impl Iterator<Item = PartitionId> {
+        let appends = self.topics.iter().flat_map(|topic| &topic.partitions);
+        appends.filter_map(|append| Some(append.write.as_ref().ok()?.0))
+    }
 }
 
 fn acks(number: i16) -> Result<Acks, Refusal> {
@@ -103,10 +73,6 @@ impl Connection {
             {
                 return Err(Refusal::new(ErrorCode::UnsupportedCompressionType, "zstd needs Produce version 7"));
             }
-            let stamp = batch.and_then(|batch| batch.producer);
-            if stamp.is_some_and(|stamp| self.blocked_producers.borrow().blocks(topic, index, stamp)) {
-                return Err(Refusal::new(ErrorCode::NotLeaderOrFollower, "the batch before this one was refused"));
-            }
             Ok((self.partition(&image, topic, index)?, acks(request.acks)?))
         };
         let mut topics = Vec::new();
@@ -116,19 +82,22 @@ impl Connection {
             for ProducePartition { index, records } in partitions {
                 let batch = records.unwrap_or_default();
                 let parsed = BatchHeader::parse(&batch).ok();
+                let stamp = parsed.and_then(|parsed| parsed.producer).filter(|_| name.len() <= MAX_NAME_LEN);
                 let write = match admit(&name, index, parsed) {
                     Ok((id, acks)) => {
                         // A batch in the tail cache keeps its whole request in memory, so a batch that is a small part
                         // of its request is copied.
                         let batch = if batch.len() < frame_len / 4 { BytesMut::from(&batch[..]) } else { batch };
                         let (appended, reply) = ReplyFuture::with_reply();
-                        self.session.produce(id, batch, acks, timeout, reply).await;
+                        let follows_refused_batch = stamp
+                            .is_some_and(|stamp| self.refused_first_batches.borrow_mut().mark(&name, index, stamp));
+                        let request = ProduceRequest { batch, acks, timeout, follows_refused_batch };
+                        self.session.produce(id, request, reply).await;
                         Ok((id, appended))
                     }
                     Err(refusal) => Err(refusal),
                 };
-                let first = parsed.and_then(|parsed| parsed.producer).filter(|stamp| stamp.first_sequence == 0);
-                let first = first.filter(|_| name.len() <= MAX_NAME_LEN);
+                let first = stamp.filter(|stamp| stamp.first_sequence == 0);
                 has_first_batch |= first.is_some();
                 appends.push(PendingAppend { index, first, write });
                 tokio::task::coop::consume_budget().await;
@@ -157,10 +126,10 @@ impl Connection {
                     self.session.broker().wait_for_write_capacity(id).await;
                 }
                 if first.is_some() {
-                    self.blocked_producers.borrow_mut().record(&name, index, first.filter(|_| outcome.is_err()));
+                    self.refused_first_batches.borrow_mut().record(&name, index, first.filter(|_| outcome.is_err()));
                 }
                 let mut partition = partition_response(header.version, index, &outcome);
-                if let Err(refusal) = outcome {
+                if let Err(AppendError { refusal, .. }) = outcome {
                     let image = self.session.image();
                     if let Some((leader, epoch)) = id.and_then(|id| convert::leader_hint(&image, id, &refusal)) {
                         let hint = LeaderIdAndEpoch::default().with_leader_id(convert::broker(leader.id));
@@ -203,17 +172,35 @@ impl Connection {
     }
 }
 
-fn partition_response(version: i16, index: i32, outcome: &Result<Appended, Refusal>) -> PartitionProduceResponse {
-    let partition =
-        PartitionProduceResponse::default().with_index(index).with_error_message(convert::error_message(outcome));
-    match outcome {
-        Ok(produced) => partition
-            .with_base_offset(produced.base_offset.0 as i64)
-            .with_log_start_offset(produced.log_start.0 as i64)
-            .with_log_append_time_ms(produced.append_time.unwrap_or(-1)),
-        Err(refusal) if refusal.code() == ErrorCode::StorageError && version < FIRST_VERSION_WITH_STORAGE_ERROR => {
-            partition.with_base_offset(-1).with_error_code(ErrorCode::NotLeaderOrFollower.number())
+fn partition_response(version: i16, index: i32, outcome: &Result<Appended, AppendError>) -> PartitionProduceResponse {
+    let partition = PartitionProduceResponse::default().with_index(index);
+    let AppendError { refusal, log_start, bad_records } = match outcome {
+        Ok(produced) => {
+            return partition
+                .with_base_offset(produced.base_offset.0 as i64)
+                .with_log_start_offset(produced.log_start.0 as i64)
+                .with_log_append_time_ms(produced.append_time.unwrap_or(-1));
         }
-        Err(refusal) => partition.with_base_offset(-1).with_error_code(convert::refusal_code(refusal)),
-    }
+        Err(error) => error,
+    };
+    let code = match refusal.code() {
+        ErrorCode::StorageError if version < FIRST_VERSION_WITH_STORAGE_ERROR => {
+            ErrorCode::NotLeaderOrFollower.number()
+        }
+        _ => convert::refusal_code(refusal),
+    };
+    // Kafka leaves the log start offset out of these errors.
+    let without_start = [ErrorCode::NotLeaderOrFollower, ErrorCode::MessageTooLarge, ErrorCode::StorageError];
+    let log_start = log_start.filter(|_| !without_start.map(ErrorCode::number).contains(&code));
+    let record_errors = bad_records.iter().map(|BadRecord { index, fault }| {
+        BatchIndexAndErrorMessage::default()
+            .with_batch_index(*index as i32)
+            .with_batch_index_error_message(Some(fault.to_string().into()))
+    });
+    partition
+        .with_base_offset(-1)
+        .with_error_code(code)
+        .with_error_message(convert::error_message(&Err::<(), _>(refusal.clone())))
+        .with_log_start_offset(log_start.map_or(-1, |start| start.0 as i64))
+        .with_record_errors(record_errors.collect())
 }

@@ -13,6 +13,8 @@ use super::{Event, FeatureLevel, Image, NodeInfo, PartitionState, Topic, Voters}
 
 /// An image keeps this many of the latest events.
 const MAX_EVENTS: usize = 10_000;
+/// An image keeps this many of the events before those, for each of the two classes in [`Image::keep_older_event`].
+const MAX_OLDER_EVENTS: usize = 1000;
 /// An image keeps the tokens of this many of the latest admin requests.
 const MAX_TOKENS: usize = 1024;
 
@@ -53,6 +55,8 @@ pub enum Change {
     DecoySecret(DecoySecret),
     /// Raises the feature level. The level never goes down.
     Level(FeatureLevel),
+    /// A node's disk has become full (`true`), or has free space again (`false`).
+    DiskFull(NodeId, bool),
 }
 
 /// One entry of the Raft log.
@@ -116,15 +120,17 @@ impl Image {
                     None => topic.partitions.push_back(state),
                 }
             }
-            Change::Token(token) => push_bounded(&mut self.tokens, token, MAX_TOKENS),
+            Change::Token(token) => _ = push_bounded(&mut self.tokens, token, MAX_TOKENS),
             Change::Event(event) => {
                 *Arc::make_mut(&mut self.events_by_kind)
                     .entry(event.kind)
                     .or_default()
                     .entry(event.reason)
                     .or_default() += 1;
-                push_bounded(&mut self.events, event, MAX_EVENTS);
                 self.event_count += 1;
+                if let Some(dropped) = push_bounded(&mut self.events, event, MAX_EVENTS) {
+                    self.keep_older_event(self.event_count - MAX_EVENTS as u64 - 1, dropped);
+                }
             }
             Change::Voters(voters) => {
                 self.controllers.extend(voters.keys().copied());
@@ -137,6 +143,7 @@ impl Image {
                 Arc::make_mut(&mut self.nodes).remove(&node);
                 self.controllers.remove(&node);
                 self.draining.remove(&node);
+                self.full_disks.remove(&node);
                 self.node_settings.remove(&node);
                 self.removed.insert(node);
             }
@@ -147,13 +154,55 @@ impl Image {
             Change::User(name, verifiers) => self.users.set(name, verifiers),
             Change::DecoySecret(secret) => self.users.decoy_secret = Some(secret),
             Change::Level(level) => self.level = self.level.max(level),
+            Change::DiskFull(node, true) => _ = self.full_disks.insert(node),
+            Change::DiskFull(node, false) => _ = self.full_disks.remove(&node),
         }
+    }
+
+    /// One failure of a node causes events for each of its partitions, which can be more than [`MAX_EVENTS`]. So two
+    /// classes of events are kept for longer: those that are about no single partition, and the alarming ones.
+    fn keep_older_event(&mut self, number: u64, event: Arc<Event>) {
+        let kept = match event.partition {
+            _ if self.level < FeatureLevel(2) => return,
+            None => &mut self.older_cluster_events,
+            Some(_) if event.is_alarming() => &mut self.older_alarms,
+            Some(_) => return,
+        };
+        push_bounded(kept, (number, event), MAX_OLDER_EVENTS);
     }
 }
 
-fn push_bounded<T: Clone>(items: &mut Vector<T>, item: T, max_len: usize) {
+/// Returns the item that had to be dropped, if any.
+fn push_bounded<T: Clone>(items: &mut Vector<T>, item: T, max_len: usize) -> Option<T> {
     items.push_back(item);
-    if items.len() > max_len {
-        items.pop_front();
+    if items.len() > max_len { items.pop_front() } else { None }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::metadata::{EventKind, Reason};
+
+    fn after_a_flood(level: u16) -> Image {
+        let mut image = Image { level: FeatureLevel(level), ..Image::default() };
+        let first = [(EventKind::Node, false), (EventKind::Leader, true), (EventKind::PossibleLoss, true)];
+        let flood = std::iter::repeat_n((EventKind::IsrLeave, true), 2 * MAX_EVENTS);
+        for (kind, has_partition) in first.into_iter().chain([(EventKind::Voter, false)]).chain(flood) {
+            let partition = has_partition.then(|| ("t".into(), 0));
+            let event = Event { time: 0, partition, node: None, kind, reason: Reason::Fenced, text: String::new() };
+            image.apply_change(&Change::Event(Arc::new(event)));
+        }
+        image
+    }
+
+    #[test]
+    fn a_flood_of_partition_events_does_not_push_out_its_cause() {
+        let image = after_a_flood(2);
+        let kept: Vec<_> = image.numbered_events(0).map(|(number, event)| (number, event.kind)).collect();
+        let oldest = [(0, EventKind::Node), (2, EventKind::PossibleLoss), (3, EventKind::Voter)];
+        assert_eq!((&kept[..3], kept[3]), (&oldest[..], (10_004, EventKind::IsrLeave)));
+        assert_eq!(image.numbered_events(3).count(), 1 + MAX_EVENTS);
+        assert_eq!(image.numbered_events(20_003).map(|(number, _)| number).collect::<Vec<_>>(), [20_003]);
+        assert!(!serde_json::to_string(&after_a_flood(1)).unwrap().contains("older"));
     }
 }

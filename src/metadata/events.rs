@@ -65,6 +65,10 @@ pub enum Reason {
     Moved,
     Cancelled,
     Removed,
+    /// A follower had to truncate records that it knew to be committed.
+    Truncated,
+    DiskFull,
+    DiskFreed,
 }
 
 /// The name of an enum variant in JSON output.

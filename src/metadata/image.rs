@@ -147,9 +147,27 @@ pub struct Image {
     /// The cluster's feature level. An image at level 1 has no such field in its JSON, as in the first release.
     #[serde(default, skip_serializing_if = "FeatureLevel::is_first")]
     pub level: FeatureLevel,
+    /// The nodes that refuse writes because their disks are full. Since level 2.
+    #[serde(default, skip_serializing_if = "OrdSet::is_empty")]
+    pub full_disks: OrdSet<NodeId>,
+    /// Events from before `events` that are about no single partition, each with its number. Since level 2.
+    #[serde(default, skip_serializing_if = "Vector::is_empty")]
+    pub(super) older_cluster_events: Vector<(u64, Arc<Event>)>,
+    /// Alarming events of partitions from before `events`, each with its number. Since level 2.
+    #[serde(default, skip_serializing_if = "Vector::is_empty")]
+    pub(super) older_alarms: Vector<(u64, Arc<Event>)>,
 }
 
 impl Image {
+    /// The kept events whose number is at least `from`, the oldest first. The numbers of the older events have gaps.
+    pub fn numbered_events(&self, from: u64) -> impl Iterator<Item = (u64, &Event)> {
+        let older = self.older_cluster_events.iter().chain(&self.older_alarms);
+        let mut older: Vec<_> = older.map(|(number, event)| (*number, event)).collect();
+        older.sort_by_key(|&(number, _)| number);
+        let latest = (self.event_count - self.events.len() as u64..).zip(&self.events);
+        older.into_iter().chain(latest).filter(move |&(number, _)| number >= from).map(|(number, it)| (number, &**it))
+    }
+
     pub fn topic_named(&self, name: &str) -> Option<&Topic> {
         self.topics.get(self.names.get(name)?)
     }
@@ -203,7 +221,7 @@ impl Image {
         self.nodes.get(&node).map_or(0, |node| NodeInfo::shard_of(id, node.shards.len()) as u16)
     }
 
-    /// How many elections may have lost committed records.
+    /// How many times committed records may have been lost.
     pub fn possible_losses(&self) -> u64 {
         self.events_by_kind.get(&EventKind::PossibleLoss).map_or(0, |by_reason| by_reason.values().sum())
     }

@@ -30,6 +30,9 @@ impl Change {
             | Change::NodeSettings(_, settings)
             | Change::Topic { overrides: settings, .. } => settings_level(settings),
             Change::Event(event) => event.kind.level().max(event.reason.level()),
+            Change::Partition(_, state) if !state.intact.is_empty() || state.possible_loss_epoch.is_some() => {
+                FeatureLevel(2)
+            }
             Change::Node(_)
             | Change::DeleteTopic(_)
             | Change::Partition(..)
@@ -43,7 +46,7 @@ impl Change {
             | Change::RemoveAcl(_)
             | Change::User(..)
             | Change::DecoySecret(_) => FeatureLevel(1),
-            Change::Level(_) => FeatureLevel(2),
+            Change::Level(_) | Change::DiskFull(..) => FeatureLevel(2),
         }
     }
 }
@@ -66,6 +69,7 @@ impl Reason {
             Elected | Started | Restarted | Returned | Fenced | Shutdown | CaughtUp | Lagged | Silent | Stalled
             | LosingGround | HandedOver | Preferred | LogsCompared | UncleanElection | Damaged | Repaired
             | Settings | Requested | Moved | Cancelled | Removed => FeatureLevel(1),
+            Truncated | DiskFull | DiskFreed => FeatureLevel(2),
         }
     }
 }

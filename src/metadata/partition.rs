@@ -32,6 +32,13 @@ pub struct PartitionState {
     pub partition_epoch: PartitionEpoch,
     /// The move that is under way. During a move, `replicas` has both the old and the new replicas.
     pub moving: Option<Box<Moving>>,
+    /// The members of `last_complete` that had acked only synced records, so that their crash lost none of those. Their
+    /// logs are still compared, because a disk that is restored from an older copy makes the same claim. Since level 2.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub intact: Vec<NodeId>,
+    /// The latest leader epoch for which a possible loss of committed records was reported. Since level 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub possible_loss_epoch: Option<LeaderEpoch>,
 }
 
 /// A change of replicas that is under way.
@@ -60,6 +67,8 @@ impl PartitionState {
             leader_epoch: LeaderEpoch(0),
             partition_epoch: PartitionEpoch(0),
             moving: None,
+            intact: Vec::new(),
+            possible_loss_epoch: None,
             replicas,
         };
         state.set_isr(is_active);
@@ -133,6 +142,7 @@ impl PartitionState {
             self.elr.clear();
             self.last_complete.clear();
         }
+        self.intact.retain(|node| self.last_complete.contains(node));
     }
 
     pub(crate) fn leave_isr(&mut self, node: NodeId) {
@@ -140,10 +150,22 @@ impl PartitionState {
         self.set_isr(|member| member != node && isr.contains(&member));
     }
 
+    /// Handles a replica that has restarted after a crash, with a log that claims to hold every record that it acked. An
+    /// earlier loss by the same replica still counts.
+    pub(crate) fn mark_intact(&mut self, node: NodeId) {
+        let had_no_loss = self.is_electable(node) || self.intact.contains(&node);
+        self.mark_possibly_incomplete(node);
+        if had_no_loss && self.last_complete.contains(&node) {
+            self.intact.push(node);
+            self.intact.sort();
+        }
+    }
+
     /// Takes a replica that may have lost records out of the ISR and the ELR. If it would have been in the ELR, it goes
     /// to `last_complete`.
     pub(crate) fn mark_possibly_incomplete(&mut self, node: NodeId) {
         self.leave_isr(node);
+        self.intact.retain(|&other| other != node);
         if self.elr.contains(&node) {
             self.elr.retain(|&other| other != node);
             self.last_complete.push(node);

@@ -103,13 +103,12 @@ fn describe_topic(image: &Image, topic: &Topic, with_settings: bool) -> api::Top
 
 /// Lists the requested events. The events of a topic are the events of its partitions.
 fn list_events(image: &Image, request: &api::GetEvents) -> api::Events {
-    let numbered = image.events.iter().zip(image.event_count - image.events.len() as u64..);
-    let matching = numbered.filter(|&(event, number)| {
+    let matching = image.numbered_events(request.from).filter(|(_, event)| {
         let topic = event.partition.as_ref().map(|(topic, _)| &**topic);
-        number >= request.from && request.topic.as_deref().is_none_or(|requested| topic == Some(requested))
+        request.topic.as_deref().is_none_or(|requested| topic == Some(requested))
     });
     api::Events {
-        events: matching.map(|(event, number)| describe_event(event, number)).collect(),
+        events: matching.map(|(number, event)| describe_event(event, number)).collect(),
         next: image.event_count.max(request.from),
     }
 }

@@ -12,10 +12,10 @@ use abreast_net::{Refusal, api};
 use futures_util::TryFutureExt;
 
 use super::duration;
-use crate::broker::{ClientSession, limit_wait};
+use crate::broker::{ClientSession, ProduceRequest, limit_wait};
 use crate::controller::protocol;
 use crate::replica::{
-    Appended, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery, Reply,
+    AppendReply, Appended, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery,
     SendBudget,
 };
 use crate::replication::Acks;
@@ -35,11 +35,13 @@ pub(super) async fn produce(session: &ClientSession, frame: Frame, responder: Re
     };
     let to_wire =
         |Appended { base_offset, log_start, append_time }| api::Produced { base_offset, log_start, append_time };
-    let reply: Reply<_> = Box::new(move |outcome| match acks {
+    let reply: AppendReply = Box::new(move |outcome| match acks {
         Acks::None => responder.skip(),
-        Acks::Leader | Acks::All => responder.reply(outcome.map(to_wire)),
+        Acks::Leader | Acks::All => responder.reply(outcome.map(to_wire).map_err(|error| error.refusal)),
     });
-    session.produce(partition, frame.payload, acks, duration(timeout), reply).await;
+    let request =
+        ProduceRequest { batch: frame.payload, acks, timeout: duration(timeout), follows_refused_batch: false };
+    session.produce(partition, request, reply).await;
     session.broker().wait_for_write_capacity(partition).await;
 }
 

@@ -116,6 +116,7 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
             senders: senders.clone(),
             jobs,
             logs_directory: directory.partitions(),
+            reserve: directory.reserve(),
         };
         shards.push(shard.spawn()?);
     }
@@ -174,8 +175,8 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
     Ok(())
 }
 
-/// What the node reports to the controller when it registers. A log is suspect if it is damaged, or if it is shorter
-/// than it was at the last clean stop.
+/// What the node reports to the controller when it registers. A log is suspect if it is damaged, or if it does not end
+/// where it did at the last clean stop.
 fn registration(
     directory: &DataDirectory,
     config: &NodeConfig,
@@ -184,8 +185,8 @@ fn registration(
     found: &BTreeMap<PartitionId, FoundLog>,
 ) -> Registration {
     let end_of = |id| found.get(id).map_or(Offset(0), |log| log.end);
-    let shrunk =
-        clean_stop.iter().flat_map(|stop| &stop.log_ends).filter(|(id, end)| end_of(id) < *end).map(|(id, _)| id);
+    let changed =
+        clean_stop.iter().flat_map(|stop| &stop.log_ends).filter(|(id, end)| end_of(id) != *end).map(|(id, _)| id);
     let damaged = found.iter().filter(|(_, log)| log.damaged).map(|(id, _)| id);
     Registration {
         directory: directory.identity().directory,
@@ -196,6 +197,6 @@ fn registration(
         shards,
         clean_stop: clean_stop.map(|stop| stop.node_epoch),
         intact: found.iter().filter(|(_, log)| log.intact).map(|(&id, _)| id).collect(),
-        suspect: shrunk.chain(damaged).copied().collect(),
+        suspect: changed.chain(damaged).copied().collect(),
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use abreast_net::quic::Listener;
 use abreast_record::PartitionId;
 use abreast_storage::disk::{self, Disk, Engine, SyncTrackingDisk};
-use abreast_storage::{Store, StoreLimits};
+use abreast_storage::{Reserve, Store, StoreLimits};
 use anyhow::Context;
 use nix::sys::resource::{Resource, getrlimit};
 use tokio::sync::oneshot;
@@ -39,6 +39,7 @@ pub(super) struct ShardConfig {
     pub senders: ShardSenders,
     pub jobs: JobQueue,
     pub logs_directory: PathBuf,
+    pub reserve: Reserve,
 }
 
 /// The main thread's hold on a running shard.
@@ -105,6 +106,7 @@ impl ShardConfig {
         stop_requested: oneshot::Receiver<oneshot::Sender<LogEnds>>,
     ) -> anyhow::Result<()> {
         let store = Store::new(disk, &self.logs_directory, self.store_limits());
+        store.use_reserve(self.reserve.clone());
         let ShardConfig { index, count, shared, controller, senders, .. } = self;
         let settings = &shared.config.node;
         let metrics = shared.metrics.for_shard();
@@ -129,6 +131,7 @@ impl ShardConfig {
         spawn_local(self.kafka_connections.run(broker.clone()));
         spawn_local(native::accept(listener, broker));
         spawn_local(replicas.clone().run_reporting(index));
+        spawn_local(replica::run_producer_expiry(replicas.clone()));
         spawn_local(replica::run_scrubber(replicas.clone(), count));
         spawn_local(replica::run_cleaner(replicas.clone(), settings.cleaner_memory_bytes / count));
 

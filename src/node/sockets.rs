@@ -1,7 +1,7 @@
 //! Binding a node's ports. This happens before any of the node's threads start.
 
 use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 
 use abreast_config::{Address, NodeSettings};
 use abreast_net::quic;
@@ -51,13 +51,26 @@ impl Sockets {
 
 /// Resolves a listener's address. An address other than loopback needs authentication or `allow.anonymous`.
 fn resolve(settings: &NodeSettings, address: &Address, setting: &str) -> anyhow::Result<SocketAddr> {
-    let resolved = address.resolve().with_context(|| format!("{setting} is {address}"))?;
+    let mut resolved = address.resolve().with_context(|| format!("{setting} is {address}"))?;
+    // `abreast init` writes 0.0.0.0 for every host name, because it cannot know how that name resolves on its host.
+    if resolved.ip() == Ipv4Addr::UNSPECIFIED && has_only_ipv6(settings.public_address()) {
+        resolved.set_ip(Ipv6Addr::UNSPECIFIED.into());
+    }
     ensure!(
         quic::is_loopback(resolved) || settings.authentication || settings.allow_anonymous,
         "{setting} is {address}, which is not a loopback address, and clients are not authenticated; \
          set authentication.enable = true, or allow.anonymous = true to let in anyone who can reach it",
     );
     Ok(resolved)
+}
+
+/// Whether other hosts can reach this address only over IPv6. Debian maps a host's own name to an IPv4 loopback address,
+/// so such an address does not count.
+fn has_only_ipv6(address: &Address) -> bool {
+    let found = (address.host.as_str(), address.port).to_socket_addrs().into_iter().flatten();
+    let (ipv6, ipv4): (Vec<_>, Vec<_>) =
+        found.filter(|&found| !quic::is_loopback(found)).partition(SocketAddr::is_ipv6);
+    !ipv6.is_empty() && ipv4.is_empty()
 }
 
 fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {

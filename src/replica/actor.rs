@@ -19,9 +19,10 @@ use super::cleaner::CleanerTurn;
 use super::consumers::{self, Consumers, PendingFetch};
 use super::follower_link::FollowerLink;
 use super::latency::ProduceLatency;
+use super::producer_expiry::PastLogEnds;
 use super::{
-    Append, Appended, Checksum, ChecksumRequest, FetchPosition, FoundOffset, OffsetQuery, Probe, ReplicaHandle,
-    ReplicaManager, ReplicaStatus, Reply, intake,
+    Append, AppendError, AppendReply, Appended, Checksum, ChecksumRequest, FetchPosition, FoundOffset, OffsetQuery,
+    Probe, ReplicaHandle, ReplicaManager, ReplicaStatus, Reply, intake,
 };
 use crate::replication::{Acks, Assignment, Effect, LinkId, Peer, ReadRequest, Replica, Route, Write};
 
@@ -38,7 +39,7 @@ pub(super) struct Setup {
 
 /// A message in the actor's mailbox. [`ReplicaHandle`] has a method for each that comes from outside the actor.
 pub(super) enum Command {
-    Append(Append, Reply<Appended>),
+    Append(Append, AppendReply),
     Fetch(PendingFetch),
     Probe(FetchPosition, Reply<Probe>),
     FindOffset {
@@ -56,6 +57,8 @@ pub(super) enum Command {
     Configure(Setup),
     Link(LinkEvent),
     ApplyRetention,
+    /// Forgets the producers that have not written for this long.
+    ExpireProducers(Duration),
     Compact(CleanerTurn),
     Close(oneshot::Sender<Offset>),
     Remove(oneshot::Sender<()>),
@@ -142,6 +145,7 @@ impl RecoveredReplica {
             read_permits: VecDeque::new(),
             timer: None,
             latency: ProduceLatency::default(),
+            past_log_ends: PastLogEnds::default(),
         });
     }
 }
@@ -153,11 +157,11 @@ pub(super) struct ReplicaActor {
     topic: Arc<str>,
     manager: Rc<ReplicaManager>,
     log: Log,
-    protocol: Replica<Reply<Appended>>,
+    protocol: Replica<AppendReply>,
     settings: Arc<TopicSettings>,
     consumers: Consumers,
     /// Always empty between commands. It is kept only so that its memory is used again.
-    effects: Vec<Effect<Reply<Appended>>>,
+    effects: Vec<Effect<AppendReply>>,
     /// The high watermark that was last passed to the log.
     stored_high_watermark: Offset,
     /// Set while this replica follows a leader.
@@ -166,6 +170,7 @@ pub(super) struct ReplicaActor {
     read_permits: VecDeque<OwnedSemaphorePermit>,
     timer: Option<(Instant, SpawnHandle)>,
     latency: ProduceLatency,
+    past_log_ends: PastLogEnds,
 }
 
 fn log_config(settings: &TopicSettings) -> LogConfig {
@@ -214,7 +219,8 @@ impl Handler<Command> for ReplicaActor {
                 return reply(Err(Refusal::new(ErrorCode::PolicyViolation, "the topic's cleanup.policy lacks delete")));
             }
             Command::DeleteRecords { before, deadline, reply } => {
-                let reply: Reply<Appended> = Box::new(move |outcome| reply(outcome.map(|done| done.base_offset)));
+                let reply: AppendReply =
+                    Box::new(move |outcome| reply(outcome.map(|done| done.base_offset).map_err(|error| error.refusal)));
                 self.protocol.on_delete(now, before, deadline, reply);
             }
             Command::Checksum(request, reply) => {
@@ -236,6 +242,11 @@ impl Handler<Command> for ReplicaActor {
                     now,
                     self.log.retention_start_offset(retention, now_millis, self.protocol.high_watermark()),
                 );
+            }
+            Command::ExpireProducers(_) if self.protocol.log_metadata().producers.is_empty() => return,
+            Command::ExpireProducers(period) => {
+                let expired = self.past_log_ends.advance(now, self.protocol.log_metadata().end, period);
+                expired.into_iter().for_each(|offset| self.protocol.expire_producers(offset));
             }
             Command::Compact(_) if !self.settings.cleanup.compact => return,
             Command::Compact(turn) => {
@@ -285,15 +296,19 @@ impl Handler<Command> for ReplicaActor {
 }
 
 impl ReplicaActor {
-    fn append(&mut self, now: Instant, request: Append, reply: Reply<Appended>) {
+    fn append(&mut self, now: Instant, request: Append, reply: AppendReply) {
         if self.manager.store.is_full() && self.protocol.is_leader() {
             let message = format!("node {}'s disk is full; writes resume when space is free", self.manager.node);
-            return reply(Err(Refusal::new(ErrorCode::StorageError, message)));
+            return reply(Err(Refusal::new(ErrorCode::StorageError, message).into()));
         }
-        let Append { checked: CheckedBatch { header, keyless }, bytes, acks, arrived, deadline } = request;
+        let Append { checked: CheckedBatch { header, keyless }, bytes, acks, follows_refused_batch, arrived, deadline } =
+            request;
         let len = bytes.len();
-        let write = Write { header, keyless, bytes, acks, deadline, waiter: reply };
-        let Some(write) = intake::apply_timestamp_settings(&self.settings, write) else { return };
+        let write = Write { header, keyless, follows_refused_batch, bytes, acks, deadline, waiter: reply };
+        let Some(write) = intake::apply_record_settings(&self.settings, self.protocol.log_metadata().start, write)
+        else {
+            return;
+        };
         let old_end = self.protocol.log_metadata().end;
         self.protocol.on_write(now, write);
         let new_end = self.protocol.log_metadata().end;
@@ -377,11 +392,26 @@ impl ReplicaActor {
         self.arm_timer(context);
     }
 
-    fn perform(&mut self, effect: Effect<Reply<Appended>>, context: &mut Context<Self>) {
+    fn perform(&mut self, effect: Effect<AppendReply>, context: &mut Context<Self>) {
         match effect {
             Effect::Append(batch) => self.log.append(batch),
-            Effect::Truncate(end) => self.log.truncate(end),
-            Effect::Reset(start, producers) => self.log.reset(start, producers),
+            Effect::Truncate(end) => {
+                self.past_log_ends = PastLogEnds::default();
+                self.log.truncate(end);
+            }
+            Effect::Reset(start, producers) => {
+                self.past_log_ends = PastLogEnds::default();
+                self.log.reset(start, producers);
+            }
+            Effect::LoseCommitted(offsets) => tracing::error!(
+                topic = &*self.topic,
+                partition = self.id.index,
+                leader_epoch = self.protocol.assignment().state.leader_epoch.0,
+                "this replica truncates the committed records from offset {} up to {}, because the leader lacks them",
+                offsets.start,
+                offsets.end
+            ),
+            Effect::ExpireProducers(offset) => self.log.expire_producers(offset),
             Effect::AdvanceStart(start) => self.log.advance_start(start),
             Effect::Sync => self.log.sync(),
             Effect::Read(request) => self.read(request, context),
@@ -403,6 +433,7 @@ impl ReplicaActor {
             }
             Effect::Respond(reply, outcome) => {
                 let log_start = self.protocol.log_metadata().start;
+                let outcome = outcome.map_err(|refusal| AppendError { log_start: Some(log_start), ..refusal.into() });
                 reply(outcome.map(|base_offset| Appended { base_offset, log_start, append_time: None }));
             }
         }

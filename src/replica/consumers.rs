@@ -86,7 +86,16 @@ impl Consumers {
         let log_start = protocol.log_metadata().start;
         let is_leader = protocol.is_leader();
         let max_batch_bytes = protocol.assignment().policy.max_batch_bytes;
-        Ok(Probe { high_watermark, log_start, has_records, is_leader, max_batch_bytes, changed })
+        let followers_starting_later = protocol.followers_starting_after(position.offset);
+        Ok(Probe {
+            high_watermark,
+            log_start,
+            has_records,
+            is_leader,
+            max_batch_bytes,
+            followers_starting_later,
+            changed,
+        })
     }
 
     /// Responds to the fetch, begins its read, or makes it wait for records.

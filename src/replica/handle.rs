@@ -1,7 +1,7 @@
 //! The typed way to one replica.
 
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use abreast_record::{LeaderEpoch, Offset};
 use actix::Addr;
@@ -11,8 +11,8 @@ use super::actor::{Command, LinkEvent, ReplicaActor, Setup};
 use super::cleaner::CleanerTurn;
 use super::consumers::PendingFetch;
 use super::{
-    Append, Appended, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery, Probe,
-    ReplicaStatus, Reply,
+    Append, AppendReply, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery,
+    Probe, ReplicaStatus, Reply,
 };
 
 /// Sends requests to one replica's actor, from the thread of that replica's shard. It is cheap to clone.
@@ -27,7 +27,7 @@ impl ReplicaHandle {
     }
 
     /// The reply comes once the batch has the acks that it asks for.
-    pub fn append(&self, request: Append, reply: Reply<Appended>) {
+    pub fn append(&self, request: Append, reply: AppendReply) {
         self.0.do_send(Command::Append(request, reply));
     }
 
@@ -72,6 +72,10 @@ impl ReplicaHandle {
 
     pub(super) fn apply_retention(&self) {
         self.0.do_send(Command::ApplyRetention);
+    }
+
+    pub(super) fn expire_producers(&self, period: Duration) {
+        self.0.do_send(Command::ExpireProducers(period));
     }
 
     pub(super) fn compact(&self, turn: CleanerTurn) {

@@ -109,6 +109,7 @@ impl ReplicaLifecycle {
         self.manager.follower_links.identity.update(|identity| NodeIdentity { epoch, ..identity });
         let old = std::mem::replace(&mut self.applied, image.clone());
         let affects_all = !Arc::ptr_eq(&old.nodes, &image.nodes)
+            || old.level != image.level
             || old.settings != image.settings
             || old.file_settings != image.file_settings;
         let me = self.manager.node;
@@ -132,7 +133,7 @@ impl ReplicaLifecycle {
                     continue;
                 }
                 let settings = settings.get_or_insert_with(|| Arc::new(image.topic_settings(&topic.overrides))).clone();
-                let policy = Policy::new(&cluster_settings, &settings);
+                let policy = Policy::new(&cluster_settings, &settings, image.level);
                 let assignment = Assignment { state: state.clone(), nodes: image.nodes.clone(), policy };
                 let setup = Setup { topic: topic.name.clone(), assignment, settings };
                 match self.manager.replica(id) {

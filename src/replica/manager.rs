@@ -92,7 +92,7 @@ impl ReplicaManager {
     pub async fn run_reporting(self: Rc<Self>, shard: usize) {
         let mut controller = self.controller.clone();
         loop {
-            controller.report_shard_running(shard);
+            controller.report_shard_running(shard, self.store.is_full());
             self.metrics.flush();
             self.shard_health.set_controller_lost(controller.active_node().is_none());
             if let Ok(Err(_)) = timeout(REPORT_INTERVAL, controller.active_node_changed()).await {

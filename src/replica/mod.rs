@@ -14,6 +14,7 @@ mod leader_link;
 mod lifecycle;
 mod link_frames;
 mod manager;
+mod producer_expiry;
 mod reply;
 mod requests;
 mod scrub;
@@ -22,13 +23,14 @@ mod throttle;
 
 pub use cleaner::run_cleaner;
 pub use handle::ReplicaHandle;
-pub use intake::check_batch;
+pub use intake::{check_batch, inspect_records};
 pub use lifecycle::{FoundLog, LogEnds, RecoveryProgress, ReplicaLifecycle};
 pub use manager::ReplicaManager;
+pub use producer_expiry::run_producer_expiry;
 pub use reply::{Reply, ReplyFuture};
 pub use requests::{
-    Append, Appended, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery, Probe,
-    ReplicaStatus,
+    Append, AppendError, AppendReply, Appended, BadRecord, Checksum, ChecksumRequest, FetchPosition, FetchRequest,
+    Fetched, FoundOffset, OffsetQuery, Probe, RecordFault, ReplicaStatus,
 };
 pub use scrub::run_scrubber;
 pub use send_budget::SendBudget;

@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
+use abreast_net::Refusal;
 use abreast_record::{CheckedBatch, LeaderEpoch, NodeId, Offset, PartitionId};
 use abreast_storage::Batch;
 use bytes::BytesMut;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::SendBudget;
+use super::{Reply, SendBudget};
 use crate::replication::Acks;
 
 /// One batch to append, which has passed [`check_batch`](super::check_batch).
@@ -15,6 +16,8 @@ pub struct Append {
     pub checked: CheckedBatch,
     pub bytes: BytesMut,
     pub acks: Acks,
+    /// See [`Write::follows_refused_batch`](crate::replication::Write::follows_refused_batch).
+    pub follows_refused_batch: bool,
     /// When the batch reached this node, for the latency metrics.
     pub arrived: Instant,
     pub deadline: Instant,
@@ -26,6 +29,40 @@ pub struct Appended {
     pub log_start: Offset,
     /// The timestamp that every record was given, if the topic has `message.timestamp.type=LogAppendTime`.
     pub append_time: Option<i64>,
+}
+
+/// Why a batch was not acked, with the details that Kafka's clients use.
+pub struct AppendError {
+    pub refusal: Refusal,
+    /// Set if the batch reached a replica.
+    pub log_start: Option<Offset>,
+    /// The records for which the batch was refused, if the other records would have been accepted.
+    pub bad_records: Vec<BadRecord>,
+}
+
+impl From<Refusal> for AppendError {
+    fn from(refusal: Refusal) -> AppendError {
+        AppendError { refusal, log_start: None, bad_records: Vec::new() }
+    }
+}
+
+/// The callback that receives the outcome of an [`Append`].
+pub type AppendReply = Reply<Appended, AppendError>;
+
+/// A record that its topic does not accept.
+pub struct BadRecord {
+    /// The record's position in its batch, counted from 0.
+    pub index: u32,
+    pub fault: RecordFault,
+}
+
+/// What is wrong with a [`BadRecord`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RecordFault {
+    #[error("the topic is compacted, and this record has no key")]
+    NoKey,
+    #[error("this record's timestamp is further in the future than message.timestamp.after.max.ms allows")]
+    FutureTimestamp,
 }
 
 /// Where a consumer wants to go on reading.
@@ -63,6 +100,8 @@ pub struct Probe {
     pub has_records: bool,
     pub is_leader: bool,
     pub max_batch_bytes: usize,
+    /// On a leader, the followers that have already deleted the record at the consumer's offset.
+    pub followers_starting_later: Vec<NodeId>,
     /// Closes when this probe may be out of date.
     pub changed: oneshot::Receiver<()>,
 }

@@ -2,6 +2,7 @@
 //!
 //! A follower truncates its log only where the current leader says that the two logs diverge, and never to its own high
 //! watermark. It fetches again only after the truncation is durable. It ignores replies on any cursor but the newest.
+//! Before it removes records that it knows to be committed, it makes sure that the loss is in the cluster's events.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -10,7 +11,8 @@ use abreast_net::peer::{Ack, Cursor, FollowerMessage, LeaderMessage, Position};
 use abreast_record::{NodeId, Offset};
 use abreast_storage::{Batch, ProducerStates};
 
-use super::{Backoff, Effect, LocalReplica, Replica, Role, Route, TrafficClass};
+use super::{Backoff, Effect, LocalReplica, Replica, ReplicaRequest, Role, Route, TrafficClass};
+use crate::metadata::FeatureLevel;
 
 /// How many bytes of one partition may be sent to a follower and not yet be written there.
 const WINDOW_BYTES: u64 = 4 << 20;
@@ -192,14 +194,16 @@ impl FollowerState {
             LeaderMessage::NotLeader => self.retry_later(now),
             LeaderMessage::AllCleaned(offset) => self.all_cleaned = offset,
             LeaderMessage::Restart { log_start } => {
-                local.reset(log_start, ProducerStates::from_markers(&batches));
-                self.phase = Phase::Truncating;
-                self.just_reset = true;
+                if self.prepare_to_remove(local, now, log_start) {
+                    local.reset(log_start, ProducerStates::from_markers(&batches));
+                    self.just_reset = true;
+                }
             }
             LeaderMessage::Diverged { epoch, end } => {
                 let own_end = local.log.epochs.end_of(epoch, local.log.end).map_or(local.log.start, |own| own.end);
-                local.truncate(end.min(own_end));
-                self.phase = Phase::Truncating;
+                if self.prepare_to_remove(local, now, end.min(own_end)) {
+                    local.truncate(end.min(own_end));
+                }
             }
             // This is a duplicate of an earlier reply.
             LeaderMessage::Records { from, .. } if from < local.log.end => {}
@@ -218,6 +222,28 @@ impl FollowerState {
                 self.acknowledge(local, false);
             }
         }
+    }
+
+    /// Returns whether the records from `from` on may be removed now, which the caller must then do.
+    ///
+    /// If some of them are committed and no election has reported a loss since, the leader has lost data without anybody
+    /// noticing. The follower then tells the controller, and fetches again later.
+    fn prepare_to_remove<W>(&mut self, local: &mut LocalReplica<W>, now: Instant, from: Offset) -> bool {
+        let offsets = from..local.high_watermark;
+        if !offsets.is_empty() {
+            let leader_epoch = self.cursor.leader_epoch;
+            let written_in = local.log.epochs.at(Offset(offsets.end.0 - 1));
+            let reported_in = local.state().possible_loss_epoch;
+            let is_reported = reported_in > written_in || reported_in == Some(leader_epoch);
+            if !is_reported && local.assignment.policy.level >= FeatureLevel(2) {
+                local.effects.push(Effect::ToController(ReplicaRequest::LeaderLacks { leader_epoch, offsets }));
+                self.retry_later(now);
+                return false;
+            }
+            local.effects.push(Effect::LoseCommitted(offsets));
+        }
+        self.phase = Phase::Truncating;
+        true
     }
 
     /// Appends the batch if it can continue the log. Otherwise abandons the cursor, and returns false.

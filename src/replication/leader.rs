@@ -312,6 +312,14 @@ impl<W> Replica<W> {
         }
     }
 
+    /// On a leader, the followers that have already deleted the record at `offset`. A follower's log can start later
+    /// than its leader's, if the leader crashed before it had stored its new start offset.
+    pub fn followers_starting_after(&self, offset: Offset) -> Vec<NodeId> {
+        let Role::Leader(leader_state) = &self.role else { return Vec::new() };
+        let sessions = leader_state.followers.iter().filter_map(|follower| follower.session.as_ref());
+        sessions.filter(|session| session.ack.start > offset).map(|session| session.peer.node).collect()
+    }
+
     /// Reports that an [`Effect::Read`] has begun, and now waits only for the disk.
     pub fn on_read_begun(&mut self, request: &ReadRequest) {
         let Role::Leader(leader_state) = &mut self.role else { return };

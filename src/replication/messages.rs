@@ -17,7 +17,12 @@ pub enum Effect<W> {
     /// Removes all batches. The log continues at this offset, with this producer state.
     Reset(Offset, ProducerStates),
     AdvanceStart(Offset),
+    /// Forgets the producers whose last batch ends at or before this offset.
+    ExpireProducers(Offset),
     Sync,
+    /// The truncation or reset that follows removes these records, which the replica knew to be committed. The owner
+    /// must log that.
+    LoseCommitted(Range<Offset>),
     /// Pass the result to `Replica::on_read`.
     Read(ReadRequest),
     ToFollower {
@@ -103,6 +108,12 @@ pub enum ReplicaRequest {
     Repaired {
         partition_epoch: PartitionEpoch,
     },
+    /// The leader of this epoch lacks records that the replica knows to be committed. The replica keeps the records
+    /// until the metadata shows the loss. Since level 2.
+    LeaderLacks {
+        leader_epoch: LeaderEpoch,
+        offsets: Range<Offset>,
+    },
 }
 
 /// A change to the ISR that the leader proposes. The controller responds by raising the partition epoch, whether or not
@@ -145,4 +156,7 @@ pub struct LogReport {
     /// The latest epochs that hold records, each with its first offset.
     pub epochs: Vec<(LeaderEpoch, Offset)>,
     pub broken: bool,
+    /// The replica knows that the records below this offset are committed. Since level 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub high_watermark: Option<Offset>,
 }

@@ -38,7 +38,7 @@ pub use shard_health::ShardHealth;
 use self::follower::FollowerState;
 use self::leader::LeaderState;
 use self::repair::RepairState;
-use crate::metadata::{Nodes, PartitionState};
+use crate::metadata::{FeatureLevel, Nodes, PartitionState};
 
 /// The cluster and topic settings that the protocol depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,16 +49,19 @@ pub struct Policy {
     pub strict: bool,
     pub max_batch_bytes: usize,
     pub needs_keys: bool,
+    /// Decides which requests the replica may send to the controller.
+    pub level: FeatureLevel,
 }
 
 impl Policy {
-    pub fn new(cluster: &ClusterSettings, topic: &TopicSettings) -> Policy {
+    pub fn new(cluster: &ClusterSettings, topic: &TopicSettings, level: FeatureLevel) -> Policy {
         Policy {
             lag_timeout: cluster.lag_timeout,
             stall_timeout: topic.stall_timeout,
             strict: topic.flush_records == 1,
             max_batch_bytes: topic.max_batch_bytes,
             needs_keys: topic.cleanup.compact,
+            level,
         }
     }
 }
@@ -350,6 +353,14 @@ impl<W> Replica<W> {
             Some((follower.node, self.local.log.end.past(follower.stored_end(&self.local)?)))
         };
         leader_state.followers.iter().filter_map(lag).collect()
+    }
+
+    /// Forgets the idempotent producers whose last batch is committed and ends at or before `offset`.
+    pub fn expire_producers(&mut self, offset: Offset) {
+        let offset = offset.min(self.local.high_watermark);
+        if self.local.log.producers.expire(offset) {
+            self.local.effects.push(Effect::ExpireProducers(offset));
+        }
     }
 
     pub fn high_watermark(&self) -> Offset {

@@ -30,6 +30,9 @@ pub struct Write<W> {
     pub header: BatchHeader,
     /// Some record has no key.
     pub keyless: bool,
+    /// The producer's first batch was refused while this one was in flight behind it. Any sequence number is accepted
+    /// from an unknown producer, so this batch would otherwise be written before the first.
+    pub follows_refused_batch: bool,
     pub bytes: BytesMut,
     pub acks: Acks,
     pub deadline: Instant,
@@ -157,7 +160,11 @@ impl<W> LeaderState<W> {
     fn check_write(&self, local: &LocalReplica<W>, write: &Write<W>) -> Result<Option<Offset>, Refusal> {
         let len = write.header.len;
         let max_batch_bytes = local.assignment.policy.max_batch_bytes;
+        let is_unknown_producer = || write.header.producer.is_some_and(|stamp| !local.log.producers.contains(stamp.id));
         let (code, message) = match local.log.producers.check(&write.header) {
+            _ if write.follows_refused_batch && is_unknown_producer() => {
+                (ErrorCode::NotLeaderOrFollower, "the batch before this one was refused".into())
+            }
             SequenceCheck::Next if len > max_batch_bytes => (
                 ErrorCode::MessageTooLarge,
                 format!("the batch has {len} bytes, and the topic's max.message.bytes is {max_batch_bytes}"),

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use abreast_storage::Damage;
 
 use super::{Backoff, Effect, LocalReplica, LogReport, ReplicaRequest};
+use crate::metadata::FeatureLevel;
 
 const MIN_RESEND_DELAY: Duration = Duration::from_millis(100);
 const MAX_RESEND_DELAY: Duration = Duration::from_secs(1);
@@ -117,7 +118,10 @@ impl RepairState {
                 let epochs = used[used.len().saturating_sub(MAX_REPORTED_EPOCHS)..].to_vec();
                 let start = log_metadata.start;
                 let broken = self.damage.is_some();
-                Some(ReplicaRequest::Report(LogReport { leader_epoch: state.leader_epoch, start, end, epochs, broken }))
+                let high_watermark =
+                    (local.assignment.policy.level >= FeatureLevel(2)).then(|| local.high_watermark.min(end));
+                let leader_epoch = state.leader_epoch;
+                Some(ReplicaRequest::Report(LogReport { leader_epoch, start, end, epochs, broken, high_watermark }))
             }
         }
     }

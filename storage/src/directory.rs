@@ -70,13 +70,14 @@ impl DataDirectory {
                 (FIRST_FORMAT, identity)
             }
         };
-        let open_count = increment_open_count(&lock).context("write", &lock_path)?;
+        let reserve = Reserve::in_directory(path);
+        let open_count = reserve.retry_if_disk_full(|| increment_open_count(&lock).context("write", &lock_path))?;
         let directory = DataDirectory {
             path: path.to_owned(),
             identity,
             format: AtomicU32::new(format),
             open_count,
-            reserve: Reserve::in_directory(path),
+            reserve,
             _lock: lock,
         };
         for subdirectory in [directory.partitions(), directory.quorum()] {
@@ -139,7 +140,7 @@ impl DataDirectory {
             Err(StorageError::Corrupt { .. }) => None,
             other => other?,
         };
-        std::fs::remove_file(&path).context("remove", &path)?;
+        self.reserve.retry_if_disk_full(|| std::fs::remove_file(&path).context("remove", &path))?;
         sealed::sync_parent(&path)?;
         Ok(marker)
     }
@@ -168,7 +169,8 @@ fn read_identity(path: &Path, cluster: ClusterId, node: NodeId) -> Result<Option
     Err(StorageError::Foreign { path: path.to_owned(), problem })
 }
 
-/// Increments the count that is stored in the lock file. The count is overwritten in place, which works on a full disk.
+/// Increments the count that is stored in the lock file. The count is overwritten in place, which needs no free
+/// space on most file systems.
 fn increment_open_count(lock: &File) -> std::io::Result<u64> {
     let mut stored = [0; 8];
     let count = lock.read_exact_at(&mut stored, 0).map_or(0, |()| u64::from_be_bytes(stored)).wrapping_add(1);

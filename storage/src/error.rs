@@ -63,3 +63,11 @@ pub(crate) fn ignore_not_found<T>(result: Result<T, StorageError>) -> Result<Opt
         other => other.map(Some),
     }
 }
+
+/// Turns "the disk is full" into `None`.
+pub(crate) fn ignore_disk_full<T>(result: Result<T, StorageError>) -> Result<Option<T>, StorageError> {
+    match result {
+        Err(error) if error.is_disk_full() => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,7 +1,7 @@
 //! The resources that the logs of one thread share, and the limits on them: open files, cached batches, unwritten bytes
 //! and disk operations in flight.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
@@ -11,10 +11,10 @@ use lru::LruCache;
 use rustc_hash::FxBuildHasher;
 use tokio::sync::{Notify, Semaphore};
 
-use crate::StorageError;
 use crate::disk::{Disk, DiskFile, OpenMode};
 use crate::error::{IoContext, ignore_not_found};
 use crate::log::{DirectIoBreaker, LogInner};
+use crate::{Reserve, StorageError};
 
 /// A log's directory is given this extension before it is deleted, so that a partly deleted log is never opened.
 pub(crate) const REMOVED_EXTENSION: &str = "removed";
@@ -66,6 +66,7 @@ struct CachedBatches {
 pub struct Store {
     pub(crate) disk: Rc<dyn Disk>,
     pub(crate) root: PathBuf,
+    pub(crate) reserve: OnceCell<Reserve>,
     limits: StoreLimits,
     last_file_key: Cell<u64>,
     files: RefCell<LruCache<FileKey, Rc<dyn DiskFile>, FxBuildHasher>>,
@@ -99,6 +100,7 @@ impl Store {
         Rc::new(Store {
             disk,
             root: root.to_owned(),
+            reserve: OnceCell::new(),
             limits,
             last_file_key: Cell::new(0),
             files: RefCell::new(LruCache::unbounded_with_hasher(FxBuildHasher)),
@@ -114,6 +116,11 @@ impl Store {
             background_sync_permits: Semaphore::new(MAX_CONCURRENT_BACKGROUND_SYNCS),
             decode_permits: Semaphore::new(1),
         })
+    }
+
+    /// Lets checkpoints use the reserved space when the disk is full. The store's disk must be the real file system.
+    pub fn use_reserve(&self, reserve: Reserve) {
+        let _ = self.reserve.set(reserve);
     }
 
     /// Lists the logs on disk for which `is_wanted` is true. Also finishes deleting any such log whose deletion was
@@ -199,6 +206,12 @@ impl Store {
             files.pop_lru();
         }
         Ok(file)
+    }
+
+    /// Makes this file the next to be closed. A log's other files are used far less often than its last segment, so they
+    /// must not push the segments of other logs out of the cache.
+    pub(crate) fn demote_file(&self, key: FileKey) {
+        self.files.borrow_mut().demote(&key);
     }
 
     pub(crate) fn close_file(&self, key: FileKey) {

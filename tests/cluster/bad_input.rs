@@ -117,7 +117,8 @@ async fn bad_batches_and_frames_get_an_error_and_the_node_serves_on() {
 
 #[tokio::test]
 async fn a_node_refuses_to_start_where_it_would_do_harm() {
-    let mut cluster = nodes(2).start().await;
+    // With one shard, the listener's port is the only one that the second process has to change.
+    let mut cluster = nodes(2).set(ONE_SHARD).start().await;
     cluster.topic("t", [2], &[]).await;
     cluster.write("t", 0..5).await;
     let (ports, file) = (Ports::take(), cluster.nodes.layout.config_file(NodeId(2)));

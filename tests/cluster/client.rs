@@ -149,3 +149,23 @@ async fn a_restarted_node_resets_its_predecessors_connections() {
     cluster.start([1]).await;
     assert_eq!(stream.frames.next().await.unwrap_err().to_string(), "the connection was lost: reset by peer");
 }
+
+#[tokio::test]
+async fn paused_consumers_do_not_block_their_connection() {
+    use futures_util::TryStreamExt;
+    let cluster = nodes(1).set(("num.shards", "1")).start().await;
+    cluster.admin.create_topic(NewTopic::new("t").partitions(8)).await.unwrap();
+    let producer = cluster.client.producer().build();
+    for index in 0..24 {
+        producer.send("t", Record::new(vec![0; 900_000]).partition(index % 8)).await.unwrap().await.unwrap();
+    }
+    // Each consumer stops reading after one reply, and leaves more replies than its stream's window of 4 MiB can hold.
+    let mut paused = Vec::new();
+    for _ in 0..12 {
+        let mut consumer =
+            cluster.client.consumer("t").start(Position::Beginning).memory_bytes(1).build().await.unwrap();
+        tokio::time::timeout(PATIENCE, consumer.try_next()).await.unwrap().unwrap();
+        paused.push(consumer);
+    }
+    assert_eq!(tokio::time::timeout(PATIENCE, cluster.records("t")).await.unwrap().len(), 24);
+}

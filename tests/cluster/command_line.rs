@@ -189,3 +189,14 @@ async fn a_compacted_topic_takes_tombstones_and_names_the_line_that_has_no_key()
         cluster.succeeds("consume --topic t --from-beginning --until-end --key-separator = --null-marker ?", b"");
     assert_eq!(shown, b"a=\nb=?\n");
 }
+
+#[tokio::test]
+async fn input_with_cr_line_ends_is_refused_unless_it_is_meant_as_one_record() {
+    let cluster = nodes(1).start().await;
+    cluster.topic("t", [1], &[]).await;
+    for input in [&b"a\rb\rc\r"[..], b"\xef\xbb\xbfa\rb", &b"a long file\r".repeat(3_000_000)] {
+        assert_fails(cluster.run("produce --topic t", input), &["CR line ends", "--verbatim"]);
+    }
+    cluster.succeeds("produce --topic t --verbatim", b"a\rb");
+    assert_eq!(cluster.read("t").await, ["a\rb"]);
+}

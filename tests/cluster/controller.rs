@@ -76,7 +76,7 @@ async fn a_voter_that_was_long_away_catches_up_from_a_snapshot() {
 
 #[tokio::test]
 async fn nodes_of_one_two_and_three_shards_replicate_and_can_change_their_counts() {
-    let mut cluster = nodes(3).set_on(2, "num.shards", "2").set_on(3, "num.shards", "3").start().await;
+    let mut cluster = nodes(3).set(ONE_SHARD).set_on(2, "num.shards", "2").set_on(3, "num.shards", "3").start().await;
     cluster.admin.create_topic(NewTopic::new("t").partitions(12).replication_factor(3)).await.unwrap();
     for (round, expected) in [[1, 2, 3], [3, 1, 2]].into_iter().enumerate() {
         let described = cluster.admin.describe_cluster().await.unwrap().nodes;

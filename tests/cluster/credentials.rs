@@ -98,7 +98,7 @@ impl Cluster {
     pub async fn with_secrets() -> Cluster {
         let cluster =
             nodes(1).secure().set(("offsets.topic.num.partitions", "1")).set(("group.initial.rebalance.delay.ms", "0"));
-        let cluster = cluster.start().await;
+        let cluster = cluster.set(ONE_SHARD).start().await;
         cluster.topic("secret", [1], &[]).await;
         cluster.topic("doomed", [1], &[]).await;
         cluster.write("secret", 0..1).await;

@@ -159,7 +159,7 @@ async fn a_group_outlives_its_coordinator_and_the_whole_cluster() {
 
 #[tokio::test]
 async fn a_native_leader_assigns_for_a_cooperative_member_that_reads_another_topic_too() {
-    let cluster = nodes(1).set(("group.initial.rebalance.delay.ms", "0")).start().await;
+    let cluster = nodes(1).set(ONE_SHARD).set(("group.initial.rebalance.delay.ms", "0")).start().await;
     cluster.admin.create_topic(NewTopic::new("t").partitions(3)).await.unwrap();
     cluster.topic("u", [1], &[]).await;
     let _leader = member(&cluster).build().await.unwrap();
@@ -208,8 +208,7 @@ async fn the_command_line_commits_what_it_printed_and_manages_groups() {
     assert_fails(cluster.run("groups describe --group g", b""), &["GroupIdNotFound", "abreast groups list"]);
     assert_eq!(consume("--from-beginning --max-messages 3"), b"0\n1\n2\n");
     assert_eq!(consume("--from-beginning --max-messages 2"), b"3\n4\n");
-    let expected =
-        json!({"topic": "t", "partition": 0, "committed": 5, "high_watermark": 10, "lag": 5, "member": null});
+    let expected = json!({"topic": "t", "partition": 0, "committed": 5, "high_watermark": 10, "lag": 5, "expired": 0, "member": null});
     assert_eq!(progress(), expected);
 
     let mut child = cluster.command("consume --topic t --group g").stdout(Stdio::piped()).spawn().unwrap();
@@ -251,4 +250,29 @@ async fn a_member_that_dies_at_once_leaves_its_starting_position_to_the_next() {
     spread(&cluster, 2, 10..14).await;
     let mut next = member(&cluster).start(Position::End).build().await.unwrap();
     assert_eq!(sorted(take(&mut next, 4).await), [10, 11, 12, 13]);
+}
+
+#[tokio::test]
+async fn a_partition_that_is_added_is_read_from_its_beginning_by_a_running_member_and_by_a_later_one() {
+    use futures_util::TryStreamExt;
+    let cluster = nodes(1)
+        .set(("offsets.topic.num.partitions", "1"))
+        .set(("group.initial.rebalance.delay.ms", "0"))
+        .start()
+        .await;
+    cluster.topic("t", [1], &[]).await;
+    cluster.write("t", 0..5).await;
+    let grow_and_write = async |partition: u32| {
+        cluster.admin.alter_topic("t", TopicChange::new().partitions(partition + 1)).await.unwrap();
+        cluster.succeeds(&format!("produce --topic t --partition {partition}"), partition.to_string().as_bytes());
+    };
+    let next = async |member: &mut Consumer| {
+        text(tokio::time::timeout(PATIENCE, member.try_next()).await.unwrap().unwrap().unwrap())
+    };
+    let mut member = cluster.client.consumer("t").group("g").build().await.unwrap();
+    grow_and_write(1).await;
+    assert_eq!(next(&mut member).await, "1");
+    member.close().await.unwrap();
+    grow_and_write(2).await;
+    assert_eq!(next(&mut cluster.client.consumer("t").group("g").build().await.unwrap()).await, "2");
 }

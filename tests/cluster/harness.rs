@@ -64,10 +64,13 @@ pub struct Setup {
     own_settings: Vec<(u32, String, String)>,
 }
 
+/// For a test that sends raw requests, which must arrive at the shard that owns their partition or group.
+pub const ONE_SHARD: (&str, &str) = ("num.shards", "1");
+
 /// The session timeout is longer than the default and early eviction is off, so that a busy test machine evicts nobody.
 pub fn nodes(count: u32) -> Setup {
     let settings =
-        pairs(&[("broker.session.timeout.ms", "2500"), ("replica.stall.time.max.ms", "-1"), ("num.shards", "1")]);
+        pairs(&[("broker.session.timeout.ms", "2500"), ("replica.stall.time.max.ms", "-1"), ("num.shards", "3")]);
     Setup { plan: Plan { nodes: Some(count), settings, ..Plan::default() }, own_settings: Vec::new() }
 }
 

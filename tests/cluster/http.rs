@@ -105,6 +105,61 @@ async fn the_metrics_follow_traffic_lag_and_failures() {
     let series = r#"group_lag_records{group="<b>\"} 1\nabreast_ready{a=\"\\",topic="t"}"#;
     cluster.until_metrics(coordinator, &[(series, 90.0)]).await;
     assert_eq!(cluster.metrics(coordinator).keys().filter(|it| it.starts_with("ready")).count(), 1);
+
+    cluster.admin.delete_records("t", 0, Some(Offset(100))).await.unwrap();
+    cluster.until_metrics(coordinator, &[(series, 30.0), (&series.replace("_lag_", "_expired_"), 60.0)]).await;
+    let partition = cluster.admin.describe_group(name).await.unwrap().partitions.remove(0);
+    assert_eq!((partition.lag(), partition.expired()), (Some(30), Some(60)));
+}
+
+#[tokio::test]
+async fn what_cannot_be_known_is_shown_as_unknown() {
+    let mut cluster = nodes(2).dedicated(1).set(NO_FENCING).set(("offsets.topic.num.partitions", "1")).start().await;
+    cluster.admin.create_topic(NewTopic::new("__consumer_offsets").assignment(vec![ids([1])])).await.unwrap();
+    cluster.topic("t", [2], &[]).await;
+    cluster.write("t", 0..10).await;
+    cluster.admin.reset_group_offsets("g", vec![("t".into(), 0, Offset(4))]).await.unwrap();
+    let overview = |cluster: &Cluster, node| -> serde_json::Value {
+        serde_json::from_str(&cluster.get(node, "/dashboard/overview?group=g").1).unwrap()
+    };
+    let lag = r#"group_lag_records{group="g",topic="t"}"#;
+    eventually(async || holds(overview(&cluster, 2), |seen| seen["group"]["partitions"][0]["lag"] == 6)).await;
+
+    cluster.pause(2).await;
+    assert!(cluster.metrics(1)[lag].is_nan());
+    let seen = overview(&cluster, 1);
+    assert!(seen["groups"][0]["name"] == "g" && seen["groups"][0]["lag"].is_null(), "{seen}");
+    assert_eq!(seen["partitions"][0]["condition"], "unknown");
+    assert!(cluster.admin.health().await.unwrap().problems.contains(&"node 2 is silent".into()));
+    cluster.resume(2);
+
+    cluster.pause(1).await;
+    let seen = overview(&cluster, 2);
+    assert!(seen["groups"][0]["name"] == "g" && seen["groups"][0]["state"].is_null(), "{seen}");
+    let metrics = cluster.metrics(2);
+    assert!(metrics[lag].is_nan() && metrics["silent_coordinators"] == 1.0);
+    cluster.resume(1);
+
+    cluster.kill([3]);
+    eventually(async || holds(cluster.metrics(1)["offline_partitions"], |count| count.is_nan())).await;
+    let status = String::from_utf8(cluster.run("cluster status", b"").stdout).unwrap();
+    assert!(status.contains("whose state is unknown") && !status.contains("0 offline"), "{status}");
+}
+
+#[tokio::test]
+async fn a_node_is_ready_before_its_replicas_are() {
+    let mut cluster = nodes(2).dedicated(1).set(NO_FENCING).start().await;
+    cluster.topic("t", [1, 2], &[]).await;
+    cluster.write("t", 0..10).await;
+    cluster.stop([2]).await;
+    cluster.pause(1).await;
+    cluster.nodes.start(NodeId(2)).unwrap();
+    eventually(async || std::net::TcpStream::connect(cluster.http(2))).await;
+    eventually(async || holds(cluster.get(2, "/ready").0, |&status| status == 200)).await;
+    let (status, body) = cluster.get(2, "/ready/replicas");
+    assert!(status == 503 && body.contains(r#""replicas":{"in_sync":0,"total":1}"#), "{body}");
+    cluster.resume(1);
+    eventually(async || holds([2, 3].map(|node| cluster.get(node, "/ready/replicas").0), |all| *all == [200; 2])).await;
 }
 
 #[tokio::test]

@@ -20,6 +20,7 @@ mod membership;
 mod moves;
 mod namespaces;
 mod operations_guide;
+mod restores;
 mod setup;
 mod stalls;
 mod storage;

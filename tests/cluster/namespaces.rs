@@ -85,6 +85,9 @@ async fn a_full_disk_refuses_writes_while_reads_retention_and_restart_go_on() {
     let refused = write().await.unwrap_err();
     assert!(refused.to_string().contains("disk is full") && !refused.may_have_landed(), "{refused}");
     assert!(acked > 100 && cluster.records("t").await.len() == acked);
+    let status =
+        eventually(async || holds(cluster.run("cluster status", b""), |output| !output.status.success())).await;
+    assert!(String::from_utf8_lossy(&status.stdout).contains("node 1's disk is full"), "{status:?}");
     // Something else takes the last of the room.
     std::io::copy(&mut std::io::repeat(1), &mut std::fs::File::create(cluster.data(1).join("other")).unwrap())
         .unwrap_err();
@@ -97,6 +100,10 @@ async fn a_full_disk_refuses_writes_while_reads_retention_and_restart_go_on() {
     assert_eq!(cluster.records("t").await.len(), acked);
     cluster.admin.alter_topic("t", TopicChange::new().set("retention.bytes", 5_000_000)).await.unwrap();
     eventually(async || write().await).await;
+    cluster.succeeds("cluster status --wait", b"");
+    let events = cluster.admin.events(None, 0, Duration::ZERO).await.unwrap().events;
+    let of_disk: Vec<_> = events.iter().map(|event| &*event.reason).filter(|it| it.starts_with("disk_")).collect();
+    assert!(matches!(of_disk[..], ["disk_full", .., "disk_freed"]), "{of_disk:?}");
     cluster.stop([1]).await;
     system("umount", &[&data]);
 }
@@ -157,4 +164,77 @@ async fn health_is_up_with_progress_while_a_log_is_slow_to_recover() {
     holder.wait().unwrap();
     eventually(async || holds(cluster.get(1, "/ready"), |(status, body)| *status == 200 && body.contains("serving")))
         .await;
+}
+
+/// Puts a file over one of the system's, until this is dropped.
+struct Overlay(&'static str, #[expect(dead_code)] tempfile::TempDir);
+
+impl Overlay {
+    fn new(path: &'static str, text: &str) -> Overlay {
+        let directory = scratch();
+        let file = directory.path().join("file");
+        std::fs::write(&file, text).unwrap();
+        system("mount", &["--bind", file.to_str().unwrap(), path]);
+        Overlay(path, directory)
+    }
+}
+
+impl Drop for Overlay {
+    fn drop(&mut self) {
+        system("umount", &[self.0]);
+    }
+}
+
+/// Answers every question for an IPv4 address with 127.0.0.1, and any other question with no address.
+fn serve_names(socket: std::net::UdpSocket) {
+    let mut buffer = [0; 512];
+    while let Ok((len, client)) = socket.recv_from(&mut buffer) {
+        let mut answer = buffer[..len].to_vec();
+        let is_ipv4 = answer.ends_with(&[0, 1, 0, 1]);
+        answer[2..8].copy_from_slice(&[0x81, 0x80, 0, 1, 0, is_ipv4.into()]);
+        answer.extend([0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, 127, 0, 0, 1].into_iter().filter(|_| is_ipv4));
+        socket.send_to(&answer, client).unwrap();
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs tests/in-namespaces"]
+async fn a_node_joins_and_a_client_connects_although_the_first_name_server_is_silent() {
+    let _settings = Overlay::new("/etc/resolv.conf", "nameserver 127.0.0.53\nnameserver 127.0.0.54\n");
+    let [_silent, working] =
+        ["127.0.0.53:53", "127.0.0.54:53"].map(|address| std::net::UdpSocket::bind(address).unwrap());
+    std::thread::spawn(|| serve_names(working));
+    let mut cluster = nodes(2).dedicated(1).start().await;
+    cluster.topic("t", [1, 2], &[("min.insync.replicas", "2")]).await;
+    let names = [1, 2].map(|node| cluster.address(node).replace("127.0.0.1", &format!("node-{node}.test")));
+    cluster.stop([1, 2]).await;
+    for (node, name) in [1, 2].into_iter().zip(&names) {
+        cluster.nodes.layout.set(NodeId(node), &pairs(&[("advertised.listeners", name)])).unwrap();
+        cluster.nodes.start(NodeId(node)).unwrap();
+    }
+    let output = run(program(&format!("cluster status --wait=60 --bootstrap-server {}", names[0])), b"");
+    assert!(output.status.success(), "{output:?}");
+    let output = run(program(&format!("produce --topic t --bootstrap-server {}", names[0])), b"x");
+    assert!(output.status.success(), "{output:?}");
+    assert!((cluster.log(1) + &cluster.log(2)).contains("DNS took"));
+}
+
+#[tokio::test]
+#[ignore = "needs tests/in-namespaces"]
+async fn a_host_whose_name_has_only_an_ipv6_address_is_reachable() {
+    let _hosts = Overlay::new("/etc/hosts", "127.0.0.1 localhost\nfd00::7 six.test\n");
+    system("ip", &["address", "add", "fd00::7/128", "dev", "lo", "nodad"]);
+    let directory = scratch();
+    let in_directory = |line| {
+        let mut command = program(line);
+        command.current_dir(directory.path());
+        command
+    };
+    assert!(run(in_directory("init six.test --dir c"), b"").status.success());
+    let mut node = in_directory("serve --config c/node-1/node.toml").spawn().unwrap();
+    let status = "cluster status --wait=60 --bootstrap-server six.test:9092 --ca-file c/ca.pem --cert-file c/admin.pem";
+    let output = run(in_directory(status), b"");
+    let tcp = ["six.test:9092", "six.test:9102"].map(|address| std::net::TcpStream::connect(address).is_ok());
+    node.kill().and(node.wait()).unwrap();
+    assert!(output.status.success() && tcp == [true; 2], "{output:?}");
 }

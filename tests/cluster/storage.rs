@@ -75,7 +75,7 @@ async fn a_torn_tail_is_cut_at_start() {
 }
 
 #[tokio::test]
-async fn under_flush_messages_1_one_crashed_replica_is_enough_to_lead_again() {
+async fn under_flush_messages_1_a_crash_of_every_replica_is_no_possible_loss() {
     let mut cluster = nodes(2).dedicated(1).start().await;
     cluster.topic("t", [1, 2], &[("flush.messages", "1"), ("min.insync.replicas", "2")]).await;
     // The second write is synced only after the first sync has marked the log as strict.
@@ -84,11 +84,9 @@ async fn under_flush_messages_1_one_crashed_replica_is_enough_to_lead_again() {
     cluster.kill([1, 2]);
     cluster.until("t", |partition| partition.leader.is_none()).await;
     cluster.start([2]).await;
-    let partition = cluster.until("t", |partition| partition.leader == Some(NodeId(2))).await;
-    assert_eq!(
-        (partition.log_ends[&NodeId(2)], cluster.reasons("t", "possible_loss").await),
-        (Some(Offset(10)), vec![])
-    );
+    assert_eq!(cluster.partition("t").await.leader, None);
+    cluster.start([1]).await;
+    assert_eq!((cluster.read("t").await, cluster.reasons("t", "possible_loss").await), (numbers(0..10), vec![]));
 }
 
 const BRISK_CLEANER: (&str, &str) = ("log.cleaner.backoff.ms", "20");

@@ -75,13 +75,8 @@ before(async () => {
     });
   await until("the cluster", listens);
   abreast("cluster status --wait --nodes 4");
-  abreast("topics create --topic orders --partitions 12 --replication-factor 3");
-  abreast("topics create --topic sensors --partitions 985 --replication-factor 3");
   abreast("users set watcher", "a password");
   abreast("acls add --user watcher --operation describe --cluster");
-  abreast("groups reset --group audit --topic orders --to-earliest");
-  start("bench", "produce", "--topic=orders", "--keyed", "--rate=600", "--duration=600");
-  start("consume", "--topic=orders", "--group=billing");
 
   const quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"];
   browser = await chromium.launch({ executablePath: CHROMIUM, args: quiet });
@@ -103,6 +98,15 @@ after(async () => {
   rmSync(directory, { recursive: true });
 });
 
+test("an empty cluster says how to begin", async () => {
+  await shows("#no-partitions", /abreast topics create/);
+  abreast("topics create --topic orders --partitions 12 --replication-factor 3");
+  abreast("topics create --topic sensors --partitions 985 --replication-factor 3");
+  abreast("groups reset --group audit --topic orders --to-earliest");
+  start("bench", "produce", "--topic=orders", "--keyed", "--rate=600", "--duration=600");
+  start("consume", "--topic=orders", "--group=billing");
+});
+
 test("it shows a healthy cluster, with offsets, plots and lag that move", async () => {
   await shows("#counts", /^1,000 partitions · 0 under-replicated · 0 offline/);
   await shows("#verdict", /^Healthy$/);
@@ -110,7 +114,7 @@ test("it shows a healthy cluster, with offsets, plots and lag that move", async 
   await shows("#about", /feature level 2,/);
   await shows(".node", /version \d+\.\d+\.\d+/);
   for (const selector of [".partition .number", ".partition .leader", "#groups .number"]) {
-    await shows(selector, /^[1-9]/);
+    await shows(selector, /^(leader)?[1-9]/);
     const first = await textOf(selector);
     await until(`${selector} to move`, async () => (await textOf(selector)) !== first);
   }
@@ -123,24 +127,83 @@ test("it shows a healthy cluster, with offsets, plots and lag that move", async 
 test("it holds few rows of a thousand, and reaches each by scrolling, the map and the filter", async () => {
   assert.ok((await page.locator(".partition").count()) <= 30);
   await page.locator("#grid").evaluate((grid) => grid.scrollTo(0, grid.scrollHeight));
-  await shows("#grid-rows", /sensors-984.*__consumer_offsets-2/s);
+  await shows("#grid-rows", /sensors\s*-984.*__consumer_offsets\s*-2/s);
   await page.locator("#map").click();
-  await shows("#grid-rows", /sensors-47\d/);
-  await page.locator("#filter").fill("ord");
+  await shows("#grid-rows", /sensors\s*-47\d/);
+  await page.locator("#filter").fill("ORD");
   await shows("#shown", /^1 to 12 of 12$/);
+  await page.locator("#filter").fill("orders-1");
+  await page.reload();
+  await shows("#shown", /^1 to 1 of 1$/);
+  assert.equal(await page.locator("#filter").inputValue(), "orders-1");
+  assert.doesNotMatch(await textOf("#events"), /is serving/);
   await page.locator("#filter").fill("");
   await shows("#shown", /^1 to 1,000 of 1,000$/);
+});
+
+test("a group shows its partitions and members, and keeps the keyboard focus", async () => {
+  await page.getByRole("button", { name: "billing" }).press("Enter");
+  await shows("#group-details", /orders\s*-11\s+[\d,]+\s+[\d,]+\s+[\d,]+\s+0\s+#1.*#1 \S+\s+abreast\s+\S+\s+12/s);
+  const first = await textOf("#groups");
+  await until("a refresh", async () => (await textOf("#groups")) !== first);
+  assert.equal(await page.evaluate(() => document.activeElement.textContent), "billing");
+  await shoot("group");
+});
+
+/** Runs in the page. Returns the texts whose contrast with their background is below WCAG's 4.5 to 1. */
+function faintTexts() {
+  const luminance = (colour) => {
+    const linear = colour.match(/[\d.]+/g).map((it) => (it <= 10 ? it / 3294 : ((it / 255 + 0.055) / 1.055) ** 2.4));
+    return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05;
+  };
+  const background = (element) => {
+    const colour = getComputedStyle(element).backgroundColor;
+    return colour.startsWith("rgba") ? background(element.parentElement) : colour;
+  };
+  const texts = [...document.querySelectorAll("body *")].filter((it) => it.firstChild?.nodeValue?.trim());
+  const isFaint = (element) => {
+    const both = [getComputedStyle(element).color, background(element)].map(luminance);
+    return Math.max(...both) / Math.min(...both) < 4.5;
+  };
+  return texts.filter(isFaint).map((element) => element.textContent);
+}
+
+async function assertContrast() {
+  for (const colorScheme of ["dark", "light"]) {
+    await page.emulateMedia({ colorScheme });
+    assert.deepEqual(await page.evaluate(faintTexts), [], colorScheme);
+  }
+}
+
+test("a phone shows the number and the state of a partition with a long name, and all text has contrast", async () => {
+  const topic = "a-topic-whose-name-goes-on-".repeat(6);
+  abreast(`topics create --topic ${topic} --partitions 2 --replication-factor 3`);
+  await page.setViewportSize({ width: 360, height: 740 });
+  await shows(".partition", /a-topic.*-0\s+in sync/s);
+  const [cell, number, state] = await Promise.all(
+    ["td", ".name :last-child", ".condition"].map((part) => page.locator(`.partition ${part}`).first().boundingBox()),
+  );
+  assert.ok(number.width > 0 && number.x + number.width <= cell.x + cell.width && state.x + state.width <= 360);
+  assert.ok((await page.evaluate(() => document.documentElement.scrollWidth)) <= 360);
+  await shoot("phone");
+  await page.setViewportSize({ width: 1280, height: 800 });
+  await assertContrast();
+  abreast(`topics delete --topic ${topic}`);
 });
 
 test("it shows a killed node, its replicas out of sync, why, and its return", async () => {
   process.kill(Number(readFileSync(join(directory, "node-3/pid"), "utf8")), "SIGKILL");
   await shows("#problems", /partitions short of a replica.*node 3 is silent/s);
   await shows(".node.down", /Node 3.*out of sync/s);
-  await shows("#events", /node 3 left the ISR of .* like it/);
-  await shows(".partition td:nth-child(5) .out", /no answer/);
-  assert.equal(await page.locator(".partition td:nth-child(5) .leader").count(), 0);
+  await shows("#events", /node 3 left the ISR of orders.* like it/);
+  await shows(".partition td:nth-child(6) .out", /no answer/);
+  assert.equal(await page.locator(".partition td:nth-child(6) .leader").count(), 0);
   await shows("#throughput-key", /produced [1-9]/);
   await shoot("node-killed");
+  await assertContrast();
+  await page.locator("#every-event").check();
+  await shows("#events", /older events are not shown/);
+  await page.locator("#every-event").uncheck();
 
   start("serve", `--config=${join(directory, "node-3/node.toml")}`);
   await shows("#verdict", /^Healthy$/);
@@ -161,8 +224,43 @@ test("a group and a client whose names are markup stay text", async () => {
   await shoot("markup");
 });
 
-test("it says when its own node is gone, and has met no error and loaded nothing from elsewhere", async () => {
-  process.kill(Number(readFileSync(join(directory, "node-1/pid"), "utf8")), "SIGKILL");
+const kill = (node) => process.kill(Number(readFileSync(join(directory, `node-${node}/pid`), "utf8")), "SIGKILL");
+
+test("the header shows a possible loss", async () => {
+  abreast("topics create --topic lone --replica-assignment 4");
+  abreast("produce --topic lone", "x");
+  kill(4);
+  await shows("#problems", /node 4 is silent/);
+  start("serve", `--config=${join(directory, "node-4/node.toml")}`);
+  await shows("#losses", /Possible loss of records \(once\)/);
+});
+
+test("a refused login does not look like a dead node", async () => {
+  abreast("acls remove --user watcher --operation describe --cluster");
+  await shows("#verdict", /^Not allowed$/);
+  abreast("acls add --user watcher --operation describe --cluster");
+  await shows("#verdict", /^Healthy$/);
+  await page.route("**/overview*", (route) => route.fulfill({ status: 401 }), { times: 1 });
+  await shows("#verdict", /^Login refused$/);
+  await page.reload();
+  await shows("#verdict", /^Healthy$/);
+});
+
+test("without a controller nothing looks well, and no group vanishes", async () => {
+  [2, 3].forEach(kill);
+  await shows("#counts", /their state is unknown/);
+  await shows("#nodes", /Node 2 no answer.*Node 3 no answer/s);
+  assert.equal(await page.locator(".node:not(.down):not(.unknown)").count(), 0);
+  await shows("#groups", /audit.*unknown/);
+  await shows("#groups", /billing.*unknown/);
+  await shoot("no-controller");
+});
+
+test("it links to other nodes when its own is gone, and has met no error and loaded nothing from elsewhere", async () => {
+  kill(1);
   await shows("#verdict", /^No answer$/);
+  assert.doesNotMatch(await textOf("#problems"), /Error/);
+  const link = await page.getByRole("link", { name: "node 4" }).getAttribute("href");
+  assert.ok(link.startsWith(`https://127.0.0.1:${port + 13}/`), link);
   assert.deepEqual(mishaps, []);
 });

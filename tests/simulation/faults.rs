@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use abreast_record::{DirectoryId, NodeId, Offset};
 
-use crate::node::{Node, SlowDisk};
+use crate::model_log::ModelLog;
+use crate::node::{Backup, Node, SlowDisk};
 use crate::world::{Partition, World};
 
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -49,6 +50,30 @@ impl World {
         *self.node(id) = Node { logs, directory: DirectoryId(self.unique()), ..Node::default() };
         for partition in self.partitions() {
             self.log_mut(id, partition).erase();
+            self.note_loss(id, partition);
+        }
+    }
+
+    /// Copies the node's disk, whether or not the node is running.
+    pub fn back_up(&mut self, id: NodeId) {
+        self.trace(format_args!("node {id}'s disk is copied"));
+        let node = self.node(id);
+        let logs = node.logs.iter().map(ModelLog::snapshot).collect();
+        node.backup = Some(Backup { logs, open_count: node.open_count, clean_stop: node.clean_stop });
+    }
+
+    /// Kills the node, and puts the last copy of its disk back.
+    pub fn restore(&mut self, id: NodeId) {
+        self.kill(id);
+        let node = self.node(id);
+        let Backup { logs, open_count, clean_stop } = node.backup.take().unwrap();
+        node.open_count = open_count;
+        node.clean_stop = clean_stop;
+        for (partition, copy) in logs.into_iter().enumerate() {
+            let log = self.log_mut(id, partition);
+            let rewrites = log.rewrites + 1;
+            *log = copy;
+            log.rewrites = rewrites;
             self.note_loss(id, partition);
         }
     }

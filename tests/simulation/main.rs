@@ -23,6 +23,7 @@ mod compaction;
 mod moves;
 mod partitions;
 mod random;
+mod restores;
 mod scripts;
 mod stalls;
 mod steps;

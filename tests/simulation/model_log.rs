@@ -40,7 +40,7 @@ pub struct ModelLog {
 }
 
 /// The values that the last sync stored. A crash loses any later change to them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Checkpoint {
     start: Offset,
     high_watermark: Offset,
@@ -156,6 +156,20 @@ impl ModelLog {
         self.written.truncate(self.index_of(end));
         self.synced = self.synced.min(self.end());
         self.on_batches_removed();
+    }
+
+    /// A copy of the log's files, as a snapshot of the disk would take it.
+    pub fn snapshot(&self) -> ModelLog {
+        let mut copy = ModelLog {
+            written: self.written.clone(),
+            checkpoint: self.checkpoint.clone(),
+            producers: self.producers.clone(),
+            queued: VecDeque::new(),
+            compaction: None,
+            ..*self
+        };
+        copy.crash();
+        copy
     }
 
     pub fn erase(&mut self) {

@@ -51,6 +51,14 @@ pub struct Node {
     /// While this is set, the disk syncs only what `flush.messages=1` requires.
     pub skips_background_sync: bool,
     pub slow_disk: Option<SlowDisk>,
+    pub backup: Option<Backup>,
+}
+
+/// A copy of a node's data directory.
+pub struct Backup {
+    pub logs: Vec<ModelLog>,
+    pub open_count: u64,
+    pub clean_stop: Option<NodeEpoch>,
 }
 
 /// A disk that does one write at a time, for all partitions together.

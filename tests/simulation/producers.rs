@@ -90,6 +90,7 @@ impl Writes {
         }
         let bytes = builder.finish(Compression::None, sent.stamp);
         Write {
+            follows_refused_batch: false,
             keyless: sent.records.iter().any(|record| matches!(record, Content::Empty)),
             header: BatchHeader::parse(&bytes).unwrap(),
             bytes,

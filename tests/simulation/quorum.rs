@@ -98,6 +98,15 @@ impl World {
         self.after(Duration::ZERO, Event::Quorum(QuorumEvent::Tick(term)));
     }
 
+    /// The voters that have the later metadata are down, and another voter's disk has been restored from a copy of this
+    /// version. No node may be running.
+    pub fn roll_back_metadata(&mut self, version: u64) {
+        self.run(1000);
+        self.quorum.pipelines.clear();
+        self.quorum.history.truncate(version as usize + 1);
+        self.change_controller();
+    }
+
     pub fn create_topic(&mut self, assignment: Vec<Vec<NodeId>>) {
         self.administer(AdminChange::CreateTopic {
             name: "t".into(),
@@ -164,8 +173,15 @@ impl World {
             }
             Message::Heartbeat { epoch, version, leaving } => {
                 let release = Some(Release::this_build());
-                let heartbeat =
-                    Heartbeat { epoch: Some(epoch), version, leaving, voter: None, lacks_controller: false, release };
+                let heartbeat = Heartbeat {
+                    epoch: Some(epoch),
+                    version,
+                    leaving,
+                    voter: None,
+                    lacks_controller: false,
+                    release,
+                    is_disk_full: false,
+                };
                 (Request::Heartbeat(heartbeat), Caller::Nobody)
             }
             Message::Request(epoch, partition, request) => {

@@ -18,7 +18,7 @@ use crate::replicas::ReplicaEvent;
 use crate::world::{CONTROLLER, Partition, World};
 
 const DEFAULT_SEEDS: std::ops::Range<u64> = 0..1000;
-const FAULT_KINDS: u8 = 20;
+const FAULT_KINDS: u8 = 22;
 
 fn seeds() -> std::ops::Range<u64> {
     let Ok(text) = std::env::var("SEEDS") else { return DEFAULT_SEEDS };
@@ -183,8 +183,27 @@ fn inject(world: &mut World, kind: u8, max_losses: Option<usize>) {
             });
         }
         19 => drop(world.network.slow.insert(victim, Duration::from_millis(world.random.u64(..1000)))),
+        20 | 21 if may_lose_all && can_restore(world, victim) => {
+            world.restore(victim);
+            if kind == 21 {
+                all.iter().for_each(|&id| world.kill(id));
+            }
+        }
+        20 | 21 => all.iter().for_each(|&id| world.back_up(id)),
         _ => {}
     }
+}
+
+/// Whether the node has a copy of its disk that the guarantee covers. It does not cover a copy with records that the node
+/// has since truncated. Nor does it cover a copy of a compacted log whose keys may have been deleted since.
+fn can_restore(world: &World, id: NodeId) -> bool {
+    let node = &world.nodes[&id];
+    let is_prefix = |(copy, log): (&ModelLog, &ModelLog)| {
+        let last = copy.written.last().map(|last| (Offset(last.header.end_offset().0 - 1), last.header.leader_epoch));
+        let is_kept = last.is_none_or(|(at, epoch)| log.batch_at(at).is_some_and(|it| it.header.leader_epoch == epoch));
+        is_kept && (!world.quorum.is_compacted() || log.cleaned <= copy.cleaned) && copy.corrupt_batch.is_none()
+    };
+    node.backup.as_ref().is_some_and(|backup| backup.logs.iter().zip(&node.logs).all(is_prefix))
 }
 
 #[test]

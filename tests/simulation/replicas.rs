@@ -86,7 +86,7 @@ impl World {
         if !state.replicas.contains(&id) {
             return self.remove_replica(id, partition);
         }
-        let policy = Policy::new(&image.cluster_settings(), &image.topic_settings(&Default::default()));
+        let policy = Policy::new(&image.cluster_settings(), &image.topic_settings(&Default::default()), image.level);
         let assignment = Assignment { state: state.clone(), nodes: image.nodes.clone(), policy };
         let slot = &mut process.slots[partition];
         if let Some(recovered) = slot.recovered.take() {
@@ -195,6 +195,10 @@ impl World {
             Effect::AdvanceStart(start) => {
                 self.log_mut(id, partition).start = start;
                 self.after_disk_latency(id, partition, ReplicaEvent::Sync);
+            }
+            Effect::ExpireProducers(_) => unreachable!("no simulation runs for long enough"),
+            Effect::LoseCommitted(offsets) => {
+                assert!(self.checkers[partition].is_disabled, "node {id} removes the committed records {offsets:?}")
             }
             Effect::Sync => self.after_disk_latency(id, partition, ReplicaEvent::Sync),
             Effect::Read(ReadRequest { peer, .. }) | Effect::ToFollower { peer, .. }

@@ -225,7 +225,7 @@ fn b10_after_everyone_loses_power_the_best_log_wins_in_any_order_of_return() {
             world.run(500);
         }
         world.assert_all_end_with(&written);
-        assert_eq!(world.has_event(Reason::LogsCompared), flush != "1", "{order:?}, minimum {minimum}");
+        assert_eq!(world.quorum.image().possible_losses() > 0, flush != "1", "{order:?}, minimum {minimum}");
     }
 }
 
@@ -468,4 +468,21 @@ fn b20_a_consumer_learns_that_an_unclean_election_truncated_records_that_it_read
     world.write_with(C, Acks::Leader, 40);
     let refusal = world.replica(C).readable(None, Offset(100), Some(LeaderEpoch(0))).unwrap_err();
     assert!(refusal.code() == ErrorCode::LogTruncated && refusal.message.contains("offset 80"), "{refusal}");
+}
+
+#[test]
+fn the_leader_knows_which_followers_have_deleted_more_than_it_has() {
+    let mut world = with(&[]);
+    (0..3).for_each(|_| _ = world.write(A));
+    world.stop_and_wait(C);
+    world.stall_sync(A);
+    world.apply_retention(A, Offset(2));
+    world.run(20);
+    // The leader's new start offset is lost in a crash, and the follower keeps its own.
+    [A, B].into_iter().for_each(|node| world.kill(node));
+    [A, B].into_iter().for_each(|node| world.start(node));
+    world.run(1000);
+    world.run(1000);
+    assert_eq!([A, B].map(|node| world.replica(node).log_metadata().start), [Offset(0), Offset(2)]);
+    assert_eq!([1, 2].map(|offset| world.replica(A).followers_starting_after(Offset(offset))), [vec![B], vec![]]);
 }

@@ -63,6 +63,16 @@ fn check_version(version: u64, min_version: u64) -> Result<(), Error> {
     if version < min_version { Err(behind()) } else { Ok(()) }
 }
 
+/// Waits until one of the addresses is resolved, or all have failed. The attempts to connect then report any failure.
+async fn wait_for_dns(addresses: &[String], timeout: Duration) -> Result<(), Error> {
+    let mut lookups: FuturesUnordered<_> = addresses.iter().map(|address| abreast_net::dns::resolve(address)).collect();
+    let resolving = async { while let Some(Err(_)) = lookups.next().await {} };
+    timeout_at(deadline_in(timeout), resolving).await.map_err(|_| {
+        let message = format!("DNS gave no answer for {} in {} ms", addresses.join(","), timeout.as_millis());
+        Error::new(ErrorKind::Unreachable, message)
+    })
+}
+
 /// What the client has learned about the cluster from replies.
 #[derive(Default)]
 struct ClusterState {
@@ -94,6 +104,7 @@ impl Cluster {
     ) -> Result<Arc<Cluster>, Error> {
         let streams = Streams::new(connections.clone(), None);
         let bootstrap_list = seeds.join(",");
+        wait_for_dns(&seeds, timeout.max(request_timeout)).await?;
         let seeds: Vec<Target> =
             seeds.into_iter().map(|address| Target { address: address.into(), epoch: None }).collect();
         let state = Mutex::new(ClusterState { targets: seeds.clone(), ..ClusterState::default() });

@@ -99,6 +99,11 @@ impl Streams {
 
     pub async fn get(&self, target: &Target) -> Result<Caller, Error> {
         let slot = self.slots.get(target);
+        if let Some(caller) = slot.try_lock().ok().and_then(|slot| slot.clone()).filter(|caller| !caller.is_closed()) {
+            return Ok(caller);
+        }
+        // A slow name server must not use up the time that the node has to answer.
+        abreast_net::dns::resolve(&target.address).await.map_err(from_net)?;
         let open = async {
             let mut slot = slot.lock().await;
             if let Some(caller) = slot.as_ref().filter(|caller| !caller.is_closed()) {

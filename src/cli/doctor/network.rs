@@ -19,6 +19,8 @@ use crate::cli::options::ConnectionOptions;
 use crate::node::{CertificateFiles, read_pem};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+const SLOW_DNS: Duration = Duration::from_secs(1);
+const DNS_REMEDY: &str = "check the name, and the name servers in /etc/resolv.conf";
 const MAX_CONCURRENT_PROBES: usize = 64;
 /// The size of the IPv4 and UDP headers together.
 const HEADERS_LEN: u16 = 28;
@@ -112,6 +114,8 @@ pub(super) async fn check_as_node(node: &NodeSettings) -> anyhow::Result<Vec<Fin
     let builder =
         Client::builder(&own_address).ca_certificate(files.authority).client_certificate(files.certificate, files.key);
     let discovery = async {
+        // The probes report a slow name server, which must not look like a node that is down.
+        let _ = abreast_net::dns::resolve(&own_address).await;
         let client = builder.connect_timeout(PROBE_TIMEOUT).request_timeout(PROBE_TIMEOUT).connect().await?;
         let targets = advertised_targets(&client).await;
         client.close().await;
@@ -176,9 +180,18 @@ async fn probe_all(tls: ClientTls, targets: Targets) -> Vec<Finding> {
 
 async fn probe(dialer: &Dialer, node: NodeId, port: PortKind, address: &str) -> Vec<Finding> {
     let protocol = if port == PortKind::Kafka { "TCP" } else { "UDP" };
+    let began = Instant::now();
+    let remotes = match abreast_net::dns::resolve(address).await {
+        Ok(remotes) => remotes,
+        Err(error) => return vec![Finding::ok("dns", format_args!("node {node}: {error}")).failure(DNS_REMEDY)],
+    };
+    let slow_dns = (began.elapsed() > SLOW_DNS).then(|| {
+        Finding::ok("dns", format_args!("resolving {address} took {} ms", began.elapsed().as_millis()))
+            .warning(DNS_REMEDY)
+    });
     let connecting = async {
         match port {
-            PortKind::Kafka => tokio::net::TcpStream::connect(address).await.map(|_| None).map_err(NetError::lost),
+            PortKind::Kafka => tokio::net::TcpStream::connect(&remotes[..]).await.map(|_| None).map_err(NetError::lost),
             _ => dialer.connect(address, Some(node)).await.map(Some),
         }
     };
@@ -187,6 +200,7 @@ async fn probe(dialer: &Dialer, node: NodeId, port: PortKind, address: &str) -> 
     match timeout(PROBE_TIMEOUT, connecting).await.unwrap_or_else(|_| Err(NetError::lost("there was no answer"))) {
         Ok(connection) => {
             let mut findings = vec![Finding::ok("address", format_args!("{protocol} {address}"))];
+            findings.extend(slow_dns);
             if let Some(connection) = connection.filter(|_| matches!(port, PortKind::Broker)) {
                 findings.extend(measure_path(node, &connection).await);
             }

@@ -46,6 +46,12 @@ pub(super) struct ActiveController {
     pub caller: Caller,
 }
 
+/// How a shard shows that it runs.
+pub(super) struct ShardReport {
+    time: Instant,
+    is_disk_full: bool,
+}
+
 /// Gives any thread the node's current metadata, and a way to send requests to the active controller.
 #[derive(Clone)]
 pub struct ControllerHandle {
@@ -55,8 +61,8 @@ pub struct ControllerHandle {
     pub voting: watch::Receiver<Option<bool>>,
     /// A request that does not fit into this queue is dropped, and its replica sends it again.
     pub replica_requests: mpsc::Sender<(PartitionId, ReplicaRequest)>,
-    /// When each shard last showed that it runs.
-    pub(super) shards_last_ran: watch::Sender<BTreeMap<usize, Instant>>,
+    /// The latest report of each shard.
+    pub(super) shard_reports: watch::Sender<BTreeMap<usize, ShardReport>>,
 }
 
 impl ControllerHandle {
@@ -75,12 +81,17 @@ impl ControllerHandle {
     }
 
     /// Each shard calls this a few times a second.
-    pub fn report_shard_running(&self, index: usize) {
-        self.shards_last_ran.send_modify(|times| _ = times.insert(index, Instant::now()));
+    pub fn report_shard_running(&self, index: usize, is_disk_full: bool) {
+        let report = ShardReport { time: Instant::now(), is_disk_full };
+        self.shard_reports.send_modify(|reports| _ = reports.insert(index, report));
     }
 
     pub fn has_hung_shard(&self) -> bool {
-        self.shards_last_ran.borrow().values().any(|time| time.elapsed() > SHARD_HUNG_AFTER)
+        self.shard_reports.borrow().values().any(|report| report.time.elapsed() > SHARD_HUNG_AFTER)
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        self.shard_reports.borrow().values().any(|report| report.is_disk_full)
     }
 
     pub async fn administer(&self, request: AdminRequest) -> Result<AdminOutcome, Refusal> {

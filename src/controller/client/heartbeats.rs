@@ -16,7 +16,7 @@ use super::handle::ActiveController;
 use super::{ControllerClient, HEARTBEAT_TIMEOUT, MetadataView, RETRY_DELAY};
 use crate::controller::protocol::{self, Control, Heartbeat, HeartbeatResponse};
 use crate::controller::quorum::{Contact, Contacts};
-use crate::metadata::Release;
+use crate::metadata::{FeatureLevel, Release};
 
 impl ControllerClient {
     pub(super) fn add_contacts(self: &Rc<Self>, mut contacts: Contacts) {
@@ -116,6 +116,7 @@ impl ControllerClient {
             voter: self.voter.as_ref().map(|voter| voter.id()).zip(own_address),
             lacks_controller: self.active.borrow().is_none(),
             release: Some(Release::this_build()),
+            is_disk_full: view.image.level >= FeatureLevel(2) && self.handle.is_disk_full(),
         }
     }
 

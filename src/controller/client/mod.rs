@@ -76,7 +76,7 @@ impl ControllerClient {
             active: active.subscribe(),
             voting: voting.subscribe(),
             replica_requests,
-            shards_last_ran: watch::Sender::default(),
+            shard_reports: watch::Sender::default(),
         };
         let client = Rc::new(ControllerClient {
             config,

@@ -75,6 +75,7 @@ impl Active {
             voter: (node == 3).then(|| (VoterId::default(), "host:3".into())),
             lacks_controller: false,
             release,
+            is_disk_full: false,
         })
     }
 
@@ -157,15 +158,16 @@ fn after_the_raise_an_old_node_is_refused_and_cannot_register() {
 
 #[test]
 fn a_request_above_the_level_changes_nothing_and_names_the_command() {
-    // No request needs level 2 yet. So the cluster is put below level 1, which makes creating a topic too new for it.
     let mut active = Active::with_nodes();
-    let mut too_low = active.pipeline.image().clone();
-    too_low.level = FeatureLevel(0);
-    active.pipeline.draft = Draft::new(too_low.clone());
-    let refusal = active.request(9, create_topic()).unwrap_err();
+    let before = active.pipeline.image().clone();
+    let settings = vec![("producer.id.expiration.ms".into(), Some("1000".into()))];
+    let request = Request::Admin(AdminRequest::new(AdminChange::AlterCluster { settings }, Duration::MAX));
+    let refusal = active.request(9, request.clone()).unwrap_err();
     assert_eq!(refusal.code(), ErrorCode::UnsupportedVersion);
-    assert!(refusal.message.contains("needs feature level 1") && refusal.message.contains("`abreast cluster upgrade`"));
-    assert_eq!(*active.pipeline.image(), too_low);
+    assert!(refusal.message.contains("needs feature level 2") && refusal.message.contains("`abreast cluster upgrade`"));
+    assert_eq!(*active.pipeline.image(), before);
+    active.raise().unwrap();
+    active.request(9, request).unwrap();
 }
 
 #[test]
@@ -181,6 +183,44 @@ fn the_controller_never_writes_a_change_of_its_own_that_is_above_the_level() {
         text: String::new(),
     })));
     active.commit();
+}
+
+#[test]
+fn health_waits_for_heartbeats_and_never_trusts_the_metadata_of_before_a_crash() {
+    let mut before = Active::with_nodes();
+    let assignment = vec![vec![NodeId(1), NodeId(2)]];
+    let change = AdminChange::CreateTopic {
+        name: "t".into(),
+        partitions: None,
+        replication_factor: None,
+        assignment,
+        settings: Vec::new(),
+    };
+    before.request(1, Request::Admin(AdminRequest::new(change, Duration::MAX))).unwrap();
+    let mut active = Active::take_over(before.pipeline.image().clone(), FeatureLevel::FIRST);
+    let health_after = |active: &mut Active, epoch_of_2| {
+        let request = Request::Health { stopping: Some(NodeId(1)), voters: Voters::new() };
+        active.pipeline.on_request(active.now, NodeId(1), request, ());
+        assert!(active.pipeline.take_completions(active.now).is_empty());
+        active.now += HEALTH_WAIT;
+        for (node, epoch) in [(1, Some(NodeEpoch(1))), (2, epoch_of_2)] {
+            let Request::Heartbeat(heartbeat) = active.heartbeat_request(node, None) else { panic!() };
+            active.pipeline.on_request(
+                active.now,
+                NodeId(node),
+                Request::Heartbeat(Heartbeat { epoch, ..heartbeat }),
+                (),
+            );
+        }
+        let Ok(Response::Health(health)) = active.pipeline.take_completions(active.now).pop().unwrap().outcome else {
+            panic!()
+        };
+        active.now += HEALTH_WAIT;
+        [health.problems.concat(), health.reasons_not_to_stop.concat()]
+    };
+    // A new process of node 2 sends heartbeats, and has not registered yet.
+    assert_eq!(health_after(&mut active, None), ["node 2 is silent", "1 partition would have no leader: t-0"]);
+    assert_eq!(health_after(&mut active, Some(NodeEpoch(1))), ["", ""]);
 }
 
 #[test]

@@ -122,6 +122,14 @@ enum Payload {
 }
 
 impl Entry {
+    /// The version of the metadata that the entry changes. `None` if it has no changes.
+    pub fn based_on(&self) -> Option<u64> {
+        match &self.payload {
+            Payload::Normal(set) if !set.changes.is_empty() => Some(set.based_on),
+            _ => None,
+        }
+    }
+
     /// The oldest data format that has everything in this entry.
     pub fn format(&self) -> u32 {
         match &self.payload {

@@ -4,6 +4,7 @@
 //! synced, so the file is damaged. If not, the record is a torn write, and is truncated.
 
 use std::fs::File;
+use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -34,7 +35,12 @@ impl Journal {
 
     /// Reads every record, and truncates a torn write at the end. Fails if a record that had been synced is damaged.
     pub fn open<T: DeserializeOwned>(path: &Path) -> Result<(Journal, Vec<T>), StorageError> {
-        let bytes = std::fs::read(path).map_err(io_error("read", path))?;
+        let mut file = File::open(path).map_err(io_error("open", path))?;
+        // After a failed sync, the page cache can hold bytes that are not on the disk and will never be written to it.
+        file.sync_data().map_err(io_error("sync", path))?;
+        abreast_storage::disk::drop_page_cache(&file).map_err(io_error("drop the cached pages of", path))?;
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).map_err(io_error("read", path))?;
         let mut records = Vec::new();
         let mut rest = bytes.as_slice();
         loop {

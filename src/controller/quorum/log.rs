@@ -2,7 +2,7 @@
 //! rewritten when a snapshot lets Raft purge the log.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::io;
 use std::ops::RangeBounds;
@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::format::{Entry, LogId, Vote};
 use super::journal::Journal;
+use super::restart::METADATA_LOST;
 use super::{Founders, Types, VoterId};
 
 const FILE: &str = "log";
@@ -203,6 +204,15 @@ impl RaftLogStorage<Types> for LogStore {
     async fn truncate_after(&mut self, last: Option<LogIdOf<Types>>) -> io::Result<()> {
         let record = Record::TruncateAfter(last.map(Into::into));
         let first_dropped = last.map_or(0, |last| last.index + 1);
+        let dropped_versions: BTreeSet<u64> =
+            self.reader.0.borrow().entries.range(first_dropped..).filter_map(|(_, entry)| entry.based_on()).collect();
+        // A controller writes a change set only after the one before it is committed. So if the dropped entries change two
+        // versions, the first of them was committed.
+        if dropped_versions.len() > 1 {
+            tracing::error!(
+                "{METADATA_LOST}; this voter drops them too, so check your topics, settings, users and ACLs"
+            );
+        }
         let drops_newer_format =
             self.reader.0.borrow().entries.range(first_dropped..).any(|(_, entry)| entry.format() > FIRST_FORMAT);
         // A raise of the feature level that was never committed must leave no trace in the file. The cluster is still

@@ -2,13 +2,15 @@
 //!
 //! A voter's identity is its node id together with a random id that is stored in its Raft log. A voter that loses its
 //! disk forgets its votes, and must not vote again as the same member. Because the identity is lost with the disk, that
-//! voter can only come back as a new member.
+//! voter can only come back as a new member. A disk that is restored from an older copy keeps its identity, and
+//! `restart.rs` deals with that.
 
 pub mod format;
 mod journal;
 mod log;
 mod machine;
 mod network;
+mod restart;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -95,6 +97,7 @@ pub struct Quorum {
     pub raft: Raft,
     pub applied: AppliedMetadata,
     pub level_mark: LevelMark,
+    network: Network,
 }
 
 impl Quorum {
@@ -119,6 +122,10 @@ impl Quorum {
             election_timeout_min: timeout,
             election_timeout_max: 2 * timeout,
             enable_pre_vote: Some(true),
+            // The leader refills a restored voter, and does not stop when it finds that voter's log to be shorter.
+            allow_log_reversion: Some(true),
+            // A leader that restarts must be elected again, because its disk may lack entries that it has sent.
+            enable_leader_restore: Some(false),
             snapshot_policy: SnapshotPolicy::LogsSinceLast(ENTRIES_PER_SNAPSHOT),
             max_in_snapshot_log_to_keep: 100,
             max_payload_entries: 32,
@@ -126,13 +133,15 @@ impl Quorum {
             ..Default::default()
         };
         let level_mark = network.level_mark.clone();
-        let raft = Raft::new(me, Arc::new(config.validate()?), network, log, machine).await.with_context(remedy)?;
+        let raft =
+            Raft::new(me, Arc::new(config.validate()?), network.clone(), log, machine).await.with_context(remedy)?;
+        network.restart_guard.attach(raft.clone());
         if !founders.is_empty() && !raft.is_initialized().await? {
             let members: BTreeMap<_, _> =
                 founders.into_iter().map(|(id, address)| (id, BasicNode::new(address))).collect();
             raft.initialize(members).await?;
         }
-        Ok(Quorum { me, raft, applied, level_mark })
+        Ok(Quorum { me, raft, applied, level_mark, network })
     }
 }
 

@@ -29,7 +29,8 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
-use super::{Raft, Types, VoterId, format};
+use super::restart::{self, RestartGuard};
+use super::{Quorum, Types, VoterId, format};
 use crate::controller::LevelMark;
 use crate::controller::protocol::{self, Control};
 use crate::metadata::{FeatureLevel, Image};
@@ -75,17 +76,31 @@ pub(crate) enum RaftCall {
 
 impl RaftCall {
     /// Gives the call to this voter's Raft instance, and sends back its response.
-    pub async fn serve(self, raft: &Raft, responder: Responder) {
+    pub async fn serve(self, quorum: &Quorum, responder: Responder) {
         fn reply(responder: Responder, outcome: Result<impl Serialize, impl ToString>) {
             protocol::reply(responder, outcome.map_err(|error| Refusal::new(ErrorCode::NotController, error)));
         }
+        let Quorum { raft, network, .. } = quorum;
+        let is_pre_vote = matches!(self, RaftCall::PreVote(_));
         match self {
             RaftCall::Append(call) => {
-                reply(responder, raft.append_entries(call.into()).await.map(format::AppendResponse::from))
+                let call = AppendEntriesRequest::from(call);
+                restart::check_applied_entries(raft, &call);
+                let last = call.entries.last().map(|entry| entry.log_id).or(call.prev_log_id);
+                let covers_committed = last >= call.leader_commit && call.leader_commit.is_some();
+                let outcome = raft.append_entries(call).await;
+                if covers_committed && matches!(outcome, Ok(AppendEntriesResponse::Success)) {
+                    network.restart_guard.mark_caught_up();
+                }
+                reply(responder, outcome.map(format::AppendResponse::from))
             }
-            RaftCall::Vote(call) => reply(responder, raft.vote(call.into()).await.map(format::VoteResponse::from)),
-            RaftCall::PreVote(call) => {
-                reply(responder, raft.pre_vote(call.into()).await.map(format::VoteResponse::from))
+            RaftCall::Vote(call) | RaftCall::PreVote(call) => {
+                let call = VoteRequest::from(call);
+                if let Err(refusal) = network.restart_guard.check_candidate(network, &call).await {
+                    return responder.refuse(refusal);
+                }
+                let outcome = if is_pre_vote { raft.pre_vote(call).await } else { raft.vote(call).await };
+                reply(responder, outcome.map(format::VoteResponse::from))
             }
             RaftCall::TransferLeader(call) => {
                 let outcome = raft.handle_transfer_leader(call.into()).await;
@@ -135,12 +150,18 @@ pub struct Network {
     pub dialer: Dialer,
     pub identity: NodeIdentity,
     pub level_mark: LevelMark,
+    pub(super) restart_guard: Rc<RestartGuard>,
     connections: Rc<RefCell<BTreeMap<(Contact, ConnectionKind), ConnectionWatch>>>,
 }
 
 impl Network {
     pub fn new(dialer: Dialer, identity: NodeIdentity, level_mark: LevelMark) -> Network {
-        Network { dialer, identity, level_mark, connections: Rc::default() }
+        Network { dialer, identity, level_mark, restart_guard: Rc::default(), connections: Rc::default() }
+    }
+
+    pub(super) fn client(&self, target: VoterId, node: &BasicNode) -> VoterClient {
+        let contact = Contact { node: target.node, address: node.addr.clone() };
+        VoterClient { network: self.clone(), target, contact }
     }
 
     /// Connects to the other voters in advance, so that an election does not wait for a handshake. Connections to any
@@ -196,20 +217,32 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = VoterClient;
 
     async fn new_client(&mut self, target: VoterId, node: &BasicNode) -> VoterClient {
-        let contact = Contact { node: target.node, address: node.addr.clone() };
-        VoterClient { network: self.clone(), target, contact }
+        self.client(target, node)
     }
 }
 
 impl VoterClient {
-    async fn call<T: DeserializeOwned>(&mut self, call: RaftCall, option: &RPCOption) -> Result<T, Unreachable<Types>> {
+    pub(super) async fn send_pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        limit: Duration,
+    ) -> Result<VoteResponse<Types>, Unreachable<Types>> {
+        self.call::<format::VoteResponse>(RaftCall::PreVote(request.into()), limit).await.map(Into::into)
+    }
+
+    async fn check_own_candidacy(&self, request: &VoteRequest<Types>) -> Result<(), Unreachable<Types>> {
+        let checked = self.network.restart_guard.check_candidate(&self.network, request).await;
+        checked.map_err(|refusal| Unreachable::new(&NetError::from(refusal)))
+    }
+
+    async fn call<T: DeserializeOwned>(&mut self, call: RaftCall, limit: Duration) -> Result<T, Unreachable<Types>> {
         let kind = match &call {
             RaftCall::Append(append) if !append.entries.is_empty() => ConnectionKind::Entries,
             RaftCall::Snapshot(..) => ConnectionKind::Entries,
             _ => ConnectionKind::Control,
         };
         let mut current = self.network.watch_connection(&self.contact, kind);
-        let response_timeout = option.hard_ttl().max(RESPONSE_TIMEOUT);
+        let response_timeout = limit.max(RESPONSE_TIMEOUT);
         let open =
             timeout(RESPONSE_TIMEOUT, current.wait_for(Option::is_some)).await.ok().and_then(|open| open.ok()?.clone());
         let VoterConnection { connection, caller } =
@@ -241,7 +274,9 @@ impl RaftNetworkV2<Types> for VoterClient {
         call: AppendEntriesRequest<Types>,
         option: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
-        Ok(self.call::<format::AppendResponse>(RaftCall::Append(call.into()), &option).await?.into())
+        // Only an elected leader sends this call.
+        self.network.restart_guard.mark_caught_up();
+        Ok(self.call::<format::AppendResponse>(RaftCall::Append(call.into()), option.hard_ttl()).await?.into())
     }
 
     async fn vote(
@@ -249,7 +284,8 @@ impl RaftNetworkV2<Types> for VoterClient {
         call: VoteRequest<Types>,
         option: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Ok(self.call::<format::VoteResponse>(RaftCall::Vote(call.into()), &option).await?.into())
+        self.check_own_candidacy(&call).await?;
+        Ok(self.call::<format::VoteResponse>(RaftCall::Vote(call.into()), option.hard_ttl()).await?.into())
     }
 
     async fn pre_vote(
@@ -257,7 +293,9 @@ impl RaftNetworkV2<Types> for VoterClient {
         call: VoteRequest<Types>,
         option: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Ok(self.call::<format::VoteResponse>(RaftCall::PreVote(call.into()), &option).await?.into())
+        self.check_own_candidacy(&call).await?;
+        let response = self.send_pre_vote(call.clone(), option.hard_ttl()).await?;
+        Ok(self.network.restart_guard.skip_terms(&call, response))
     }
 
     async fn transfer_leader(
@@ -265,7 +303,8 @@ impl RaftNetworkV2<Types> for VoterClient {
         call: TransferLeaderRequest<Types>,
         option: RPCOption,
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
-        let response: format::TransferResponse = self.call(RaftCall::TransferLeader(call.into()), &option).await?;
+        let response: format::TransferResponse =
+            self.call(RaftCall::TransferLeader(call.into()), option.hard_ttl()).await?;
         Ok(response.map_err(Into::into))
     }
 
@@ -278,7 +317,7 @@ impl RaftNetworkV2<Types> for VoterClient {
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         let call = RaftCall::Snapshot(vote.into(), snapshot.meta.into(), snapshot.snapshot);
         tokio::select! {
-            response = self.call::<format::SnapshotResponse>(call, &option) => Ok(SnapshotResponse::new(response?.vote.into())),
+            response = self.call::<format::SnapshotResponse>(call, option.hard_ttl()) => Ok(SnapshotResponse::new(response?.vote.into())),
             closed = cancel => Err(closed.into()),
         }
     }

@@ -1,8 +1,8 @@
 // Partitions by node: a canvas that shows every replica, and a table that holds only the rows in view.
 
-import { blank, colour, fill, find, grouped, make } from "./page.js";
+import { blank, colour, fill, find, grouped, make, numberCell, partitionCell } from "./page.js";
 
-/** @import { Partition, Replica } from "./page.js" */
+/** @import { Partition, Replica, Role } from "./page.js" */
 
 const ROW_HEIGHT = 24;
 const RENDERED_ROWS = 30;
@@ -11,8 +11,24 @@ const LANE_HEIGHT = 14;
 const LABEL_WIDTH = 56;
 /** The position of the high watermark, as a percentage of a cell's width. */
 const HW_PERCENT = 80;
-/** The drawing order. Where replicas share a pixel, the most important role is drawn last. */
-const ROLES = ["in-sync", "leader", "joining", "out"];
+/**
+ * Each role's word, and the parts of a lane that its stripe covers, each as its top and its height. So no role is shown
+ * by colour alone. This is also the drawing order: where replicas share a pixel, the most important role is drawn last.
+ * @type {Record<Role, { word: string, bands: [number, number][] }>}
+ */
+const ROLES = {
+  "in-sync": { word: "in sync", bands: [[8, 4]] },
+  leader: { word: "leader", bands: [[0, 12]] },
+  joining: { word: "joining", bands: [[0, 4]] },
+  unknown: { word: "no answer", bands: [[5, 2]] },
+  out: {
+    word: "out",
+    bands: [
+      [0, 4],
+      [8, 4],
+    ],
+  },
+};
 
 const grid = find("grid", HTMLElement);
 const map = find("map", HTMLCanvasElement);
@@ -32,17 +48,14 @@ function cell(replica, highWatermark) {
   if (!replica) return make("td", "");
   const { end, role } = replica;
   const gap = end === null || highWatermark === null ? 0 : end - highWatermark;
-  const text = end === null ? "no answer" : grouped(end);
-  const log = make(
-    "div",
-    `log ${role}`,
-    text,
-    make("span", "faint", gap ? ` ${gap > 0 ? "+" : ""}${grouped(gap)}` : ""),
-  );
+  const word = make("span", "role", ROLES[role].word);
+  const text = end !== null ? grouped(end) : role === "unknown" ? "" : "no answer";
+  const distance = make("span", "", gap ? ` ${gap > 0 ? "+" : ""}${grouped(gap)}` : "");
+  const log = make("div", `log ${role}`, word, text, distance);
   const share = Math.min(Math.log10(1 + Math.abs(gap)) / 7, 1);
   const reach = end === null ? 0 : HW_PERCENT + share * (gap > 0 ? 100 - HW_PERCENT : -HW_PERCENT);
   log.style.setProperty("--reach", `${reach}%`);
-  log.title = `${role}: its log's end, and how far that is from the high watermark`;
+  log.title = "The replica's role, its log's end, and how far that is from the high watermark";
   return make("td", "", log);
 }
 
@@ -50,18 +63,15 @@ function cell(replica, highWatermark) {
  * @param {Partition} partition
  * @returns {HTMLElement}
  */
-function row({ topic, index, highWatermark, isOffline, isBelowMinimum, replicas }) {
-  const name = make("td", isBelowMinimum ? "bad" : "", `${topic}-${index}`);
-  name.title = `${topic}-${index}${isBelowMinimum ? " is below min.insync.replicas" : ""}`;
-  const known = highWatermark === null ? "?" : grouped(highWatermark);
-  const mark = isOffline ? make("td", "number bad", "offline") : make("td", "number", known);
+function row({ topic, index, highWatermark, condition, replicas }) {
+  const state = make("td", ["in sync", "moving"].includes(condition) ? "condition" : "condition bad", condition);
   const cells = nodes.map((node) =>
     cell(
       replicas.find((replica) => replica.node === node),
       highWatermark,
     ),
   );
-  return sized(make("tr", "partition", name, mark, ...cells), 1);
+  return sized(make("tr", "partition", partitionCell(topic, index), state, numberCell(highWatermark), ...cells), 1);
 }
 
 /**
@@ -92,11 +102,13 @@ function showMap() {
   const lanes = new Map(nodes.map((node, lane) => [node, lane * LANE_HEIGHT]));
   context.fillStyle = colour("faint");
   for (const [node, top] of lanes) context.fillText(`node ${node}`, 0, top + LANE_HEIGHT / 2);
-  for (const role of ROLES) {
+  for (const [role, { bands }] of Object.entries(ROLES)) {
     context.fillStyle = colour(role);
     for (const [at, { replicas }] of partitions.entries()) {
       for (const { node } of replicas.filter((replica) => replica.role === role)) {
-        context.fillRect(LABEL_WIDTH + at * step, lanes.get(node) ?? 0, width, LANE_HEIGHT - 2);
+        for (const [top, height] of bands) {
+          context.fillRect(LABEL_WIDTH + at * step, (lanes.get(node) ?? 0) + top, width, height);
+        }
       }
     }
   }
@@ -111,7 +123,9 @@ export function showGrid(shown, brokers) {
   partitions = shown;
   nodes = brokers;
   const heads = nodes.map((node) => make("th", "", `LEO on node ${node}`));
-  fill("grid-head", make("th", "", "Partition"), make("th", "number", "HW"), ...heads);
+  const own = [make("th", "first", "Partition"), make("th", "condition", "State"), make("th", "number", "HW")];
+  fill("grid-head", ...own, ...heads);
+  grid.hidden = map.hidden = partitions.length === 0;
   showMap();
   showRows();
 }

@@ -8,16 +8,24 @@
  * @typedef {Record<Stage, Histogram> & Record<Flow, number>} NodeMetrics
  * @typedef {{ id: number, address: string, state: string, broker: boolean, voter: string | null, draining: boolean,
  *   replicas: number, leaders: number, out_of_sync: number }} ClusterNode
- * @typedef {{ node: number, role: "leader" | "in-sync" | "joining" | "out", end: number | null }} Replica
- * @typedef {{ topic: string, index: number, highWatermark: number | null, isOffline: boolean, isBelowMinimum: boolean,
+ * @typedef {"leader" | "in-sync" | "joining" | "out" | "unknown"} Role
+ * @typedef {{ node: number, role: Role, end: number | null }} Replica
+ * @typedef {{ topic: string, index: number, highWatermark: number | null, condition: string,
  *   replicas: Replica[] }} Partition
- * @typedef {{ name: string, state: string, members: number, clients: string[], lags: Record<string, number> }} Group
- * @typedef {{ time: number, kind: string, text: string, isAlarming: boolean }} ClusterEvent
+ * @typedef {{ name: string, state: string | null, members: number | null, clients: string[], hasOffsets: boolean,
+ *   lag: number | null, expired: number | null }} Group
+ * @typedef {{ topic: string, index: number, committed: number | null, highWatermark: number | null,
+ *   member: string | null, lag: number | null, expired: number | null }} GroupPartition
+ * @typedef {{ id: string, client: string, host: string, partitions: number, lag: number | null }} Member
+ * @typedef {{ partitions: GroupPartition[], partitionCount: number, members: Member[], memberCount: number }} GroupDetails
+ * @typedef {{ time: number, text: string, isAlarming: boolean, more: number }} EventLine
  * @typedef {{ total: number, offline: number, under_replicated: number, moving: number }} Counts
- * @typedef {{ cluster: string, me: number, time: number, controller: number | null, problems: string[], counts: Counts,
- *   nodes: ClusterNode[], readings: Record<string, NodeMetrics>, bounds: number[], page: number, pageLength: number,
- *   matching: number, partitions: Partition[], groupCount: number, groups: Group[], events: ClusterEvent[],
- *   eventCount: number, featureLevel: number, releases: Record<string, { version: string } | null> }} Overview
+ * @typedef {{ cluster: string, me: number, time: number, controller: number | null, problems: string[],
+ *   possibleLosses: number, counts: Counts, nodes: ClusterNode[], fullDisks: number[], featureLevel: number,
+ *   releases: Record<string, { version: string } | null>, dashboards: Record<string, string>,
+ *   readings: Record<string, NodeMetrics>, bounds: number[], page: number, pageLength: number, matching: number,
+ *   partitions: Partition[], groupCount: number, silentCoordinators: number, groups: Group[],
+ *   group: GroupDetails | null, events: { lines: EventLine[], leftOut: number } }} Overview
  */
 
 /**
@@ -46,17 +54,79 @@ export function make(tag, classes, ...children) {
 }
 
 /**
- * Replaces an element's children. If they would not change, the element is left alone, so that selected text stays
- * selected.
+ * Changes `target` until it equals `wanted`, and keeps as many of its nodes as possible.
+ * @param {Node} target
+ * @param {Node} wanted
+ * @returns {void}
+ */
+function patch(target, wanted) {
+  if (target instanceof HTMLElement && wanted instanceof HTMLElement) {
+    for (const name of target.getAttributeNames()) if (!wanted.hasAttribute(name)) target.removeAttribute(name);
+    for (const { name, value } of wanted.attributes) {
+      // The page's security policy forbids setting the style as an attribute.
+      if (name === "style") target.style.cssText = value;
+      else target.setAttribute(name, value);
+    }
+    patchChildren(target, [...wanted.childNodes]);
+  } else {
+    target.nodeValue = wanted.nodeValue;
+  }
+}
+
+/**
+ * @param {HTMLElement} target
+ * @param {Node[]} children
+ * @returns {void}
+ */
+function patchChildren(target, children) {
+  for (const extra of [...target.childNodes].slice(children.length)) extra.remove();
+  for (const [at, wanted] of children.entries()) {
+    const old = target.childNodes[at];
+    if (!old) target.append(wanted);
+    else if (old.nodeName !== wanted.nodeName) old.replaceWith(wanted);
+    else if (!old.isEqualNode(wanted)) patch(old, wanted);
+  }
+}
+
+/**
+ * Sets an element's children. The nodes that are there are changed in place, so that a refresh keeps the keyboard focus,
+ * the selected text and the scroll position. Listeners on the new children are therefore lost.
  * @param {string} id
  * @param {(string | Node)[]} children
  * @returns {void}
  */
 export function fill(id, ...children) {
-  const target = find(id, HTMLElement);
-  const updated = /** @type {HTMLElement} */ (target.cloneNode(false));
-  updated.append(...children);
-  if (!updated.isEqualNode(target)) target.replaceChildren(...updated.childNodes);
+  patchChildren(find(id, HTMLElement), [...make("div", "", ...children).childNodes]);
+}
+
+/**
+ * Shows a note in an element, and hides the element if there is no note.
+ * @param {string} id
+ * @param {string} text
+ * @returns {void}
+ */
+export function showNote(id, text) {
+  find(id, HTMLElement).hidden = !text;
+  fill(id, text);
+}
+
+/**
+ * A table cell with a partition's name. If the name does not fit, the topic is cut and the number stays.
+ * @param {string} topic
+ * @param {number} index
+ * @returns {HTMLElement}
+ */
+export function partitionCell(topic, index) {
+  const name = make("div", "name", make("span", "topic", topic), make("span", "", `-${index}`));
+  return Object.assign(make("td", "", name), { title: `${topic}-${index}` });
+}
+
+/**
+ * @param {number | null} number
+ * @returns {HTMLElement}
+ */
+export function numberCell(number) {
+  return number === null ? make("td", "number bad", "unknown") : make("td", "number", grouped(number));
 }
 
 /**

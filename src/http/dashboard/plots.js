@@ -130,6 +130,10 @@ function draw(id, points, names, units) {
  * @returns {void}
  */
 export function showPlots(overview) {
+  if (last && last.cluster !== overview.cluster) {
+    throughput.length = latency.length = 0;
+    last = undefined;
+  }
   if (last && Math.abs(overview.time - last.time) < SAMPLE_INTERVAL_MILLIS) return;
   if (last && overview.time > last.time) record(last, overview);
   last = overview;

@@ -4,8 +4,10 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -20,6 +22,11 @@ const SECTOR_BYTES: usize = 512;
 struct FileContents {
     current: Vec<u8>,
     synced: Vec<u8>,
+    /// The bytes that a failed sync did not write. Like Linux, the disk keeps them in `current` and never writes them.
+    abandoned: Range<usize>,
+    modified: Option<SystemTime>,
+    /// Every read, write and sync of the file fails.
+    is_broken: bool,
 }
 
 /// What a path refers to.
@@ -37,6 +44,7 @@ struct DiskState {
     changes: u64,
     halt_at: Option<u64>,
     full: bool,
+    copy_on_write: bool,
     failing_syncs: bool,
     bytes_read: u64,
 }
@@ -65,6 +73,23 @@ impl FaultyDisk {
         self.0.borrow_mut().full = full;
     }
 
+    /// From now on, overwriting a part of a file needs free space too, as on btrfs and ZFS.
+    pub fn use_copy_on_write(&self) {
+        self.0.borrow_mut().copy_on_write = true;
+    }
+
+    /// Makes all I/O on this file fail, as bad sectors would. A new file with the same name works.
+    pub fn break_file(&self, path: &Path) {
+        self.contents(path).borrow_mut().is_broken = true;
+    }
+
+    fn contents(&self, path: &Path) -> Rc<RefCell<FileContents>> {
+        match self.0.borrow().names.get(path) {
+            Some(DirEntry::File(contents)) => contents.clone(),
+            _ => panic!("no file {path:?}"),
+        }
+    }
+
     pub fn fail_syncs(&self) {
         self.0.borrow_mut().failing_syncs = true;
     }
@@ -76,9 +101,7 @@ impl FaultyDisk {
 
     /// Changes a file's bytes directly and durably, as corruption of the disk would.
     pub fn tamper(&self, path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
-        let Some(DirEntry::File(contents)) = self.0.borrow().names.get(path).cloned() else {
-            panic!("no file {path:?}")
-        };
+        let contents = self.contents(path);
         let contents = &mut *contents.borrow_mut();
         change(&mut contents.current);
         contents.synced.clone_from(&contents.current);
@@ -101,7 +124,9 @@ impl FaultyDisk {
         };
         let names = copy(&state.names);
         let synced_names = copy(&state.synced_names);
-        FaultyDisk(Rc::new(RefCell::new(DiskState { names, synced_names, full: state.full, ..DiskState::default() })))
+        let DiskState { full, copy_on_write, .. } = *state;
+        let after = DiskState { names, synced_names, full, copy_on_write, ..DiskState::default() };
+        FaultyDisk(Rc::new(RefCell::new(after)))
     }
 
     /// Returns the disk as a new process would find it after a power cut. The seed decides which unsynced directory
@@ -118,7 +143,8 @@ impl FaultyDisk {
                 Some(DirEntry::Directory) => DirEntry::Directory,
                 Some(DirEntry::File(contents)) => {
                     let bytes = contents.borrow().after_power_cut(&mut random, survival_rate);
-                    DirEntry::File(Rc::new(RefCell::new(FileContents { current: bytes.clone(), synced: bytes })))
+                    let after = FileContents { current: bytes.clone(), synced: bytes, ..FileContents::default() };
+                    DirEntry::File(Rc::new(RefCell::new(after)))
                 }
             };
             names.insert(path.clone(), entry);
@@ -160,6 +186,10 @@ fn has_parent(names: &BTreeMap<PathBuf, DirEntry>, path: &Path) -> bool {
 }
 
 impl FileContents {
+    fn check_sectors(&self) -> io::Result<()> {
+        if self.is_broken { Err(io::Error::from_raw_os_error(libc::EIO)) } else { Ok(()) }
+    }
+
     fn after_power_cut(&self, random: &mut fastrand::Rng, survival_rate: f64) -> Vec<u8> {
         let old = self.synced.len();
         let new = self.current.len();
@@ -225,6 +255,13 @@ impl Disk for FaultyDisk {
         })
     }
 
+    fn modified(&self, path: PathBuf) -> IoFuture<SystemTime> {
+        self.access(move |state| match state.names.get(&path) {
+            Some(DirEntry::File(contents)) => Ok(contents.borrow().modified.unwrap_or_else(SystemTime::now)),
+            _ => Err(ErrorKind::NotFound.into()),
+        })
+    }
+
     fn create_dir(&self, path: PathBuf) -> IoFuture<()> {
         self.change(move |state| state.create(&path, DirEntry::Directory))
     }
@@ -274,6 +311,7 @@ impl DiskFile for FaultyFile {
     fn read(self: Rc<Self>, position: u64, len: usize) -> IoFuture<Bytes> {
         self.disk.clone().access(move |state| {
             let contents = self.contents.borrow();
+            contents.check_sectors()?;
             let rest = contents.current.get(position as usize..).unwrap_or_default();
             state.bytes_read += rest.len().min(len) as u64;
             Ok(Bytes::copy_from_slice(&rest[..rest.len().min(len)]))
@@ -283,13 +321,15 @@ impl DiskFile for FaultyFile {
     fn write(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> IoFuture<()> {
         self.disk.clone().change(move |state| {
             let bytes = parts.concat();
-            let current = &mut self.contents.borrow_mut().current;
+            let contents = &mut *self.contents.borrow_mut();
+            contents.check_sectors()?;
             let range = position as usize..position as usize + bytes.len();
-            if range.end > current.len() {
+            if range.end > contents.current.len() || state.copy_on_write {
                 state.check_space()?;
-                current.resize(range.end, 0);
+                contents.current.resize(range.end.max(contents.current.len()), 0);
             }
-            current[range].copy_from_slice(&bytes);
+            contents.current[range].copy_from_slice(&bytes);
+            contents.modified = Some(SystemTime::now());
             Ok(())
         })
     }
@@ -299,7 +339,11 @@ impl DiskFile for FaultyFile {
     }
 
     fn drop_page_cache(self: Rc<Self>) -> IoFuture<()> {
-        self.disk.access(|_| Ok(()))
+        self.disk.clone().access(move |_| {
+            let contents = &mut *self.contents.borrow_mut();
+            contents.current[std::mem::take(&mut contents.abandoned)].fill(0);
+            Ok(())
+        })
     }
 
     fn set_len(self: Rc<Self>, len: u64) -> IoFuture<()> {
@@ -311,9 +355,17 @@ impl DiskFile for FaultyFile {
 
     fn sync(self: Rc<Self>) -> IoFuture<()> {
         self.disk.clone().change(move |state| {
-            state.sync()?;
             let contents = &mut *self.contents.borrow_mut();
+            contents.check_sectors()?;
+            let appended = contents.synced.len().min(contents.current.len())..contents.current.len();
+            state.sync().inspect_err(|_| contents.abandoned = appended)?;
             contents.synced.clone_from(&contents.current);
+            contents
+                .synced
+                .iter_mut()
+                .take(contents.abandoned.end)
+                .skip(contents.abandoned.start)
+                .for_each(|it| *it = 0);
             Ok(())
         })
     }

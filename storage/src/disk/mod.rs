@@ -8,11 +8,12 @@ mod uring;
 use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 pub use faulty::FaultyDisk;
 use futures_util::future::LocalBoxFuture;
-pub use real::{Engine, run};
+pub use real::{Engine, drop_page_cache, run};
 pub use sync_tracking::{SyncTrackingDisk, discard_unsynced};
 
 /// A disk operation. It starts when it is first polled.
@@ -34,6 +35,8 @@ pub trait Disk {
     fn open(&self, path: PathBuf, mode: OpenMode) -> IoFuture<Rc<dyn DiskFile>>;
     /// The names in a directory, each with its length in bytes.
     fn list(&self, directory: PathBuf) -> IoFuture<Vec<(String, u64)>>;
+    /// When a file was last changed.
+    fn modified(&self, path: PathBuf) -> IoFuture<SystemTime>;
     /// Succeeds if the directory is already there.
     fn create_dir(&self, path: PathBuf) -> IoFuture<()>;
     fn remove_file(&self, path: PathBuf) -> IoFuture<()>;

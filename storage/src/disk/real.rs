@@ -7,6 +7,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -106,6 +107,10 @@ impl Disk for RealDisk {
         })
     }
 
+    fn modified(&self, path: PathBuf) -> IoFuture<SystemTime> {
+        self.pool.run(move || path.metadata()?.modified())
+    }
+
     fn create_dir(&self, path: PathBuf) -> IoFuture<()> {
         self.pool.run(move || std::fs::create_dir_all(path))
     }
@@ -182,6 +187,7 @@ impl DiskFile for PoolFile {
     }
 }
 
-pub(super) fn drop_page_cache(file: &File) -> io::Result<()> {
+/// Advises the kernel to drop the file's synced pages, so that the next read comes from the disk.
+pub fn drop_page_cache(file: &File) -> io::Result<()> {
     Ok(posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
 }

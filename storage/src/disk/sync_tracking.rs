@@ -61,6 +61,10 @@ impl Disk for SyncTrackingDisk {
         self.0.list(directory)
     }
 
+    fn modified(&self, path: PathBuf) -> IoFuture<std::time::SystemTime> {
+        self.0.modified(path)
+    }
+
     fn create_dir(&self, path: PathBuf) -> IoFuture<()> {
         self.0.create_dir(path)
     }

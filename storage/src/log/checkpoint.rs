@@ -1,11 +1,13 @@
 //! The two files that let a restart skip most of a log.
 //!
 //! The *checkpoint* has the log's start offset and the offset up to which the log is synced. A bad batch before the
-//! synced offset is damage, and a bad batch after it is a torn write. The file is overwritten in place, which works on
-//! a full disk, and holds two copies in separate sectors.
+//! synced offset is damage, and a bad batch after it is a torn write. The file is overwritten in place, which needs
+//! no free space on most file systems, and holds two copies in separate sectors.
 //!
 //! The *summary* has everything that a scan of the log would find, up to an offset that is synced. If the summary is
 //! lost, that scan rebuilds it.
+//!
+//! Either file can be rebuilt, so an I/O error on it costs a warning and does not stop the log.
 
 use abreast_record::Offset;
 use bytes::{Buf, BufMut, Bytes};
@@ -87,18 +89,44 @@ impl Checkpoint {
     /// unsynced checkpoint, so either copy is correct.
     pub async fn read(log: &LogInner) -> Result<Option<Checkpoint>, StorageError> {
         let path = log.directory.join(CHECKPOINT_FILE);
-        let Some(bytes) = read_file(log, CHECKPOINT_FILE, 2 * COPY_LEN as u64).await? else { return Ok(None) };
+        let Some(bytes) = read_file(log, CHECKPOINT_FILE, 2 * COPY_LEN as u64).await else { return Ok(None) };
         match bytes.chunks_exact(COPY_LEN).find_map(Checkpoint::parse) {
             Some((found, _)) if found > NEWEST_FORMAT => Err(StorageError::NewerFormat { path, found }),
             found => Ok(found.map(|(_, checkpoint)| checkpoint)),
         }
     }
 
+    /// Writes the checkpoint. Retention needs a durable checkpoint before it can free any space, so such a write may use
+    /// the node's reserve. That is necessary on a copy-on-write file system, where overwriting takes new blocks.
     pub async fn write(&self, log: &LogInner, durably: bool) -> Result<(), StorageError> {
+        match (self.write_without_reserve(log, durably).await, log.store.reserve.get().cloned()) {
+            (Err(error), Some(reserve)) if error.is_disk_full() && durably => {
+                let path = log.directory.join(CHECKPOINT_FILE);
+                let bytes = self.encode();
+                log.store.close_file(log.checkpoint_key);
+                let writing = move || reserve.retry_if_disk_full(|| sealed::replace(&path, &bytes));
+                tokio::task::spawn_blocking(writing).await.expect("writing a file never panics")
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
+    /// Overwrites the file. After an I/O error it writes a new file instead, which gets other blocks.
+    pub async fn write_without_reserve(&self, log: &LogInner, durably: bool) -> Result<(), StorageError> {
         let path = log.directory.join(CHECKPOINT_FILE);
-        let file = log.store.file(log.checkpoint_key, OpenMode::OrCreate, || path.clone()).await?;
-        file.clone().write(0, vec![self.encode()]).await.context("write", &path)?;
-        if durably { file.sync().await.context("sync", &path) } else { Ok(()) }
+        let overwrite = async {
+            let file = log.store.file(log.checkpoint_key, OpenMode::OrCreate, || path.clone()).await?;
+            log.store.demote_file(log.checkpoint_key);
+            file.clone().write(0, vec![self.encode()]).await.context("write", &path)?;
+            if durably { file.sync().await.context("sync", &path) } else { Ok(()) }
+        };
+        match overwrite.await {
+            Err(error) if !error.is_disk_full() => log.warn(&error, "the checkpoint is written to a new file"),
+            outcome => return outcome,
+        }
+        log.store.close_file(log.checkpoint_key);
+        replace_file(log, CHECKPOINT_FILE, self.encode()).await?;
+        super::syncer::sync_directory(log).await
     }
 }
 
@@ -111,9 +139,9 @@ pub(super) struct Summary {
 }
 
 impl Summary {
-    /// Returns `None` if the summary is missing or damaged.
+    /// Returns `None` if the summary is missing, unreadable or damaged.
     pub async fn read(log: &LogInner, len: u64) -> Result<Option<Summary>, StorageError> {
-        let Some(bytes) = read_file(log, SUMMARY_FILE, len.min(MAX_SUMMARY_LEN)).await? else { return Ok(None) };
+        let Some(bytes) = read_file(log, SUMMARY_FILE, len.min(MAX_SUMMARY_LEN)).await else { return Ok(None) };
         match sealed::decode(&bytes, &log.directory.join(SUMMARY_FILE)) {
             Err(StorageError::Corrupt { .. }) => Ok(None),
             other => other.map(Some),
@@ -122,15 +150,7 @@ impl Summary {
 
     /// Replaces the summary atomically. Until the directory is synced, a power cut can bring back the previous summary.
     pub async fn write(&self, log: &LogInner) -> Result<(), StorageError> {
-        let disk = &log.store.disk;
-        let path = log.directory.join(SUMMARY_FILE);
-        let temporary = path.with_extension("new");
-        let bytes = Bytes::from(sealed::encode(FIRST_FORMAT, self));
-        ignore_not_found(disk.remove_file(temporary.clone()).await.context("remove", &temporary))?;
-        let file = disk.open(temporary.clone(), OpenMode::OrCreate).await.context("create", &temporary)?;
-        file.clone().write(0, vec![bytes]).await.context("write", &temporary)?;
-        file.sync().await.context("sync", &temporary)?;
-        disk.rename(temporary, path.clone()).await.context("replace", path)
+        replace_file(log, SUMMARY_FILE, sealed::encode(FIRST_FORMAT, self).into()).await
     }
 
     pub async fn remove(log: &LogInner) -> Result<(), StorageError> {
@@ -139,10 +159,22 @@ impl Summary {
     }
 }
 
-async fn read_file(log: &LogInner, name: &str, len: u64) -> Result<Option<Bytes>, StorageError> {
+/// Replaces one of the log's files atomically. The caller must sync the directory to make that durable.
+async fn replace_file(log: &LogInner, name: &str, bytes: Bytes) -> Result<(), StorageError> {
+    let disk = &log.store.disk;
     let path = log.directory.join(name);
-    match ignore_not_found(log.store.disk.open(path.clone(), OpenMode::Existing).await.context("open", &path))? {
-        Some(file) => file.read(0, len as usize).await.context("read", path).map(Some),
-        None => Ok(None),
-    }
+    let temporary = path.with_extension("new");
+    ignore_not_found(disk.remove_file(temporary.clone()).await.context("remove", &temporary))?;
+    let file = disk.open(temporary.clone(), OpenMode::OrCreate).await.context("create", &temporary)?;
+    file.clone().write(0, vec![bytes]).await.context("write", &temporary)?;
+    file.sync().await.context("sync", &temporary)?;
+    disk.rename(temporary, path.clone()).await.context("replace", path)
+}
+
+/// Returns `None` if the file is missing or cannot be read.
+async fn read_file(log: &LogInner, name: &str, len: u64) -> Option<Bytes> {
+    let path = log.directory.join(name);
+    let reading = async { log.store.disk.open(path.clone(), OpenMode::Existing).await?.read(0, len as usize).await };
+    let outcome = ignore_not_found(reading.await.context("read", &path));
+    outcome.inspect_err(|error| log.warn(error, "the file is rebuilt from the segments")).ok()?
 }

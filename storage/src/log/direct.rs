@@ -8,11 +8,13 @@
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use abreast_record::PartitionId;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use bytes::{Buf, Bytes, BytesMut};
+use nix::unistd::{SysconfVar, sysconf};
 use tokio::time::Instant;
 
 use super::LogInner;
@@ -21,7 +23,10 @@ use crate::StorageError;
 use crate::disk::DiskFile;
 use crate::error::IoContext;
 
-const BLOCK_BYTES: usize = 4096;
+/// Direct writes cover whole pages of memory, which have up to 64 KiB on ARM and POWER. Otherwise a direct write could
+/// share a page with the buffered write before it, and the kernel would have to write that page out first.
+static BLOCK_BYTES: LazyLock<usize> =
+    LazyLock::new(|| sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(0, |bytes| bytes as usize).max(4096));
 /// A direct append takes three writes. For a smaller append, they cost more than bypassing the page cache saves.
 const MIN_DIRECT_WRITE_BYTES: usize = 128 << 10;
 /// One fifth of the default of `replica.stall.time.max.ms`.
@@ -109,10 +114,10 @@ pub(super) async fn append(
         // A strict log waits for the device on every sync anyway, so it ignores the pause.
         !state.tail.is_caching() && (state.strict || !breaker.is_paused(Instant::now()))
     };
-    if len < MIN_DIRECT_WRITE_BYTES || !breaker.allowed.get() || !is_wanted {
+    if len < MIN_DIRECT_WRITE_BYTES.max(2 * *BLOCK_BYTES) || !breaker.allowed.get() || !is_wanted {
         return file.write(position, parts).await;
     }
-    let [head, blocks, tail] = split_at_blocks(position, &parts, len);
+    let [head, blocks, tail] = split_at_blocks(position, &parts, len, *BLOCK_BYTES);
     drop(parts);
     let blocks_at = position + head.len() as u64;
     let tail_at = blocks_at + blocks.len() as u64;
@@ -134,16 +139,16 @@ pub(super) async fn append(
 
 /// Copies the parts into memory that has the same block alignment as `position`. Returns the bytes before the first
 /// block boundary, the whole blocks, and the bytes after the last block boundary.
-fn split_at_blocks(position: u64, parts: &[Bytes], len: usize) -> [Bytes; 3] {
-    let head_len = (position.next_multiple_of(BLOCK_BYTES as u64) - position) as usize;
-    let mut copy = BytesMut::with_capacity(len + BLOCK_BYTES);
-    let padding = (copy.as_ptr().addr() + head_len).wrapping_neg() % BLOCK_BYTES;
+fn split_at_blocks(position: u64, parts: &[Bytes], len: usize, block_bytes: usize) -> [Bytes; 3] {
+    let head_len = (position.next_multiple_of(block_bytes as u64) - position) as usize;
+    let mut copy = BytesMut::with_capacity(len + block_bytes);
+    let padding = (copy.as_ptr().addr() + head_len).wrapping_neg() % block_bytes;
     copy.resize(padding, 0);
     parts.iter().for_each(|part| copy.extend_from_slice(part));
     let mut rest = copy.freeze();
     rest.advance(padding);
     let head = rest.split_to(head_len);
-    let blocks = rest.split_to(rest.len() / BLOCK_BYTES * BLOCK_BYTES);
+    let blocks = rest.split_to(rest.len() / block_bytes * block_bytes);
     [head, blocks, rest]
 }
 
@@ -176,14 +181,17 @@ mod tests {
 
     #[test]
     fn the_middle_is_whole_blocks_in_the_file_and_in_memory() {
-        let bytes: Bytes = std::iter::repeat_with(|| fastrand::u8(..)).take(5 * BLOCK_BYTES).collect();
-        for (position, lens) in
-            [(0, [0, 5 * BLOCK_BYTES, 0]), (1, [4095, 4 * BLOCK_BYTES, 1]), (12_287, [1, 4 * BLOCK_BYTES, 4095])]
-        {
-            let pieces = split_at_blocks(position, &[bytes.slice(..7), bytes.slice(7..)], bytes.len());
-            assert_eq!(pieces.each_ref().map(Bytes::len), lens);
-            assert_eq!(pieces[1].as_ptr().addr() % BLOCK_BYTES, 0);
-            assert_eq!(pieces.concat(), bytes);
+        for block in [4 << 10, 16 << 10, 64 << 10] {
+            let bytes: Bytes = std::iter::repeat_with(|| fastrand::u8(..)).take(5 * block).collect();
+            for (position, lens) in
+                [(0, [0, 5 * block, 0]), (1, [block - 1, 4 * block, 1]), (3 * block - 1, [1, 4 * block, block - 1])]
+            {
+                let pieces =
+                    split_at_blocks(position as u64, &[bytes.slice(..7), bytes.slice(7..)], bytes.len(), block);
+                assert_eq!(pieces.each_ref().map(Bytes::len), lens);
+                assert_eq!(pieces[1].as_ptr().addr() % block, 0);
+                assert_eq!(pieces.concat(), bytes);
+            }
         }
     }
 }

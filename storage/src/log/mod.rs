@@ -38,7 +38,7 @@ use self::compaction::CleanerCheckpoints;
 use self::segment::Segment;
 use self::tail::Tail;
 use self::truncation::Truncation;
-use crate::error::{IoContext, ignore_not_found};
+use crate::error::{IoContext, ignore_disk_full, ignore_not_found};
 use crate::store::{FileKey, REMOVED_EXTENSION};
 use crate::{Damage, LogMetadata, ProducerStates, StorageError, Store};
 
@@ -164,8 +164,10 @@ struct LogState {
     /// The offset at which a read found damage, until a truncation removes the damage.
     damaged_at: Option<Offset>,
     strict: bool,
-    /// The checkpoint that was last written. `None` until the first checkpoint is durable.
+    /// The checkpoint that was last written. `None` until this process has made a checkpoint durable.
     checkpoint: Option<Checkpoint>,
+    /// The checkpoint that recovery read. It may have been only in the page cache.
+    recovered_checkpoint: Option<Checkpoint>,
     has_directory: bool,
     /// A segment file has been created since the directory was last synced.
     directory_dirty: bool,
@@ -230,6 +232,10 @@ pub(crate) struct LogInner {
 impl LogInner {
     pub(crate) fn evict(&self, end: Offset) {
         self.state.borrow_mut().tail.evict(end);
+    }
+
+    fn warn(&self, error: &StorageError, consequence: &str) {
+        tracing::warn!(topic_id = self.id.topic.0, partition = self.id.index, "{error}; {consequence}");
     }
 
     fn report_progress(&self) {
@@ -360,6 +366,17 @@ impl Log {
         syncer::wake(&self.0);
     }
 
+    /// Forgets the idempotent producers whose last batch ends at or before `offset`.
+    pub fn expire_producers(&self, offset: Offset) {
+        {
+            let mut state = self.0.state.borrow_mut();
+            if state.log_metadata.producers.expire(offset) {
+                state.add_unsummarized(0);
+            }
+        }
+        syncer::wake(&self.0);
+    }
+
     /// Syncs what is written without waiting for the interval.
     pub fn sync(&self) {
         self.0.state.borrow_mut().sync_requested = true;
@@ -396,7 +413,14 @@ impl Log {
             // then succeed without them.
             return Err(std::io::Error::other("an earlier write or sync failed")).context("close", &self.0.directory);
         }
-        syncer::sync(&self.0, syncer::SyncLevel::Summary).await?;
+        let has_changed = {
+            let state = self.0.state.borrow();
+            state.is_checkpoint_outdated() || state.unsummarized.is_some() || state.checkpoint.is_some()
+        };
+        if has_changed {
+            // The batches are synced first, and they are all that the next start needs.
+            ignore_disk_full(syncer::sync(&self.0, syncer::SyncLevel::Summary).await)?;
+        }
         Ok(self.0.state.borrow().synced)
     }
 

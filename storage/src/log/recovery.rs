@@ -10,14 +10,15 @@ use std::rc::Rc;
 use abreast_record::{Offset, PartitionId};
 use tokio::sync::{Mutex, Notify, RwLock};
 
-use super::checkpoint::{Checkpoint, SUMMARY_FILE, Summary};
+use super::checkpoint::{CHECKPOINT_FILE, Checkpoint, SUMMARY_FILE, Summary};
 use super::compaction::swap;
 use super::index::ENTRY_LEN;
 use super::scanner::{ScanError, Scanner};
 use super::segment::{self, Segment, now_millis};
 use super::syncer::{self, SyncLevel};
 use super::{LogConfig, LogInner, LogState, Report, truncation};
-use crate::error::{IoContext, ignore_not_found};
+use crate::disk::OpenMode;
+use crate::error::{IoContext, ignore_disk_full, ignore_not_found};
 use crate::{Damage, LogMetadata, StorageError, Store};
 
 const SCAN_BYTES: usize = 1 << 20;
@@ -62,6 +63,7 @@ pub(super) async fn open(
         damaged_at: None,
         strict: false,
         checkpoint: None,
+        recovered_checkpoint: None,
         has_directory: listing.is_some(),
         directory_dirty: false,
         unsynced_bytes: 0,
@@ -102,12 +104,19 @@ pub(super) async fn open(
 
 async fn recover(log: &LogInner, mut files: BTreeMap<String, u64>) -> Result<RecoveredLog, StorageError> {
     let found = Checkpoint::read(log).await?;
-    let checkpoint = found.unwrap_or_default();
+    // A checkpoint that is there but unreadable is rebuilt. One that is missing may have been lost along with the first
+    // segments, so the log must then still begin at offset 0.
+    let first_base = files.keys().find_map(|name| segment::parse_base_offset(name));
+    let start = first_base.filter(|_| files.contains_key(CHECKPOINT_FILE)).unwrap_or_default();
+    let mut checkpoint = found.unwrap_or(Checkpoint { start, ..Checkpoint::default() });
     log.state.borrow_mut().has_gaps = checkpoint.has_gaps;
     if swap::resume(log, checkpoint, &files).await? {
         files = log.store.disk.list(log.directory.clone()).await.context("list", &log.directory)?.into_iter().collect();
     }
     let summary = Summary::read(log, files.get(SUMMARY_FILE).copied().unwrap_or(0)).await?;
+    if let (None, Some(summary)) = (found, &summary) {
+        checkpoint.start = checkpoint.start.max(summary.log_metadata.start);
+    }
     let summary =
         summary.filter(|summary| !summary.segments.is_empty() || summary.log_metadata.end == checkpoint.start);
     let synced = checkpoint.synced.max(summary.as_ref().map_or(Offset(0), |summary| summary.log_metadata.end));
@@ -130,7 +139,8 @@ async fn recover(log: &LogInner, mut files: BTreeMap<String, u64>) -> Result<Rec
         }
     }
 
-    let scan_error = scan(log, &segments).await?;
+    let scan_error = scan(log, &segments, synced).await?;
+    restore_write_times(log).await?;
     let recovered = {
         let state = &mut *log.state.borrow_mut();
         if state.log_metadata.end < checkpoint.start {
@@ -166,13 +176,42 @@ async fn recover(log: &LogInner, mut files: BTreeMap<String, u64>) -> Result<Rec
     if recovered.damage.is_some() {
         return Ok(recovered);
     }
+    let is_as_checkpointed = {
+        let state = &mut *log.state.borrow_mut();
+        state.recovered_checkpoint = found;
+        let file_lens = segments.iter().map(|&(_, len)| len);
+        !state.is_checkpoint_outdated() && state.segments.iter().map(|segment| segment.len).eq(file_lens)
+    };
+    // Most logs of a large node are idle. They are opened without a single write or sync.
+    if is_as_checkpointed && expired.is_empty() {
+        return Ok(recovered);
+    }
     // If the last process was killed, the batches that were just scanned may be only in the page cache, so sync them.
     truncation::truncate_files(log).await?;
-    syncer::sync(log, SyncLevel::Summary).await?;
-    for base in expired {
-        segment::remove(log, base).await?;
+    if ignore_disk_full(syncer::sync(log, SyncLevel::SyncCheckpoint).await)?.is_some() {
+        for base in expired {
+            segment::remove(log, base).await?;
+        }
     }
     Ok(recovered)
+}
+
+/// Finds the time of the last write for each segment whose records have no timestamps.
+async fn restore_write_times(log: &LogInner) -> Result<(), StorageError> {
+    let count = log.state.borrow().segments.len();
+    for position in 0..count {
+        let path = {
+            let segment = &mut log.state.borrow_mut().segments[position];
+            segment.last_written = segment.created;
+            if segment.max_timestamp >= 0 {
+                continue;
+            }
+            segment.files().path(log)
+        };
+        let modified = log.store.disk.modified(path.clone()).await.context("inspect", path)?;
+        log.state.borrow_mut().segments[position].last_written = abreast_record::unix_millis(modified);
+    }
+    Ok(())
 }
 
 /// Removes from the summary the segments that retention has deleted. Returns `None` if the rest does not match the
@@ -195,7 +234,7 @@ fn validate_summary(
 
 /// Scans the batches that the summary does not cover, and adds them to the log's state. Returns the damage that stopped
 /// the scan early, if any.
-async fn scan(log: &LogInner, files: &[(Offset, u64)]) -> Result<Option<Damage>, StorageError> {
+async fn scan(log: &LogInner, files: &[(Offset, u64)], synced: Offset) -> Result<Option<Damage>, StorageError> {
     let known = log.state.borrow().segments.len();
     for (position, &(base, len)) in files.iter().enumerate().skip(known.saturating_sub(1)) {
         let (files, from, last_epoch) = {
@@ -215,8 +254,20 @@ async fn scan(log: &LogInner, files: &[(Offset, u64)]) -> Result<Option<Damage>,
             )
         };
         let mut scanner = Scanner::new(log, files, from, len, SCAN_BYTES).with_min_epoch(last_epoch);
+        let mut reads_from_disk = false;
         loop {
+            let boundary = scanner.boundary;
             match scanner.next().await {
+                // After a failed sync, Linux keeps the pages that it could not write and treats them as written. A batch
+                // that is not known to be synced therefore counts only if it can be read back from the disk itself.
+                Ok(Some(batch)) if batch.header.end_offset() > synced && !reads_from_disk => {
+                    let file = files.open(log, OpenMode::Existing).await?;
+                    file.clone().sync().await.context("sync", files.path(log))?;
+                    file.drop_page_cache().await.context("drop the cached pages of", files.path(log))?;
+                    reads_from_disk = true;
+                    let last_epoch = log.state.borrow().log_metadata.epochs.latest();
+                    scanner = Scanner::new(log, files, boundary, len, SCAN_BYTES).with_min_epoch(last_epoch);
+                }
                 Ok(Some(batch)) => {
                     let state = &mut *log.state.borrow_mut();
                     state.segments[position].record(&batch.header, &state.config);

@@ -27,6 +27,10 @@ pub(super) struct Segment {
     /// When the segment was created or its first batch was written, in milliseconds since the Unix epoch.
     pub created: i64,
     pub index: Index,
+    /// When a batch was last written to the segment, in milliseconds since the Unix epoch. Recovery takes it from the
+    /// file's modification time, and only for a segment without timestamps.
+    #[serde(skip)]
+    pub last_written: i64,
     #[serde(skip)]
     pub key: FileKey,
     /// The file position up to which disk space is preallocated.
@@ -49,8 +53,19 @@ impl Segment {
     pub fn new(store: &Store, base: Offset, created: i64) -> Segment {
         let index = Index::default();
         let key = FileKey::default();
-        Segment { base, end: base, len: 0, max_timestamp: -1, created, index, key, preallocated: 0, dirty: true }
-            .with_file_keys(store)
+        Segment {
+            base,
+            end: base,
+            len: 0,
+            max_timestamp: -1,
+            created,
+            last_written: created,
+            index,
+            key,
+            preallocated: 0,
+            dirty: true,
+        }
+        .with_file_keys(store)
     }
 
     pub fn with_file_keys(mut self, store: &Store) -> Segment {
@@ -83,9 +98,9 @@ impl Segment {
         self.dirty = true;
     }
 
-    /// The greatest timestamp in the segment, or the segment's creation time if no record has a timestamp.
+    /// The greatest timestamp in the segment, or the time of the last write if no record has a timestamp.
     pub fn newest_timestamp(&self) -> i64 {
-        if self.max_timestamp < 0 { self.created } else { self.max_timestamp }
+        if self.max_timestamp < 0 { self.last_written } else { self.max_timestamp }
     }
 
     pub fn age(&self, now_millis: i64) -> Duration {

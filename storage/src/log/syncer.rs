@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::checkpoint::{Checkpoint, Summary};
 use super::index::ENTRY_LEN;
 use super::segment::{self, Segment, SegmentFiles};
+use super::writer::DISK_FULL_RETRY_INTERVAL;
 use super::{LogInner, LogState, Unsummarized};
 use crate::StorageError;
 use crate::disk::OpenMode;
@@ -50,6 +51,10 @@ impl LogState {
             swap_range: self.swap_range,
             cleaner_checkpoints: self.cleaner_checkpoints,
         }
+    }
+
+    pub(super) fn is_checkpoint_outdated(&self) -> bool {
+        self.checkpoint.or(self.recovered_checkpoint) != Some(self.current_checkpoint())
     }
 
     /// Whether the syncer may change the log's files. A log that recovery found damaged stays unchanged until it is
@@ -98,7 +103,7 @@ async fn run(log: Rc<LogInner>) {
     loop {
         let (urgent, burst, changed, due, summary_due) = {
             let state = log.state.borrow();
-            let changed = state.has_expired_segment() || state.checkpoint != Some(state.current_checkpoint());
+            let changed = state.has_expired_segment() || state.is_checkpoint_outdated();
             if !state.allows_maintenance() || !(changed || state.is_urgent() || state.unsummarized.is_some()) {
                 break;
             }
@@ -120,17 +125,23 @@ async fn run(log: Rc<LogInner>) {
             let _ = tokio::time::timeout_at(due, log.wake_syncer.notified()).await;
             continue;
         }
-        let _permit = tokio::select! {
+        let permit = tokio::select! {
             biased;
             () = until_urgent(&log) => None,
             permit = log.store.background_sync_permits.acquire() => Some(permit),
         };
-        let _maintenance_guard = log.maintenance_lock.lock().await;
+        let maintenance_guard = log.maintenance_lock.lock().await;
         if !log.state.borrow().allows_maintenance() {
             break;
         }
-        if let Err(error) = sync(&log, level).await {
-            log.fail(error);
+        match sync(&log, level).await {
+            Ok(()) => {}
+            // The batches are synced, and only the checkpoint has to wait for space.
+            Err(error) if error.is_disk_full() => {
+                drop((maintenance_guard, permit));
+                tokio::time::sleep(DISK_FULL_RETRY_INTERVAL).await;
+            }
+            Err(error) => log.fail(error),
         }
     }
     log.state.borrow_mut().syncer_running = false;
@@ -184,7 +195,9 @@ pub(super) async fn sync(log: &LogInner, level: SyncLevel) -> Result<(), Storage
     let durably =
         level >= SyncLevel::SyncCheckpoint || previous.map(critical_fields) != Some(critical_fields(checkpoint));
     if durably || (level >= SyncLevel::WriteCheckpoint && previous != Some(checkpoint)) {
-        checkpoint.write(log, durably).await?;
+        let keep_summary_due =
+            |_: &StorageError| summary.iter().for_each(|_| log.state.borrow_mut().add_unsummarized(0));
+        checkpoint.write(log, durably).await.inspect_err(keep_summary_due)?;
         let was_strict = {
             let mut state = log.state.borrow_mut();
             state.checkpoint = Some(checkpoint);
@@ -217,7 +230,8 @@ pub(super) async fn sync_directory(log: &LogInner) -> Result<(), StorageError> {
     log.store.disk.sync_dir(log.directory.clone()).await.context("sync", &log.directory)
 }
 
-/// Writes the indexes, and then the summary, which refers to them. Returns false if the disk is full.
+/// Writes the indexes, and then the summary, which refers to them. Returns false if they cannot be written, in which
+/// case the previous summary stays.
 pub(super) async fn write_summary(log: &LogInner, mut summary: Summary) -> Result<bool, StorageError> {
     let attempt = async {
         for segment in &mut summary.segments {
@@ -226,8 +240,14 @@ pub(super) async fn write_summary(log: &LogInner, mut summary: Summary) -> Resul
         summary.write(log).await
     };
     match attempt.await {
+        Ok(()) => Ok(true),
+        // A failed sync of the directory may have lost the name of a new segment too.
+        Err(error) if matches!(&error, StorageError::Io { path, .. } if *path == log.directory) => Err(error),
         Err(error) if error.is_disk_full() => Ok(false),
-        other => other.map(|()| true),
+        Err(error) => {
+            log.warn(&error, "the next start scans more of this log");
+            Ok(false)
+        }
     }
 }
 
@@ -240,6 +260,7 @@ async fn store_index(log: &LogInner, copy: &mut Segment) -> Result<(), StorageEr
     let position = copy.index.stored * ENTRY_LEN;
     let stored = copy.index.stored + entries.len() as u64 / ENTRY_LEN;
     let file = files.open_index(log, OpenMode::OrCreate).await?;
+    log.store.demote_file(copy.index.key);
     file.clone().write(position, vec![entries]).await.context("write", files.index_path(log))?;
     file.sync().await.context("sync", files.index_path(log))?;
     if position == 0 {

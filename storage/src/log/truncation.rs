@@ -119,7 +119,7 @@ async fn reset(log: &Rc<LogInner>, start: Offset, producers: ProducerStates) -> 
         state.segments.iter().for_each(|segment| segment.close(&log.store));
         state.orphan_segments.extend(state.segments.drain(..).map(|segment| segment.base));
         state.tail.truncate(Offset(0));
-        state.checkpoint.unwrap_or_default()
+        state.checkpoint.or(state.recovered_checkpoint).unwrap_or_default()
     };
     Checkpoint { synced: Offset(0), strict: false, ..previous }.write(log, true).await?;
     Summary::remove(log).await?;

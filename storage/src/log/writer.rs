@@ -120,8 +120,9 @@ async fn write_queued(log: &Rc<LogInner>) -> Result<(), StorageError> {
         let state = &mut *log.state.borrow_mut();
         let segment = state.segments.last_mut().expect("the last segment stays while the writer runs");
         segment.preallocated = preallocate_to;
+        segment.last_written = now_millis();
         if segment.len == 0 {
-            segment.created = now_millis();
+            segment.created = segment.last_written;
         }
         for header in &headers {
             segment.record(header, &state.config);
@@ -185,7 +186,7 @@ pub(super) async fn ensure_directory(log: &LogInner) -> Result<(), StorageError>
     if !log.state.borrow().has_directory {
         log.store.disk.create_dir(log.directory.clone()).await.context("create", &log.directory)?;
         // Allocate the checkpoint's block now, so that later checkpoints can be written even on a full disk.
-        Checkpoint::default().write(log, false).await?;
+        Checkpoint::default().write_without_reserve(log, false).await?;
         log.state.borrow_mut().has_directory = true;
     }
     Ok(())

@@ -79,6 +79,27 @@ impl ProducerStates {
         self.filtered(|batch| batch.offset.plus(batch.span.into()) <= offset)
     }
 
+    pub fn contains(&self, id: ProducerId) -> bool {
+        self.0.contains(&id)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Forgets the producers whose last batch ends at or before `offset`. Returns whether there were any.
+    pub fn expire(&mut self, offset: Offset) -> bool {
+        let is_expired =
+            |recent: &RecentBatches| recent.back().is_none_or(|last| last.offset.plus(last.span.into()) <= offset);
+        if !self.0.peek_lru().is_some_and(|(_, recent)| is_expired(recent)) {
+            return false;
+        }
+        // A new cache is built, because the old one would keep the memory of its largest size.
+        let old = std::mem::take(self).0;
+        *self = ProducerStates::from_entries(old.into_iter().filter(|(_, recent)| !is_expired(recent)));
+        true
+    }
+
     /// Encodes the state as batches with no records, in order of producer id. [`from_markers`](Self::from_markers)
     /// decodes them.
     pub fn to_markers(&self) -> Vec<Batch> {

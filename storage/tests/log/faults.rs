@@ -327,3 +327,124 @@ fn a_crash_or_a_full_disk_inside_a_direct_append_loses_nothing_synced() {
         assert!(test_log.log.read_stored(Offset(0)..Offset(2), 1 << 20).await.unwrap() == batches[..2]);
     })
 }
+
+#[test]
+fn a_restart_after_a_failed_sync_counts_only_what_is_on_the_disk() {
+    simulate(async {
+        let disk = FaultyDisk::default();
+        let test_log = TestLog::on(&disk).await;
+        let written = test_log.fill(2).await;
+        disk.fail_syncs();
+        test_log.log.append(batch(Offset(4), 1, 1, 1, 0));
+        assert!(!test_log.wait_for(|progress| progress.synced > Offset(4)).await);
+
+        let disk = disk.after_kill();
+        assert_eq!(TestLog::on(&disk).await.recovered.log_metadata.end, Offset(4));
+        let later = TestLog::on(&disk.after_power_cut(0)).await;
+        assert_eq!((later.read_all(Offset(0)).await.unwrap(), later.recovered.damage), (written, None));
+    });
+}
+
+#[test]
+fn a_full_copy_on_write_disk_neither_ends_the_log_nor_keeps_it_from_opening() {
+    simulate(async {
+        let disk = FaultyDisk::default();
+        disk.use_copy_on_write();
+        let test_log = TestLog::on(&disk).await;
+        let written = test_log.fill(20).await;
+        test_log.log.append(batch(Offset(40), 1, 1, 1, 0));
+        assert!(test_log.wait_for(|progress| progress.written == Offset(41)).await);
+        disk.set_full(true);
+        test_log.log.store_high_watermark(Offset(41));
+        test_log.log.advance_start(Offset(16));
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        assert!(test_log.reports.borrow().failure.is_none());
+
+        let reopened = TestLog::on(&disk.after_kill()).await;
+        assert_eq!(reopened.read_all(Offset(0)).await.unwrap()[..20], written);
+        assert_eq!(reopened.log.close().await.unwrap(), Offset(41));
+
+        disk.set_full(false);
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        assert_eq!(disk.files(".log").len(), 2);
+        assert_eq!(TestLog::on(&disk.after_power_cut(0)).await.recovered.log_metadata.start, Offset(16));
+    });
+}
+
+#[test]
+fn an_io_error_on_a_file_that_can_be_rebuilt_does_not_end_the_log() {
+    simulate(async {
+        let disk = FaultyDisk::default();
+        let test_log = TestLog::on(&disk).await;
+        let written = test_log.fill(30).await;
+        test_log.log.advance_start(Offset(16));
+        test_log.log.close().await.unwrap();
+        for file in [disk.files(".index"), disk.files("summary"), disk.files("checkpoint")].concat() {
+            for breaks_while_open in [false, true] {
+                let disk = disk.after_kill();
+                if !breaks_while_open {
+                    disk.break_file(&file);
+                }
+                let test_log = TestLog::on(&disk).await;
+                assert_eq!(test_log.recovered.damage, None, "{file:?}");
+                if breaks_while_open {
+                    disk.break_file(&file);
+                }
+                let all = [&written[8..], &test_log.fill(3).await].concat();
+                test_log.log.close().await.unwrap();
+                let reopened = TestLog::on(&disk.after_kill()).await;
+                assert_eq!(reopened.recovered.log_metadata.start, Offset(16), "{file:?}");
+                assert_eq!(reopened.read_all(Offset(16)).await.unwrap(), all, "{file:?}");
+            }
+        }
+    });
+}
+
+#[test]
+fn an_idle_log_is_opened_and_closed_without_a_write_or_a_sync() {
+    simulate(async {
+        let disk = closed_log(30).await.0.after_kill();
+        let test_log = TestLog::on(&disk).await;
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        assert_eq!((test_log.log.close().await.unwrap(), disk.changes()), (Offset(60), 0));
+    });
+}
+
+#[test]
+fn records_without_timestamps_age_from_the_last_write_to_their_segment() {
+    let now = || unix_millis(std::time::SystemTime::now());
+    simulate(async {
+        let disk = FaultyDisk::default();
+        let test_log = TestLog::on(&disk).await;
+        let mut last_write = 0;
+        for offset in 0..2 {
+            std::thread::sleep(Duration::from_millis(20));
+            last_write = now();
+            test_log.log.append(batch(Offset(offset), 1, 1, 1, -1));
+            assert!(test_log.wait_for(|progress| progress.written > Offset(offset)).await);
+        }
+        test_log.log.close().await.unwrap();
+        let written_by = now();
+        std::thread::sleep(Duration::from_millis(20));
+        let retention = Retention { age: Some(Duration::from_secs(6)), bytes: None };
+        for log in [test_log.log, TestLog::on(&disk.after_kill()).await.log] {
+            let starts = [last_write + 6000, written_by + 6001]
+                .map(|time| log.retention_start_offset(retention, time, Offset(2)));
+            assert_eq!(starts, [Offset(0), Offset(2)]);
+        }
+    });
+}
+
+#[test]
+fn an_expired_producer_stays_forgotten_after_a_restart() {
+    simulate(async {
+        let disk = FaultyDisk::default();
+        let test_log = TestLog::on(&disk).await;
+        let last = test_log.fill(3).await.pop().unwrap().header;
+        for (offset, expected) in [(5, SequenceCheck::Duplicate(Offset(4))), (6, SequenceCheck::Next)] {
+            test_log.log.expire_producers(Offset(offset));
+            tokio::time::sleep(Duration::from_secs(40)).await;
+            assert_eq!(TestLog::on(&disk.after_kill()).await.recovered.log_metadata.producers.check(&last), expected);
+        }
+    });
+}

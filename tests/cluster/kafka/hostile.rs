@@ -159,15 +159,20 @@ async fn requests_that_are_short_to_send_and_long_to_answer_stay_within_the_cap(
 }
 
 #[tokio::test]
-async fn a_producer_that_never_reads_keeps_nobody_out() {
-    let cluster = nodes(1).set(("kafka.memory.bytes", "4000000")).start().await;
+async fn producers_that_never_read_keep_nobody_out() {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionReset, WouldBlock};
+    let cluster = nodes(1).set(ONE_SHARD).set(("kafka.memory.bytes", "4000000")).start().await;
     cluster.topic("t", [1], &[]).await;
-    let mut wire = Wire::to(&cluster, 1);
     // Refused, with an answer of some kilobytes, so that the socket soon fills.
     let mut request = produce("missing", 0, batch(&[0; 300_000], None));
     request.topic_data[0].partition_data.extend(vec![PartitionProduceData::default(); 200]);
     let request = frame(11, &request);
-    let ended = (0..100_000).find_map(|_| wire.0.write_all(&request).err()).unwrap();
-    assert!([std::io::ErrorKind::ConnectionReset, std::io::ErrorKind::BrokenPipe].contains(&ended.kind()), "{ended}");
+    // Each producer writes until the node stops reading from it. Together they want more memory than there is.
+    let mut producers: Vec<Wire> = (0..8).map(|_| Wire::to(&cluster, 1)).collect();
+    for wire in &mut producers {
+        wire.0.set_write_timeout(Some(std::time::Duration::from_millis(300))).unwrap();
+        let ended = (0..100_000).find_map(|_| wire.0.write_all(&request).err()).unwrap();
+        assert!([WouldBlock, ConnectionReset, BrokenPipe].contains(&ended.kind()), "{ended}");
+    }
     assert_serves_within_the_cap(&cluster);
 }

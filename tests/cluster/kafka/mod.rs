@@ -1,7 +1,10 @@
 //! Kafka's protocol, spoken by hand, for what no real client would do on demand. `tests/kafka/` has the real ones.
 
 mod access;
+mod compacted;
+mod fairness;
 mod hostile;
+mod producers;
 mod replicas;
 
 use std::io::{Read, Write};

@@ -1,6 +1,5 @@
 use std::time::SystemTime;
 
-use abreast_record::ProducerId;
 use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
 
 use super::*;
@@ -49,22 +48,6 @@ async fn a_follower_names_the_leader_and_the_leader_names_the_follower_in_the_cl
     let answer = &refused.responses[0].partitions[0];
     assert_eq!((answer.error_code, answer.current_leader.leader_id.0), (NOT_LEADER, 1));
     assert_eq!(refused.node_endpoints[0].port, leaders_port);
-}
-
-#[tokio::test]
-async fn a_producers_second_batch_cannot_overtake_a_first_that_was_refused() {
-    let cluster = nodes(1).start().await;
-    cluster.topic("t", [1], &[("max.message.bytes", "1000")]).await;
-    let numbered = |first_sequence, value: &[u8]| {
-        produce("t", 0, batch(value, Some(ProducerStamp { id: ProducerId(5), epoch: 0, first_sequence })))
-    };
-    let mut wire = Wire::to(&cluster, 1);
-    for (first, expected) in [(&[b'0'; 2000][..], [ErrorCode::MessageTooLarge.number(), NOT_LEADER]), (b"0", [0, 0])] {
-        wire.0.write_all(&[frame(11, &numbered(0, first)), frame(11, &numbered(1, b"1"))].concat()).unwrap();
-        let mut code = || wire.receive::<ProduceResponse>(11).responses[0].partition_responses[0].error_code;
-        assert_eq!([code(), code()], expected);
-    }
-    assert_eq!(cluster.read("t").await, numbers(0..2));
 }
 
 #[tokio::test]

@@ -50,6 +50,7 @@ async fn a_loaded_cluster_is_upgraded_taken_back_and_upgraded_again() {
     let backup = mixed.cluster.file("backup");
     copy_data(&mixed.cluster.data(3), &backup);
     mixed.start(3, Binary::New).await;
+    workloads.assert_level_2_is_refused(&mixed);
     assert_eq!(mixed.cluster.json("cluster upgrade"), json!({"previous_feature_level": 1, "feature_level": 2}));
     assert_eq!(mixed.cluster.json("cluster upgrade"), json!({"previous_feature_level": 2, "feature_level": 2}));
 
@@ -61,18 +62,17 @@ async fn a_loaded_cluster_is_upgraded_taken_back_and_upgraded_again() {
 
     // A directory that has never seen the raise is opened, and then the cluster tells the node to stop. By then that
     // binary has counted the opening in `lock` and removed `clean-stop`. Its records and its metadata are unchanged.
-    let current = mixed.cluster.file("current");
-    std::fs::rename(&data, &current).unwrap();
+    std::fs::remove_dir_all(&data).unwrap();
     copy_data(&backup, &data);
     mixed.assert_old_binary_stops(3, "the cluster is at feature level 2").await;
     let after = files_in(&data);
     let changed = files_in(&backup).into_iter().filter(|(name, bytes)| after.get(name) != Some(bytes));
     let changed: Vec<_> = changed.map(|(name, _)| name.display().to_string()).collect();
     assert_eq!(changed, ["clean-stop", "lock"]);
-    std::fs::remove_dir_all(&data).unwrap();
-    std::fs::rename(&current, &data).unwrap();
 
+    // The new binary takes that directory as what it is: a disk that was restored from an older copy.
     mixed.start(3, Binary::New).await;
+    workloads.use_level_2(&mixed);
     workloads.exercise(&mixed).await;
     for node in [1, 2] {
         mixed.restart(node, Binary::New).await;

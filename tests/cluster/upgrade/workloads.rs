@@ -11,6 +11,8 @@ use crate::harness::*;
 use crate::under_load::{acks_resume, assert_nothing_amiss, loaded};
 
 const REPLICATED: &str = "--replication-factor 3 --config min.insync.replicas=2";
+/// Commands that need feature level 2.
+const OF_LEVEL_2: [&str; 1] = ["configs alter --config producer.id.expiration.ms=600000"];
 
 pub struct Workloads {
     /// Today's client, writing and reading without a pause.
@@ -109,6 +111,18 @@ impl Workloads {
             holds(committed().await, |now| *now > before)
         })
         .await;
+    }
+
+    pub fn assert_level_2_is_refused(&self, mixed: &MixedCluster) {
+        for line in OF_LEVEL_2 {
+            assert_fails(mixed.cluster.run(line, b""), &["abreast cluster upgrade"]);
+        }
+    }
+
+    pub fn use_level_2(&self, mixed: &MixedCluster) {
+        for line in OF_LEVEL_2 {
+            mixed.run(Binary::New, line, "");
+        }
     }
 
     /// Makes enough changes that the voters write a snapshot, and drop the Raft entries that a stopped voter lacks.

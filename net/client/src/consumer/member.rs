@@ -67,9 +67,17 @@ impl Membership {
         group: String,
         config: GroupConfig,
         start: Position,
+        partition_count: u32,
     ) -> Result<Membership, Error> {
         let coordinator = Coordinator::find(&fetch_context.cluster, group).await?;
         let topic = fetch_context.view.borrow().name.to_string();
+        // Members commit a starting offset in each of their partitions at once. So if the group has offsets only in the
+        // first partitions of the topic, the other partitions were added after the group began to read.
+        let committed =
+            coordinator.committed(Some(vec![(topic.clone(), (0..partition_count as i32).collect())])).await?;
+        let has_first_partitions = committed.iter().all(|&(_, partition, _)| (partition as usize) < committed.len());
+        let first_added =
+            if has_first_partitions && !committed.is_empty() { committed.len() as u32 } else { partition_count };
         let assignment = Mutex::new(Assignment::new(config.manual_commit));
         let member = Arc::new(Member {
             fetch_context,
@@ -77,6 +85,7 @@ impl Membership {
             topic,
             config,
             start,
+            first_added,
             assignment,
             marked_done: Notify::new(),
             commit_lock: tokio::sync::Mutex::new(()),
@@ -124,6 +133,8 @@ struct Member {
     topic: String,
     config: GroupConfig,
     start: Position,
+    /// This partition and the later ones were added after the group began to read the topic.
+    first_added: u32,
     assignment: Mutex<Assignment>,
     /// Notified when the application calls `mark_done`.
     marked_done: Notify,
@@ -314,7 +325,11 @@ impl Member {
         let committed = self.coordinator.committed(Some(requested)).await?.into_iter();
         let committed: BTreeMap<_, _> = committed.map(|(_, partition, offset)| (partition, offset)).collect();
         let uncommitted = partitions.iter().copied().filter(|partition| !committed.contains_key(partition));
-        let uncommitted = self.fetch_context.resolve_all(uncommitted.collect(), self.start).await?;
+        let (added, original) = uncommitted.partition(|&partition| partition >= self.first_added);
+        // Producers can write to a new partition before any member has heard of it.
+        let start_of_added = if let Position::Time(_) = self.start { self.start } else { Position::Beginning };
+        let mut uncommitted = self.fetch_context.resolve_all(original, self.start).await?;
+        uncommitted.extend(self.fetch_context.resolve_all(added, start_of_added).await?);
         if !uncommitted.is_empty() {
             // Commit the starting offsets now. Otherwise, if this member died before its first commit, the next member
             // would start at a later offset and skip the records in between.

@@ -123,7 +123,7 @@ impl ConsumerBuilder {
 
     /// Joins a consumer group. The consumer shares the topic's partitions with the other members, which may be Kafka
     /// clients, and resumes from the group's committed offsets. [`start`](Self::start) applies to partitions with no
-    /// committed offset.
+    /// committed offset. A partition that was added after the group began to read the topic is read from its beginning.
     pub fn group(self, name: impl Into<String>) -> Self {
         ConsumerBuilder { group: Some(name.into()), ..self }
     }
@@ -210,10 +210,13 @@ impl ConsumerBuilder {
         let start_offsets =
             fetch_context.resolve_all(if self.group.is_none() { all.clone() } else { Vec::new() }, self.start).await?;
         let follows_new_partitions = self.partitions.is_none() && !self.until_end && self.group.is_none();
-        let known_partitions = follows_new_partitions.then_some(all.len() as u32);
+        let count = all.len() as u32;
+        let known_partitions = follows_new_partitions.then_some(count);
         let ends = if self.until_end { Some(fetch_context.resolve_all(all, Position::End).await?) } else { None };
         let membership = match self.group {
-            Some(group) => Some(Membership::join(fetch_context.clone(), group, self.group_config, self.start).await?),
+            Some(group) => {
+                Some(Membership::join(fetch_context.clone(), group, self.group_config, self.start, count).await?)
+            }
             None => None,
         };
         let mut reader = Reader::new(fetch_context, queue, ends, known_partitions);

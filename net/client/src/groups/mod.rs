@@ -5,6 +5,7 @@ mod coordinator;
 use std::collections::{BTreeMap, BTreeSet};
 
 use abreast_net::assignment::decode_assignment;
+use abreast_net::consuming::group_lag;
 use abreast_net::groups::{self as api, CONSUMER, GroupState, MemberIdentity, NO_GENERATION, OFFSETS_TOPIC};
 use abreast_record::{NodeId, Offset};
 use futures_util::future::join_all;
@@ -74,6 +75,8 @@ pub struct GroupPartition {
     pub partition: u32,
     /// The committed offset, which is the offset of the next record that the group will read.
     pub committed: Option<Offset>,
+    /// The partition's log start offset. `None` if the leader did not answer in time.
+    pub log_start: Option<Offset>,
     /// The partition's high watermark. `None` if the leader did not answer in time.
     pub high_watermark: Option<Offset>,
     /// The id of the member that reads the partition.
@@ -81,9 +84,14 @@ pub struct GroupPartition {
 }
 
 impl GroupPartition {
-    /// How many offsets the group has yet to read.
+    /// How many offsets the group has yet to read. The [expired](Self::expired) ones are not counted.
     pub fn lag(&self) -> Option<u64> {
-        abreast_net::consuming::group_lag(self.committed, self.high_watermark)
+        group_lag(self.committed, self.log_start, self.high_watermark).map(|behind| behind.lag)
+    }
+
+    /// How many offsets after the committed one were deleted before the group read them.
+    pub fn expired(&self) -> Option<u64> {
+        group_lag(self.committed, self.log_start, self.high_watermark).map(|behind| behind.expired)
     }
 }
 
@@ -161,8 +169,10 @@ impl Admin {
         let topics = self.describe(self.cluster.metadata(Some(names.into_iter().collect())).await?).await;
         let topics: BTreeMap<_, _> = topics.into_iter().map(|topic| (topic.name, topic.partitions)).collect();
         let partitions = progress.into_iter().map(|((topic, partition), Progress { committed, member })| {
-            let high_watermark = topics.get(&topic).and_then(|all| all.get(partition as usize)?.high_watermark);
-            GroupPartition { topic, partition, committed, high_watermark, member }
+            let described = topics.get(&topic).and_then(|all| all.get(partition as usize));
+            let log_start = described.and_then(|described| described.log_start);
+            let high_watermark = described.and_then(|described| described.high_watermark);
+            GroupPartition { topic, partition, committed, log_start, high_watermark, member }
         });
         Ok(GroupDescription {
             name: name.into(),

@@ -31,6 +31,8 @@ const MAX_IN_FLIGHT: usize = 5;
 /// With this many batches unanswered the leader is busy, so a batch that is not full waits for a reply. A small batch
 /// costs a node about as much as a large batch.
 const MAX_IN_FLIGHT_FOR_PARTIAL: usize = 2;
+/// After this long without an ack, the leader may have forgotten the producer because of `producer.id.expiration.ms`.
+const MAY_EXPIRE_AFTER: std::time::Duration = std::time::Duration::from_secs(10);
 
 /// A batch that has left the queue, and has been neither acknowledged nor failed.
 struct InFlightBatch {
@@ -62,6 +64,7 @@ pub(super) struct Sender {
     /// A leader that has no state for a producer accepts any sequence number as the first. So only one batch is sent at
     /// a time, until the leader has acknowledged one.
     leader_knows_producer: bool,
+    last_ack: Instant,
     /// When to send again. A failure sets this, and the retry clears it.
     retry_at: Option<Instant>,
     backoff: ExponentialBackoff,
@@ -81,6 +84,7 @@ impl Sender {
             stamp: None,
             route: None,
             leader_knows_producer: false,
+            last_ack: Instant::now(),
             retry_at: None,
             backoff: retry_backoff(),
             last_error: None,
@@ -169,6 +173,7 @@ impl Sender {
             Err(_) => return,
         };
         let acks = self.shared.settings.acks;
+        self.leader_knows_producer &= self.last_ack.elapsed() < MAY_EXPIRE_AFTER;
         let limit = if self.leader_knows_producer || acks == Acks::None { MAX_IN_FLIGHT } else { 1 };
         for batch in self.in_flight.iter_mut().take(limit).filter(|batch| batch.reply.is_none()) {
             // The leader's timeout ends before the batch's deadline, so that the leader's own timeout error arrives in
@@ -244,6 +249,7 @@ impl Sender {
             Ok(offset) => {
                 self.in_flight.iter_mut().take(index).for_each(|earlier| earlier.overtaken = true);
                 self.leader_knows_producer = true;
+                self.last_ack = Instant::now();
                 self.has_abandoned_batch = false;
                 self.backoff = retry_backoff();
                 self.last_error = None;

@@ -60,9 +60,12 @@ impl<'a> CleanedSegment<'a> {
         if self.len() / SYNC_STEP_BYTES > position / SYNC_STEP_BYTES { self.sync().await } else { Ok(()) }
     }
 
-    pub async fn finish(self, created: i64) -> Result<Segment, StorageError> {
+    /// `last` is the last of the segments that this one replaces.
+    pub async fn finish(self, last: &Segment) -> Result<Segment, StorageError> {
         self.sync().await?;
-        Ok(Segment { created, dirty: false, ..self.segment })
+        // Compaction can remove every record that has a timestamp, and the remaining records then age from this time.
+        let last_written = last.last_written.max(last.max_timestamp);
+        Ok(Segment { created: last.created, last_written, dirty: false, ..self.segment })
     }
 
     async fn sync(&self) -> Result<(), StorageError> {

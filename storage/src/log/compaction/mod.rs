@@ -219,8 +219,7 @@ impl CompactionJob {
             drop(cleaned);
             CleanedSegment::discard(&self.log).await?;
         } else {
-            swap::perform(&self.log, self.truncations_done, old, cleaned.finish(old[old.len() - 1].created).await?)
-                .await?;
+            swap::perform(&self.log, self.truncations_done, old, cleaned.finish(&old[old.len() - 1]).await?).await?;
         }
         Ok(filter)
     }

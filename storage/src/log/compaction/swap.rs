@@ -11,7 +11,7 @@ use abreast_record::Offset;
 
 use super::CompactError;
 use super::cleaned_segment::{CLEANED_SEGMENT_FILE, CleanedSegment};
-use crate::error::{IoContext, ignore_not_found};
+use crate::error::{IoContext, ignore_disk_full, ignore_not_found};
 use crate::log::checkpoint::{Checkpoint, SUMMARY_FILE, Summary};
 use crate::log::scanner::{ScanError, Scanner};
 use crate::log::segment::{self, Segment};
@@ -31,8 +31,11 @@ pub(super) async fn perform(
     }
     log.state.borrow_mut().swap_range = Some((new.base, new.end));
     let attempt = async {
-        sync_with_summary(log).await?;
-        let outcome = rename(log, old, new).await;
+        let outcome = match sync_with_summary(log).await {
+            Ok(()) => rename(log, old, new).await,
+            Err(error) if error.is_disk_full() => Err(error.into()),
+            Err(error) => return Err(error),
+        };
         if outcome.is_ok() {
             syncer::sync_directory(log).await?;
             let index = old[0].files().index_path(log);
@@ -40,10 +43,14 @@ pub(super) async fn perform(
             for merged in &old[1..] {
                 segment::remove(log, merged.base).await?;
             }
-            sync_with_summary(log).await?;
+            if ignore_disk_full(sync_with_summary(log).await)?.is_none() {
+                Summary::remove(log).await?;
+                syncer::sync_directory(log).await?;
+            }
         }
         log.state.borrow_mut().swap_range = None;
-        syncer::sync(log, SyncLevel::SyncCheckpoint).await.map(|()| outcome)
+        // A finished swap that is still in the checkpoint only costs the next start a scan.
+        ignore_disk_full(syncer::sync(log, SyncLevel::SyncCheckpoint).await).map(|_| outcome)
     };
     attempt.await.unwrap_or_else(|error| {
         log.fail(error);
@@ -101,7 +108,7 @@ pub(in crate::log) async fn resume(
         }
         syncer::sync_directory(log).await?;
     }
-    Checkpoint { swap_range: None, ..checkpoint }.write(log, true).await.map(|()| true)
+    ignore_disk_full(Checkpoint { swap_range: None, ..checkpoint }.write(log, true).await).map(|_| true)
 }
 
 async fn scan_segment(log: &LogInner, base: Offset, len: u64) -> Result<Segment, ScanError> {

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness.admin import place
-from harness.clients import CLIENTS
+from harness.clients import CLIENTS, SIMPLE_CLIENTS
 from harness.cluster import Abreast
 
 
@@ -17,10 +17,10 @@ def contents(records):
     return sorted((record["key"], record["value"]) for record in records)
 
 
-@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize("client", CLIENTS + SIMPLE_CLIENTS)
 def test_defaults(client, clients, admin, topic, group):
     # The others ask for a missing topic to be created.
-    if client == "franz-go":
+    if client in ("franz-go", "kafka-go"):
         admin.create(topic)
     for records in (numbered(range(500)), numbered(range(500, 600))):
         clients.produce(client, topic, records)

@@ -20,6 +20,18 @@ class Deliberate(NamedTuple):
         return fnmatchcase(difference.step, self.step) and any(is_listed)
 
 
+# These are refused before they reach a replica.
+MALFORMED_BATCHES = [
+    "*count*",
+    "no records in the batch",
+    "record cut short",
+    "base offset 5",
+    "unknown codec",
+    "not *",
+    "control batch",
+    "producer without a sequence",
+]
+
 # An entry that covers no difference is a failure too.
 DELIBERATE = [
     # Topics
@@ -38,10 +50,10 @@ DELIBERATE = [
     Deliberate("producing_wrongly", "*: control batch", {"*.errorCode": 53}),
     Deliberate("producing_oddities", "*: offsets out of order", {"*.errorCode": 87, "*.baseOffset": -1}),
     Deliberate("idempotence", "*: duplicate six batches back", {"*.errorCode": 0, "*.baseOffset": 2}),
-    Deliberate("idempotence", "*", {"*.logAppendTimeMs": -1, "*.logStartOffset": -1}),
+    Deliberate("idempotence", "*", {"*.logAppendTimeMs": -1}),
     # What comes with an error
-    Deliberate("producing_wrongly", "*", {"*.logStartOffset": -1, "*.recordErrors": []}),
-    Deliberate("producing_oddities", "*", {"*.logStartOffset": -1, "*.recordErrors": []}),
+    *[Deliberate("producing_wrongly", f"*: {step}", {"*.logStartOffset": -1}) for step in MALFORMED_BATCHES],
+    Deliberate("producing_oddities", "*: offsets out of order", {"*.logStartOffset": -1}),
     Deliberate("fetching", "*: unknown *", {"*.abortedTransactions": None}),
     Deliberate("deleting", "*: by the old id", {"*.abortedTransactions": None}),
     Deliberate("topic_metadata", "*: by id too early", {"brokers": [ANY], "clusterId": ANY, "controllerId": 1}),

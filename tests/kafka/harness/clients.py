@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from harness.admin import Record
-from harness.installed import ABREAST, GO_CLIENTS, PRODUCE_JSON, SUITE
+from harness.installed import ABREAST, GO_CLIENTS, OLD_KAFKA_PYTHON, PRODUCE_JSON, SUITE
 from harness.jvm import java
 from harness.process import Command, Process, Processes
 
 CLIENTS = ["java", "librdkafka", "kcat", "franz-go", "sarama"]
+# Their programs take no option but `group`, and handle only keys and values.
+SIMPLE_CLIENTS = ["kafkajs", "kafka-go", "kafka-python", "kafka-python-2.0.2", "aiokafka"]
 
 
 class Member:
@@ -55,12 +57,18 @@ class Clients:
         self._processes = processes
 
     def start(self, client: str, mode: str, topic: str, **options: str) -> Process:
+        kafka_python: Command = [sys.executable, SUITE / "clients/kafka_python.py"]
         programs: dict[str, Command] = {
             "java": java("Client"),
             "librdkafka": [sys.executable, SUITE / "clients/librdkafka.py"],
             "kcat": [sys.executable, SUITE / "clients/kcat.py"],
             "franz-go": [GO_CLIENTS, "franz-go"],
             "sarama": [GO_CLIENTS, "sarama"],
+            "kafka-go": [GO_CLIENTS, "kafka-go"],
+            "kafkajs": ["node", SUITE / "clients/js/client.js"],
+            "kafka-python": kafka_python,
+            "kafka-python-2.0.2": ["env", f"PYTHONPATH={OLD_KAFKA_PYTHON}", *kafka_python],
+            "aiokafka": ["env", f"PYTHONPATH={SUITE}", sys.executable, SUITE / "clients/aio.py"],
         }
         words = [f"{name}={value}" for name, value in options.items()]
         return self._processes.start(f"{client} {mode}", [*programs[client], mode, self._bootstrap, topic, *words])

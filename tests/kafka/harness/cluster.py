@@ -92,7 +92,7 @@ class Abreast(Cluster):
 
     def _found(self) -> None:
         # Tests share their cores with several JVMs, which must not get a node fenced.
-        settings = {"broker.session.timeout.ms": 2500, **_QUICK_GROUPS}
+        settings = {"broker.session.timeout.ms": 2500, "num.shards": 3, "log.cleaner.backoff.ms": 200, **_QUICK_GROUPS}
         options = [f"--nodes={len(self.ids)}", *(f"--set={name}={value}" for name, value in settings.items())]
         dev = self._processes.start(
             "abreast dev", [ABREAST, "dev", "--dir", self.directory, "--port", self._first_port, *self._flags, *options]

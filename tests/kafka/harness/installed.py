@@ -10,4 +10,5 @@ JARS = TOOLS / "jars"
 ABREAST = Path(os.environ.get("ABREAST", TARGET / "debug/abreast"))
 PRODUCE_JSON = ABREAST.parent / "examples/produce_json"
 GO_CLIENTS = TOOLS / "bin/clients"
+OLD_KAFKA_PYTHON = TOOLS / "kafka-python-2.0.2"
 CLASSES = TOOLS / "classes"

@@ -93,6 +93,13 @@ def producing_wrongly(broker: Conversation) -> None:
 
     given_topic(broker, "refused-compacted", 1, {"cleanup.policy": "compact"})
     broker.step("compacted, no key", produce("refused-compacted", batch([record(0, b"a", key=b"k"), two[1]])))
+    some_keyless = [record(index, b"a", key=b"k" if index % 10 else None) for index in range(100)]
+    for codec in ("none", "gzip"):
+        broker.step(
+            f"compacted, ten with no key, {codec}", produce("refused-compacted", batch(some_keyless, codec=codec))
+        )
+    one_late = [*some_keyless, record(100, b"a", key=b"k", delay=TIME * 9)]
+    broker.step("compacted, no key and too late", produce("refused-compacted", batch(one_late, max_time=TIME * 10)))
     broker.step("compacted, tombstone", produce("refused-compacted", batch([record(0, None, key=b"k")])))
 
 

@@ -131,6 +131,11 @@ impl Produce {
                         "note: the input looks like UTF-16, and is sent unchanged; convert it to UTF-8 for one record per line",
                     );
                 }
+                if progress.next_line() == 1 && !self.verbatim && line.contains(&b'\r') {
+                    note(
+                        "note: line 1 has a CR, which does not end a record; if the input has CR line ends, convert it with `tr '\\r' '\\n'`",
+                    );
+                }
                 progress.bytes += line.len() as u64;
                 let record = self.record(line, progress);
                 progress.pending.push_back(

@@ -37,8 +37,9 @@ const MAX_RESPONSE_BYTES: usize = 16 << 20;
 const FREE_MEMORY_DIVISOR: usize = 8;
 /// The least that is read at a time while batches with no records are skipped.
 const MIN_SKIPPING_BYTES: usize = 64 << 10;
-/// kafka-python 2.0.2 uses the version before this one, and fails on a response whose only batch is empty.
-const FIRST_VERSION_WITH_EMPTY_BATCH: i16 = 5;
+/// Some clients of older versions cannot take a response whose only batch is empty. kafka-python 2.0.2 (version 4) fails,
+/// and kafka-go 0.4 (version 10) can go back to offset 1.
+const FIRST_VERSION_WITH_EMPTY_BATCH: i16 = 11;
 const FIRST_VERSION_WITH_FOLLOWER_READS: i16 = 11;
 const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 13;
 
@@ -47,6 +48,9 @@ const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 13;
 pub(super) struct FetchCache {
     /// The partitions that had no records in the last fetch.
     idle: FxHashMap<PartitionId, (FetchPosition, Probe)>,
+    /// The partitions of which the last fetch skipped empty batches, and could send no record. The client asks for the
+    /// same offset again, and the read goes on after those batches.
+    skipped: FxHashMap<PartitionId, (Offset, FetchPosition)>,
     order: FetchOrder,
 }
 
@@ -176,6 +180,13 @@ impl<'a> PendingFetch<'a> {
                 let current_leader_epoch = convert::epoch(requested.current_leader_epoch);
                 let last_epoch = convert::epoch(requested.last_fetched_epoch);
                 let position = FetchPosition { current_leader_epoch, offset: Offset(offset), last_epoch };
+                let first_offset = position.offset;
+                let position = match cache.skipped.remove(&id) {
+                    Some((asked, reached)) if asked == first_offset => {
+                        FetchPosition { current_leader_epoch, ..reached }
+                    }
+                    _ => position,
+                };
                 let probe = cache
                     .idle
                     .remove(&id)
@@ -184,7 +195,7 @@ impl<'a> PendingFetch<'a> {
                 let bytes_left = convert::non_negative(requested.partition_max_bytes) as usize;
                 partitions.push(PartitionFetch {
                     id,
-                    first_offset: position.offset,
+                    first_offset,
                     position,
                     bytes_left,
                     had_records: false,
@@ -206,6 +217,7 @@ impl<'a> PendingFetch<'a> {
             responses.push(admitted);
         }
         cache.idle.clear();
+        cache.skipped.clear();
         let is_urgent = responses.iter().flatten().any(|response: &PartitionResponse| response.error_code != 0);
         PendingFetch { connection, request, version, partitions, responses, bytes: 0, is_urgent, is_cut_by_node: false }
     }
@@ -354,6 +366,9 @@ impl<'a> PendingFetch<'a> {
             let is_at_end = response.bounds.as_ref().is_some_and(|bounds| position.offset >= bounds.high_watermark);
             if had_records && !is_at_end && response.batches.is_empty() && self.is_cut_by_node {
                 left_out.push(id);
+            }
+            if has_only_skipped && !is_at_end && response.error_code == 0 {
+                self.connection.fetch_cache.borrow_mut().skipped.insert(id, (first_offset, position));
             }
             if let Some(epoch) = position.last_epoch
                 && has_only_skipped

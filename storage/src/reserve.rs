@@ -38,7 +38,12 @@ impl Reserve {
     pub fn retry_if_disk_full<T>(&self, mut write: impl FnMut() -> Result<T, StorageError>) -> Result<T, StorageError> {
         let is_disk_full = |outcome: &Result<T, StorageError>| outcome.as_ref().is_err_and(StorageError::is_disk_full);
         let mut outcome = write();
-        let path = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // A write that has succeeded does not wait for another user, who refills the reserve anyway.
+        let path = match self.0.try_lock() {
+            Ok(path) => path,
+            Err(_) if !is_disk_full(&outcome) => return outcome,
+            Err(_) => self.0.lock().unwrap_or_else(PoisonError::into_inner),
+        };
         if is_disk_full(&outcome) {
             let retries = if release(&path) { MAX_RETRIES } else { 0 };
             outcome = write();

@@ -199,4 +199,6 @@ async fn input_with_cr_line_ends_is_refused_unless_it_is_meant_as_one_record() {
     }
     cluster.succeeds("produce --topic t --verbatim", b"a\rb");
     assert_eq!(cluster.read("t").await, ["a\rb"]);
+    let with_last_lf = cluster.run("produce --topic t", b"a\rb\r\n");
+    assert!(String::from_utf8_lossy(&with_last_lf.stderr).contains("CR line ends"), "{with_last_lf:?}");
 }

@@ -355,7 +355,12 @@ impl Log {
 
     /// Makes the records below `start` unreadable at once. Segments that hold only such records are deleted soon after.
     pub fn advance_start(&self, start: Offset) {
-        self.0.state.borrow_mut().log_metadata.advance_start(start);
+        {
+            let mut state = self.0.state.borrow_mut();
+            state.log_metadata.advance_start(start);
+            // If the checkpoint becomes unreadable, the start offset is taken from the summary.
+            state.add_unsummarized(0);
+        }
         self.sync();
     }
 

@@ -33,7 +33,7 @@ async fn empty_batches_are_left_out_unless_nothing_else_leads_to_the_end() {
     };
     let expected = [(0, 1, 1), (3, 5, 1), (3, 5, 1), (3, 5, 1), (5, 6, 1), (5, 6, 1), (6, 8, 1), (7, 9, 0), (8, 9, 0)];
     assert_eq!((0..9).map(|offset| first_batch(11, offset)).collect::<Vec<_>>(), expected.map(|one| [one]));
-    assert_eq!([first_batch(4, 7), first_batch(11, 9)], [[]; 2]);
+    assert_eq!([first_batch(10, 7), first_batch(11, 9)], [[]; 2]);
 
     let asked = std::time::Instant::now();
     wire.ask(11, &fetch("t", [7]).with_max_wait_ms(200));

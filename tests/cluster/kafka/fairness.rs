@@ -69,3 +69,18 @@ async fn writes_that_wait_for_a_stalled_follower_block_no_other_topic() {
         assert!(values(&wire.ask(12, &fetch("t", [offset])).responses[0].partitions[0].records) == [value]);
     }
 }
+
+#[tokio::test]
+async fn a_partition_that_begins_with_empty_batches_gets_its_turn() {
+    let cluster = nodes(1).set(("log.cleaner.backoff.ms", "20")).start().await;
+    let topic = NewTopic::new("t").partitions(2).set("cleanup.policy", "compact").set("max.compaction.lag.ms", "1");
+    cluster.admin.create_topic(topic).await.unwrap();
+    let mut wire = Wire::to(&cluster, 1);
+    for (partition, key) in [(0, 0), (0, 0)].into_iter().chain((0..10).map(|key| (1, key))) {
+        let mut builder = BatchBuilder::with_capacity(0);
+        builder.push(1000, Some(&[key]), Some(&[0; 100_000]), &[]);
+        assert_eq!(wire.write("t", partition, builder.finish(Compression::None, None).freeze()).error_code, 0);
+    }
+    eventually(async || holds(cluster.records("t").await.len(), |&count| count == 11)).await;
+    assert_eq!(served(&mut wire, 2, 65_536, false, 2), [[1], [0]]);
+}

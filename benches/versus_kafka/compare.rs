@@ -1,5 +1,5 @@
-//! The comparison. In each round the systems take turns. Loads go to clusters that stay, and so stay warm; starts and
-//! faults each get a fresh one.
+//! The comparison, and its loads on loopback. In each round the systems take turns. Loads go to clusters that stay, and
+//! so stay warm; starts and faults each get a fresh one.
 
 use std::time::Instant;
 
@@ -8,37 +8,74 @@ use nix::sys::signal::Signal;
 
 use crate::cluster::{Cluster, System, Topic};
 use crate::load::{Client, Load, Outcome, Way};
+use crate::network::{Blockade, Network};
+use crate::options::Options;
 use crate::rig::Rig;
-use crate::rows::{COMPARISON, Name, ROWS, Row};
+use crate::rows::{JUMBO_FRAMES, LOOPBACK, Name, ORDINARY_NETWORK, Table};
+use crate::their_clients::Turn;
 use crate::trial::{Measured, Trial};
 use crate::{host, process, warm};
 
 const FROM_PRODUCE: [Name; 4] = [Name::Produce, Name::NodeCpu, Name::NodeMemory, Name::Consume];
 const OTHER_LOADS: [Name; 4] = [Name::ProduceKafkaClient, Name::ProduceSync, Name::ProduceSmall, Name::E2eP99];
-const ON_FRESH: [Name; 3] = [Name::ColdStart, Name::FollowerStall, Name::LeaderStall];
+const ON_FRESH: [Name; 4] = [Name::ColdStart, Name::FollowerStall, Name::SlowFollowerStall, Name::LeaderStall];
 const STALL_RATE: u64 = 1000;
 
+/// What is done to a node in a stall row.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fault {
+    FreezeFollower,
+    /// The follower cannot reach its leader, and goes on sending heartbeats to the controller.
+    CutOffFollower,
+    KillLeader,
+}
+
+pub fn needs_kafka_tools(options: &Options) -> bool {
+    let has_kafka = options.systems().iter().any(|system| system.is_kafka());
+    [&ORDINARY_NETWORK, &JUMBO_FRAMES].iter().any(|table| options.wants_table(table))
+        || options.wants_any(&[Name::ProduceKafkaClient, Name::Shards])
+        || (has_kafka && options.wants_table(&LOOPBACK))
+}
+
 pub fn run(rig: &Rig) -> anyhow::Result<()> {
-    if !ROWS.iter().any(|row| rig.options.wants(row.name)) {
-        return Ok(());
-    }
-    let systems = rig.options.systems();
-    if systems != [System::Abreast] || rig.options.wants(Name::ProduceKafkaClient) {
-        rig.tools.build()?;
-    }
-    rig.describe("Measured period", &format!("{} s", rig.options.seconds).into())?;
-    if let Some(rate) = rig.options.rate {
+    let options = rig.options;
+    rig.describe("Measured period", &format!("{} s", options.seconds).into())?;
+    if let Some(rate) = options.rate {
         set_rate(rig, rate, "as asked")?;
     }
-    if rig.options.wants_any(&FROM_PRODUCE) || rig.options.wants_any(&OTHER_LOADS) {
+    // From large packets to small, because a connection that stays open can only lower its size of packets.
+    let mut tables = vec![&LOOPBACK, &JUMBO_FRAMES, &ORDINARY_NETWORK];
+    tables.retain(|table| match table.network {
+        Network::Loopback => options.wants_any(&FROM_PRODUCE) || options.wants_any(&OTHER_LOADS),
+        Network::Mtu(_) => options.wants_table(table),
+    });
+    if !tables.is_empty() {
         rig.attempt("the loads".into(), || {
-            on_warm_clusters(rig, &systems, |cluster| Round::new(rig, cluster).loads())
+            let kafkas = warm_clusters(rig, options.systems().into_iter().filter(|system| system.is_kafka()))?;
+            tables.iter().try_for_each(|table| rig.attempt(table.group.into(), || fill_table(rig, table, &kafkas)))
         })?;
+        rig.use_network(Network::Loopback)?;
     }
-    if rig.options.wants_any(&ON_FRESH) {
+    if options.wants_any(&ON_FRESH) {
+        let systems: Vec<_> = options.systems().into_iter().filter(|&system| system != System::AbreastTcp).collect();
         in_turns(rig, &systems, |&system| Round::new(rig, &*rig.found(system)?).start_and_faults())?;
     }
     Ok(())
+}
+
+/// Each round gives each system a turn, while the others idle. Kafka's clusters serve all the tables, because they take
+/// minutes to warm.
+fn fill_table(rig: &Rig, table: &'static Table, kafkas: &[Box<dyn Cluster + '_>]) -> anyhow::Result<()> {
+    rig.use_network(table.network)?;
+    let is_loopback = table.network == Network::Loopback;
+    let is_ours = |system: &System| *system == System::Abreast || (*system == System::AbreastTcp && !is_loopback);
+    let ours = warm_clusters(rig, rig.options.systems().into_iter().filter(is_ours))?;
+    let clusters: Vec<&dyn Cluster> = kafkas.iter().chain(&ours).map(|cluster| &**cluster).collect();
+    let pids: Vec<u32> = clusters.iter().flat_map(|cluster| cluster.pids()).collect();
+    in_turns(rig, &clusters, |&cluster| {
+        warm::await_quiet(&pids)?;
+        if is_loopback { Round::new(rig, cluster).loads() } else { Turn { rig, table, cluster }.run() }
+    })
 }
 
 /// The order rotates from round to round.
@@ -51,21 +88,17 @@ fn in_turns<T>(rig: &Rig, all: &[T], turn: impl Fn(&T) -> anyhow::Result<()>) ->
     Ok(())
 }
 
-/// Starts and warms a cluster of each system. Each round then gives each a turn, while the others idle.
-pub fn on_warm_clusters(
-    rig: &Rig,
-    systems: &[System],
-    turn: impl Fn(&dyn Cluster) -> anyhow::Result<()>,
-) -> anyhow::Result<()> {
-    let warmed = |&system: &System| {
+fn warm_clusters<'a>(
+    rig: &'a Rig<'a>,
+    systems: impl Iterator<Item = System>,
+) -> anyhow::Result<Vec<Box<dyn Cluster + 'a>>> {
+    let warmed = |system: System| {
         let cluster = rig.found(system)?;
         cluster.launch(&Topic::usual())?;
         cluster.delete(&Topic::usual().name)?;
         warm::warm_up(rig, &*cluster).map(|()| cluster)
     };
-    let clusters = systems.iter().map(warmed).collect::<anyhow::Result<Vec<_>>>()?;
-    let pids: Vec<u32> = clusters.iter().flat_map(|cluster| cluster.pids()).collect();
-    in_turns(rig, &clusters, |cluster| warm::await_quiet(&pids).and_then(|()| turn(&**cluster)))
+    systems.map(warmed).collect()
 }
 
 fn set_rate(rig: &Rig, rate: u64, basis: &str) -> anyhow::Result<()> {
@@ -116,15 +149,16 @@ impl<'a> Round<'a> {
         self.cluster.delete(&Topic::usual().name)?;
         // Timeouts decide these, and TLS does not change them.
         if self.system != System::KafkaTls {
-            self.row(Name::FollowerStall, || self.stall(Signal::SIGSTOP))?;
-            self.row(Name::LeaderStall, || self.stall(Signal::SIGKILL))?;
+            self.row(Name::FollowerStall, || self.stall(Fault::FreezeFollower))?;
+            self.row(Name::SlowFollowerStall, || self.stall(Fault::CutOffFollower))?;
+            self.row(Name::LeaderStall, || self.stall(Fault::KillLeader))?;
         }
         Ok(())
     }
 
     fn record(&self, name: Name, value: f64) -> anyhow::Result<()> {
         if self.rig.options.wants(name) {
-            self.rig.record([COMPARISON, &name.to_string(), self.system.name()], value, Row::named(name).unit)?;
+            self.rig.record([LOOPBACK.group, &name.to_string(), self.system.name()], value, LOOPBACK.row(name).unit)?;
         }
         Ok(())
     }
@@ -143,7 +177,7 @@ impl<'a> Round<'a> {
         figure: impl Fn(&T) -> f64,
         measure: impl FnMut(Way) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let row = Row::named(name);
+        let row = LOOPBACK.row(name);
         self.rig.in_best_way((&name.to_string(), self.system, ways), (row.unit, row.more_is_better), figure, measure)
     }
 
@@ -186,26 +220,35 @@ impl<'a> Round<'a> {
         Ok(())
     }
 
-    /// The longest wait for an ack when a follower is frozen, or when the leader is killed, which ends the cluster.
-    fn stall(&self, signal: Signal) -> anyhow::Result<f64> {
-        let (controller, kills) = (self.cluster.controller()?, signal == Signal::SIGKILL);
+    /// The longest wait for an ack after the fault. Killing the leader ends the cluster.
+    fn stall(&self, fault: Fault) -> anyhow::Result<f64> {
+        let (controller, kills) = (self.cluster.controller()?, fault == Fault::KillLeader);
         let (victim, other) = (controller % 3 + 1, (controller + 1) % 3 + 1);
         let replicas = if kills { [victim, other, controller] } else { [other, controller, victim] };
         let topic = Topic { replicas: Some(replicas), faulty: true, last: kills, ..Topic::new(1, 3) };
         let pid = self.cluster.pids()[victim as usize - 1];
         Trial::on(self.rig, self.cluster, &topic, |trial| {
-            let fault = || {
+            let mut blockade = None;
+            let inject = || {
                 ensure!(self.cluster.changes()?.is_empty(), "the ISR changed before the fault");
-                process::send(pid, signal)
+                match fault {
+                    Fault::FreezeFollower => process::send(pid, Signal::SIGSTOP),
+                    Fault::KillLeader => process::send(pid, Signal::SIGKILL),
+                    Fault::CutOffFollower => {
+                        Blockade::new(pid, &self.cluster.data_ports(replicas[0])?).map(|begun| blockade = Some(begun))
+                    }
+                }
             };
-            let measured = trial.load_and(self.system.own_client(), &Load::steady(STALL_RATE, 2), fault);
+            let measured = trial.load_and(self.system.own_client(), &Load::steady(STALL_RATE, 2), inject);
             let changes = self.cluster.changes();
+            drop(blockade);
             if !kills {
                 process::send(pid, Signal::SIGCONT)?;
                 self.cluster.await_replicas(&trial.topic.name)?;
             }
             let longest = measured?.outcome.latency()?.max;
-            ensure!(!changes?.is_empty(), "the fault changed neither the leader nor the ISR");
+            // Kafka's follower may get past the blockade with a new connection, just before it would leave the ISR.
+            ensure!(!changes?.is_empty() || longest > 5000.0, "the fault changed neither the leader nor the ISR");
             ensure!(self.cluster.controller()? != victim, "the victim became the controller");
             trial.count().map(|_| longest)
         })

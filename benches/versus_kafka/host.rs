@@ -66,7 +66,7 @@ pub fn describe() -> anyhow::Result<String> {
 /// Files that vanish meanwhile are left out.
 fn files_under(directory: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let inside = |entry: fs::DirEntry| match entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+    let inside = |entry: fs::DirEntry| match entry.path().is_dir() {
         true => files_under(&entry.path()),
         false => vec![entry.path()],
     };

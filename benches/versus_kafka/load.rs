@@ -72,6 +72,8 @@ pub struct Load {
     pub batching: Batching,
     /// Whether the native client takes `batching` too.
     pub batching_for_all: bool,
+    /// The Java client keeps its own settings, except for the memory in `batching`.
+    pub defaults: bool,
 }
 
 impl Load {
@@ -88,6 +90,7 @@ impl Load {
             records: None,
             batching: Batching { batch_bytes: 1_000_000, linger_ms: 10, memory_bytes: 64 << 20 },
             batching_for_all: false,
+            defaults: false,
         }
     }
 
@@ -101,6 +104,18 @@ impl Load {
             batching_for_all: true,
             ..Load::flat_out(seconds)
         }
+    }
+
+    /// The Java producer as it comes.
+    pub fn with_defaults(seconds: u32) -> Load {
+        let flat_out = Load::flat_out(seconds);
+        Load { defaults: true, batching: Batching { memory_bytes: 32 << 20, ..flat_out.batching }, ..flat_out }
+    }
+
+    /// One JVM holds all these producers, so each has less memory than it would by default.
+    pub fn many_with_defaults(seconds: u32) -> Load {
+        let small = Load::small(seconds);
+        Load { producers: 100, defaults: true, batching: Batching { memory_bytes: 4 << 20, ..small.batching }, ..small }
     }
 
     pub fn steady(rate: u64, seconds: u32) -> Load {
@@ -123,6 +138,7 @@ impl Load {
     pub fn words(&self, client: Client) -> Vec<String> {
         let Load { mode, record_size, producers, acks, warmup, seconds, .. } = self;
         let mut line = format!("{mode} --timeout-ms 120000");
+        line.extend(self.defaults.then_some(" --defaults"));
         if *mode != "consume" {
             line += &format!(" --record-size {record_size} --producers {producers} --acks {acks}");
             line +=

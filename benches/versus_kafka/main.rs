@@ -6,6 +6,7 @@ mod compare;
 mod generator;
 mod host;
 mod load;
+mod network;
 mod options;
 mod plots;
 mod process;
@@ -13,6 +14,7 @@ mod results;
 mod rig;
 mod rows;
 mod tables;
+mod their_clients;
 mod tools;
 mod trial;
 mod warm;
@@ -23,16 +25,19 @@ use clap::Parser;
 use crate::options::Options;
 use crate::results::Results;
 use crate::rig::Rig;
+use crate::tools::Tools;
 
 fn main() -> anyhow::Result<()> {
     let options = Options::parse_from(std::env::args_os().filter(|word| word != "--bench"));
     if options.redraw {
         return publish(&options, &Results::read(&options.json)?);
     }
-    process::catch_interrupts()?;
-    if also::ordinary::is_inside() {
-        return also::ordinary::inside(&options);
+    if compare::needs_kafka_tools(&options) {
+        // Installing needs the network, which the namespace does not have.
+        Tools::new(&options.program)?.build()?;
     }
+    network::enter_namespace()?;
+    process::catch_interrupts()?;
     let rig = Rig::new(&options, Results::begin(&options)?)?;
     let outcome = compare::run(&rig).and_then(|()| also::run(&rig));
     let results = rig.results.borrow();

@@ -6,21 +6,21 @@ use std::time::Duration;
 use clap::{Parser, value_parser};
 
 use crate::cluster::System;
-use crate::rows::{Name, ROWS};
+use crate::rows::{JUMBO_FRAMES, LOOPBACK, Name, TABLES, Table};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo bench --bench versus_kafka --")]
 pub struct Options {
-    /// One run, against plaintext Kafka
+    /// One run, against plaintext Kafka, and without jumbo frames
     #[arg(long)]
     quick: bool,
     /// Take the further measurements instead of the comparison
     #[arg(long, conflicts_with = "only")]
     also: bool,
-    /// Only these rows of the comparison, and these further measurements
+    /// Only these tables, rows and further measurements
     #[arg(long, value_delimiter = ',', value_name = "NAME,..")]
     only: Vec<Name>,
-    /// [default: all three]
+    /// [default: all four]
     #[arg(long, value_delimiter = ',', value_name = "SYSTEM,..")]
     systems: Vec<System>,
     /// [default: 3]
@@ -38,6 +38,9 @@ pub struct Options {
     /// Where the nodes keep their data, in a directory that is made and removed
     #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
     pub dir: PathBuf,
+    /// Directories on other disks, for the records of node 1, node 2 and so on [default: --dir for all]
+    #[arg(long, value_delimiter = ',', value_name = "DIR,..")]
+    pub disks: Vec<PathBuf>,
     /// Where each figure is saved as it is measured
     #[arg(long, value_name = "FILE", default_value = concat!(env!("CARGO_TARGET_TMPDIR"), "/versus_kafka.json"))]
     pub json: PathBuf,
@@ -72,11 +75,25 @@ fn key_value(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Options {
+    /// Whether a further measurement, or a row of the loopback table, is wanted.
     pub fn wants(&self, name: Name) -> bool {
-        match self.only.is_empty() {
-            true => ROWS.iter().any(|row| row.name == name) != self.also,
-            false => self.only.contains(&name),
+        match TABLES.iter().flat_map(|table| table.rows).any(|row| row.name == name) {
+            true => self.wants_row(&LOOPBACK, name),
+            false => self.also || self.only.contains(&name),
         }
+    }
+
+    /// The name of a row alone does not choose that row with jumbo frames.
+    pub fn wants_row(&self, table: &Table, name: Name) -> bool {
+        let is_jumbo = table.name == JUMBO_FRAMES.name;
+        match self.only.is_empty() {
+            true => !(self.also || self.quick && is_jumbo),
+            false => self.only.contains(&table.name) || (self.only.contains(&name) && !is_jumbo),
+        }
+    }
+
+    pub fn wants_table(&self, table: &Table) -> bool {
+        table.rows.iter().any(|row| self.wants_row(table, row.name))
     }
 
     pub fn wants_any(&self, names: &[Name]) -> bool {
@@ -89,7 +106,7 @@ impl Options {
             true => !(self.quick && *system == System::KafkaTls),
             false => self.systems.contains(system),
         };
-        [System::Kafka, System::Abreast, System::KafkaTls].into_iter().filter(wanted).collect()
+        [System::Kafka, System::Abreast, System::AbreastTcp, System::KafkaTls].into_iter().filter(wanted).collect()
     }
 
     pub fn runs(&self) -> u32 {

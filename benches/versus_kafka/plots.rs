@@ -7,7 +7,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use crate::results::{Results, Series};
-use crate::rows::{COMPARISON, ROWS};
+use crate::rows::Table;
 use crate::tables::number;
 
 const PANEL_WIDTH: u32 = 440;
@@ -28,10 +28,11 @@ fn panels<'a>(results: &'a Results, group: &str) -> Vec<Panel<'a>> {
     let panel = |title: String, remark: &str, bars: Vec<&'a Series>| {
         Some(Panel { title: format!("{title}, {}{remark}", bars.first()?.unit), bars })
     };
-    if group == COMPARISON {
+    if let Some(table) = Table::of_group(group) {
         let remark = |more| if more { " (more is better)" } else { " (less is better)" };
-        let bars = |row| results.compared(row).into_iter().flatten().collect();
-        return ROWS
+        let bars = |row| results.compared(table, row).into_iter().flatten().collect();
+        return table
+            .rows
             .iter()
             .filter_map(|row| panel(row.name.to_string(), remark(row.more_is_better), bars(row)))
             .collect();

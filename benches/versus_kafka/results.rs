@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::cluster::System;
 use crate::load::Way;
 use crate::options::Options;
-use crate::rows::{COMPARISON, ROWS, Row};
+use crate::rows::{LOOPBACK, ORDINARY_NETWORK, Row, TABLES, Table};
 
 /// A group makes a table, with a column for each figure and a line for each case.
 #[derive(PartialEq, Eq, Serialize, Deserialize)]
@@ -73,16 +73,21 @@ impl Results {
         Ok(results)
     }
 
-    /// Beside the runs, `rows` has the medians of the comparison.
+    /// Beside the runs, `rows` has the medians on loopback and on the ordinary network.
     pub fn write(&self, path: &Path) -> anyhow::Result<()> {
-        let summary = |row: &Row| {
-            let [abreast, kafka, tls] = self.compared(row).map(|series| series.map(Series::median));
-            let name = row.name.to_string();
-            let summary = json!({"name": name, "abreast": abreast, "kafka": kafka, "kafka_tls": tls, "unit": row.unit});
-            abreast.or(kafka).or(tls).map(|_| summary)
+        let summary = |(table, row): (&Table, &Row)| {
+            let medians = self.compared(table, row).map(|series| series.map(Series::median));
+            let [abreast, tcp, kafka, tls] = medians;
+            let summary = json!({
+                "name": row.name.to_string(), "unit": row.unit,
+                "abreast": abreast, "abreast_tcp": tcp, "kafka": kafka, "kafka_tls": tls,
+            });
+            medians.iter().any(Option::is_some).then_some(summary)
         };
+        let rows =
+            [&ORDINARY_NETWORK, &LOOPBACK].into_iter().flat_map(|table| table.rows.iter().map(move |row| (table, row)));
         let mut all = serde_json::to_value(self)?;
-        all["rows"] = ROWS.iter().filter_map(summary).collect();
+        all["rows"] = rows.filter_map(summary).collect();
         std::fs::write(path, format!("{all:#}\n")).with_context(|| format!("cannot write {path:?}"))
     }
 
@@ -103,14 +108,17 @@ impl Results {
         self.series.iter().find(|Series { key, .. }| [&key.group, &key.figure, &key.case] == wanted)
     }
 
-    /// Abreast's, plaintext Kafka's, and Kafka's with TLS.
-    pub fn compared(&self, row: &Row) -> [Option<&Series>; 3] {
-        let systems = [System::Abreast, System::Kafka, System::KafkaTls];
-        systems.map(|system| self.find([COMPARISON, &row.name.to_string(), system.name()]))
+    /// Abreast's on QUIC and on TCP, and Kafka's in plaintext and with TLS.
+    pub fn compared(&self, table: &Table, row: &Row) -> [Option<&Series>; 4] {
+        let systems = [System::Abreast, System::AbreastTcp, System::Kafka, System::KafkaTls];
+        systems.map(|system| self.find([table.group, &row.name.to_string(), system.name()]))
     }
 
+    /// The tables come first.
     pub fn groups(&self) -> Vec<&str> {
-        distinct(self.series.iter().map(|series| &*series.key.group))
+        let mut groups = distinct(self.series.iter().map(|series| &*series.key.group));
+        groups.sort_by_key(|&group| TABLES.iter().position(|table| table.group == group).unwrap_or(TABLES.len()));
+        groups
     }
 
     /// The figures and the cases of a group, in the order that they were first measured.

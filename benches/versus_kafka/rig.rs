@@ -1,7 +1,8 @@
 //! What every measurement works with: the options, the tools, a place for data, and the results so far.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Context;
@@ -11,6 +12,7 @@ use tempfile::TempDir;
 use crate::cluster::{Cluster, Kafka, Native, Shape, System};
 use crate::host;
 use crate::load::{Client, Way};
+use crate::network::Network;
 use crate::options::Options;
 use crate::process::check_interrupt;
 use crate::results::{Key, Results};
@@ -21,8 +23,8 @@ pub struct Rig<'a> {
     pub options: &'a Options,
     pub tools: Tools,
     pub results: RefCell<Results>,
-    /// Where nodes listen.
-    pub host: Ipv4Addr,
+    /// Where Abreast's nodes listen.
+    pub host: Cell<Ipv4Addr>,
     doing: RefCell<String>,
     start: Instant,
 }
@@ -30,7 +32,7 @@ pub struct Rig<'a> {
 impl<'a> Rig<'a> {
     pub fn new(options: &'a Options, results: Results) -> anyhow::Result<Rig<'a>> {
         std::fs::create_dir_all(&options.dir).with_context(|| format!("cannot create {:?}", options.dir))?;
-        let (tools, host, start) = (Tools::new(&options.program)?, Ipv4Addr::LOCALHOST, Instant::now());
+        let (tools, host, start) = (Tools::new(&options.program)?, Ipv4Addr::LOCALHOST.into(), Instant::now());
         let rig = Rig { options, tools, results: results.into(), host, doing: RefCell::default(), start };
         rig.describe("Machine", &host::describe()?.into())?;
         Ok(rig)
@@ -42,9 +44,25 @@ impl<'a> Rig<'a> {
         Ok(tempfile::Builder::new().prefix("versus-kafka-").tempdir_in(self.options.dir.canonicalize()?)?)
     }
 
+    /// Makes each of these directories a link to a new directory on one of `--disks`, in turn.
+    pub fn link_to_disks(&self, links: impl IntoIterator<Item = PathBuf>) -> anyhow::Result<Vec<TempDir>> {
+        let link = |(link, disk): (PathBuf, &PathBuf)| {
+            let target = tempfile::Builder::new().prefix("versus-kafka-").tempdir_in(disk.canonicalize()?)?;
+            std::fs::create_dir_all(&link).and_then(|()| std::fs::remove_dir(&link))?;
+            Ok(std::os::unix::fs::symlink(target.path(), link).map(|()| target)?)
+        };
+        links.into_iter().zip(self.options.disks.iter().cycle()).map(link).collect()
+    }
+
+    pub fn use_network(&self, network: Network) -> anyhow::Result<()> {
+        self.host.set(network.host());
+        network.apply()
+    }
+
     pub fn found(&'a self, system: System) -> anyhow::Result<Box<dyn Cluster + 'a>> {
         Ok(match system {
             System::Abreast => Box::new(Native::found(self, &Shape::default())?),
+            System::AbreastTcp => Box::new(Native::found(self, &Shape { uses_tcp: true, ..Shape::default() })?),
             System::Kafka | System::KafkaTls => Box::new(Kafka::found(self, system)?),
         })
     }

@@ -1,8 +1,7 @@
 //! The results as Markdown.
 
-use crate::also::BOUNDS;
 use crate::results::{Results, Series};
-use crate::rows::{COMPARISON, ROWS, Row};
+use crate::rows::{Row, Table};
 
 /// To three figures or so, with commas between the thousands.
 pub fn number(value: f64) -> String {
@@ -31,26 +30,36 @@ fn table(head: Vec<String>, lines: impl Iterator<Item = Vec<String>>) -> String 
     [line(head), rule].into_iter().chain(lines.map(line)).collect()
 }
 
-fn verdict(met: bool) -> &'static str {
-    if met { "met" } else { "missed" }
-}
-
-fn comparison(results: &Results) -> String {
-    let head =
-        ["", "Unit", "Abreast", "Kafka", "Kafka with TLS", "Times better", "Than with TLS", "Target", "Kafka's client"];
+/// A column with no figure in it is left out.
+fn comparison(results: &Results, of: &Table) -> String {
+    let head = [
+        "",
+        "Unit",
+        "Abreast",
+        "Abreast on TCP",
+        "Kafka",
+        "Kafka with TLS",
+        "Times better",
+        "On TCP",
+        "Than with TLS",
+        "Kafka's client",
+    ];
     let line = |row: &Row| {
-        let [ours, plain, tls] = results.compared(row);
-        let advantage = |theirs: Option<&Series>| Some(row.advantage(ours?.median(), theirs?.median()));
-        let [over_plain, over_tls] = [plain, tls].map(|theirs| advantage(theirs).map_or(String::new(), number));
-        let target = advantage(plain).map_or(String::new(), |times| format!(", {}", verdict(times >= row.target)));
-        let client = results.clients.get(&format!("{} on kafka", row.name));
-        let client = client.map_or(String::new(), ToString::to_string);
-        let (name, target) = (format!("`{}`", row.name), format!("{}{target}", row.target));
-        let cells =
-            vec![name, row.unit.into(), cell(ours), cell(plain), cell(tls), over_plain, over_tls, target, client];
-        ours.or(plain).or(tls).map(|_| cells)
+        let all = results.compared(of, row);
+        let [ours, tcp, plain, tls] = all;
+        let advantage = |(ours, theirs): (Option<&Series>, Option<&Series>)| {
+            Some(number(row.advantage(ours?.median(), theirs?.median())))
+        };
+        let mut cells = vec![format!("`{}`", row.name), row.unit.into()];
+        cells.extend(all.map(cell));
+        cells.extend([(ours, plain), (tcp, plain), (ours, tls)].map(|pair| advantage(pair).unwrap_or_default()));
+        cells.push(results.clients.get(&format!("{} on kafka", row.name)).map_or(String::new(), ToString::to_string));
+        all.iter().any(Option::is_some).then_some(cells)
     };
-    table(head.map(String::from).into(), ROWS.iter().filter_map(line))
+    let lines: Vec<_> = of.rows.iter().filter_map(line).collect();
+    let columns: Vec<_> = (0..head.len()).filter(|&at| lines.iter().any(|cells| !cells[at].is_empty())).collect();
+    let kept = |cells: &[String]| columns.iter().map(|&at| cells[at].clone()).collect();
+    table(kept(&head.map(String::from)), lines.iter().map(|cells| kept(cells)))
 }
 
 fn sweep(results: &Results, group: &str) -> String {
@@ -59,16 +68,10 @@ fn sweep(results: &Results, group: &str) -> String {
         let unit = cases.iter().find_map(|case| results.find([group, figure, case])).map_or("", |series| &series.unit);
         format!("{figure}, {unit}")
     };
-    let judged = |figure: &str, case: &str| {
-        let series = results.find([group, figure, case]);
-        let bound = BOUNDS.iter().find(|bound| (bound.group, bound.figure) == (group, figure));
-        let judgement = series.zip(bound).map(|(series, bound)| {
-            format!("; {} {}, {}", bound.words, bound.value, verdict((bound.holds)(&series.median(), &bound.value)))
-        });
-        cell(series) + &judgement.unwrap_or_default()
+    let line = |case: &&str| {
+        let cells = figures.iter().map(|figure| cell(results.find([group, figure, case])));
+        [case.to_string()].into_iter().chain(cells).collect()
     };
-    let line =
-        |case: &&str| [case.to_string()].into_iter().chain(figures.iter().map(|figure| judged(figure, case))).collect();
     table([String::new()].into_iter().chain(figures.iter().map(title)).collect(), cases.iter().map(line))
 }
 
@@ -76,7 +79,7 @@ pub fn markdown(results: &Results) -> String {
     let mut text: String = results.setup.iter().map(|(what, value)| format!("- {what}: {value}\n")).collect();
     text += "- Each figure is the median of its runs, with the least and the most in brackets.\n";
     for group in results.groups() {
-        let table = if group == COMPARISON { comparison(results) } else { sweep(results, group) };
+        let table = Table::of_group(group).map_or_else(|| sweep(results, group), |table| comparison(results, table));
         text += &format!("\n### {group}\n\n{table}");
     }
     for (title, notes) in [("Measured again", &results.repeats), ("Failed", &results.failures)] {

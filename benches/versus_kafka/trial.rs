@@ -93,7 +93,7 @@ impl Trial<'_> {
 
     pub fn begin(&self, client: Client, load: &Load) -> anyhow::Result<Rc<Generator>> {
         let topic = vec!["--topic".into(), self.topic.name.clone()];
-        self.rig.tools.begin(client, &[load.words(client), topic, self.cluster.connection()].concat())
+        self.rig.tools.begin(client, &[load.words(client), topic, self.cluster.connection(client)].concat())
     }
 
     pub fn load(&self, client: Client, load: &Load) -> anyhow::Result<Measured> {
@@ -107,8 +107,8 @@ impl Trial<'_> {
         load: &Load,
         action: impl FnOnce() -> anyhow::Result<()>,
     ) -> anyhow::Result<Measured> {
-        let cpu = || self.cluster.pids().into_iter().map(host::cpu_seconds).sum::<anyhow::Result<f64>>();
-        let (cpu_before, generator, start) = (cpu()?, self.begin(client, load)?, std::time::Instant::now());
+        let (cpu_before, generator, start) =
+            (self.cpu_seconds()?, self.begin(client, load)?, std::time::Instant::now());
         let (mut peaks, mut action) = (BTreeMap::<u32, f64>::new(), Some(action));
         let action_after = Duration::from_millis(u64::from(load.warmup) * 1000 + fastrand::u64(100..400));
         let mut watch = || {
@@ -123,7 +123,7 @@ impl Trial<'_> {
             action.take_if(|_| start.elapsed() > action_after).map_or(Ok(()), |action| action())
         };
         let answer = generator.answer(Duration::from_secs(load.seconds.into()), &mut watch)?;
-        let (cpu_seconds, outcome) = (cpu()? - cpu_before, serde_json::from_value::<Outcome>(answer)?);
+        let (cpu_seconds, outcome) = (self.cpu_seconds()? - cpu_before, serde_json::from_value::<Outcome>(answer)?);
         ensure!(outcome.records > 0, "the load measured no records");
         let bytes = outcome.sent * u64::from(load.record_size);
         self.sent.update(|(all_records, all_bytes)| (all_records + outcome.sent, all_bytes + bytes));
@@ -135,6 +135,17 @@ impl Trial<'_> {
     /// Reads the topic from its start, and fails unless it holds what was sent.
     pub fn consume(&self, client: Client) -> anyhow::Result<Outcome> {
         self.check(&*self.begin(client, &Load::consume())?)
+    }
+
+    /// Like `consume`. Returns the MB/s, and the nodes' CPU seconds for a GiB.
+    pub fn measured_consume(&self, client: Client, load: &Load) -> anyhow::Result<(f64, f64)> {
+        let cpu_before = self.cpu_seconds()?;
+        let read = self.check(&*self.begin(client, load)?)?;
+        Ok((read.mb_per_second(), (self.cpu_seconds()? - cpu_before) / (read.bytes as f64 / GIB)))
+    }
+
+    fn cpu_seconds(&self) -> anyhow::Result<f64> {
+        self.cluster.pids().into_iter().map(host::cpu_seconds).sum()
     }
 
     /// Waits for a consumer that was begun.

@@ -2,14 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use crate::cluster::{Cluster, System, Topic};
+use crate::cluster::{Cluster, Topic};
 use crate::host;
 use crate::load::{Batching, Client, Load};
 use crate::rig::Rig;
 use crate::trial::Trial;
 
-/// A JVM is warm once its compilers take less than this share of its time.
+/// A JVM is warm once its compilers take less than this share of its time, and its CPU for a byte has stopped falling.
 const COMPILING: f64 = 0.05;
+/// The CPU for a byte has stopped falling if it is at least this share of the least in an earlier cycle.
+const LEVEL: f64 = 0.95;
 /// Of one core.
 const QUIET: f64 = 0.1;
 
@@ -19,10 +21,11 @@ fn total(pids: &[u32], probe: fn(u32) -> anyhow::Result<f64>) -> anyhow::Result<
 
 pub fn warm_up(rig: &Rig, cluster: &dyn Cluster) -> anyhow::Result<()> {
     let (seconds, topic) = (rig.options.seconds.min(5), Topic { faulty: true, ..Topic::usual() });
-    if cluster.system() == System::Abreast {
+    if !cluster.system().is_kafka() {
         return Trial::on(rig, cluster, &topic, |trial| trial.load(Client::Native, &Load::flat_out(seconds)).map(drop));
     }
     let (start, pids, name) = (Instant::now(), cluster.pids(), cluster.system().name());
+    let mut least_cpu = f64::MAX;
     for topic in [topic.clone(), topic.set("flush.messages", 1)].iter().cycle() {
         let before = (total(&pids, host::compiler_seconds)?, total(&pids, host::cpu_seconds)?);
         // It is calls that get code compiled, so most of this is small requests.
@@ -32,13 +35,21 @@ pub fn warm_up(rig: &Rig, cluster: &dyn Cluster) -> anyhow::Result<()> {
             trial.load(Client::Java, &Load { warmup: 0, ..Load::end_to_end(10_000, seconds) })?;
             trial.counted(Client::Java, &Load::flat_out(seconds))
         })?;
+        let wide = Topic { faulty: true, ..Topic::new(100, 3) };
+        let cpu = Trial::on(rig, cluster, &wide, |trial| trial.counted(Client::Java, &Load::with_defaults(seconds)))?;
+        let cpu = cpu.cpu_per_gib;
         let share = (total(&pids, host::compiler_seconds)? - before.0) / (total(&pids, host::cpu_seconds)? - before.1);
-        let state = format!("{} s, when compiling took {:.0}% of its CPU", start.elapsed().as_secs(), 100.0 * share);
+        let state = format!(
+            "{} s, when compiling took {:.0}% of its CPU, and java_default took {cpu:.1} s/GiB",
+            start.elapsed().as_secs(),
+            100.0 * share
+        );
         rig.say(&format!("warming {name}: {state}"));
-        rig.describe(&format!("Warm-up of {name} on {}", rig.host), &state.into())?;
-        if share < COMPILING || start.elapsed() >= rig.options.longest_warm_up() {
+        rig.describe(&format!("Warm-up of {name}"), &state.into())?;
+        if (share < COMPILING && cpu >= LEVEL * least_cpu) || start.elapsed() >= rig.options.longest_warm_up() {
             break;
         }
+        least_cpu = least_cpu.min(cpu);
     }
     Ok(())
 }

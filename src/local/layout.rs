@@ -1,7 +1,8 @@
 //! The files and ports of a local cluster.
 //!
 //! If the cluster's port is P, node N serves clients on P+N-1, HTTP on P+10+N-1, and its controller on P+20+N-1. Its
-//! other shards have seven ports, starting at P+30+7(N-1).
+//! other shards have seven ports, starting at P+30+7(N-1). In a cluster that is made with more than eight shards, they
+//! start at P+100+255(N-1) instead.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -89,9 +90,11 @@ impl Layout {
 
     fn validate(&self, id: NodeId, node: &Overrides, cluster: &Overrides) -> anyhow::Result<NodeConfig> {
         let config = self.folder.validate(id, node, cluster)?;
+        let NodeSettings { shards, shard_port, listener, .. } = &config.node;
+        let has_many_ports = shard_port.is_some_and(|base| base.saturating_sub(listener.port) > 100 - MAX_NODES as u16);
         ensure!(
-            config.node.shards.is_some_and(|count| count <= MAX_SHARDS),
-            "a local node has ports for at most {MAX_SHARDS} shards"
+            shards.is_some_and(|count| count <= MAX_SHARDS || has_many_ports),
+            "this cluster's nodes have ports for at most {MAX_SHARDS} shards; set num.shards when you make a new cluster"
         );
         Ok(config)
     }
@@ -126,6 +129,9 @@ impl Layout {
         if brokers < ClusterSettings::resolve(&[]).offsets_replication_factor {
             cluster.entry("offsets.topic.replication.factor".into()).or_insert(brokers.to_string());
         }
+        let shards = common.get("num.shards").and_then(|count| count.parse::<usize>().ok());
+        let (first_shard_port, shard_ports) =
+            if shards > Some(MAX_SHARDS) { (100, 255) } else { (30, MAX_SHARDS as u32 - 1) };
         let mut configs = Vec::new();
         for id in 1..=total {
             let roles = [(id <= brokers, "broker"), (voters.contains(&id), "controller")];
@@ -141,7 +147,7 @@ impl Layout {
                 ("listeners", format!("{host}:{}", port_of(id, 0, 1))),
                 ("controller.quorum.voters", voter_list.join(",")),
                 ("num.shards", (cores / brokers as usize).clamp(1, MAX_SHARDS).to_string()),
-                ("shard.port.base", port_of(id, 30, MAX_SHARDS as u32 - 1).to_string()),
+                ("shard.port.base", port_of(id, first_shard_port, shard_ports).to_string()),
             ];
             let node: Overrides =
                 own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(common.clone()).collect();

@@ -71,10 +71,28 @@ pub fn connections(rig: &Rig) -> anyhow::Result<()> {
     })
 }
 
+/// With more shards than cores, this shows what a shard costs, and not how a node scales.
 pub fn shards(rig: &Rig) -> anyhow::Result<()> {
-    [(1, "one shard"), (2, "two shards")].into_iter().try_for_each(|(count, case): (u32, &str)| {
+    let seconds = rig.options.seconds;
+    [1, 8, 64].into_iter().try_for_each(|count: u32| {
+        let name = ["shards", &format!("num.shards={count}")];
         let shape = Shape { settings: vec![("num.shards", count.to_string())], ..Shape::default() };
-        flat_out(rig, ["shards", case], (shape, 12), &Load::flat_out(rig.options.seconds))
+        let measure = |cluster: &Native, trial: &Trial| {
+            touch_all(cluster, trial)?;
+            let first = cluster.pids()[0];
+            std::thread::sleep(Duration::from_secs(2));
+            let before = host::cpu_seconds(first)?;
+            std::thread::sleep(Duration::from_secs(seconds.into()));
+            let idle = [100.0 * (host::cpu_seconds(first)? - before) / f64::from(seconds), host::resident_mib(first)?];
+            let java = trial.counted(Client::Java, &Load::with_defaults(seconds))?;
+            Ok((idle, java, trial.counted(Client::Native, &Load::flat_out(seconds))?))
+        };
+        case(rig, name, (shape, 128), measure, |([idle_cpu, idle_memory], java, native)| {
+            record_cost(rig, name, native)?;
+            rig.record([name[0], "java_default_cpu", name[1]], java.cpu_per_gib, "s/GiB")?;
+            rig.record([name[0], "idle CPU", name[1]], idle_cpu, "% of a core")?;
+            rig.record([name[0], "idle memory", name[1]], idle_memory, "MiB")
+        })
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::fs::{self, File};
-use std::net::TcpStream;
+use std::net::{Ipv4Addr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
@@ -65,13 +65,16 @@ pub struct Kafka<'a> {
     nodes: RefCell<Vec<Process>>,
     changes_seen: Cell<usize>,
     directory: TempDir,
+    _disks: Vec<TempDir>,
 }
 
 impl<'a> Kafka<'a> {
     /// No node runs yet.
     pub fn found(rig: &'a Rig<'a>, system: System) -> anyhow::Result<Kafka<'a>> {
-        let (first_port, directory) = (free_ports(rig.host)?, rig.scratch()?);
-        let kafka = Kafka { rig, system, first_port, nodes: RefCell::default(), changes_seen: 0.into(), directory };
+        let (first_port, directory) = (free_ports(Ipv4Addr::LOCALHOST)?, rig.scratch()?);
+        let _disks = rig.link_to_disks(NODES.map(|node| directory.path().join(format!("node-{node}.data"))))?;
+        let (nodes, changes_seen) = (RefCell::default(), 0.into());
+        let kafka = Kafka { rig, system, first_port, nodes, changes_seen, directory, _disks };
         let authority = Authority::generate(ClusterId(fastrand::u64(..)))?;
         fs::write(kafka.ca_file(), &authority.certificate)?;
         for node in NODES {
@@ -93,7 +96,7 @@ impl<'a> Kafka<'a> {
     }
 
     fn address(&self, node: u32, above: u16) -> String {
-        format!("{}:{}", self.rig.host, self.first_port + above + node as u16 - 1)
+        format!("{}:{}", Ipv4Addr::LOCALHOST, self.first_port + above + node as u16 - 1)
     }
 
     fn settings(&self, node: u32) -> String {
@@ -121,7 +124,7 @@ impl<'a> Kafka<'a> {
     }
 
     fn admin(&self, words: &[impl ToString]) -> anyhow::Result<Value> {
-        let words: Vec<_> = words.iter().map(ToString::to_string).chain(self.connection()).collect();
+        let words: Vec<_> = words.iter().map(ToString::to_string).chain(self.connection(Client::Java)).collect();
         self.rig.tools.ask(Client::Java, &words)
     }
 
@@ -161,7 +164,11 @@ impl Cluster for Kafka<'_> {
         self.directory.path()
     }
 
-    fn connection(&self) -> Vec<String> {
+    fn data_ports(&self, node: u32) -> anyhow::Result<Vec<u16>> {
+        Ok(vec![self.first_port + node as u16 - 1])
+    }
+
+    fn connection(&self, _: Client) -> Vec<String> {
         let mut words = vec!["--bootstrap-server".into(), NODES.map(|node| self.address(node, 0)).join(",")];
         if self.system == System::KafkaTls {
             words.extend(["--ca-file".into(), self.ca_file().display().to_string()]);

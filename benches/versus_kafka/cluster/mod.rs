@@ -16,6 +16,8 @@ use crate::load::Client;
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum System {
     Abreast,
+    /// With TCP for replication, and for the native client.
+    AbreastTcp,
     Kafka,
     KafkaTls,
 }
@@ -24,17 +26,22 @@ impl System {
     pub fn name(self) -> &'static str {
         match self {
             System::Abreast => "abreast",
+            System::AbreastTcp => "abreast-tcp",
             System::Kafka => "kafka",
             System::KafkaTls => "kafka-tls",
         }
     }
 
+    pub fn is_kafka(self) -> bool {
+        matches!(self, System::Kafka | System::KafkaTls)
+    }
+
     pub fn clients(self) -> &'static [Client] {
-        if self == System::Abreast { &[Client::Native] } else { &[Client::Java, Client::Librdkafka] }
+        if self.is_kafka() { &[Client::Java, Client::Librdkafka] } else { &[Client::Native] }
     }
 
     pub fn own_client(self) -> Client {
-        if self == System::Abreast { Client::Native } else { Client::Java }
+        self.clients()[0]
     }
 }
 
@@ -73,7 +80,9 @@ pub trait Cluster {
     fn system(&self) -> System;
     fn directory(&self) -> &Path;
     /// The options with which a load generator reaches it.
-    fn connection(&self) -> Vec<String>;
+    fn connection(&self, client: Client) -> Vec<String>;
+    /// The ports at which followers fetch from this node.
+    fn data_ports(&self, node: u32) -> anyhow::Result<Vec<u16>>;
     /// Of the nodes that run, in order.
     fn pids(&self) -> Vec<u32>;
     /// Starts the nodes, makes a topic, and returns with the ack of one record, sent by a client that was running.
@@ -87,9 +96,9 @@ pub trait Cluster {
     fn changes(&self) -> anyhow::Result<Vec<String>>;
 }
 
-/// The first of 100 in a row, below those that Linux hands to outgoing connections.
+/// The first of 1,000 in a row, below those that Linux hands to outgoing connections.
 fn free_ports(host: Ipv4Addr) -> anyhow::Result<u16> {
     let free = |port| TcpListener::bind((host, port)).is_ok() && UdpSocket::bind((host, port)).is_ok();
-    let mut candidates = (0..50).map(|_| fastrand::u16(120..320) * 100);
-    candidates.find(|&first| (first..first + 100).all(free)).context("there are no 100 free ports in a row")
+    let mut candidates = (0..50).map(|_| fastrand::u16(12..32) * 1000);
+    candidates.find(|&first| (first..first + 1000).all(free)).context("there are no 1,000 free ports in a row")
 }

@@ -13,11 +13,13 @@ use anyhow::Context;
 use tempfile::TempDir;
 
 use super::{Cluster, System, Topic, free_ports};
+use crate::load;
 use crate::process::{PATIENCE, wait_for};
 use crate::rig::Rig;
 
 pub struct Shape {
     pub nodes: u32,
+    pub uses_tcp: bool,
     pub settings: Vec<(&'static str, String)>,
     /// A hard limit.
     pub open_files: Option<u32>,
@@ -25,14 +27,16 @@ pub struct Shape {
 
 impl Default for Shape {
     fn default() -> Shape {
-        Shape { nodes: 3, settings: Vec::new(), open_files: None }
+        Shape { nodes: 3, uses_tcp: false, settings: Vec::new(), open_files: None }
     }
 }
 
 pub struct Native {
     nodes: RefCell<LocalCluster>,
     next_event: Cell<u64>,
+    uses_tcp: bool,
     directory: TempDir,
+    _disks: Vec<TempDir>,
 }
 
 /// A script that runs `program` with at most `limit` open files.
@@ -58,14 +62,19 @@ impl Native {
     pub fn found(rig: &Rig, shape: &Shape) -> anyhow::Result<Native> {
         let (directory, mut settings) = (rig.scratch()?, rig.options.set.clone());
         settings.extend(shape.settings.iter().map(|(name, value)| (name.to_string(), value.clone())));
-        settings.extend((rig.host != Ipv4Addr::LOCALHOST).then(|| ("allow.anonymous".into(), "true".into())));
-        let plan = Plan { nodes: Some(shape.nodes), port: Some(free_ports(rig.host)?), settings, ..Plan::default() };
-        let layout = Layout::open_at(directory.path(), &plan, rig.host)?;
+        let host = rig.host.get();
+        settings.extend(shape.uses_tcp.then(|| ("replication.transport".into(), "tcp".into())));
+        settings.extend((host != Ipv4Addr::LOCALHOST).then(|| ("allow.anonymous".into(), "true".into())));
+        let plan = Plan { nodes: Some(shape.nodes), port: Some(free_ports(host)?), settings, ..Plan::default() };
+        let layout = Layout::open_at(directory.path(), &plan, host)?;
+        let logs = layout.node_ids().into_iter().map(|node| layout.node_directory(node).join("data/partitions"));
+        let _disks = rig.link_to_disks(logs)?;
         let program = match shape.open_files {
             Some(limit) => limited(&rig.options.program, limit, directory.path())?,
             None => rig.options.program.clone(),
         };
-        Ok(Native { nodes: LocalCluster::new(layout, &program).into(), next_event: 0.into(), directory })
+        let nodes = LocalCluster::new(layout, &program).into();
+        Ok(Native { nodes, next_event: 0.into(), uses_tcp: shape.uses_tcp, directory, _disks })
     }
 
     pub fn running(rig: &Rig, shape: &Shape) -> anyhow::Result<Native> {
@@ -113,17 +122,28 @@ impl Native {
 
 impl Cluster for Native {
     fn system(&self) -> System {
-        System::Abreast
+        if self.uses_tcp { System::AbreastTcp } else { System::Abreast }
     }
 
     fn directory(&self) -> &Path {
         self.directory.path()
     }
 
-    fn connection(&self) -> Vec<String> {
+    fn connection(&self, client: load::Client) -> Vec<String> {
         let layout = &self.nodes.borrow().layout;
-        let authority = layout.ca_file().into_iter().flat_map(|path| ["--ca-file".into(), path.display().to_string()]);
-        ["--bootstrap-server".into(), layout.bootstrap()].into_iter().chain(authority).collect()
+        let mut words = vec!["--bootstrap-server".into(), layout.bootstrap()];
+        // Kafka's clients use plaintext, as they do with Kafka.
+        if client == load::Client::Native {
+            words.extend(layout.ca_file().iter().flat_map(|path| ["--ca-file".into(), path.display().to_string()]));
+            words.extend(self.uses_tcp.then(|| ["--transport".into(), "tcp".into()]).into_iter().flatten());
+        }
+        words
+    }
+
+    fn data_ports(&self, node: u32) -> anyhow::Result<Vec<u16>> {
+        let nodes = self.with_client(async |client| client.admin().describe_cluster().await)?.nodes;
+        let shards = nodes.iter().filter(|it| it.id == NodeId(node)).flat_map(|it| &it.shards);
+        shards.map(|address| Ok(address.rsplit(':').next().unwrap_or_default().parse()?)).collect()
     }
 
     fn pids(&self) -> Vec<u32> {

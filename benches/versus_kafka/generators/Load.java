@@ -67,14 +67,16 @@ final class Load {
 
     private KafkaProducer<byte[], byte[]> producer() {
         Map<String, Object> settings = options.connection();
-        settings.putAll(Map.of(
-                "acks", options.text("acks"),
-                "enable.idempotence", options.text("acks").equals("all"),
-                "batch.size", options.text("batch-bytes"),
-                "linger.ms", options.text("linger-ms"),
-                "buffer.memory", options.text("memory-bytes"),
-                "max.request.size", 8 << 20,
-                "max.block.ms", options.timeout().toMillis()));
+        settings.put("buffer.memory", options.text("memory-bytes"));
+        if (!options.has("defaults")) {
+            settings.putAll(Map.of(
+                    "acks", options.text("acks"),
+                    "enable.idempotence", options.text("acks").equals("all"),
+                    "batch.size", options.text("batch-bytes"),
+                    "linger.ms", options.text("linger-ms"),
+                    "max.request.size", 8 << 20,
+                    "max.block.ms", options.timeout().toMillis()));
+        }
         var producer = new KafkaProducer<>(settings, new ByteArraySerializer(), new ByteArraySerializer());
         producer.partitionsFor(topic);
         return producer;
@@ -148,7 +150,10 @@ final class Load {
     /** Values are views of what was fetched, and are not copied. */
     private KafkaConsumer<ByteBuffer, ByteBuffer> consumer() {
         Map<String, Object> settings = options.connection();
-        settings.putAll(Map.of("max.poll.records", 10_000, "max.partition.fetch.bytes", 4 << 20));
+        // With the defaults, the socket buffer is that of kafka-consumer-perf-test.
+        settings.putAll(options.has("defaults")
+                ? Map.of("receive.buffer.bytes", 2 << 20)
+                : Map.of("max.poll.records", 10_000, "max.partition.fetch.bytes", 4 << 20));
         var consumer = new KafkaConsumer<>(settings, new ByteBufferDeserializer(), new ByteBufferDeserializer());
         consumer.assign(consumer.partitionsFor(topic).stream().map(it -> new TopicPartition(topic, it.partition())).toList());
         return consumer;

@@ -11,7 +11,7 @@ final class Options {
     Options(List<String> words) {
         for (int at = 0; at < words.size(); at++) {
             String name = words.get(at).substring(2);
-            values.put(name, name.equals("keyed") ? "" : words.get(++at));
+            values.put(name, List.of("keyed", "defaults").contains(name) ? "" : words.get(++at));
         }
     }
 
@@ -31,16 +31,18 @@ final class Options {
         return Duration.ofMillis(number("timeout-ms", 120_000));
     }
 
-    /** What every client gets: socket buffers that Linux sizes, and retries that add little to a stall. */
+    /** Unless it keeps its defaults, a client gets socket buffers that Linux sizes, and retries that add little to a stall. */
     Map<String, Object> connection() {
-        Map<String, Object> settings = new HashMap<>(Map.of(
-                "bootstrap.servers", text("bootstrap-server"),
-                "send.buffer.bytes", -1,
-                "receive.buffer.bytes", -1,
-                "retry.backoff.ms", 20,
-                "retry.backoff.max.ms", 100,
-                "reconnect.backoff.max.ms", 100,
-                "enable.metrics.push", false));
+        Map<String, Object> settings = new HashMap<>(Map.of("bootstrap.servers", text("bootstrap-server")));
+        if (!has("defaults")) {
+            settings.putAll(Map.of(
+                    "send.buffer.bytes", -1,
+                    "receive.buffer.bytes", -1,
+                    "retry.backoff.ms", 20,
+                    "retry.backoff.max.ms", 100,
+                    "reconnect.backoff.max.ms", 100,
+                    "enable.metrics.push", false));
+        }
         if (has("ca-file")) {
             settings.putAll(Map.of(
                     "security.protocol", "SSL",

@@ -223,7 +223,7 @@ settings! {
         max_compaction_lag: Duration = "max.compaction.lag.ms" or "log.cleaner.max.compaction.lag.ms", Number(1, MAX_LONG), default "9223372036854775807";
         /// A log is compacted once this share of it is uncompacted.
         dirty_ratio: Ratio = "min.cleanable.dirty.ratio" or "log.cleaner.min.cleanable.ratio", Text("a number from 0 to 1"), default "0.5";
-        /// A segment is deleted once its newest record is this old. Without timestamps, its last write counts. -1 sets no limit.
+        /// A segment is deleted once its newest record is this old. If none of its records has a timestamp, its last write counts. -1 sets no limit.
         retention_age: Option<Duration> = "retention.ms" or "log.retention.ms", NumberOrNone(0, MAX_LONG), default "604800000";
         /// The oldest segment is deleted if the partition would still hold this many bytes without it. -1 sets no
         /// limit.

@@ -96,10 +96,14 @@ fn describe_level(Versions { feature_level: level, highest_feature_level: highes
 }
 
 fn to_json(health: &Health, versions: Option<&Versions>) -> serde_json::Value {
+    // Without a controller, the metadata does not show which nodes and replicas have failed since.
+    let if_known = |count| health.controller.and(Some(count));
     let nodes = health.nodes.iter().map(|node| {
+        let state = if health.controller.is_some() { json!(node.state) } else { json!("unknown") };
         json!({
-            "id": node.id, "address": node.address, "state": node.state, "broker": node.broker, "voter": node.voter.is_some(),
-            "draining": node.draining, "replicas": node.replicas, "leaders": node.leaders, "out_of_sync": node.out_of_sync,
+            "id": node.id, "address": node.address, "state": state, "broker": node.broker, "voter": node.voter.is_some(),
+            "draining": node.draining, "replicas": node.replicas, "leaders": if_known(node.leaders),
+            "out_of_sync": if_known(node.out_of_sync),
             "version": version_of(versions, node.id),
         })
     });
@@ -111,8 +115,8 @@ fn to_json(health: &Health, versions: Option<&Versions>) -> serde_json::Value {
         "highest_feature_level": versions.map(|versions| versions.highest_feature_level),
         "possible_losses": health.possible_losses,
         "partitions": {
-            "total": health.partitions, "offline": health.offline, "under_min_isr": health.under_minimum,
-            "under_replicated": health.under_replicated, "moving": health.moving,
+            "total": health.partitions, "offline": if_known(health.offline), "under_min_isr": if_known(health.under_minimum),
+            "under_replicated": if_known(health.under_replicated), "moving": if_known(health.moving),
         },
         "nodes": nodes.collect::<Vec<_>>(),
     })

@@ -44,6 +44,18 @@ async fn a_restored_replica_does_not_lead_and_the_good_copies_stay() {
 }
 
 #[tokio::test]
+async fn a_restored_node_that_has_long_waited_for_a_quorum_is_not_taken_for_a_duplicate() {
+    let mut cluster = with_a_copy_of(1).await;
+    cluster.kill([1, 2, 3]);
+    cluster.restore(1);
+    cluster.nodes.start(NodeId(1)).unwrap();
+    // This is longer than a node insists when it is told that it is already running.
+    tokio::time::sleep(std::time::Duration::from_secs(7)).await;
+    cluster.start([2, 3]).await;
+    cluster.until_healthy().await;
+}
+
+#[tokio::test]
 async fn records_survive_when_a_restored_voter_and_one_that_is_behind_take_the_metadata_back() {
     let mut cluster = with_a_copy_of(1).await;
     cluster.kill([3]);

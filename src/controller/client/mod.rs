@@ -116,14 +116,18 @@ impl ControllerClient {
 
     pub async fn register(self: &Rc<Self>, registration: Registration) -> anyhow::Result<()> {
         let request = Control::Register(registration);
-        let began = Instant::now();
+        // Time without a controller does not count, because a new controller starts the other process's session afresh.
+        let mut refused_for = Duration::ZERO;
         let max_wait = || 2 * self.handle.image().cluster_settings().session_timeout + HEARTBEAT_TIMEOUT;
         let epoch = loop {
             match self.call(&request).await {
                 Ok(epoch) => break epoch,
                 // Another process holds this node's id. If that process is in fact dead, its session times out soon.
                 Err(NetError::Refused(refusal))
-                    if refusal.code() == ErrorCode::DuplicateBrokerRegistration && began.elapsed() < max_wait() => {}
+                    if refusal.code() == ErrorCode::DuplicateBrokerRegistration && refused_for < max_wait() =>
+                {
+                    refused_for += RETRY_DELAY
+                }
                 Err(error) => return Err(error.into()),
             }
             sleep(RETRY_DELAY).await;

@@ -58,7 +58,7 @@ pub fn run(rig: &Rig) -> anyhow::Result<()> {
     }
     if options.wants_any(&ON_FRESH) {
         let systems: Vec<_> = options.systems().into_iter().filter(|&system| system != System::AbreastTcp).collect();
-        in_turns(rig, &systems, |&system| Round::new(rig, &*rig.found(system)?).start_and_faults())?;
+        in_turns(rig, options.runs(), &systems, |&system| Round::new(rig, &*rig.found(system)?).start_and_faults())?;
     }
     Ok(())
 }
@@ -68,19 +68,21 @@ pub fn run(rig: &Rig) -> anyhow::Result<()> {
 fn fill_table(rig: &Rig, table: &'static Table, kafkas: &[Box<dyn Cluster + '_>]) -> anyhow::Result<()> {
     rig.use_network(table.network)?;
     let is_loopback = table.network == Network::Loopback;
+    kafkas.iter().filter(|_| !is_loopback).try_for_each(|kafka| kafka.tune_for_cpu())?;
     let is_ours = |system: &System| *system == System::Abreast || (*system == System::AbreastTcp && !is_loopback);
     let ours = warm_clusters(rig, rig.options.systems().into_iter().filter(is_ours))?;
     let clusters: Vec<&dyn Cluster> = kafkas.iter().chain(&ours).map(|cluster| &**cluster).collect();
     let pids: Vec<u32> = clusters.iter().flat_map(|cluster| cluster.pids()).collect();
-    in_turns(rig, &clusters, |&cluster| {
+    let rounds = if table.name == JUMBO_FRAMES.name { 1 } else { rig.options.runs() };
+    in_turns(rig, rounds, &clusters, |&cluster| {
         warm::await_quiet(&pids)?;
         if is_loopback { Round::new(rig, cluster).loads() } else { Turn { rig, table, cluster }.run() }
     })
 }
 
 /// The order rotates from round to round.
-fn in_turns<T>(rig: &Rig, all: &[T], turn: impl Fn(&T) -> anyhow::Result<()>) -> anyhow::Result<()> {
-    for round in 0..rig.options.runs() as usize {
+fn in_turns<T>(rig: &Rig, rounds: u32, all: &[T], turn: impl Fn(&T) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    for round in 0..rounds as usize {
         for one in all.iter().cycle().skip(round).take(all.len()) {
             rig.attempt(format!("round {}", round + 1), || turn(one))?;
         }

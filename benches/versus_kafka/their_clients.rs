@@ -28,13 +28,20 @@ impl Turn<'_> {
         })?;
         self.attempt(&[Name::JavaSteadyP99, Name::JavaSteadyCpu], || {
             let load = Load { rate: Some(STEADY_RATE), ..Load::with_defaults(seconds) };
-            let measured = self.counted(&wide, Client::Java, &load)?;
+            let measured = Trial::on(self.rig, self.cluster, &wide, |trial| {
+                // The first write to a partition makes its files.
+                trial.load(Client::Java, &Load { keyed: true, ..Load::records(2000) })?;
+                host::settle(self.cluster.directory())?;
+                trial.counted(Client::Java, &load)
+            })?;
             self.record(Name::JavaSteadyP99, measured.outcome.latency()?.p99)?;
             self.record(Name::JavaSteadyCpu, measured.cpu_per_gib)
         })?;
-        self.attempt(&[Name::JavaLarge, Name::JavaLargeCpu, Name::JavaConsume, Name::JavaConsumeCpu], || {
-            self.large_batches_and_backlog()
+        self.attempt(&[Name::JavaLarge, Name::JavaLargeCpu], || {
+            let measured = self.counted(&Topic::usual(), Client::Java, &Load::flat_out(seconds))?;
+            self.record_both([Name::JavaLarge, Name::JavaLargeCpu], &measured)
         })?;
+        self.attempt(&[Name::JavaConsume, Name::JavaConsumeCpu], || self.backlog())?;
         self.attempt(&[Name::JavaMany, Name::JavaManyCpu], || {
             let measured = self.counted(&wide, Client::Java, &Load::many_with_defaults(seconds))?;
             self.record(Name::JavaMany, measured.outcome.records_per_second())?;
@@ -51,16 +58,15 @@ impl Turn<'_> {
         })
     }
 
-    fn large_batches_and_backlog(&self) -> anyhow::Result<()> {
-        let (written, reads) = Trial::on(self.rig, self.cluster, &Topic::usual(), |trial| {
-            let written = trial.load(Client::Java, &Load::flat_out(self.rig.options.seconds))?;
+    fn backlog(&self) -> anyhow::Result<()> {
+        let reads = Trial::on(self.rig, self.cluster, &Topic::usual(), |trial| {
+            trial.load(Client::Java, &Load::records(100_000 * u64::from(self.rig.options.seconds)))?;
             self.cluster.await_replicas(&trial.topic.name)?;
             host::settle(self.cluster.directory())?;
             let consume = Load { defaults: true, ..Load::consume() };
             let reads = (0..READS).map(|_| trial.measured_consume(Client::Java, &consume));
-            Ok((written, reads.collect::<anyhow::Result<Vec<_>>>()?))
+            reads.collect::<anyhow::Result<Vec<_>>>()
         })?;
-        self.record_both([Name::JavaLarge, Name::JavaLargeCpu], &written)?;
         let mean = |figure: fn(&(f64, f64)) -> f64| reads.iter().map(figure).sum::<f64>() / READS as f64;
         self.record(Name::JavaConsume, 1.0 / mean(|(mb_per_second, _)| 1.0 / mb_per_second))?;
         self.record(Name::JavaConsumeCpu, mean(|&(_, cpu_per_gib)| cpu_per_gib))

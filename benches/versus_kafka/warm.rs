@@ -10,7 +10,7 @@ use crate::trial::Trial;
 
 /// A JVM is warm once its compilers take less than this share of its time, and its CPU for a byte has stopped falling.
 const COMPILING: f64 = 0.05;
-/// The CPU for a byte has stopped falling if it is at least this share of the least in an earlier cycle.
+/// The CPU for a byte has stopped falling if it is at least this share of the least in an earlier cycle, twice running.
 const LEVEL: f64 = 0.95;
 /// Of one core.
 const QUIET: f64 = 0.1;
@@ -25,7 +25,7 @@ pub fn warm_up(rig: &Rig, cluster: &dyn Cluster) -> anyhow::Result<()> {
         return Trial::on(rig, cluster, &topic, |trial| trial.load(Client::Native, &Load::flat_out(seconds)).map(drop));
     }
     let (start, pids, name) = (Instant::now(), cluster.pids(), cluster.system().name());
-    let mut least_cpu = f64::MAX;
+    let (mut least_cpu, mut level_cycles) = (f64::MAX, 0);
     for topic in [topic.clone(), topic.set("flush.messages", 1)].iter().cycle() {
         let before = (total(&pids, host::compiler_seconds)?, total(&pids, host::cpu_seconds)?);
         // It is calls that get code compiled, so most of this is small requests.
@@ -39,14 +39,17 @@ pub fn warm_up(rig: &Rig, cluster: &dyn Cluster) -> anyhow::Result<()> {
         let cpu = Trial::on(rig, cluster, &wide, |trial| trial.counted(Client::Java, &Load::with_defaults(seconds)))?;
         let cpu = cpu.cpu_per_gib;
         let share = (total(&pids, host::compiler_seconds)? - before.0) / (total(&pids, host::cpu_seconds)? - before.1);
+        level_cycles = if cpu >= LEVEL * least_cpu { level_cycles + 1 } else { 0 };
+        let is_warm = share < COMPILING && level_cycles >= 2;
         let state = format!(
-            "{} s, when compiling took {:.0}% of its CPU, and java_default took {cpu:.1} s/GiB",
+            "{} s, when compiling took {:.0}% of its CPU, and java_default took {cpu:.1} s/GiB{}",
             start.elapsed().as_secs(),
-            100.0 * share
+            100.0 * share,
+            if is_warm { "" } else { "; not yet level" }
         );
         rig.say(&format!("warming {name}: {state}"));
         rig.describe(&format!("Warm-up of {name}"), &state.into())?;
-        if (share < COMPILING && cpu >= LEVEL * least_cpu) || start.elapsed() >= rig.options.longest_warm_up() {
+        if is_warm || start.elapsed() >= rig.options.longest_warm_up() {
             break;
         }
         least_cpu = least_cpu.min(cpu);

@@ -188,6 +188,11 @@ impl Cluster for Kafka<'_> {
         self.admin(&[one_record, vec!["--topic".into(), topic.name.clone()]].concat()).map(drop)
     }
 
+    fn tune_for_cpu(&self) -> anyhow::Result<()> {
+        // On a small host this is Kafka's default of one.
+        self.admin(&["fetchers", "--count", &(crate::host::cores() / 8).max(1).to_string()]).map(drop)
+    }
+
     fn create(&self, topic: &Topic) -> anyhow::Result<()> {
         let settings: Vec<_> = topic.settings.iter().map(|(name, value)| format!("{name}={value}")).collect();
         let placement = match topic.replicas {

@@ -87,6 +87,10 @@ pub trait Cluster {
     fn pids(&self) -> Vec<u32>;
     /// Starts the nodes, makes a topic, and returns with the ack of one record, sent by a client that was running.
     fn launch(&self, topic: &Topic) -> anyhow::Result<()>;
+    /// Gives up the tuning that is for throughput in bulk, and costs CPU with small batches.
+    fn tune_for_cpu(&self) -> anyhow::Result<()> {
+        Ok(())
+    }
     fn create(&self, topic: &Topic) -> anyhow::Result<()>;
     fn delete(&self, topic: &str) -> anyhow::Result<()>;
     /// Waits until every partition has a leader, and all its replicas in sync.

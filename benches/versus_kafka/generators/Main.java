@@ -15,9 +15,12 @@ import java.util.concurrent.ExecutionException;
 import java.util.stream.Collectors;
 import kafka.tools.StorageTool;
 import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.admin.AlterConfigOp;
+import org.apache.kafka.clients.admin.ConfigEntry;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.errors.RetriableException;
 
 /**
@@ -27,6 +30,7 @@ import org.apache.kafka.common.errors.RetriableException;
 public final class Main {
     private static final String CLUSTER_ID = "YWJyZWFzdC1rYWZrYS0wMQ";
     private static final int NODES = 3;
+    private static final String FETCHERS = "num.replica.fetchers";
 
     private Main() {}
 
@@ -82,11 +86,27 @@ public final class Main {
                     admin.createTopics(List.of(topic(options))).all().get();
                 }
                 case "await" -> await(options, () -> inSync(admin, options.text("topic")));
+                case "fetchers" -> lowerFetchers(admin, options);
                 case "delete" -> admin.deleteTopics(List.of(options.text("topic"))).all().get();
                 default -> throw new IllegalArgumentException("there is no command " + command);
             }
         }
         return Map.of();
+    }
+
+    /** Kafka lets the number of replica fetchers be at most halved in one step. */
+    private static void lowerFetchers(Admin admin, Options options) throws Exception {
+        for (int node = 1; node <= NODES; node++) {
+            var broker = new ConfigResource(ConfigResource.Type.BROKER, String.valueOf(node));
+            Callable<Long> current = () ->
+                    Long.valueOf(admin.describeConfigs(List.of(broker)).all().get().get(broker).get(FETCHERS).value());
+            while (current.call() > options.number("count", 1)) {
+                long next = Math.max(current.call() / 2, options.number("count", 1));
+                var change = new AlterConfigOp(new ConfigEntry(FETCHERS, String.valueOf(next)), AlterConfigOp.OpType.SET);
+                admin.incrementalAlterConfigs(Map.of(broker, List.of(change))).all().get();
+                await(options, () -> current.call() == next);
+            }
+        }
     }
 
     private static NewTopic topic(Options options) {

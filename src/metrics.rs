@@ -5,7 +5,7 @@
 
 use prometheus::core::{Collector, Metric};
 use prometheus::local::{LocalHistogram, LocalIntCounter};
-use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, Registry};
+use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, IntGauge, IntGaugeVec, Opts, Registry};
 use serde::{Deserialize, Serialize};
 
 /// The upper bound of each bucket of a latency histogram, except the last bucket, which has no bound.
@@ -37,6 +37,7 @@ pub struct Metrics {
     bytes_produced: IntCounter,
     replication_sent: IntCounter,
     replication_received: IntCounter,
+    replication_links: [IntGauge; 2],
     queue: Histogram,
     disk: Histogram,
     followers: Histogram,
@@ -49,6 +50,8 @@ pub struct ShardMetrics {
     pub bytes_produced: LocalIntCounter,
     pub replication_sent: LocalIntCounter,
     pub replication_received: LocalIntCounter,
+    /// The whole node's open links to leaders, on QUIC and on TCP.
+    pub replication_links: [IntGauge; 2],
     /// From a batch's arrival until its replica takes it.
     pub queue: LocalHistogram,
     /// From then until the leader has written it.
@@ -92,7 +95,10 @@ impl Default for Metrics {
         );
         let stages = register(&registry, HistogramVec::new(stages, &["stage"]));
         let whole = latency("produce_seconds", "How long a batch waited in all the stages together.");
+        let links = Opts::new("replication_links", "Open links on which this node fetches from leaders.");
+        let links = register(&registry, IntGaugeVec::new(links, &["transport"]));
         Metrics {
+            replication_links: ["quic", "tcp"].map(|transport| links.with_label_values(&[transport])),
             failed_logins: counter(
                 "failed_logins_total",
                 "Logins refused for a wrong password or for too many failures.",
@@ -129,6 +135,7 @@ impl Metrics {
             bytes_produced: self.bytes_produced.local(),
             replication_sent: self.replication_sent.local(),
             replication_received: self.replication_received.local(),
+            replication_links: self.replication_links.clone(),
             queue: self.queue.local(),
             disk: self.disk.local(),
             followers: self.followers.local(),

@@ -8,8 +8,8 @@ use abreast_record::{ClusterId, NodeId};
 use crate::setting::SettingValue;
 use crate::setting::ValueKind::{Boolean, Number, NumberOrNone, Text};
 use crate::{
-    Address, Cleanup, CompressionType, ConfigError, LogFormat, Overrides, Ratio, ReplicaList, Roles, Setting,
-    TimestampType, Users, Voter,
+    Address, Cleanup, CompressionType, ConfigError, LogFormat, Overrides, Ratio, ReplicaList, ReplicationTransport,
+    Roles, Setting, TimestampType, Users, Voter,
 };
 
 const MAX_LONG: i64 = i64::MAX;
@@ -63,8 +63,8 @@ settings! {
         data_directory: PathBuf = "log.dirs", Text("one path"), default "data";
         /// A file to write the process id to.
         pid_file: Option<PathBuf> = "pid.file", Text("a path");
-        /// The address for clients. Native clients connect over UDP, to the first shard, and Kafka clients connect over
-        /// TCP.
+        /// The address for clients. QUIC uses the UDP port, for the first shard. Kafka's clients use the TCP port, and so
+        /// does the native protocol's TCP transport.
         listener: Address = "listeners", Text("HOST:PORT"), default "127.0.0.1:9092";
         /// The address that clients and other nodes are told to use. The default is `listeners`.
         advertised: Option<Address> = "advertised.listeners", Text("HOST:PORT");
@@ -79,6 +79,9 @@ settings! {
         /// The UDP port of the second shard. Further shards use the ports after it. The default is the port of
         /// `listeners` plus 100.
         shard_port: Option<u16> = "shard.port.base", Number(1, 65_535);
+        /// How this node's followers fetch from their leaders. `tcp` takes less CPU on a network with small packets, and is
+        /// used from feature level 2. Every node serves both, so nodes can be changed one at a time.
+        replication_transport: ReplicationTransport = "replication.transport", Text("quic or tcp"), default "quic";
         /// This node's rack. The replicas of a partition are spread across racks.
         rack: Option<String> = "broker.rack", Text("a name of up to 255 bytes");
         /// The certificate of the cluster's certificate authority, in PEM.
@@ -96,7 +99,7 @@ settings! {
         /// Without authentication, a node listens on an address other than loopback only if this is set. With
         /// authentication, this lets clients that do not log in act as the user `ANONYMOUS`.
         allow_anonymous: bool = "allow.anonymous", Boolean, default "false";
-        /// The maximum number of connections from Kafka clients. It is capped at half the process's limit on open
+        /// The maximum number of TCP connections from clients. It is capped at half the process's limit on open
         /// files.
         max_connections: usize = "max.connections", Number(1, MAX_INT), default "2147483647";
         /// The maximum number of client connections from one IP address, over all protocols together.
@@ -106,18 +109,20 @@ settings! {
         /// The maximum size of a request from a Kafka client. A larger request closes the connection.
         max_request_bytes: usize = "socket.request.max.bytes", Number(1024, MAX_INT), default "104857600";
         /// Memory for the requests and responses of Kafka clients, divided among the shards. Half is for Produce requests.
-        /// When it runs low, the node closes connections that hold some of it and are slow to send or to read.
-        kafka_memory_bytes: usize = "kafka.memory.bytes", Number(1_048_576, MAX_LONG), default "134217728";
+        /// When it runs low, the node closes connections that hold some of it and are slow to send or to read. The default
+        /// is 32 MiB for each shard, and at least 128 MiB.
+        kafka_memory_bytes: Option<usize> = "kafka.memory.bytes", Number(1_048_576, MAX_LONG);
         /// Whether to use io_uring where the kernel allows it. Otherwise disk I/O goes through blocking threads.
         io_uring: bool = "io.uring.enable", Boolean, default "true";
-        /// Memory for the newest batches of the partitions that this node leads, divided among the shards.
-        tail_cache_bytes: usize = "log.tail.cache.bytes", Number(0, MAX_LONG), default "33554432";
+        /// Memory for the newest batches of the partitions that this node leads, divided among the shards. The default is
+        /// 8 MiB for each shard, and at least 32 MiB.
+        tail_cache_bytes: Option<usize> = "log.tail.cache.bytes", Number(0, MAX_LONG);
         /// Whether followers write large appends with direct I/O. This saves CPU, but their acks then wait for the
         /// disk. Turn it off if a write to the disk takes more than a few milliseconds.
         direct_writes: bool = "log.direct.writes.enable", Boolean, default "true";
         /// Memory for the keys that one pass of compaction tracks, divided among the shards. With less memory,
-        /// compacting a log takes more passes.
-        cleaner_memory_bytes: usize = "log.cleaner.dedupe.buffer.size", Number(65_536, MAX_LONG), default "134217728";
+        /// compacting a log takes more passes. The default is 16 MiB for each shard, and at least 128 MiB.
+        cleaner_memory_bytes: Option<usize> = "log.cleaner.dedupe.buffer.size", Number(65_536, MAX_LONG);
         /// A follower in the controller quorum calls an election after one to two times this long without a leader.
         election_timeout: Duration = "controller.quorum.election.timeout.ms", Number(50, 60_000), default "300";
     }

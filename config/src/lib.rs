@@ -9,6 +9,7 @@ mod error;
 mod file;
 mod reference;
 mod setting;
+mod shares;
 mod values;
 
 pub use catalog::{ClusterSettings, NodeSettings, TopicSettings};
@@ -18,5 +19,6 @@ pub use file::NodeConfig;
 pub use reference::reference_page;
 pub use setting::{Overrides, Scope, Setting, ValueType};
 pub use values::{
-    Address, Cleanup, CompressionType, LogFormat, Ratio, ReplicaList, Roles, TimestampType, Users, Voter,
+    Address, Cleanup, CompressionType, LogFormat, Ratio, ReplicaList, ReplicationTransport, Roles, TimestampType,
+    Users, Voter,
 };

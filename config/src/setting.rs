@@ -8,7 +8,7 @@ use abreast_record::{ClusterId, NodeId};
 
 use crate::{
     Address, Cleanup, ClusterSettings, CompressionType, ConfigError, LogFormat, NodeSettings, Ratio, ReplicaList,
-    Roles, TimestampType, TopicSettings, Users, Voter,
+    ReplicationTransport, Roles, TimestampType, TopicSettings, Users, Voter,
 };
 
 /// The longest string in Kafka's protocol.
@@ -210,6 +210,11 @@ values! {
     LogFormat: |text| match text {
         "text" => Some(LogFormat::Text),
         "json" => Some(LogFormat::Json),
+        _ => None,
+    };
+    ReplicationTransport: |text| match &*text.to_ascii_lowercase() {
+        "quic" => Some(ReplicationTransport::Quic),
+        "tcp" => Some(ReplicationTransport::Tcp),
         _ => None,
     };
     Ratio as Ratio: |text| text.parse().ok();

@@ -149,6 +149,13 @@ pub enum LogFormat {
     Json,
 }
 
+/// The value of `replication.transport`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReplicationTransport {
+    Quic,
+    Tcp,
+}
+
 /// A list of user names. Parsing removes Kafka's optional `User:` prefix from each name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Users(pub Vec<String>);

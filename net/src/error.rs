@@ -26,6 +26,24 @@ impl NetError {
     pub fn lost(cause: impl ToString) -> NetError {
         NetError::Lost(cause.to_string())
     }
+
+    pub(crate) fn stream_closed() -> NetError {
+        NetError::lost("the other side closed the stream")
+    }
+}
+
+/// For an error on a TCP connection.
+impl From<std::io::Error> for NetError {
+    fn from(error: std::io::Error) -> NetError {
+        use rustls::Error::{AlertReceived, InvalidCertificate, NoApplicationProtocol, PeerIncompatible};
+        match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            Some(AlertReceived(_) | InvalidCertificate(_) | NoApplicationProtocol | PeerIncompatible(_)) => {
+                NetError::Untrusted(error.to_string())
+            }
+            _ if error.kind() == std::io::ErrorKind::UnexpectedEof => NetError::stream_closed(),
+            _ => NetError::lost(error),
+        }
+    }
 }
 
 impl From<quinn::ConnectionError> for NetError {

@@ -10,6 +10,7 @@ use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor;
 use rkyv::ser::allocator::ArenaHandle;
 
+use crate::transport::{ReceiveHalf, SendHalf};
 use crate::{ErrorCode, NetError, Refusal};
 
 pub const PREFIX_LEN: usize = 16;
@@ -156,12 +157,8 @@ impl OutgoingFrame {
     }
 }
 
-pub async fn write(
-    stream: &mut quinn::SendStream,
-    frames: impl IntoIterator<Item = OutgoingFrame>,
-) -> Result<(), NetError> {
-    let mut parts: Vec<Bytes> = frames.into_iter().flat_map(OutgoingFrame::into_parts).collect();
-    Ok(stream.write_all_chunks(&mut parts).await?)
+pub async fn write(stream: &mut SendHalf, frames: impl IntoIterator<Item = OutgoingFrame>) -> Result<(), NetError> {
+    stream.write_all(frames.into_iter().flat_map(OutgoingFrame::into_parts).collect()).await
 }
 
 /// Assembles frames from chunks of any size, and copies each byte once. It does no I/O.
@@ -181,7 +178,7 @@ impl Decoder {
     }
 
     /// Takes bytes from the front of `input` until a frame is whole or `input` is empty.
-    pub fn feed(&mut self, input: &mut Bytes) -> Result<Option<Frame>, NetError> {
+    pub fn feed(&mut self, input: &mut (impl Buf + std::ops::Deref<Target = [u8]>)) -> Result<Option<Frame>, NetError> {
         let count = input.len().min(PREFIX_LEN - self.prefix.len());
         self.prefix.extend_from_slice(&input[..count]);
         input.advance(count);
@@ -216,18 +213,15 @@ impl Decoder {
     }
 }
 
-/// Reads frames from the receiving half of a QUIC stream.
+/// Reads frames from the receiving half of a stream.
 pub struct FrameReader {
-    stream: quinn::RecvStream,
+    stream: ReceiveHalf,
     decoder: Decoder,
-    chunks: Box<[Bytes; 32]>,
-    /// The indexes of the `chunks` that still hold bytes for the decoder.
-    unread: std::ops::Range<usize>,
 }
 
 impl FrameReader {
-    pub fn new(stream: quinn::RecvStream, limits: Limits) -> FrameReader {
-        FrameReader { stream, decoder: Decoder::new(limits), chunks: Box::default(), unread: 0..0 }
+    pub fn new(stream: impl Into<ReceiveHalf>, limits: Limits) -> FrameReader {
+        FrameReader { stream: stream.into(), decoder: Decoder::new(limits) }
     }
 
     pub fn set_limits(&mut self, limits: Limits) {
@@ -236,20 +230,6 @@ impl FrameReader {
 
     /// Reads the next frame. This is cancel safe. A clean end of the stream is also reported as [`NetError::Lost`].
     pub async fn next(&mut self) -> Result<Frame, NetError> {
-        loop {
-            while !self.unread.is_empty() {
-                let chunk = &mut self.chunks[self.unread.start];
-                let frame = self.decoder.feed(chunk)?;
-                if chunk.is_empty() {
-                    *chunk = Bytes::new();
-                    self.unread.start += 1;
-                }
-                if let Some(frame) = frame {
-                    return Ok(frame);
-                }
-            }
-            let count = self.stream.read_chunks(&mut self.chunks[..]).await?;
-            self.unread = 0..count.ok_or_else(|| NetError::lost("the other side closed the stream"))?;
-        }
+        self.stream.read_until(|bytes| self.decoder.feed(bytes)).await
     }
 }

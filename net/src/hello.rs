@@ -7,6 +7,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 use crate::frame::{self, FrameReader, Limits, Message, OutgoingFrame};
 use crate::level::FeatureLevel;
 use crate::scram::{Mechanism, Password};
+use crate::transport::{Connection, ReceiveHalf, SendHalf};
 use crate::{ErrorCode, NetError, Refusal, tls};
 
 /// The protocol versions that this build speaks. Each feature level has one, and clients of every release are served.
@@ -79,9 +80,9 @@ impl Message for LoginReply {
     const KIND: u16 = 4;
 }
 
-/// Both directions of a QUIC stream, after its hello.
+/// Both directions of a stream, after its hello.
 pub struct Stream {
-    pub send: quinn::SendStream,
+    pub send: SendHalf,
     pub frames: FrameReader,
     /// The protocol version that the hello agreed on: the newest that both sides speak.
     pub version: u16,
@@ -101,11 +102,11 @@ impl Stream {
 
 /// Opens a stream and exchanges the hello. A node passes its `claim`, and a client passes `None`.
 pub async fn open(
-    connection: &quinn::Connection,
+    connection: &impl Connection,
     purpose: Purpose,
     claim: Option<NodeIdentity>,
 ) -> Result<(Stream, HelloReply), NetError> {
-    let (mut send, receive) = connection.open_bi().await?;
+    let (mut send, receive) = connection.open_stream().await?;
     let hello =
         Hello { oldest_version: *VERSIONS.start(), newest_version: *VERSIONS.end(), purpose: purpose as u16, claim };
     frame::write(&mut send, [OutgoingFrame::of(&hello)]).await?;
@@ -118,7 +119,7 @@ pub async fn open(
 }
 
 /// Logs a connection in with SCRAM, and checks that the node knows the password too.
-pub async fn log_in(connection: &quinn::Connection, password: &Password) -> Result<(), NetError> {
+pub async fn log_in(connection: &impl Connection, password: &Password) -> Result<(), NetError> {
     let (mut stream, _) = open(connection, Purpose::Login, None).await?;
     let mut exchange = async |message: &str| {
         frame::write(&mut stream.send, [OutgoingFrame::of(&LoginStep(message.into()))]).await?;
@@ -138,13 +139,14 @@ pub async fn log_in(connection: &quinn::Connection, password: &Password) -> Resu
 ///
 /// `admit` can refuse the stream. It is given the stream's purpose, the claim, and the agreed protocol version.
 pub async fn accept(
-    connection: &quinn::Connection,
-    (send, receive): (quinn::SendStream, quinn::RecvStream),
+    connection: &impl Connection,
+    (send, receive): (impl Into<SendHalf>, impl Into<ReceiveHalf>),
     cluster: ClusterId,
     node: NodeId,
     admit: impl FnOnce(Purpose, Option<NodeIdentity>, u16) -> Result<(), Refusal>,
 ) -> Result<(Stream, Purpose, Option<NodeIdentity>), NetError> {
-    let mut stream = Stream { send, frames: FrameReader::new(receive, Limits::HELLO), version: *VERSIONS.start() };
+    let mut stream =
+        Stream { send: send.into(), frames: FrameReader::new(receive, Limits::HELLO), version: *VERSIONS.start() };
     let validation = async {
         let hello: Hello = stream.frames.next().await?.decode()?;
         let purpose = validate_hello(&hello, connection, cluster)?;
@@ -169,7 +171,7 @@ pub async fn accept(
 }
 
 /// Checks the hello's versions, purpose and claim. A client may open only request streams and login streams.
-fn validate_hello(hello: &Hello, connection: &quinn::Connection, cluster: ClusterId) -> Result<Purpose, Refusal> {
+fn validate_hello(hello: &Hello, connection: &impl Connection, cluster: ClusterId) -> Result<Purpose, Refusal> {
     if hello.oldest_version > *VERSIONS.end() || hello.newest_version < *VERSIONS.start() {
         let offered = hello.oldest_version..=hello.newest_version;
         let message = format!("this node speaks protocol versions {VERSIONS:?}, and was offered {offered:?}");

@@ -1,4 +1,4 @@
-//! Abreast's wire protocol: messages, framing, QUIC and TLS. This crate is internal to Abreast.
+//! Abreast's wire protocol: messages, framing, QUIC, TCP and TLS. This crate is internal to Abreast.
 //!
 //! Every stream opens with a [`hello`] that agrees on a protocol version and says what the stream is for. After the
 //! hello, the stream carries [`frame`]s: either requests and their replies ([`rpc`]), or replication ([`peer`]).
@@ -11,7 +11,9 @@ pub mod assignment;
 #[cfg(feature = "node")]
 pub mod certificate;
 mod code;
+mod congestion;
 pub mod consuming;
+mod dialer;
 pub mod dns;
 mod error;
 pub mod frame;
@@ -25,7 +27,10 @@ pub mod quic;
 pub mod rpc;
 pub mod scram;
 mod socket;
+pub mod tcp;
 pub mod tls;
+pub mod transport;
 
 pub use code::{ErrorCode, Refusal};
+pub use dialer::Dialer;
 pub use error::NetError;

@@ -10,9 +10,12 @@ use std::time::Duration;
 
 use abreast_record::NodeId;
 use aws_lc_rs::hmac;
-use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, Runtime, TransportConfig, VarInt};
+use quinn::{
+    AckFrequencyConfig, Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, Runtime, TransportConfig, VarInt,
+};
 
-use crate::socket::SingleSegmentSocket;
+use crate::congestion::{CubicThenBbr, PACKETS_PER_ACK};
+use crate::socket::GatheringSocket;
 use crate::tls::{self, ClientTls, Credentials};
 use crate::{NetError, dns};
 
@@ -40,8 +43,8 @@ const MAX_INCOMING_PER_ADDRESS: usize = 256;
 pub const MAX_STREAMS: u32 = 256;
 /// UDP has no reset, so a dead peer is detected only when nothing arrives for this long. Code that must know sooner has
 /// its own timer.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
-const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(2);
+pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(2);
 
 pub fn is_loopback(address: SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
@@ -58,7 +61,14 @@ fn transport(loopback: bool, window: u32) -> Arc<TransportConfig> {
     }
     discovery.black_hole_cooldown(MTU_RETRY_INTERVAL);
     let mut config = TransportConfig::default();
+    if !loopback {
+        // By default every second packet is acknowledged, and each acknowledgement wakes the sender.
+        let mut acks = AckFrequencyConfig::default();
+        acks.ack_eliciting_threshold((PACKETS_PER_ACK - 1).into());
+        config.ack_frequency_config(Some(acks));
+    }
     config
+        .congestion_controller_factory(Arc::new(CubicThenBbr { has_rare_acks: !loopback }))
         .mtu_discovery_config(Some(discovery))
         .enable_segmentation_offload(!loopback)
         .initial_rtt(Duration::from_millis(if loopback { 10 } else { 50 }))
@@ -93,7 +103,7 @@ fn endpoint(
     Endpoint::new_with_abstract_socket(
         config,
         server,
-        Arc::new(SingleSegmentSocket(runtime.wrap_udp_socket(socket)?)),
+        Arc::new(GatheringSocket::new(runtime.wrap_udp_socket(socket)?)),
         runtime,
     )
 }
@@ -188,59 +198,24 @@ impl Listener {
     }
 }
 
-/// Opens outgoing connections. Clones share their UDP sockets.
-#[derive(Clone)]
-pub struct Dialer {
-    trust: ClientTls,
-    /// One endpoint for IPv4 and one for IPv6, each created when first needed.
-    endpoints: Arc<[tokio::sync::OnceCell<Endpoint>; 2]>,
+/// An endpoint for outgoing connections to addresses of the same IP version as `remote`.
+pub(crate) fn dialling_endpoint(remote: SocketAddr) -> io::Result<Endpoint> {
+    endpoint(bind(unspecified_address_for(remote))?, EndpointConfig::default(), None)
 }
 
-impl Dialer {
-    pub fn new(trust: ClientTls) -> Dialer {
-        Dialer { trust, endpoints: Arc::default() }
-    }
-
-    /// Connects to `HOST:PORT`, and tries all of the host's addresses at once. If `node` is given, the server's
-    /// certificate must be that node's.
-    pub async fn connect(&self, address: &str, node: Option<NodeId>) -> Result<Connection, NetError> {
-        let remotes = dns::resolve(address).await?.into_iter();
-        let mut attempts: futures_util::stream::FuturesUnordered<_> =
-            remotes.map(|remote| self.connect_to(remote, node)).collect();
-        loop {
-            match futures_util::StreamExt::next(&mut attempts).await {
-                Some(Err(NetError::Lost(_))) if !attempts.is_empty() => {}
-                outcome => return outcome.expect("the last attempt's outcome is returned"),
-            }
-        }
-    }
-
-    async fn connect_to(&self, remote: SocketAddr, node: Option<NodeId>) -> Result<Connection, NetError> {
-        if !self.trust.verifies_server && !is_loopback(remote) {
-            return Err(NetError::Untrusted(format!(
-                "{remote} is not a loopback address, so connecting to it needs the cluster's CA certificate"
-            )));
-        }
-        let initialized = self.endpoints[usize::from(remote.is_ipv6())].get_or_try_init(async || {
-            endpoint(bind(unspecified_address_for(remote))?, EndpointConfig::default(), None)
-        });
-        let endpoint = initialized.await.map_err(NetError::lost)?;
-        let mut config = quinn::ClientConfig::new(self.trust.for_quic());
-        config.transport_config(transport(is_loopback(remote), DIALLED_WINDOW));
-        let name = node.map_or(tls::ANY_NODE.to_owned(), tls::node_name);
-        let connecting = endpoint.connect_with(config, remote, &name).map_err(NetError::lost)?;
-        tokio::select! {
-            connected = connecting => Ok(connected?),
-            () = port_closed(remote) => Err(NetError::lost(format!("nothing listens on UDP {remote}"))),
-        }
-    }
-
-    /// Closes every connection, and waits briefly so that the close frames are sent.
-    pub async fn close(&self) {
-        for endpoint in self.endpoints.iter().filter_map(tokio::sync::OnceCell::get) {
-            endpoint.close(VarInt::from_u32(0), b"");
-            let _ = tokio::time::timeout(Duration::from_millis(5), endpoint.wait_idle()).await;
-        }
+/// If `node` is given, the server's certificate must be that node's.
+pub(crate) async fn connect(
+    endpoint: &Endpoint,
+    trust: &ClientTls,
+    remote: SocketAddr,
+    node: Option<NodeId>,
+) -> Result<Connection, NetError> {
+    let mut config = quinn::ClientConfig::new(trust.for_quic());
+    config.transport_config(transport(is_loopback(remote), DIALLED_WINDOW));
+    let connecting = endpoint.connect_with(config, remote, &tls::server_name(node)).map_err(NetError::lost)?;
+    tokio::select! {
+        connected = connecting => Ok(connected?),
+        () = port_closed(remote) => Err(NetError::lost(format!("nothing listens on UDP {remote}"))),
     }
 }
 

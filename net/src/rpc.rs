@@ -10,6 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use crate::frame::{self, Frame, FrameReader, Message, OutgoingFrame};
 use crate::hello::Stream;
+use crate::transport::SendHalf;
 use crate::{NetError, Refusal};
 
 /// A node stops reading from a stream while this many of the stream's requests are unanswered.
@@ -29,7 +30,7 @@ type ReplySender = oneshot::Sender<Result<Frame, NetError>>;
 /// A request in a caller's queue.
 enum Call {
     WithReply(OutgoingFrame, ReplySender),
-    /// A request with no reply. The channel signals that QUIC has accepted the frame.
+    /// A request with no reply. The channel signals that the transport has accepted the frame.
     OneWay(OutgoingFrame, oneshot::Sender<()>),
 }
 
@@ -46,7 +47,7 @@ impl Caller {
         Caller::spawn_with_backpressure(stream, None)
     }
 
-    /// While `read_budget` has no permits, no reply is read. QUIC's flow control then stops the node from sending.
+    /// While `read_budget` has no permits, no reply is read. Flow control then stops the node from sending.
     pub fn spawn_with_backpressure(stream: Stream, read_budget: Option<Arc<Semaphore>>) -> Caller {
         let (calls, queue) = mpsc::unbounded_channel();
         let version = stream.version;
@@ -76,7 +77,7 @@ impl Caller {
         PendingReply(reply)
     }
 
-    /// Queues a request that has no reply. The future resolves when QUIC has accepted the frame.
+    /// Queues a request that has no reply. The future resolves when the transport has accepted the frame.
     pub fn send_one_way(&self, request: OutgoingFrame) -> impl Future<Output = Result<(), NetError>> + use<> {
         let (written, was_written) = oneshot::channel();
         let queued =
@@ -171,7 +172,7 @@ async fn drive_calls(stream: Stream, mut queue: mpsc::UnboundedReceiver<Call>, r
 /// A reply in the queue of the task that writes replies.
 struct QueuedReply {
     frame: OutgoingFrame,
-    /// Released once the frame has been handed to QUIC.
+    /// Released once the frame has been handed to the transport.
     _permits: [Option<OwnedSemaphorePermit>; 2],
 }
 
@@ -201,7 +202,7 @@ impl Responder {
         self.reply_with(&refusal, Vec::new(), None);
     }
 
-    /// Replies with a message and a payload. `budget` is released once the frame has been handed to QUIC.
+    /// Replies with a message and a payload. `budget` is released once the frame has been handed to the transport.
     pub fn reply_with<M: Message>(self, message: &M, payload: Vec<Bytes>, budget: Option<OwnedSemaphorePermit>) {
         let frame = OutgoingFrame::new(message, payload);
         let frame = frame.check_readable(self.version).map_or_else(|refusal| OutgoingFrame::of(&refusal), |()| frame);
@@ -265,7 +266,7 @@ impl Requests {
     }
 }
 
-async fn write_replies(mut send: quinn::SendStream, mut queue: mpsc::UnboundedReceiver<QueuedReply>) {
+async fn write_replies(mut send: SendHalf, mut queue: mpsc::UnboundedReceiver<QueuedReply>) {
     let mut replies = Vec::new();
     while queue.recv_many(&mut replies, FRAMES_PER_WRITE).await > 0 {
         let (frames, _permits): (Vec<_>, Vec<_>) = replies.drain(..).map(|reply| (reply.frame, reply._permits)).unzip();

@@ -13,6 +13,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
 
+use crate::transport::Connection;
+
 const ALPN: &[u8] = b"abreast";
 pub(crate) const DOMAIN: &str = "abreast.internal";
 /// The name that every node's certificate has.
@@ -21,6 +23,11 @@ pub const ANY_NODE: &str = "node.abreast.internal";
 /// The name that only this node's certificate has.
 pub fn node_name(node: NodeId) -> String {
     format!("node-{node}.{DOMAIN}")
+}
+
+/// The name that the server's certificate must have: that of `node`, or else that of any node.
+pub(crate) fn server_name(node: Option<NodeId>) -> String {
+    node.map_or(ANY_NODE.to_owned(), node_name)
 }
 
 /// A certificate, key or host name that cannot be used, and the reason.
@@ -89,14 +96,9 @@ fn has_node_name(certificate: &CertificateDer<'_>, node: NodeId) -> bool {
     parsed.verify_is_valid_for_subject_name(&name).is_ok()
 }
 
-/// The certificate that the other side presented in the handshake, and proved that it has the key for.
-pub fn peer_certificate(connection: &quinn::Connection) -> Option<CertificateDer<'static>> {
-    connection.peer_identity()?.downcast::<Vec<CertificateDer<'static>>>().ok()?.into_iter().next()
-}
-
 /// Whether the other side's certificate was issued to this node.
-pub fn peer_is_node(connection: &quinn::Connection, node: NodeId) -> bool {
-    peer_certificate(connection).is_some_and(|certificate| has_node_name(&certificate, node))
+pub fn peer_is_node(connection: &impl Connection, node: NodeId) -> bool {
+    connection.peer_certificate().is_some_and(|certificate| has_node_name(&certificate, node))
 }
 
 /// A shared value that can be replaced for all clones at once. It is read only when a connection is made.
@@ -126,7 +128,8 @@ impl<T> Renewable<T> {
 /// The TLS configuration of the side that connects: the CA that it trusts, and its own certificate if it has one.
 #[derive(Clone)]
 pub struct ClientTls {
-    config: Renewable<QuicClientConfig>,
+    quic: Renewable<QuicClientConfig>,
+    tcp: Renewable<ClientConfig>,
     /// False if there is no CA. The server's certificate is then not verified, so only loopback addresses are allowed.
     pub(crate) verifies_server: bool,
 }
@@ -149,19 +152,31 @@ impl ClientTls {
             None => builder.with_no_client_auth(),
         };
         config.alpn_protocols = vec![ALPN.to_vec()];
-        let config = Renewable::new(config.try_into().map_err(unusable("TLS library"))?);
-        Ok(ClientTls { config, verifies_server: authority.is_some() })
+        let quic = Renewable::new(config.clone().try_into().map_err(unusable("TLS library"))?);
+        Ok(ClientTls { quic, tcp: Renewable::new(without_resumption(config)), verifies_server: authority.is_some() })
     }
 
     pub(crate) fn for_quic(&self) -> Arc<QuicClientConfig> {
-        self.config.get()
+        self.quic.get()
     }
+
+    pub(crate) fn for_tcp(&self) -> Arc<ClientConfig> {
+        self.tcp.get()
+    }
+}
+
+/// A resumed session would skip the check of the certificate. A session of QUIC must not be resumed on TCP either.
+fn without_resumption(mut config: ClientConfig) -> ClientConfig {
+    config.resumption = rustls::client::Resumption::disabled();
+    config
 }
 
 /// A node's certificate and key, for both accepting and connecting.
 #[derive(Clone)]
 pub struct Credentials {
     quic: Renewable<QuicServerConfig>,
+    native_tcp: Renewable<ServerConfig>,
+    /// For Kafka's protocol and HTTP.
     tcp: Renewable<ServerConfig>,
     /// Derived from the node's private key. So it stays the same when the node restarts, and no other node knows it.
     pub(crate) secret: hmac::Key,
@@ -184,10 +199,14 @@ impl Credentials {
             let builder = builder.map_err(unusable("TLS library"))?.with_client_cert_verifier(verifier.clone());
             builder.with_single_cert(chain.clone(), private.clone_key()).map_err(unusable("node key"))
         };
-        let mut quic = server()?;
-        quic.alpn_protocols = vec![ALPN.to_vec()];
+        let native = || {
+            let mut config = server()?;
+            config.alpn_protocols = vec![ALPN.to_vec()];
+            Ok(config)
+        };
         Ok(Credentials {
-            quic: Renewable::new(quic.try_into().map_err(unusable("TLS library"))?),
+            quic: Renewable::new(native()?.try_into().map_err(unusable("TLS library"))?),
+            native_tcp: Renewable::new(native()?),
             tcp: Renewable::new(server()?),
             secret: hmac::Key::new(hmac::HMAC_SHA256, private.secret_der()),
             trust: ClientTls::new(Some(authority), Some((certificate, key)))?,
@@ -199,11 +218,17 @@ impl Credentials {
     pub fn renew(&self, newer: &Credentials) {
         self.quic.replace_with(&newer.quic);
         self.tcp.replace_with(&newer.tcp);
-        self.trust.config.replace_with(&newer.trust.config);
+        self.native_tcp.replace_with(&newer.native_tcp);
+        self.trust.quic.replace_with(&newer.trust.quic);
+        self.trust.tcp.replace_with(&newer.trust.tcp);
     }
 
     pub(crate) fn for_quic(&self) -> Arc<QuicServerConfig> {
         self.quic.get()
+    }
+
+    pub(crate) fn for_native_tcp(&self) -> Arc<ServerConfig> {
+        self.native_tcp.get()
     }
 
     pub fn for_tcp(&self) -> Arc<ServerConfig> {

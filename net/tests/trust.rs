@@ -4,9 +4,9 @@ use std::time::SystemTime;
 
 use abreast_net::hello::{self, NodeIdentity, Purpose};
 use abreast_net::issue::{Authority, DAY};
-use abreast_net::quic::{self, Dialer, Listener};
+use abreast_net::quic::{self, Listener};
 use abreast_net::tls::{ClientTls, Credentials};
-use abreast_net::{ErrorCode, NetError};
+use abreast_net::{Dialer, ErrorCode, NetError};
 use abreast_record::{ClusterId, NodeEpoch, NodeId};
 
 const CLUSTER: ClusterId = ClusterId(5);

@@ -8,10 +8,11 @@ use abreast_net::frame::{self, FrameReader, Limits, Message, OutgoingFrame};
 use abreast_net::hello::{self, Hello, HelloReply, Purpose, Stream, VERSIONS};
 use abreast_net::issue::{Authority, DAY};
 use abreast_net::level::{GetRelease, Release};
-use abreast_net::quic::{self, Dialer, Listener};
+use abreast_net::quic::{self, Listener};
 use abreast_net::rpc::{Caller, Requests};
 use abreast_net::tls::{ClientTls, Credentials};
-use abreast_net::{ErrorCode, NetError};
+use abreast_net::transport::Connection;
+use abreast_net::{Dialer, ErrorCode, NetError};
 use abreast_record::{ClusterId, NodeId, ProducerId};
 use tokio::sync::mpsc;
 
@@ -50,7 +51,7 @@ impl TestNode {
 
     /// Opens a stream as a client of another release would, with a hello that offers these versions.
     async fn open(&self, offered: RangeInclusive<u16>) -> Result<Stream, NetError> {
-        let (mut send, receive) = self.connection.open_bi().await?;
+        let (mut send, receive) = self.connection.open_stream().await?;
         let hello = Hello {
             oldest_version: *offered.start(),
             newest_version: *offered.end(),

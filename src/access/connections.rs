@@ -18,7 +18,7 @@ struct Counts {
 }
 
 /// Counts the connections of the whole node by address, and gives out a [`ConnectionPermit`] for each.
-pub(super) struct ConnectionLimiter {
+pub struct ConnectionLimiter {
     max_per_address: usize,
     counts: Mutex<HashMap<IpAddr, Counts>>,
 }

@@ -10,7 +10,7 @@ mod principal;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use authorizer::{Authorizer, LOGIN_TIMEOUT, ResourceRef};
-pub use connections::ConnectionPermit;
+pub use connections::{ConnectionLimiter, ConnectionPermit};
 pub use principal::Principal;
 
 /// The locks of this module are taken only to connect and to log in, and never on the path of a record.

@@ -31,13 +31,13 @@ pub use monitor::{GroupQuery, Monitor};
 pub use records::ProduceRequest;
 pub use session::ClientSession;
 pub use shards::{JobQueue, ShardSenders};
-pub use shared::NodeShared;
+pub use shared::{Admission, NodeShared, TcpArrival};
 pub use stats::{LogStats, ShardStats};
 use tokio::time::timeout;
 
 use self::peers::Peers;
 use self::router::Router;
-use crate::controller::client::{ControllerHandle, MetadataView};
+use crate::controller::client::{ControllerHandle, MetadataView, ShardSnapshot};
 use crate::groups::GroupCoordinators;
 use crate::metadata::Image;
 use crate::replica::ReplicaManager;
@@ -59,6 +59,7 @@ pub fn limit_wait(requested: Duration) -> Duration {
 pub struct Broker {
     pub shared: Arc<NodeShared>,
     controller: ControllerHandle,
+    snapshot: ShardSnapshot,
     router: Router,
     peers: Peers,
     disk_engine: Engine,
@@ -81,6 +82,7 @@ impl Broker {
             peers: Peers::new(&shared),
             disk_engine: shard.disk_engine,
             router: Router::new(shard, controller.clone()),
+            snapshot: ShardSnapshot::new(controller.clone()),
             producer_ids_issued: Cell::new(0),
             shared,
             controller,
@@ -96,11 +98,11 @@ impl Broker {
     }
 
     pub fn image(&self) -> Arc<Image> {
-        self.controller.image()
+        self.snapshot.image()
     }
 
     pub fn active_controller(&self) -> Option<NodeId> {
-        self.controller.active_node()
+        self.snapshot.active_node()
     }
 
     pub fn shard_count(&self) -> usize {
@@ -112,9 +114,14 @@ impl Broker {
         self.router.senders.shard_of(id)
     }
 
-    /// Waits until the disk of the partition's shard has written enough of what is queued to take more.
-    pub async fn wait_for_write_capacity(&self, id: PartitionId) {
-        self.router.wait_for_write_capacity(id).await;
+    /// Starts `work` as a task on the thread of one of this node's shards.
+    pub fn spawn_on_shard(&self, shard: usize, work: impl AsyncFnOnce(Rc<Broker>) + Send + 'static) {
+        self.router.outbox.spawn(shard, work);
+    }
+
+    /// Waits until the disks of the partitions' shards have written enough of what is queued to take more.
+    pub async fn wait_for_write_capacity(&self, partitions: impl IntoIterator<Item = PartitionId>) {
+        self.router.wait_for_write_capacity(partitions).await;
     }
 
     /// Waits briefly for metadata that lists an active broker, so that a client is not told of an empty cluster.

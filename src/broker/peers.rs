@@ -5,12 +5,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use abreast_net::ErrorCode;
-use abreast_net::NetError;
 use abreast_net::frame::{Frame, OutgoingFrame};
 use abreast_net::hello::{self, NodeIdentity, Purpose};
 use abreast_net::level::GetRelease;
-use abreast_net::quic::Dialer;
 use abreast_net::rpc::Caller;
+use abreast_net::{Dialer, NetError};
 use abreast_record::NodeId;
 use futures_util::future::join_all;
 use tokio::time::timeout;

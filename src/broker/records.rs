@@ -67,7 +67,7 @@ impl ClientSession {
     /// No client may write to the offsets topic, whatever its rights. Only coordinators write there.
     fn authorize_produce(&self, id: PartitionId) -> Result<PartitionGrant<Write>, Refusal> {
         let grant = self.authorize_partition(id)?;
-        if self.broker.controller.view.borrow().image.topic_name(id) == OFFSETS_TOPIC {
+        if self.image().topic_name(id) == OFFSETS_TOPIC {
             return Err(Refusal::new(
                 ErrorCode::InvalidTopic,
                 format!("{OFFSETS_TOPIC} is internal, and takes no records"),

@@ -3,6 +3,7 @@
 //! The router's fields are private to this file, and each method that reaches a replica takes a grant, which only the
 //! authorizer can make. The grant names the partition or the group, and its type names the right that was checked.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -12,6 +13,7 @@ use abreast_record::{LeaderEpoch, NodeId, Offset, PartitionId};
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
 
+use super::shards::Outbox;
 use super::{ShardParts, ShardSenders};
 use crate::access::grant::{ClusterGrant, Delete, Describe, GroupGrant, NodeGrant, PartitionGrant, Read, Right, Write};
 use crate::controller::client::ControllerHandle;
@@ -30,6 +32,7 @@ const STATUSES_AT_ONCE: usize = 256;
 pub(super) struct Router {
     pub shard: usize,
     pub senders: ShardSenders,
+    pub outbox: Rc<Outbox>,
     replicas: Rc<ReplicaManager>,
     groups: Rc<GroupCoordinators>,
     controller: ControllerHandle,
@@ -48,7 +51,7 @@ impl Router {
         ShardParts { index, senders, replicas, groups, .. }: ShardParts,
         controller: ControllerHandle,
     ) -> Router {
-        Router { shard: index, senders, replicas, groups, controller }
+        Router { shard: index, outbox: Outbox::new(senders.clone()), senders, replicas, groups, controller }
     }
 
     /// Calls `call` with the partition's replica, on that replica's shard. If there is none, `reply` gets a refusal.
@@ -60,7 +63,7 @@ impl Router {
     ) {
         let shard = self.senders.shard_of(id);
         if shard != self.shard {
-            return self.senders.send(shard, move |broker| broker.router.route(id, reply, call));
+            return self.outbox.send(shard, move |broker| broker.router.route(id, reply, call));
         }
         match self.replicas.replica(id) {
             Some(replica) => call(&replica, reply),
@@ -159,16 +162,24 @@ impl Router {
         self.replicas.metrics.flush();
     }
 
-    pub async fn wait_for_write_capacity(&self, id: PartitionId) {
-        let shard = self.senders.shard_of(id);
-        if shard == self.shard {
-            return self.replicas.wait_for_write_capacity().await;
+    pub async fn wait_for_write_capacity(&self, partitions: impl IntoIterator<Item = PartitionId>) {
+        let mut is_own_shard_used = false;
+        let shards = partitions.into_iter().map(|id| self.senders.shard_of(id));
+        let others: BTreeSet<usize> =
+            shards.inspect(|&shard| is_own_shard_used |= shard == self.shard).filter(|&it| it != self.shard).collect();
+        let ask = |shard| {
+            let (done, has_capacity) = oneshot::channel();
+            self.outbox.spawn(shard, async |broker| {
+                broker.router.replicas.wait_for_write_capacity().await;
+                let _ = done.send(());
+            });
+            has_capacity
+        };
+        for has_capacity in others.into_iter().map(ask).collect::<Vec<_>>() {
+            let _ = has_capacity.await;
         }
-        let (done, has_capacity) = oneshot::channel();
-        self.senders.spawn(shard, async |broker| {
-            broker.router.replicas.wait_for_write_capacity().await;
-            let _ = done.send(());
-        });
-        let _ = has_capacity.await;
+        if is_own_shard_used {
+            self.replicas.wait_for_write_capacity().await;
+        }
     }
 }

@@ -45,9 +45,8 @@ impl ClientSession {
         self.principal.borrow().clone()
     }
 
-    /// Borrows the current image without counting a reference to it, which all shards would contend for.
     fn with_authorizer<T>(&self, decide: impl FnOnce(&Authorizer, &Image, &Principal) -> T) -> T {
-        decide(&self.broker.shared.authorizer, &self.broker.controller.view.borrow().image, &self.principal.borrow())
+        decide(&self.broker.shared.authorizer, &self.image(), &self.principal.borrow())
     }
 
     /// Fails until the client has logged in, if it has to.
@@ -88,7 +87,7 @@ impl ClientSession {
     /// kept until the metadata changes.
     pub(super) fn check_writes_some_topic(&self) -> Result<(), Refusal> {
         self.check_authenticated()?;
-        let version = self.broker.controller.view.borrow().image.version;
+        let version = self.image().version;
         let mut cached = self.writes_some_topic.borrow_mut();
         cached.take_if(|(cached_version, _)| *cached_version != version);
         cached.get_or_insert_with(|| (version, self.check(Operation::Write, ResourceRef::SomeTopic))).1.clone()
@@ -130,9 +129,7 @@ impl ClientSession {
         let principal = self.principal();
         ReplyFuture::new(|reply| {
             self.broker
-                .router
-                .senders
-                .spawn(shard, async |broker| reply(request(ClientSession::new(broker, principal)).await))
+                .spawn_on_shard(shard, async |broker| reply(request(ClientSession::new(broker, principal)).await))
         })
     }
 }

@@ -1,6 +1,8 @@
 //! Handing work to another shard of the same node. A native client goes to the right shard by itself, but a Kafka
 //! connection may ask about any partition of the node, and HTTP asks every shard.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use abreast_record::PartitionId;
@@ -43,6 +45,37 @@ impl ShardSenders {
 
     /// Starts `work` as a task on a shard's thread.
     pub(super) fn spawn(&self, shard: usize, work: impl AsyncFnOnce(Rc<Broker>) + Send + 'static) {
+        self.send(shard, |broker| drop(spawn_local(work(broker.clone()).boxed_local())));
+    }
+}
+
+/// One shard's jobs for the other shards. They are sent once the running task yields, with one message for each shard.
+/// So a request with many partitions wakes each shard once. Jobs for one shard keep their order.
+pub(super) struct Outbox {
+    senders: ShardSenders,
+    jobs: RefCell<BTreeMap<usize, Vec<Job>>>,
+}
+
+impl Outbox {
+    pub fn new(senders: ShardSenders) -> Rc<Outbox> {
+        Rc::new(Outbox { senders, jobs: RefCell::default() })
+    }
+
+    /// Runs `job` on a shard's thread.
+    pub fn send(self: &Rc<Self>, shard: usize, job: impl FnOnce(&Rc<Broker>) + Send + 'static) {
+        if self.jobs.borrow().is_empty() {
+            let outbox = self.clone();
+            spawn_local(async move {
+                for (shard, jobs) in outbox.jobs.take() {
+                    outbox.senders.send(shard, |broker| jobs.into_iter().for_each(|job| job(broker)));
+                }
+            });
+        }
+        self.jobs.borrow_mut().entry(shard).or_default().push(Box::new(job));
+    }
+
+    /// Starts `work` as a task on a shard's thread.
+    pub fn spawn(self: &Rc<Self>, shard: usize, work: impl AsyncFnOnce(Rc<Broker>) + Send + 'static) {
         self.send(shard, |broker| drop(spawn_local(work(broker.clone()).boxed_local())));
     }
 }

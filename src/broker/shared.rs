@@ -1,23 +1,40 @@
 //! What all of a node's threads share. Nothing here is locked on the path of a record.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use abreast_config::NodeConfig;
+use abreast_net::Dialer;
 use abreast_net::hello::NodeIdentity;
-use abreast_net::quic::Dialer;
 use abreast_net::tls::Credentials;
 use abreast_record::NodeEpoch;
 use tokio::net::TcpStream;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use crate::access::{Authorizer, Principal};
+use crate::access::{Authorizer, ConnectionPermit, Principal};
 use crate::metrics::Metrics;
 use crate::replica::{RecoveryProgress, Throttles};
+
+/// A new connection to the node's TCP port, of which no byte has been read.
+pub struct TcpArrival {
+    pub stream: TcpStream,
+    pub client: SocketAddr,
+    pub admission: Admission,
+}
+
+/// A TCP connection's place within the node's limits, in total and for its address.
+pub struct Admission {
+    pub slot: OwnedSemaphorePermit,
+    pub permit: ConnectionPermit,
+    /// Set if the connection is over a limit for clients, and has one of the spare places. It may then stay only if it
+    /// comes from another node.
+    pub over_limit: Option<String>,
+}
 
 /// The settings, credentials, limits and counters of one node. There is one for the whole process.
 pub struct NodeShared {

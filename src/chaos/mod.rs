@@ -8,7 +8,8 @@ mod workload;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use abreast_client::{Client, NewTopic};
+use abreast_client::{Client, NewTopic, NodeId, Transport};
+use abreast_config::ReplicationTransport;
 use anyhow::{Context, ensure};
 pub use faults::Fault;
 pub use history::{History, HistoryReport};
@@ -53,7 +54,11 @@ pub async fn run(
     cluster.track_syncs();
     cluster.start_all()?;
     cluster.ready(RECOVERY_TIMEOUT).await?;
-    let client = Client::builder(cluster.layout.bootstrap()).request_timeout(RECOVERY_TIMEOUT).connect().await?;
+    // The client uses the same transport as the nodes.
+    let uses_tcp =
+        cluster.layout.settings(NodeId(1)).is_some_and(|it| it.replication_transport == ReplicationTransport::Tcp);
+    let client = Client::builder(cluster.layout.bootstrap()).request_timeout(RECOVERY_TIMEOUT);
+    let client = client.transport(if uses_tcp { Transport::Tcp } else { Transport::Quic }).connect().await?;
     let topic = NewTopic::new(TOPIC)
         .partitions(PARTITIONS)
         .replication_factor(3)

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use abreast_client::{Acks, Client, Compression, ErrorKind};
+use abreast_client::{Acks, Client, Compression, ErrorKind, Transport};
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
@@ -42,6 +42,9 @@ pub(super) struct ConnectionOptions {
     /// A file whose first line is the password
     #[arg(long, global = true, value_name = "FILE", env = "ABREAST_PASSWORD_FILE")]
     password_file: Option<PathBuf>,
+    /// How to reach the nodes. TCP also works where UDP is blocked
+    #[arg(long, global = true, env = "ABREAST_TRANSPORT", default_value = "quic", ignore_case = true)]
+    pub transport: TransportOption,
     /// How long to keep trying a request or a record
     #[arg(long, global = true, value_name = "N", default_value_t = 30_000, value_parser = clap::value_parser!(u32).range(1..))]
     timeout_ms: u32,
@@ -74,7 +77,8 @@ impl ConnectionOptions {
     }
 
     pub async fn connect(&self) -> anyhow::Result<Client> {
-        let mut builder = Client::builder(&self.bootstrap_server).request_timeout(self.timeout());
+        let mut builder =
+            Client::builder(&self.bootstrap_server).transport(self.transport.into()).request_timeout(self.timeout());
         if let Some(path) = &self.ca_file {
             builder = builder.ca_certificate(read_pem(path)?);
         }
@@ -117,6 +121,22 @@ impl ConnectionOptions {
         let outcome = action(&client).await;
         client.close().await;
         outcome
+    }
+}
+
+/// The value of `--transport`.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum TransportOption {
+    Quic,
+    Tcp,
+}
+
+impl From<TransportOption> for Transport {
+    fn from(option: TransportOption) -> Transport {
+        match option {
+            TransportOption::Quic => Transport::Quic,
+            TransportOption::Tcp => Transport::Tcp,
+        }
     }
 }
 

@@ -6,7 +6,8 @@ use abreast_config::{Environment, LogFormat, NodeConfig};
 use clap::Args;
 
 /// The environment variables that Abreast uses for something other than a setting, without their `ABREAST_` prefix.
-const NON_SETTING_VARIABLES: [&str; 9] = [
+const NON_SETTING_VARIABLES: [&str; 10] = [
+    "TRANSPORT",
     "BOOTSTRAP_SERVER",
     "CA_FILE",
     "CERT_FILE",

@@ -11,7 +11,8 @@ use abreast_net::hello::{self, NodeIdentity};
 use abreast_net::level::{GetRelease, RaiseLevel};
 use abreast_net::quic::Listener;
 use abreast_net::rpc::{Requests, Responder};
-use abreast_net::{ErrorCode, Refusal, tls};
+use abreast_net::transport::Connection;
+use abreast_net::{ErrorCode, Refusal};
 use abreast_record::NodeId;
 use abreast_storage::directory::DataDirectory;
 use actix::{Actor, Addr};
@@ -96,7 +97,8 @@ impl Voter {
             let voter = self.clone();
             spawn_local(async move {
                 let Some(connection) = incoming.handshake().await else { return };
-                let subject = tls::peer_certificate(&connection)
+                let subject = connection
+                    .peer_certificate()
                     .and_then(|der| abreast_net::certificate::CertificateSubject::of(&der));
                 let serving = async {
                     while let Ok(stream) = connection.accept_bi().await {

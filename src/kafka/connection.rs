@@ -4,7 +4,6 @@
 //! request waits for the requests before it, and no further request is read until its response has been sent.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
 use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -26,7 +25,6 @@ use super::requests::{self, API_VERSIONS, PRODUCE, Request};
 use super::{cluster, fetch, produce};
 use crate::access::{ConnectionPermit, LOGIN_TIMEOUT, Principal};
 use crate::broker::{Broker, ClientSession};
-use crate::metadata::NodeInfo;
 
 /// How many Produce requests of one connection may be waiting for their responses.
 const MAX_IN_FLIGHT: u32 = 128;
@@ -96,16 +94,15 @@ struct PendingResponse<'a> {
     slot: SemaphorePermit<'a>,
 }
 
-/// Admits a client, does the TLS handshake if the node uses TLS, and serves requests until the connection ends.
+/// Does the TLS handshake if the node uses TLS, and serves requests until the connection ends.
 pub(super) async fn serve(
     broker: Rc<Broker>,
     memory: MemoryPools,
-    stream: std::net::TcpStream,
+    mut stream: TcpStream,
     client: SocketAddr,
+    permit: ConnectionPermit,
 ) -> Result<(), ConnectionError> {
-    let permit = broker.shared.authorizer.admit(client.ip()).map_err(ConnectionError::Refused)?;
     stream.set_nodelay(true)?;
-    let mut stream = TcpStream::from_std(stream)?;
     if !broker.shared.config.node.uses_tls() {
         let session = ClientSession::new(broker, Principal::new(client.ip(), None));
         return serve_session(session, permit, memory, stream.split()).await;
@@ -227,14 +224,9 @@ impl Connection {
         reservation: &mut Reservation,
         remaining_bytes: usize,
     ) {
-        let broker = self.session.broker();
-        let one_per_shard: BTreeMap<usize, _> =
-            produce.partitions().map(|id| (NodeInfo::shard_of(id, broker.shard_count()), id)).collect();
         // The replicas of this shard queue their batches for the disk only when this task yields.
         tokio::task::yield_now().await;
-        for id in one_per_shard.into_values() {
-            broker.wait_for_write_capacity(id).await;
-        }
+        self.session.broker().wait_for_write_capacity(produce.partitions()).await;
         reservation.set(if remaining_bytes > UNTRACKED_BYTES || self.has_earlier_requests() {
             remaining_bytes
         } else {

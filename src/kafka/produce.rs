@@ -115,16 +115,13 @@ impl Connection {
         let mut response = ProduceResponse::default();
         let mut leaders = BTreeMap::new();
         let mut failure = None;
+        let mut maybe_unwritten = Vec::new();
         for Topic { name, partitions } in topics {
             let mut responses = Vec::with_capacity(partitions.len());
             for PendingAppend { index, first, write } in partitions {
                 let id = write.as_ref().ok().map(|&(id, _)| id);
                 let outcome = async { write?.1.await }.await;
-                if let Some(id) = id.filter(|_| acks == 0 || outcome.is_err()) {
-                    // The batch may still be in memory, waiting for the disk. The request's reservation must last as
-                    // long.
-                    self.session.broker().wait_for_write_capacity(id).await;
-                }
+                maybe_unwritten.extend(id.filter(|_| acks == 0 || outcome.is_err()));
                 if first.is_some() {
                     self.refused_first_batches.borrow_mut().record(&name, index, first.filter(|_| outcome.is_err()));
                 }
@@ -143,6 +140,8 @@ impl Connection {
             let topic = TopicProduceResponse::default().with_name(TopicName(name));
             response.responses.push(topic.with_partition_responses(responses));
         }
+        // These batches may still be in memory, waiting for the disk. The request's reservation must last as long.
+        self.session.broker().wait_for_write_capacity(maybe_unwritten).await;
         if acks == 0 {
             // A producer with `acks=0` reads no response. Closing the connection is the only way to make it refresh its
             // metadata.

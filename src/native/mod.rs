@@ -12,7 +12,7 @@ mod records;
 
 use std::time::Duration;
 
-pub use listener::accept;
+pub use listener::{accept, serve_tcp};
 
 /// Times on the wire are in milliseconds.
 fn duration(millis: u32) -> Duration {

@@ -42,7 +42,7 @@ pub(super) async fn produce(session: &ClientSession, frame: Frame, responder: Re
     let request =
         ProduceRequest { batch: frame.payload, acks, timeout: duration(timeout), follows_refused_batch: false };
     session.produce(partition, request, reply).await;
-    session.broker().wait_for_write_capacity(partition).await;
+    session.broker().wait_for_write_capacity([partition]).await;
 }
 
 pub(super) fn fetch(session: &ClientSession, request: api::Fetch, budget: SendBudget, responder: Responder) {

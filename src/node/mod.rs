@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use abreast_config::{NodeConfig, NodeSettings};
+use abreast_config::{NodeConfig, NodeSettings, ReplicationTransport};
 use abreast_net::quic::Listener;
 use abreast_record::{Offset, PartitionId};
 use abreast_storage::StorageError;
@@ -24,11 +24,11 @@ pub(crate) use self::certificates::{CertificateFiles, EXPIRY_WARNING_PERIOD, rea
 use self::shard::ShardConfig;
 use self::sockets::Sockets;
 use crate::broker::{Monitor, NodeShared, ShardSenders};
-use crate::controller::client::{AddressBook, ControllerClient};
+use crate::controller::client::{AddressBook, ControllerClient, ControllerHandle};
 use crate::controller::quorum::Network;
 use crate::controller::{LevelMark, Registration, Voter};
 use crate::kafka;
-use crate::metadata::node_removed;
+use crate::metadata::{FeatureLevel, node_removed};
 use crate::replica::FoundLog;
 
 /// If this environment variable is set, the node records how far each segment is synced, so that `abreast chaos` can
@@ -138,6 +138,7 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
     let registering = async {
         if settings.roles.broker {
             client.register(registration).await?;
+            warn_if_tcp_is_not_allowed(settings, &controller).await;
         }
         std::future::pending::<anyhow::Result<()>>().await
     };
@@ -173,6 +174,18 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
     network.dialer.close().await;
     tracing::info!("stopped");
     Ok(())
+}
+
+async fn warn_if_tcp_is_not_allowed(settings: &NodeSettings, controller: &ControllerHandle) {
+    if settings.replication_transport == ReplicationTransport::Tcp
+        && let Ok(view) = controller.view.clone().wait_for(|view| view.epoch.is_some()).await
+        && view.image.level < FeatureLevel(2)
+    {
+        tracing::warn!(
+            "replication.transport=tcp needs feature level 2, so this node uses QUIC until `abreast cluster upgrade` \
+             is run"
+        );
+    }
 }
 
 /// What the node reports to the controller when it registers. A log is suspect if it is damaged, or if it does not end

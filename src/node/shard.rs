@@ -24,6 +24,8 @@ use crate::{kafka, native};
 const MAX_QUIC_CONNECTIONS: usize = 16_384;
 /// File descriptors that are kept free for UDP, HTTP, the Raft log and the runtime.
 const SPARE_FILES: usize = 256 + crate::http::MAX_CONNECTIONS;
+/// File descriptors that are kept free for each shard's replication links on TCP, up to a quarter of all.
+const LINK_FILES_PER_SHARD: usize = 64;
 
 /// All that a shard's thread is given when it starts.
 pub(super) struct ShardConfig {
@@ -63,9 +65,9 @@ impl ShardHandle {
 }
 
 /// The logs get one half of the node's file descriptors, and Kafka's connections get the other half.
-fn half_the_files() -> usize {
+fn half_the_files(shards: usize) -> usize {
     let allowed = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft as usize);
-    allowed.saturating_sub(SPARE_FILES) / 2
+    allowed.saturating_sub(SPARE_FILES + (shards * LINK_FILES_PER_SHARD).min(allowed / 4)) / 2
 }
 
 impl ShardConfig {
@@ -91,8 +93,10 @@ impl ShardConfig {
     fn store_limits(&self) -> StoreLimits {
         let settings = &self.shared.config.node;
         StoreLimits {
-            open_files: (half_the_files() / self.count).saturating_sub(Store::MAX_IN_FLIGHT_FILES).clamp(16, 16_384),
-            tail_cache_bytes: settings.tail_cache_bytes / self.count,
+            open_files: (half_the_files(self.count) / self.count)
+                .saturating_sub(Store::MAX_IN_FLIGHT_FILES)
+                .clamp(16, 16_384),
+            tail_cache_bytes: settings.tail_cache_for_one_of(self.count),
             direct_writes: settings.direct_writes,
             ..StoreLimits::default()
         }
@@ -113,6 +117,7 @@ impl ShardConfig {
         let replicas = ReplicaManager::new(
             shared.identity(),
             shared.dialer(),
+            settings.replication_transport,
             store,
             metrics,
             shared.throttles.clone(),
@@ -125,15 +130,15 @@ impl ShardConfig {
         let listener = Listener::new(self.socket, &shared.credentials, MAX_QUIC_CONNECTIONS)?;
         let endpoint = listener.endpoint.clone();
         if let Some(acceptor) = self.kafka_acceptor {
-            acceptor.start(shared.clone(), settings.max_connections.min(half_the_files()))?;
+            acceptor.start(shared.clone(), settings.max_connections.min(half_the_files(count)))?;
         }
         spawn_local(self.jobs.run(broker.clone()));
-        spawn_local(self.kafka_connections.run(broker.clone()));
+        spawn_local(self.kafka_connections.run(broker.clone(), native::serve_tcp));
         spawn_local(native::accept(listener, broker));
         spawn_local(replicas.clone().run_reporting(index));
         spawn_local(replica::run_producer_expiry(replicas.clone()));
         spawn_local(replica::run_scrubber(replicas.clone(), count));
-        spawn_local(replica::run_cleaner(replicas.clone(), settings.cleaner_memory_bytes / count));
+        spawn_local(replica::run_cleaner(replicas.clone(), settings.cleaner_memory_for_one_of(count)));
 
         let mut lifecycle = ReplicaLifecycle::new(replicas.clone(), index, count);
         let _ = report_recovery.send(lifecycle.recover(&shared.recovery).await?);

@@ -12,6 +12,7 @@ use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{CheckedBatch, LeaderEpoch, Offset, PartitionId};
 use abreast_storage::{Batch, Log, LogConfig, ReadError, RecoveredLog, Report, Retention, StorageError, Store};
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, SpawnHandle};
+use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::task::spawn_local;
 
@@ -85,6 +86,8 @@ pub(super) enum LinkEvent {
         cursor: Cursor,
         message: LeaderMessage,
         batches: Vec<Batch>,
+        /// The batches share their memory with a much larger frame.
+        are_small_part: bool,
     },
     /// The link to the leader has connected, or connected again.
     Opened(Route),
@@ -204,14 +207,8 @@ impl Handler<Command> for ReplicaActor {
         let was_leader = self.protocol.is_leader();
         match command {
             Command::Append(request, reply) => self.append(now, request, reply),
-            Command::Fetch(fetch) => {
-                self.log.cache_tail(true);
-                self.consumers.fetch(fetch, &self.protocol, &self.log, context.address(), now);
-            }
-            Command::Probe(position, reply) => {
-                self.log.cache_tail(true);
-                return reply(self.consumers.probe(&self.protocol, position, now));
-            }
+            Command::Fetch(fetch) => self.consumers.fetch(fetch, &self.protocol, &self.log, context.address(), now),
+            Command::Probe(position, reply) => return reply(self.consumers.probe(&self.protocol, position, now)),
             Command::FindOffset { current_leader_epoch, query, reply } => {
                 consumers::find_offset(&self.protocol, &self.log, current_leader_epoch, query, reply)
             }
@@ -323,12 +320,18 @@ impl ReplicaActor {
     fn on_link(&mut self, now: Instant, event: LinkEvent) {
         match event {
             LinkEvent::FromFollower { peer, cursor, message } => self.protocol.on_follower(now, peer, cursor, message),
-            LinkEvent::FromLeader { cursor, message: message @ LeaderMessage::Records { .. }, batches }
+            LinkEvent::FromLeader { cursor, message: message @ LeaderMessage::Records { .. }, batches, .. }
                 if self.manager.store.is_full() && !batches.is_empty() =>
             {
                 self.protocol.on_leader_with_full_disk(now, cursor, message);
             }
-            LinkEvent::FromLeader { cursor, message, batches } => {
+            LinkEvent::FromLeader { cursor, message, mut batches, are_small_part } => {
+                // A follower keeps new batches in memory, and gives up direct writes, only while it serves consumers.
+                let is_read = self.consumers.are_active(now);
+                self.log.cache_tail(is_read || self.protocol.is_leader());
+                if is_read && are_small_part {
+                    batches.iter_mut().for_each(|batch| batch.bytes = Bytes::copy_from_slice(&batch.bytes));
+                }
                 self.protocol.on_leader(now, cursor, message, batches)
             }
             LinkEvent::Opened(route) => self.protocol.on_link_opened(route),
@@ -418,7 +421,12 @@ impl ReplicaActor {
             Effect::ToFollower { peer, cursor, message, batches } => {
                 let permit = if batches.is_empty() { None } else { self.read_permits.pop_front() };
                 if let Some(link) = self.manager.leader_links.get(peer.link) {
-                    link.send(self.id, cursor, message, batches, permit);
+                    // Consumers may read from a follower with a rack. And if the ISR is at its minimum, a follower that
+                    // takes over cannot raise the high watermark by itself.
+                    let Assignment { state, nodes, .. } = self.protocol.assignment();
+                    let needs_high_watermark = state.isr.len() <= state.min_isr as usize
+                        || nodes.get(&peer.node).is_some_and(|follower| follower.rack.is_some());
+                    link.send(self.id, cursor, message, batches, permit, needs_high_watermark);
                 }
             }
             Effect::ToLeader { route, cursor, message } => {

@@ -55,7 +55,7 @@ impl Consumers {
         self.earliest_deadline
     }
 
-    /// Whether a consumer has fetched recently. If so, committed records are worth keeping in memory.
+    /// Whether a consumer has been served recently. If so, committed records are worth keeping in memory.
     pub fn are_active(&self, now: Instant) -> bool {
         self.last_fetch.is_some_and(|last_fetch| now < last_fetch + IDLE_TIMEOUT)
     }
@@ -72,9 +72,9 @@ impl Consumers {
     }
 
     pub fn probe<W>(&mut self, protocol: &Replica<W>, position: FetchPosition, now: Instant) -> Result<Probe, Refusal> {
-        self.last_fetch = Some(now);
         let has_records =
             !protocol.readable(position.current_leader_epoch, position.offset, position.last_epoch)?.is_empty();
+        self.last_fetch = Some(now);
         let (watcher, changed) = oneshot::channel();
         if !has_records {
             if self.watchers.len() == self.watchers.capacity() {
@@ -107,13 +107,13 @@ impl Consumers {
         actor: Addr<ReplicaActor>,
         now: Instant,
     ) {
-        self.last_fetch = Some(now);
         let permit = fetch.permit.take();
         let FetchPosition { current_leader_epoch, offset, last_epoch } = fetch.request.position;
         let offsets = match protocol.readable(current_leader_epoch, offset, last_epoch) {
             Ok(offsets) => offsets,
             Err(refusal) => return (fetch.reply)(Err(refusal)),
         };
+        self.last_fetch = Some(now);
         let high_watermark = protocol.high_watermark();
         let log_start = protocol.log_metadata().start;
         let fetched = move |batches, permit| Fetched { high_watermark, log_start, batches, permit };

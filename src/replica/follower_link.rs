@@ -6,11 +6,11 @@ use std::convert::Infallible;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use abreast_net::NetError;
 use abreast_net::frame::{FrameReader, OutgoingFrame};
 use abreast_net::hello::{self, NodeIdentity, Purpose, Stream};
 use abreast_net::peer::{FollowerEntry, FromFollower, FromLeader, LeaderEntry};
-use abreast_net::quic::Dialer;
+use abreast_net::transport::{Connection, SendHalf};
+use abreast_net::{Dialer, NetError};
 use abreast_record::{BatchHeader, NodeEpoch, NodeId, PartitionId};
 use abreast_storage::Batch;
 use bytes::Bytes;
@@ -20,7 +20,7 @@ use tokio::sync::{Mutex, Notify};
 use super::ReplicaManager;
 use super::actor::LinkEvent;
 use super::link_frames::{next_known_frame, write_frame};
-use crate::metadata::{NodeInfo, Nodes};
+use crate::metadata::{FeatureLevel, NodeInfo, Nodes};
 use crate::replication::{Backoff, KEEP_ALIVE_INTERVAL, Route, TrafficClass};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -33,7 +33,11 @@ type SharedConnection = Mutex<Option<quinn::Connection>>;
 /// One stream to a shard of a leader, with the messages that wait to be sent on it. Its task is [`Link::run`].
 struct Link {
     route: Route,
+    shard: usize,
+    /// The UDP address of the leader's shard.
     address: String,
+    /// The leader's TCP address.
+    node_address: String,
     connection: Rc<SharedConnection>,
     /// The partitions whose replicas use this link.
     partitions: RefCell<FxHashSet<PartitionId>>,
@@ -45,6 +49,10 @@ struct Link {
 /// Owns a shard's links to leaders. A replica calls [`join`](Self::join) to use one.
 pub(super) struct FollowerLinks {
     dialer: Dialer,
+    /// `replication.transport` is `tcp`.
+    wants_tcp: bool,
+    /// The leader processes that answer on QUIC and not on TCP.
+    without_tcp: RefCell<FxHashMap<NodeId, NodeEpoch>>,
     /// The node epoch in this identity is set when the node has registered, before any replica starts.
     pub identity: Cell<NodeIdentity>,
     /// By route and by the leader's shard.
@@ -79,9 +87,11 @@ impl Drop for FollowerLink {
 }
 
 impl FollowerLinks {
-    pub fn new(dialer: Dialer, identity: NodeIdentity) -> FollowerLinks {
+    pub fn new(dialer: Dialer, wants_tcp: bool, identity: NodeIdentity) -> FollowerLinks {
         FollowerLinks {
             dialer,
+            wants_tcp,
+            without_tcp: RefCell::default(),
             identity: Cell::new(identity),
             links: RefCell::default(),
             connections: RefCell::default(),
@@ -112,14 +122,16 @@ impl FollowerLinks {
             connections.insert(key, Rc::downgrade(&connection));
             let link = Rc::new(Link {
                 route,
+                shard,
                 address: address.clone(),
+                node_address: shards[0].clone(),
                 connection,
                 partitions: RefCell::default(),
                 is_connected: Cell::new(false),
                 queue: RefCell::default(),
                 wake: Notify::new(),
             });
-            tokio::task::spawn_local(link.clone().run(manager.clone(), shard));
+            tokio::task::spawn_local(link.clone().run(manager.clone()));
             link
         });
         link.partitions.borrow_mut().insert(partition);
@@ -129,11 +141,10 @@ impl FollowerLinks {
 
 impl Link {
     /// Connects, and reconnects after each failure, until no replica uses the link.
-    async fn run(self: Rc<Self>, manager: Rc<ReplicaManager>, shard: usize) {
+    async fn run(self: Rc<Self>, manager: Rc<ReplicaManager>) {
         let mut backoff = Backoff::new(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
         while !self.partitions.borrow().is_empty() {
-            let opened = tokio::time::timeout(CONNECT_TIMEOUT, self.open(&manager.follower_links)).await;
-            let error = match opened.unwrap_or_else(|_| Err(NetError::lost("no answer"))) {
+            let error = match self.open(&manager).await {
                 Ok(stream) => {
                     backoff = Backoff::new(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
                     let Err(error) = self.exchange_frames(&manager, stream).await;
@@ -156,29 +167,71 @@ impl Link {
             }
             tokio::time::sleep(delay).await;
         }
-        manager.follower_links.links.borrow_mut().remove(&(self.route, shard));
+        manager.follower_links.links.borrow_mut().remove(&(self.route, self.shard));
     }
 
-    async fn open(&self, follower_links: &FollowerLinks) -> Result<Stream, NetError> {
+    /// A node of the first release would not understand a link over TCP.
+    fn uses_tcp(&self, manager: &ReplicaManager) -> bool {
+        let FollowerLinks { wants_tcp, without_tcp, .. } = &manager.follower_links;
+        *wants_tcp
+            && without_tcp.borrow().get(&self.route.leader) != Some(&self.route.epoch)
+            && manager.controller.image().level >= FeatureLevel(2)
+    }
+
+    /// If the leader's TCP port cannot be reached, as behind a firewall, replication goes on over QUIC.
+    async fn open(&self, manager: &ReplicaManager) -> Result<Stream, NetError> {
+        let links = &manager.follower_links;
+        if !self.uses_tcp(manager) {
+            return in_time(self.open_quic(links)).await;
+        }
+        if let Ok(stream) = in_time(self.open_tcp(links)).await {
+            return Ok(stream);
+        }
+        let on_quic = in_time(self.open_quic(links)).await?;
+        // The leader may have come back only just now.
+        in_time(self.open_tcp(links)).await.or_else(|error| {
+            let Route { leader, epoch, .. } = self.route;
+            if links.without_tcp.borrow_mut().insert(leader, epoch) != Some(epoch) {
+                tracing::warn!(
+                    peer = leader.0,
+                    "node {leader} cannot be reached at TCP {} ({error}), so this node replicates from it over QUIC \
+                     until one of the two restarts; check the firewall",
+                    self.node_address
+                );
+            }
+            Ok(on_quic)
+        })
+    }
+
+    async fn open_tcp(&self, links: &FollowerLinks) -> Result<Stream, NetError> {
+        let shard = self.shard as u16;
+        self.greet(&links.dialer.connect_tcp(&self.node_address, shard, Some(self.route.leader)).await?, links).await
+    }
+
+    async fn open_quic(&self, links: &FollowerLinks) -> Result<Stream, NetError> {
         let connection = {
             let mut shared = self.connection.lock().await;
             match shared.as_ref().filter(|connection| connection.close_reason().is_none()) {
                 Some(connection) => connection.clone(),
-                None => {
-                    shared.insert(follower_links.dialer.connect(&self.address, Some(self.route.leader)).await?).clone()
-                }
+                None => shared.insert(links.dialer.connect(&self.address, Some(self.route.leader)).await?).clone(),
             }
         };
+        self.greet(&connection, links).await
+    }
+
+    async fn greet(&self, connection: &impl Connection, links: &FollowerLinks) -> Result<Stream, NetError> {
         let purpose = match self.route.class {
             TrafficClass::InSync => Purpose::Replication,
             TrafficClass::CatchUp => Purpose::CatchUp,
             TrafficClass::Move => Purpose::Move,
         };
-        Ok(hello::open(&connection, purpose, Some(follower_links.identity.get())).await?.0)
+        Ok(hello::open(connection, purpose, Some(links.identity.get())).await?.0)
     }
 
     /// Sends and receives frames until the stream fails.
     async fn exchange_frames(&self, manager: &ReplicaManager, mut stream: Stream) -> Result<Infallible, NetError> {
+        let open_links = &manager.metrics.replication_links[usize::from(matches!(stream.send, SendHalf::Tcp(_)))];
+        open_links.inc();
         self.is_connected.set(true);
         self.partitions
             .borrow()
@@ -186,19 +239,23 @@ impl Link {
             .for_each(|&partition| manager.on_link(partition, LinkEvent::Opened(self.route)));
         let failed = tokio::select! {
             failed = read(manager, self.route, &mut stream.frames) => failed,
-            failed = self.write(&mut stream.send, stream.version) => failed,
+            failed = self.write(manager, &mut stream.send, stream.version) => failed,
         };
+        open_links.dec();
         self.is_connected.set(false);
         self.queue.borrow_mut().clear();
         failed
     }
 
-    async fn write(&self, send: &mut quinn::SendStream, version: u16) -> Result<Infallible, NetError> {
+    async fn write(&self, manager: &ReplicaManager, send: &mut SendHalf, version: u16) -> Result<Infallible, NetError> {
         let mut keep_alive = tokio::time::interval(KEEP_ALIVE_INTERVAL);
         keep_alive.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         while !self.partitions.borrow().is_empty() {
             tokio::select! {
-                _ = keep_alive.tick() => {}
+                _ = keep_alive.tick() => if matches!(send, SendHalf::Quic(_)) && self.uses_tcp(manager) {
+                    self.connection.lock().await.take();
+                    return Err(NetError::lost("the feature level now allows TCP"));
+                },
                 () = self.wake.notified() => {}
             }
             write_frame(send, version, OutgoingFrame::of(&FromFollower(self.queue.take()))).await?;
@@ -207,11 +264,16 @@ impl Link {
     }
 }
 
+async fn in_time(opening: impl Future<Output = Result<Stream, NetError>>) -> Result<Stream, NetError> {
+    tokio::time::timeout(CONNECT_TIMEOUT, opening).await.unwrap_or_else(|_| Err(NetError::lost("no answer")))
+}
+
 async fn read(manager: &ReplicaManager, route: Route, frames: &mut FrameReader) -> Result<Infallible, NetError> {
     loop {
         manager.store.wait_for_write_capacity().await;
         let mut frame = next_known_frame::<FromLeader>(frames, route.leader).await?;
         let mut payload = std::mem::take(&mut frame.payload).freeze();
+        let payload_len = payload.len();
         if route.class == TrafficClass::Move {
             manager.throttles.receiving.acquire(payload.len()).await;
         }
@@ -222,8 +284,9 @@ async fn read(manager: &ReplicaManager, route: Route, frames: &mut FrameReader) 
             if len as usize > payload.len() {
                 return Err(NetError::Malformed("an entry runs past the payload".into()));
             }
+            let are_small_part = (len as usize) < payload_len / 4;
             let batches = checked_batches(payload.split_to(len as usize))?;
-            manager.on_link(partition, LinkEvent::FromLeader { cursor, message, batches });
+            manager.on_link(partition, LinkEvent::FromLeader { cursor, message, batches, are_small_part });
         }
     }
 }

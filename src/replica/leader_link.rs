@@ -3,12 +3,13 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use abreast_net::NetError;
 use abreast_net::frame::{FrameReader, OutgoingFrame};
 use abreast_net::hello::{NodeIdentity, Purpose, Stream};
 use abreast_net::peer::{Cursor, FollowerEntry, FollowerMessage, FromFollower, FromLeader, LeaderEntry, LeaderMessage};
+use abreast_net::transport::SendHalf;
 use abreast_record::PartitionId;
 use abreast_storage::Batch;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -21,6 +22,8 @@ use crate::replication::{LinkId, LinkMonitor, Peer};
 
 /// A follower processes a frame only once the whole frame has arrived. So the leader ends a frame at about this size.
 const TARGET_FRAME_BYTES: usize = 512 << 10;
+/// A message that has only a new high watermark waits this long for records to share a frame with.
+const HIGH_WATERMARK_DELAY: Duration = Duration::from_millis(10);
 
 /// One partition's message that waits to be sent. The permit returns to the send budget after the frame is written.
 struct QueuedEntry {
@@ -34,6 +37,8 @@ struct QueuedEntry {
 pub(super) struct LeaderLink {
     pub budget: SendBudget,
     queue: RefCell<VecDeque<QueuedEntry>>,
+    /// Whether the queue has a message that must be sent at once.
+    has_urgent: Cell<bool>,
     wake: Notify,
 }
 
@@ -55,7 +60,9 @@ impl LeaderLinks {
         let peer = Peer { node: follower.node, epoch: follower.epoch, link: LinkId(self.last_id.get()) };
         let link = Rc::<LeaderLink>::default();
         self.links.borrow_mut().insert(peer.link, link.clone());
-        let _ = stream.send.set_priority(if purpose == Purpose::Replication { 0 } else { -1 });
+        if purpose != Purpose::Replication {
+            stream.send.lower_priority();
+        }
         let mut reader = LinkReader {
             manager,
             link: &link,
@@ -84,24 +91,45 @@ impl LeaderLink {
         message: LeaderMessage,
         batches: Vec<Batch>,
         permit: Option<OwnedSemaphorePermit>,
+        needs_high_watermark: bool,
     ) {
+        let is_urgent =
+            needs_high_watermark || !batches.is_empty() || !matches!(message, LeaderMessage::Records { .. });
+        let must_wake = (is_urgent && !self.has_urgent.replace(true)) || self.queue.borrow().is_empty();
         let len = batches.iter().map(|batch| batch.bytes.len() as u32).sum();
         self.queue.borrow_mut().push_back(QueuedEntry {
             entry: LeaderEntry { partition, cursor, message, len },
             batches,
             _permit: permit,
         });
-        self.wake.notify_one();
+        if must_wake {
+            self.wake.notify_one();
+        }
+    }
+
+    async fn wait_until_due(&self) {
+        while self.queue.borrow().is_empty() {
+            self.wake.notified().await;
+        }
+        if !self.has_urgent.get() {
+            let until_urgent = async {
+                while !self.has_urgent.get() {
+                    self.wake.notified().await;
+                }
+            };
+            let _ = tokio::time::timeout(HIGH_WATERMARK_DELAY, until_urgent).await;
+        }
     }
 
     async fn write(
         &self,
         manager: &ReplicaManager,
         purpose: Purpose,
-        send: &mut quinn::SendStream,
+        send: &mut SendHalf,
         version: u16,
     ) -> Result<std::convert::Infallible, NetError> {
         loop {
+            self.wait_until_due().await;
             let mut entries = Vec::new();
             let mut bytes = 0;
             while bytes < TARGET_FRAME_BYTES
@@ -110,10 +138,7 @@ impl LeaderLink {
                 bytes += size_of::<LeaderEntry>() + queued.entry.len as usize;
                 entries.push(queued);
             }
-            if entries.is_empty() {
-                self.wake.notified().await;
-                continue;
-            }
+            self.has_urgent.set(!self.queue.borrow().is_empty());
             let batch_bytes = bytes - entries.len() * size_of::<LeaderEntry>();
             if purpose == Purpose::Move {
                 manager.throttles.sending.acquire(batch_bytes).await;
@@ -179,7 +204,7 @@ impl LinkReader<'_> {
         }
         match message {
             FollowerMessage::Fetch { .. } if replica.is_none() => {
-                self.link.send(partition, cursor, LeaderMessage::NotLeader, Vec::new(), None)
+                self.link.send(partition, cursor, LeaderMessage::NotLeader, Vec::new(), None, false)
             }
             FollowerMessage::Fetch { .. } => drop(self.partitions.insert(partition)),
             FollowerMessage::Ack(_) | FollowerMessage::Cleaned(_) => {}

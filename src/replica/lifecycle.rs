@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use abreast_net::hello::NodeIdentity;
-use abreast_record::{NodeEpoch, Offset, PartitionId};
+use abreast_record::{NodeEpoch, NodeId, Offset, PartitionId};
 use futures_util::future::try_join_all;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::oneshot;
 use tokio::sync::oneshot::error::TryRecvError;
 use tokio::task::spawn_local;
@@ -108,10 +108,13 @@ impl ReplicaLifecycle {
     pub fn apply(&mut self, image: &Arc<Image>, epoch: NodeEpoch) {
         self.manager.follower_links.identity.update(|identity| NodeIdentity { epoch, ..identity });
         let old = std::mem::replace(&mut self.applied, image.clone());
-        let affects_all = !Arc::ptr_eq(&old.nodes, &image.nodes)
-            || old.level != image.level
-            || old.settings != image.settings
-            || old.file_settings != image.file_settings;
+        let node_ids = old.nodes.keys().chain(image.nodes.keys());
+        let changed_nodes: FxHashSet<NodeId> = match Arc::ptr_eq(&old.nodes, &image.nodes) {
+            true => FxHashSet::default(),
+            false => node_ids.copied().filter(|id| old.nodes.get(id) != image.nodes.get(id)).collect(),
+        };
+        let affects_all =
+            old.level != image.level || old.settings != image.settings || old.file_settings != image.file_settings;
         let me = self.manager.node;
         let cluster_settings = image.cluster_settings();
         if self.shard == 0 {
@@ -125,7 +128,10 @@ impl ReplicaLifecycle {
             let mut settings = None;
             for (id, state) in topic.all_partitions() {
                 let old_state = before.and_then(|before| before.partitions.get(id.index as usize));
-                if old_state.is_some_and(|old| Arc::ptr_eq(old, state)) || !self.belongs_here(id) {
+                // A replica looks only at the nodes of its own partition.
+                let is_unchanged = old_state.is_some_and(|old| Arc::ptr_eq(old, state))
+                    && !state.replicas.iter().any(|node| changed_nodes.contains(node));
+                if is_unchanged || !self.belongs_here(id) {
                     continue;
                 }
                 if !state.replicas.contains(&me) {

@@ -1,6 +1,7 @@
 //! Reading and writing frames on a replication link, in either direction.
 
 use abreast_net::frame::{self, Frame, FrameReader, Message, OutgoingFrame};
+use abreast_net::transport::SendHalf;
 use abreast_net::{NetError, Refusal};
 use abreast_record::NodeId;
 
@@ -21,11 +22,7 @@ pub(super) async fn next_known_frame<M: Message>(frames: &mut FrameReader, peer:
 
 /// Writes one frame on a link whose hello agreed on the protocol `version`. It fails if the other node could not read
 /// the frame.
-pub(super) async fn write_frame(
-    send: &mut quinn::SendStream,
-    version: u16,
-    frame: OutgoingFrame,
-) -> Result<(), NetError> {
+pub(super) async fn write_frame(send: &mut SendHalf, version: u16, frame: OutgoingFrame) -> Result<(), NetError> {
     frame.check_readable(version)?;
     frame::write(send, [frame]).await
 }

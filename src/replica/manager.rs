@@ -5,8 +5,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use abreast_config::ReplicationTransport;
+use abreast_net::Dialer;
 use abreast_net::hello::{NodeIdentity, Purpose, Stream};
-use abreast_net::quic::Dialer;
 use abreast_record::{NodeId, PartitionId};
 use abreast_storage::Store;
 use rustc_hash::FxHashMap;
@@ -43,6 +44,7 @@ impl ReplicaManager {
     pub fn new(
         identity: NodeIdentity,
         dialer: Dialer,
+        transport: ReplicationTransport,
         store: Rc<Store>,
         metrics: ShardMetrics,
         throttles: Arc<Throttles>,
@@ -53,7 +55,7 @@ impl ReplicaManager {
             metrics,
             store,
             replicas: RefCell::default(),
-            follower_links: FollowerLinks::new(dialer, identity),
+            follower_links: FollowerLinks::new(dialer, transport == ReplicationTransport::Tcp, identity),
             leader_links: LeaderLinks::default(),
             shard_health: Rc::default(),
             throttles,

@@ -13,8 +13,8 @@ use super::ReplicaManager;
 
 /// A replica makes at most this many notes in one expiration period.
 const NOTES_PER_PERIOD: u32 = 8;
-/// The shortest time between two checks. It is also how often a change of the settings is noticed.
-const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// The shortest time between two checks.
+const MIN_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Where one replica's log ended at some times in the past, the oldest first. A truncation makes them invalid.
 #[derive(Default)]
@@ -34,13 +34,19 @@ impl PastLogEnds {
 
 /// Runs for the life of the shard.
 pub async fn run_producer_expiry(manager: Rc<ReplicaManager>) {
+    let mut view = manager.controller.view.clone();
     let mut last_check = Instant::now();
     loop {
-        tokio::time::sleep(POLL_INTERVAL).await;
-        let settings = manager.controller.image().cluster_settings();
-        if last_check.elapsed() >= settings.producer_expiry_interval.min(settings.producer_expiry / NOTES_PER_PERIOD) {
-            last_check = Instant::now();
-            manager.replicas.borrow().values().for_each(|replica| replica.expire_producers(settings.producer_expiry));
+        let settings = view.borrow_and_update().image.cluster_settings();
+        let interval = settings.producer_expiry_interval.min(settings.producer_expiry / NOTES_PER_PERIOD);
+        match tokio::time::timeout_at((last_check + interval.max(MIN_INTERVAL)).into(), view.changed()).await {
+            Ok(Ok(())) => {}
+            Ok(Err(_)) => return,
+            Err(_) => {
+                last_check = Instant::now();
+                let replicas = manager.replicas.borrow();
+                replicas.values().for_each(|replica| replica.expire_producers(settings.producer_expiry));
+            }
         }
     }
 }

@@ -6,11 +6,10 @@ use abreast::controller::protocol::Json;
 use abreast_net::admin::{self, AdminChange, Plan};
 use abreast_net::frame::{Frame, Message, OutgoingFrame};
 use abreast_net::hello::{self, NodeIdentity, Purpose};
-use abreast_net::quic::Dialer;
 use abreast_net::rpc::Caller;
 use abreast_net::scram::{Mechanism, Password, Verifier};
 use abreast_net::tls::ClientTls;
-use abreast_net::{NetError, Refusal, api, groups, level};
+use abreast_net::{Dialer, NetError, Refusal, api, groups, level};
 use abreast_record::{BatchBuilder, LeaderEpoch, NodeEpoch, PartitionId, TopicId};
 use futures_util::TryStreamExt;
 
@@ -209,9 +208,9 @@ async fn the_cases_cover_every_kind_that_a_node_serves() {
     let cluster = nodes(1).start().await;
     let (mut stream, mut served) = (cluster.raw(1).await, BTreeSet::new());
     for kind in 1..1000 {
-        let mut prefix = bytes::Bytes::from([&[0; 8][..], &u16::to_be_bytes(kind), &[0, 1, 0, 0, 0, 1]].concat());
+        let prefix = bytes::Bytes::from([&[0; 8][..], &u16::to_be_bytes(kind), &[0, 1, 0, 0, 0, 1]].concat());
         let unknown = format!("message kind {kind} is not known");
-        stream.send.write_chunks(std::slice::from_mut(&mut prefix)).await.unwrap();
+        stream.send.write_all(vec![prefix]).await.unwrap();
         if !stream.frames.next().await.unwrap().decode::<Refusal>().is_ok_and(|it| it.message.contains(&unknown)) {
             served.insert(kind);
         }

@@ -102,13 +102,13 @@ async fn bad_batches_and_frames_get_an_error_and_the_node_serves_on() {
         (prefix(0, 0, 9999), "UnsupportedVersion: version 1 of message kind 9999"),
         ([prefix(40, 0, 100), vec![0xfe; 40]].concat(), "InvalidRequest: a frame is malformed"),
     ] {
-        stream.send.write_all(&bytes).await.unwrap();
+        stream.send.write_all(vec![bytes.into()]).await.unwrap();
         let reply = stream.frames.next().await.unwrap().decode::<NodeStatus>();
         assert!(reply.as_ref().unwrap_err().to_string().starts_with(expected), "{reply:?}");
     }
     frame::write(&mut stream.send, [OutgoingFrame::of(&GetNodeStatus).with_id(1)]).await.unwrap();
     assert!(stream.frames.next().await.unwrap().decode::<NodeStatus>().unwrap().serving);
-    stream.send.write_all(&prefix(8, u32::MAX, 102)).await.unwrap();
+    stream.send.write_all(vec![prefix(8, u32::MAX, 102).into()]).await.unwrap();
     assert!(
         stream.frames.next().await.unwrap().decode::<Produced>().unwrap_err().to_string().contains("over the limit")
     );

@@ -6,10 +6,10 @@ use abreast_net::level::{FeatureLevel, GetRelease, RaiseLevel};
 use abreast_net::peer::{
     Ack, Cursor, FollowerEntry, FollowerMessage, FromFollower, FromLeader, LeaderMessage, Position,
 };
-use abreast_net::quic::Dialer;
 use abreast_net::rpc::Caller;
 use abreast_net::tls::ClientTls;
-use abreast_net::{Refusal, api};
+use abreast_net::transport::{Connection, SendHalf};
+use abreast_net::{Dialer, Refusal, api};
 use abreast_record::{NodeEpoch, PartitionId, TopicId};
 use serde_json::{Value, json};
 
@@ -28,11 +28,8 @@ async fn connect_as_node(cluster: &Cluster, address: &str) -> (quinn::Connection
 }
 
 /// Sends the hello of the first release.
-async fn open_version_1(
-    connection: &quinn::Connection,
-    claim: Option<NodeIdentity>,
-) -> (quinn::SendStream, FrameReader) {
-    let (mut send, receive) = connection.open_bi().await.unwrap();
+async fn open_version_1(connection: &quinn::Connection, claim: Option<NodeIdentity>) -> (SendHalf, FrameReader) {
+    let (mut send, receive) = connection.open_stream().await.unwrap();
     let hello = Hello { oldest_version: 1, newest_version: 1, purpose: Purpose::Requests as u16, claim };
     frame::write(&mut send, [OutgoingFrame::of(&hello)]).await.unwrap();
     (send, FrameReader::new(receive, Limits::FROM_NODE))

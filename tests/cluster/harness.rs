@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 pub use abreast::local::Signal;
 use abreast::local::{Layout, LocalCluster, Plan};
 pub use abreast_client::*;
+use abreast_net::Dialer;
 use abreast_net::hello::{self, Purpose, Stream};
-use abreast_net::quic::Dialer;
 use abreast_net::tls::ClientTls;
 use futures_util::TryStreamExt;
 
@@ -59,6 +59,10 @@ pub fn holds<T>(seen: T, condition: impl FnOnce(&T) -> bool) -> Result<T, T> {
     if condition(&seen) { Ok(seen) } else { Err(seen) }
 }
 
+fn transport() -> Transport {
+    if std::env::var("TEST_TRANSPORT").is_ok_and(|name| name == "tcp") { Transport::Tcp } else { Transport::Quic }
+}
+
 pub struct Setup {
     plan: Plan,
     own_settings: Vec<(u32, String, String)>,
@@ -99,6 +103,12 @@ impl Setup {
         let (directory, ports) = (scratch(), Ports::take());
         self.plan.port = Some(ports.0);
         let mut layout = Layout::open(directory.path(), &self.plan).unwrap();
+        // Most clusters use both transports. TEST_TRANSPORT=tcp makes all nodes and the test's client use TCP.
+        if self.plan.settings.iter().all(|(name, _)| name != "replication.transport") {
+            for node in layout.node_ids().into_iter().filter(|node| node.0 == 2 || transport() == Transport::Tcp) {
+                layout.set(node, &pairs(&[("replication.transport", "tcp")])).unwrap();
+            }
+        }
         for (node, name, value) in self.own_settings {
             layout.set(NodeId(node), &[(name, value)]).unwrap();
         }
@@ -117,6 +127,7 @@ impl Cluster {
         let admin = std::fs::read(directory.path().join("admin.pem")).unwrap();
         let client = Client::builder(everyone.join(","))
             .client_certificate(admin.clone(), admin)
+            .transport(transport())
             .connect_timeout(PATIENCE)
             .request_timeout(PATIENCE)
             .connect()

@@ -144,8 +144,8 @@ async fn what_cannot_be_known_is_shown_as_unknown() {
     eventually(async || holds(cluster.metrics(1)["offline_partitions"], |count| count.is_nan())).await;
     let status = String::from_utf8(cluster.run("cluster status", b"").stdout).unwrap();
     assert!(status.contains("whose state is unknown") && !status.contains("0 offline"), "{status}");
-    let status: Value = serde_json::from_slice(&cluster.run("cluster status --json", b"").stdout).unwrap();
-    assert_eq!([&status["partitions"]["offline"], &status["nodes"][1]["state"]], [&Value::Null, &"unknown".into()]);
+    let status: serde_json::Value = serde_json::from_slice(&cluster.run("cluster status --json", b"").stdout).unwrap();
+    assert!(status["partitions"]["offline"].is_null() && status["nodes"][1]["state"] == "unknown", "{status}");
 }
 
 #[tokio::test]

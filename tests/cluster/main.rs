@@ -24,6 +24,7 @@ mod restores;
 mod setup;
 mod stalls;
 mod storage;
+mod tcp;
 mod topics;
 mod under_load;
 mod upgrade;

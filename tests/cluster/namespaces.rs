@@ -34,12 +34,22 @@ fn drop_packets(matches: &[String]) {
 
 #[tokio::test]
 #[ignore = "needs tests/in-namespaces"]
-async fn nothing_is_lost_through_partitions_and_packet_loss() {
-    let cluster =
-        nodes(3).set(("replica.stall.time.max.ms", "250")).set(("replica.lag.time.max.ms", "5000")).start().await;
+async fn nothing_is_lost_through_partitions_and_packet_loss_on_quic() {
+    partitions_and_packet_loss("quic").await;
+}
+
+#[tokio::test]
+#[ignore = "needs tests/in-namespaces"]
+async fn nothing_is_lost_through_partitions_and_packet_loss_on_tcp() {
+    partitions_and_packet_loss("tcp").await;
+}
+
+async fn partitions_and_packet_loss(transport: &str) {
+    let cluster = nodes(3).set(("replica.stall.time.max.ms", "250")).set(("replica.lag.time.max.ms", "5000"));
+    let cluster = cluster.set(("replication.transport", transport)).start().await;
     let workload = loaded(&cluster).await;
     let between =
-        |from, to| format!("udp sport {{ {} }} udp dport {{ {} }}", ports_of(&cluster, from), ports_of(&cluster, to));
+        |from, to| format!("th sport {{ {} }} th dport {{ {} }}", ports_of(&cluster, from), ports_of(&cluster, to));
     for (victim, one, other, both_ways) in [(1, 2, 3, true), (2, 3, 1, false), (3, 1, 2, true), (1, 2, 3, false)] {
         // Clients still reach the victim, which goes on believing that it leads.
         let mut rules = vec![between(victim, one), between(victim, other)];
@@ -54,7 +64,7 @@ async fn nothing_is_lost_through_partitions_and_packet_loss() {
         until_all_in_sync(&cluster).await;
     }
 
-    drop_packets(&["meta l4proto udp numgen random mod 100 < 10".into()]);
+    drop_packets(&["meta l4proto { udp, tcp } numgen random mod 100 < 10".into()]);
     let target = workload.acked() + 5000;
     eventually(async || holds(workload.acked(), |&acked| acked >= target)).await;
     drop_packets(&[]);
@@ -120,10 +130,18 @@ async fn a_cluster_forms_and_serves_over_long_lossy_links() {
 #[tokio::test]
 #[ignore = "needs tests/in-namespaces"]
 async fn a_follower_that_is_a_second_late_is_evicted_early_unless_the_topic_opts_out() {
+    for transport in ["quic", "tcp"] {
+        late_follower(transport).await;
+    }
+}
+
+async fn late_follower(transport: &str) {
     let line = Line::open(Duration::from_secs(1), 0.0).unwrap();
-    let cluster = nodes(3).dedicated(1).set(NO_FENCING).start().await;
+    let cluster = nodes(3).dedicated(1).set(NO_FENCING).set(("replication.transport", transport)).start().await;
     cluster.topic("early", [1, 2, 3], &[("replica.stall.time.max.ms", "250")]).await;
     cluster.topic("patient", [1, 2, 3], &[]).await;
+    // Both partitions must have their links before the follower's ports are looked up.
+    cluster.write("early", 0..1).await;
     cluster.write("patient", 0..1).await;
     line.divert_replication(&cluster.nodes, NodeId(1), NodeId(3)).unwrap();
     let writing = async || {
@@ -134,6 +152,32 @@ async fn a_follower_that_is_a_second_late_is_evicted_early_unless_the_topic_opts
     cluster.write("patient", 1..3).await;
     assert_eq!(cluster.partition("patient").await.log_ends[&NodeId(3)], Some(Offset(3)));
     assert_eq!(cluster.reasons("patient", "isr_leave").await, []);
+}
+
+#[tokio::test]
+#[ignore = "needs tests/in-namespaces"]
+async fn records_flow_on_tcp_where_udp_reaches_only_the_controllers() {
+    let cluster = nodes(3).set(("replication.transport", "tcp")).start().await;
+    let controllers = [1, 2, 3].map(|node| cluster.settings(node).controller_address().unwrap().port.to_string());
+    drop_packets(&[format!("udp sport != {{ {0} }} udp dport != {{ {0} }}", controllers.join(","))]);
+    let with_tcp = |line: &str, input| cluster.succeeds(&format!("{line} --transport tcp"), input);
+    with_tcp("topics create --topic t --partitions 6 --replication-factor 3 --config min.insync.replicas=3", b"");
+    with_tcp("produce --topic t", b"one\n");
+    assert_eq!(with_tcp("consume --topic t --from-beginning --until-end", b""), b"one\n");
+    assert_fails(cluster.run("topics list --timeout-ms 500", b""), &["TCP transport"]);
+    drop_packets(&[]);
+}
+
+#[tokio::test]
+#[ignore = "needs tests/in-namespaces"]
+async fn a_follower_that_cannot_reach_the_tcp_port_says_so_and_uses_quic() {
+    let cluster = nodes(2).set(("replication.transport", "tcp")).start().await;
+    drop_packets(&[format!("tcp dport {}", cluster.settings(1).listener.port)]);
+    cluster.topic("t", [1, 2], &[("min.insync.replicas", "2")]).await;
+    cluster.write("t", 0..10).await;
+    cluster.until_links_use(2, "quic").await;
+    assert!(cluster.log(2).contains("check the firewall"));
+    drop_packets(&[]);
 }
 
 /// While this is held, whoever else opens the file waits.

@@ -213,3 +213,22 @@ async fn batches_that_are_checked_on_another_thread_keep_their_place() {
     cluster.write_with(producer, "t", &values).await.unwrap();
     assert!(cluster.read("t").await == values);
 }
+
+#[tokio::test]
+async fn a_follower_that_has_refused_a_consumer_still_writes_directly() {
+    use abreast_net::api::Fetch;
+    let cluster = nodes(2).set(ONE_SHARD).start().await;
+    cluster.topic("t", [1, 2], &[]).await;
+    cluster.write("t", 0..1).await;
+    let partition = abreast_record::PartitionId { topic: abreast_record::TopicId(1), index: 0 };
+    let leader_epoch = abreast_record::LeaderEpoch(7);
+    let stray = Fetch { partition, leader_epoch, offset: Offset(0), last_epoch: None, max_bytes: 1, max_wait: 0 };
+    assert!(abreast_net::rpc::Caller::spawn(cluster.raw(2).await).call(&stray).await.is_err());
+
+    // A segment is opened a second time for its first direct write.
+    cluster.write_with(cluster.client.producer(), "t", &["x".repeat(500_000)]).await.unwrap();
+    let segment = cluster.segments(2, "1-0")[0].canonicalize().unwrap();
+    let open = std::fs::read_dir(format!("/proc/{}/fd", cluster.nodes.pid(NodeId(2)).unwrap())).unwrap();
+    let count = open.flatten().filter(|file| file.path().read_link().is_ok_and(|path| path == segment)).count();
+    assert!(count >= 2 || cluster.log(2).contains("does not support direct I/O"), "{count}");
+}

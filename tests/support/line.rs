@@ -74,9 +74,9 @@ impl Line {
         Ok(Line(()))
     }
 
-    /// Sends the UDP packets that match over the line. `selector` is as for `ip rule`, such as `dport 9092`.
+    /// Sends the UDP and TCP packets that match over the line. `selector` is as for `ip rule`, such as `dport 9092`.
     pub fn divert(&self, selector: &str) -> anyhow::Result<()> {
-        ip(&format!("rule add pref 20 ipproto udp {selector} lookup 100"))
+        ["udp", "tcp"].iter().try_for_each(|it| ip(&format!("rule add pref 20 ipproto {it} {selector} lookup 100")))
     }
 
     /// Diverts what a leader's shards send to a follower, and none of the follower's heartbeats.
@@ -97,16 +97,16 @@ impl Drop for Line {
     }
 }
 
-/// Every UDP port that a node holds, for connections both in and out.
+/// Every UDP and TCP port that a node holds, for connections both in and out.
 pub fn ports_of(nodes: &LocalCluster, node: NodeId) -> anyhow::Result<Vec<u16>> {
     let pid = nodes.pid(node).context("the node is not running")?;
     let open = std::fs::read_dir(format!("/proc/{pid}/fd"))?;
     let sockets: Vec<_> = open.flatten().filter_map(|entry| entry.path().read_link().ok()).collect();
-    let table = std::fs::read_to_string("/proc/self/net/udp")?;
+    let table = std::fs::read_to_string("/proc/self/net/udp")? + &std::fs::read_to_string("/proc/self/net/tcp")?;
     let own_port = |row: &str| {
         let fields: Vec<_> = row.split_whitespace().collect();
         let port = u16::from_str_radix(fields.get(1)?.split_once(':')?.1, 16).ok()?;
         sockets.contains(&format!("socket:[{}]", fields.get(9)?).into()).then_some(port)
     };
-    Ok(table.lines().filter_map(own_port).collect())
+    Ok(table.lines().filter_map(own_port).collect::<std::collections::BTreeSet<_>>().into_iter().collect())
 }

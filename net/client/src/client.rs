@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use abreast_net::quic::Dialer;
+use abreast_net::Dialer;
 use abreast_net::scram::Password;
 use abreast_net::tls::ClientTls;
+use abreast_net::transport::Transport;
 
 use crate::cluster::Cluster;
 use crate::streams::Connections;
@@ -26,6 +27,7 @@ pub struct ClientBuilder {
     /// A certificate and its key.
     identity: Option<(Vec<u8>, Vec<u8>)>,
     password: Option<Arc<Password>>,
+    transport: Transport,
     connect_timeout: Duration,
     request_timeout: Duration,
 }
@@ -44,6 +46,7 @@ impl Client {
             ca_certificate: None,
             identity: None,
             password: None,
+            transport: Transport::default(),
             connect_timeout: Duration::from_secs(5),
             request_timeout: Duration::from_secs(30),
         }
@@ -92,6 +95,12 @@ impl ClientBuilder {
         self
     }
 
+    /// Whether to reach the nodes over QUIC, which is the default, or over TCP.
+    pub fn transport(mut self, transport: Transport) -> Self {
+        self.transport = transport;
+        self
+    }
+
     /// How long [`connect`](Self::connect) waits for a node. The default is 5 seconds.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
         self.connect_timeout = timeout;
@@ -117,7 +126,7 @@ impl ClientBuilder {
         if seeds.is_empty() {
             return Err(Error::new(ErrorKind::InvalidInput, "there is no bootstrap address; give HOST:PORT"));
         }
-        let connections = Connections::new(Dialer::new(trust), self.password);
+        let connections = Connections::new(Dialer::new(trust), self.transport, self.password);
         Ok(Client { cluster: Cluster::connect(connections, seeds, self.connect_timeout, self.request_timeout).await? })
     }
 }

@@ -105,8 +105,7 @@ impl Cluster {
         let streams = Streams::new(connections.clone(), None);
         let bootstrap_list = seeds.join(",");
         wait_for_dns(&seeds, timeout.max(request_timeout)).await?;
-        let seeds: Vec<Target> =
-            seeds.into_iter().map(|address| Target { address: address.into(), epoch: None }).collect();
+        let seeds: Vec<Target> = seeds.into_iter().map(Target::bootstrap).collect();
         let state = Mutex::new(ClusterState { targets: seeds.clone(), ..ClusterState::default() });
         let cluster = Cluster { connections, streams, request_timeout, watchers: Watchers::default(), seeds, state };
         let request = GetMetadata { topics: Some(Vec::new()), min_version: 1, max_wait: millis(timeout.mul_f32(0.8)) };
@@ -116,7 +115,7 @@ impl Cluster {
         match timeout_at(deadline_in(timeout), attempts).await.unwrap_or_else(timed_out) {
             Ok(_) => Ok(Arc::new(cluster)),
             Err(error) if error.kind() == ErrorKind::Unreachable => {
-                let remedy = "check the address, and list several nodes in case one is down";
+                let remedy = "check the address, list several nodes in case one is down, and use the TCP transport if UDP is blocked";
                 Err(Error::new(
                     error.kind(),
                     format!("no Abreast node answers at {bootstrap_list} ({}); {remedy}", error.message()),
@@ -152,9 +151,7 @@ impl Cluster {
         let mut nodes: Vec<_> = metadata.nodes.iter().collect();
         fastrand::shuffle(&mut nodes);
         nodes.sort_by_key(|node| node.fenced);
-        let targets = nodes
-            .iter()
-            .filter_map(|node| Some(Target { address: node.shards.first()?.as_str().into(), epoch: Some(node.epoch) }));
+        let targets = nodes.iter().filter_map(|node| Target::shard_of(node, 0));
         let mut targets: Vec<Target> = targets.collect();
         let others: Vec<_> =
             self.seeds.iter().filter(|seed| targets.iter().all(|node| node.address != seed.address)).cloned().collect();

@@ -48,6 +48,7 @@ pub use abreast_net::access::{Acl, Operation, Resource, ResourceKind};
 pub use abreast_net::admin::NodeState;
 pub use abreast_net::api::Acks;
 pub use abreast_net::groups::OFFSETS_TOPIC;
+pub use abreast_net::transport::Transport;
 pub use abreast_record::{Compression, Header, NodeId, Offset};
 pub use access::User;
 pub use admin::{Admin, Election, NewTopic, TopicChange};

@@ -3,11 +3,12 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use abreast_net::NetError;
+use abreast_net::api::NodeMetadata;
 use abreast_net::hello::{self, Purpose};
-use abreast_net::quic::Dialer;
 use abreast_net::rpc::{Caller, Request};
 use abreast_net::scram::Password;
+use abreast_net::transport::{Connection, Transport};
+use abreast_net::{Dialer, NetError};
 use abreast_record::NodeEpoch;
 use rustc_hash::FxHashMap;
 use tokio::sync::Semaphore;
@@ -28,9 +29,25 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// process are not reused.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Target {
+    /// The shard's UDP address.
     pub address: Arc<str>,
+    /// The address of the node's first shard, which is also the node's TCP address.
+    node_address: Arc<str>,
+    shard: u16,
     /// `None` for a bootstrap address.
-    pub epoch: Option<NodeEpoch>,
+    epoch: Option<NodeEpoch>,
+}
+
+impl Target {
+    pub fn bootstrap(address: String) -> Target {
+        let address: Arc<str> = address.into();
+        Target { node_address: address.clone(), address, shard: 0, epoch: None }
+    }
+
+    pub fn shard_of(node: &NodeMetadata, shard: u16) -> Option<Target> {
+        let address_of = |shard: u16| Some(node.shards.get(usize::from(shard))?.as_str().into());
+        Some(Target { address: address_of(shard)?, node_address: address_of(0)?, shard, epoch: Some(node.epoch) })
+    }
 }
 
 /// A connection or stream that may not be open yet. The lock is held while it is opened, so that it is opened only
@@ -50,36 +67,49 @@ impl<T> Slots<T> {
     }
 }
 
-/// The client's QUIC connections, one for each shard. If there is a password, each connection logs in when it is
-/// opened.
+/// The client's connections: one for each shard on QUIC, and one for each stream on TCP. If there is a password, each
+/// connection logs in when it is opened.
 pub(crate) struct Connections {
     pub dialer: Dialer,
+    transport: Transport,
     password: Option<Arc<Password>>,
     slots: Slots<quinn::Connection>,
 }
 
 impl Connections {
-    pub fn new(dialer: Dialer, password: Option<Arc<Password>>) -> Arc<Connections> {
-        Arc::new(Connections { dialer, password, slots: Slots(Mutex::default()) })
+    pub fn new(dialer: Dialer, transport: Transport, password: Option<Arc<Password>>) -> Arc<Connections> {
+        Arc::new(Connections { dialer, transport, password, slots: Slots(Mutex::default()) })
     }
 
     async fn open_stream(&self, target: &Target) -> Result<hello::Stream, NetError> {
+        if self.transport == Transport::Tcp {
+            let connection = self.dialer.connect_tcp(&target.node_address, target.shard, None).await?;
+            return Ok(hello::open(&self.log_in(connection).await?, Purpose::Requests, None).await?.0);
+        }
         let slot = self.slots.get(target);
         let mut slot = slot.lock().await;
         // The connection goes back into the slot only if the node answers the hello.
         let connection = match slot.take().filter(|connection| connection.close_reason().is_none()) {
             Some(connection) => connection,
-            None => {
-                let connection = self.dialer.connect(&target.address, None).await?;
-                if let Some(password) = &self.password {
-                    hello::log_in(&connection, password).await?;
-                }
-                connection
-            }
+            None => self.log_in(self.dialer.connect(&target.address, None).await?).await?,
         };
         let (stream, _) = hello::open(&connection, Purpose::Requests, None).await?;
         *slot = Some(connection);
         Ok(stream)
+    }
+
+    async fn log_in<C: Connection>(&self, connection: C) -> Result<C, NetError> {
+        if let Some(password) = &self.password {
+            hello::log_in(&connection, password).await?;
+        }
+        Ok(connection)
+    }
+
+    fn no_answer_from(&self, target: &Target) -> NetError {
+        NetError::lost(match self.transport {
+            Transport::Tcp => format!("no answer from TCP {}", target.node_address),
+            _ => format!("no answer from UDP {}", target.address),
+        })
     }
 }
 
@@ -112,7 +142,7 @@ impl Streams {
             let stream = self.connections.open_stream(target).await?;
             Ok(slot.insert(Caller::spawn_with_backpressure(stream, self.read_budget.clone())).clone())
         };
-        let timed_out = |_| Err(NetError::lost(format!("no answer from UDP {}", target.address)));
+        let timed_out = |_| Err(self.connections.no_answer_from(target));
         tokio::time::timeout(OPEN_TIMEOUT, open).await.unwrap_or_else(timed_out).map_err(from_net)
     }
 

@@ -37,8 +37,7 @@ pub(crate) struct Route {
 }
 
 pub(crate) fn shard_target(nodes: &[NodeMetadata], (node, shard): (NodeId, u16)) -> Option<Target> {
-    let node = nodes.iter().find(|known| known.id == node)?;
-    Some(Target { address: node.shards.get(usize::from(shard))?.as_str().into(), epoch: Some(node.epoch) })
+    Target::shard_of(nodes.iter().find(|known| known.id == node)?, shard)
 }
 
 pub(crate) fn no_such_topic(name: &str) -> Error {

@@ -15,7 +15,7 @@ use crate::samples::{Variants, admin, api, groups, hello, peer};
 use crate::{FROZEN, source};
 
 /// The public enums that rkyv does not encode. `numbers.rs` pins the first two.
-const NOT_ARCHIVED: [&str; 3] = ["Purpose", "ErrorCode", "NetError"];
+const NOT_ARCHIVED: [&str; 6] = ["Purpose", "ErrorCode", "NetError", "Transport", "SendHalf", "ReceiveHalf"];
 
 /// Asserts that the enum has exactly `count` variants and that `values` holds them all. Returns the enum's name.
 fn assert_variants<T>(count: u8, values: Variants<T>) -> &'static str

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use abreast_client::{Client, ErrorCode, ErrorKind, NodeId};
 use abreast_config::NodeSettings;
-use abreast_net::NetError;
-use abreast_net::quic::{self, Dialer, MAX_NETWORK_PACKET};
+use abreast_net::quic::{self, MAX_NETWORK_PACKET};
 use abreast_net::tls::ClientTls;
+use abreast_net::{Dialer, NetError};
 use futures_util::StreamExt;
 use nix::sys::socket::{getsockopt, sockopt};
 use tokio::time::{Instant, sleep, timeout};

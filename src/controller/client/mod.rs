@@ -4,6 +4,7 @@
 mod address_book;
 mod handle;
 mod heartbeats;
+mod snapshot;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -17,11 +18,12 @@ use abreast_record::{NodeEpoch, PartitionId};
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, spawn_local};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 pub use self::address_book::AddressBook;
 use self::handle::ActiveController;
 pub use self::handle::{ControllerHandle, MetadataView};
+pub use self::snapshot::ShardSnapshot;
 use super::protocol::{self, Control, Update};
 use super::quorum::{Contact, Network};
 use super::{Registration, Voter};

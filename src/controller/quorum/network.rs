@@ -10,9 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use abreast_net::hello::{self, NodeIdentity, Purpose};
-use abreast_net::quic::Dialer;
 use abreast_net::rpc::{Caller, Responder};
-use abreast_net::{ErrorCode, NetError, Refusal};
+use abreast_net::{Dialer, ErrorCode, NetError, Refusal};
 use abreast_record::NodeId;
 use openraft::BasicNode;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};

@@ -172,6 +172,8 @@ struct LogState {
     /// A segment file has been created since the directory was last synced.
     directory_dirty: bool,
     unsynced_bytes: u64,
+    /// The bytes that have been written since the log's pages were last dropped from the page cache.
+    page_cache_bytes: u64,
     /// `None` while the summary is up to date.
     unsummarized: Option<Unsummarized>,
     pending_truncation: Option<Truncation>,

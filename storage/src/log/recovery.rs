@@ -67,6 +67,7 @@ pub(super) async fn open(
         has_directory: listing.is_some(),
         directory_dirty: false,
         unsynced_bytes: 0,
+        page_cache_bytes: 0,
         unsummarized: None,
         pending_truncation: None,
         truncations_requested: 0,

@@ -22,6 +22,9 @@ const SUMMARY_INTERVAL: Duration = Duration::from_secs(30);
 /// When this many bytes are unsynced, the log is synced without waiting for the interval. Otherwise the disk would
 /// receive large bursts, and other writes would queue behind them.
 const MAX_UNSYNCED_BYTES: u64 = 8 << 20;
+/// Fewer bytes than this are left in the page cache. Dropping them costs a thread's wake-up, and the next append would
+/// have to read the file's last block back.
+const MIN_DROPPED_BYTES: u64 = 512 << 10;
 
 /// How much one call of [`sync`] does. Each level includes the levels before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -216,7 +219,9 @@ pub(super) async fn sync(log: &LogInner, level: SyncLevel) -> Result<(), Storage
             sync_directory(log).await?;
         }
     }
-    if level >= SyncLevel::WriteCheckpoint && !log.state.borrow().tail.is_caching() {
+    let has_much_cached = log.state.borrow().page_cache_bytes >= MIN_DROPPED_BYTES || dirty.len() > 1;
+    if level >= SyncLevel::WriteCheckpoint && has_much_cached && !log.state.borrow().tail.is_caching() {
+        log.state.borrow_mut().page_cache_bytes = 0;
         // No consumer reads this log. Free its pages in the page cache for the logs that are read, and for later
         // writes.
         for files in dirty {

@@ -130,6 +130,7 @@ async fn write_queued(log: &Rc<LogInner>) -> Result<(), StorageError> {
         }
         state.add_unsummarized(end_position - position);
         state.unsynced_bytes += end_position - position;
+        state.page_cache_bytes += end_position - position;
         (state.log_metadata.end, state.tail.mark_written(state.log_metadata.end))
     };
     log.store.adjust_unwritten_bytes(-(written.dequeued as isize));

@@ -80,6 +80,8 @@ fn a_write_of_many_parts_lands_while_its_thread_never_parks() {
         let deadline = Instant::now() + Duration::from_secs(60);
         while path.metadata().unwrap().len() == 0 {
             assert!(Instant::now() < deadline, "the write was never submitted");
+            // Other tasks get their turn, and the thread does not park.
+            tokio::task::yield_now().await;
         }
         write.await.unwrap();
         assert_eq!(file.read(0, 20_000).await.unwrap(), parts.concat());

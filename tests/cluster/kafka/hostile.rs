@@ -136,7 +136,8 @@ async fn connections_past_the_limit_are_refused_and_idle_ones_are_closed() {
 
 #[tokio::test]
 async fn requests_that_are_short_to_send_and_long_to_answer_stay_within_the_cap() {
-    let cluster = nodes(1).start().await;
+    // Each shard may go past its share by one Produce request and one other, and the cap allows that for one shard.
+    let cluster = nodes(1).set(ONE_SHARD).start().await;
     cluster.topic("t", [1], &[]).await;
     let long_name = TopicName("n".repeat(32_000).into());
     let partitions = elect_leaders_request::TopicPartitions::default().with_topic(long_name.clone());

@@ -44,7 +44,11 @@ async fn a_loaded_cluster_is_upgraded_taken_back_and_upgraded_again() {
     workloads.exercise(&mixed).await;
     mixed.assert_status(1, &[Binary::New, Binary::Old, Binary::Old]);
 
+    // Node 2 asks for TCP, which it may use only after the raise.
+    mixed.cluster.nodes.layout.set(NodeId(2), &pairs(&[("replication.transport", "tcp")])).unwrap();
     mixed.restart(2, Binary::New).await;
+    workloads.exercise(&mixed).await;
+    assert!(mixed.cluster.log(2).contains("uses QUIC until `abreast cluster upgrade`"));
     mixed.stop(3).await;
     mixed.assert_in_the_way(&[], &[3]);
     let backup = mixed.cluster.file("backup");

@@ -12,7 +12,7 @@ use crate::under_load::{acks_resume, assert_nothing_amiss, loaded};
 
 const REPLICATED: &str = "--replication-factor 3 --config min.insync.replicas=2";
 /// Commands that need feature level 2.
-const OF_LEVEL_2: [&str; 1] = ["configs alter --config producer.id.expiration.ms=600000"];
+const OF_LEVEL_2: [&str; 1] = ["configs alter --config producer.id.expiration.ms=600000 --transport tcp"];
 
 pub struct Workloads {
     /// Today's client, writing and reading without a pause.

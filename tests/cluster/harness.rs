@@ -125,9 +125,10 @@ impl Cluster {
         let everyone: Vec<_> =
             nodes.layout.node_ids().iter().map(|&id| nodes.layout.settings(id).unwrap().listener.to_string()).collect();
         let admin = std::fs::read(directory.path().join("admin.pem")).unwrap();
+        let has_one_tcp_connection = nodes.layout.settings(NodeId(1)).unwrap().max_connections == 1;
         let client = Client::builder(everyone.join(","))
             .client_certificate(admin.clone(), admin)
-            .transport(transport())
+            .transport(if has_one_tcp_connection { Transport::Quic } else { transport() })
             .connect_timeout(PATIENCE)
             .request_timeout(PATIENCE)
             .connect()

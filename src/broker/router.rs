@@ -164,9 +164,14 @@ impl Router {
 
     pub async fn wait_for_write_capacity(&self, partitions: impl IntoIterator<Item = PartitionId>) {
         let mut is_own_shard_used = false;
-        let shards = partitions.into_iter().map(|id| self.senders.shard_of(id));
-        let others: BTreeSet<usize> =
-            shards.inspect(|&shard| is_own_shard_used |= shard == self.shard).filter(|&it| it != self.shard).collect();
+        // A native request is for this very shard, and must not cost an allocation here.
+        let mut others = BTreeSet::new();
+        for id in partitions {
+            match self.senders.shard_of(id) {
+                shard if shard == self.shard => is_own_shard_used = true,
+                shard => _ = others.insert(shard),
+            }
+        }
         let ask = |shard| {
             let (done, has_capacity) = oneshot::channel();
             self.outbox.spawn(shard, async |broker| {

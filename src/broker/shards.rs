@@ -15,6 +15,11 @@ use crate::metadata::NodeInfo;
 
 type Job = Box<dyn FnOnce(&Rc<Broker>) + Send>;
 
+/// A job that starts `work` as a task.
+fn spawning(work: impl AsyncFnOnce(Rc<Broker>) + Send + 'static) -> impl FnOnce(&Rc<Broker>) + Send + 'static {
+    |broker| drop(spawn_local(work(broker.clone()).boxed_local()))
+}
+
 /// The sending ends of the job queues of all the node's shards.
 ///
 /// The queues have no limit of their own, because each connection has only a limited number of requests in flight.
@@ -45,7 +50,7 @@ impl ShardSenders {
 
     /// Starts `work` as a task on a shard's thread.
     pub(super) fn spawn(&self, shard: usize, work: impl AsyncFnOnce(Rc<Broker>) + Send + 'static) {
-        self.send(shard, |broker| drop(spawn_local(work(broker.clone()).boxed_local())));
+        self.send(shard, spawning(work));
     }
 }
 
@@ -76,7 +81,7 @@ impl Outbox {
 
     /// Starts `work` as a task on a shard's thread.
     pub fn spawn(self: &Rc<Self>, shard: usize, work: impl AsyncFnOnce(Rc<Broker>) + Send + 'static) {
-        self.send(shard, |broker| drop(spawn_local(work(broker.clone()).boxed_local())));
+        self.send(shard, spawning(work));
     }
 }
 

@@ -187,7 +187,7 @@ impl Connection {
                 self.check_login_state(request)?;
             }
             let cost = frame_len + decoded.as_ref().map_or(0, |(header, _)| header.items * ITEM_BYTES);
-            reservation.set(if cost > UNTRACKED_BYTES || self.has_earlier_requests() { cost } else { 0 });
+            reservation.set(self.counted_bytes(cost));
             let response = match decoded {
                 Ok((header, Request::Produce(request))) => {
                     self.is_producer.set(true);
@@ -227,11 +227,12 @@ impl Connection {
         // The replicas of this shard queue their batches for the disk only when this task yields.
         tokio::task::yield_now().await;
         self.session.broker().wait_for_write_capacity(produce.partitions()).await;
-        reservation.set(if remaining_bytes > UNTRACKED_BYTES || self.has_earlier_requests() {
-            remaining_bytes
-        } else {
-            0
-        });
+        reservation.set(self.counted_bytes(remaining_bytes));
+    }
+
+    /// How much of a request's memory counts against its pool. A small request that is alone in flight is free.
+    fn counted_bytes(&self, bytes: usize) -> usize {
+        if bytes > UNTRACKED_BYTES || self.has_earlier_requests() { bytes } else { 0 }
     }
 
     /// Waits for the first byte of the next request. Returns false if the client has closed the connection.

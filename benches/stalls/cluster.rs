@@ -1,13 +1,16 @@
 //! A fresh cluster for each measurement.
 
-use std::path::Path;
+use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use abreast::local::{Layout, LocalCluster, Plan};
 use abreast_client::{Client, NodeId};
 use anyhow::{Context, ensure};
 
-pub const PROGRAM: &str = env!("CARGO_BIN_EXE_abreast");
+/// `ABREAST` names another binary to measure.
+pub static PROGRAM: LazyLock<PathBuf> =
+    LazyLock::new(|| std::env::var_os("ABREAST").unwrap_or(env!("CARGO_BIN_EXE_abreast").into()).into());
 pub const PATIENCE: Duration = Duration::from_secs(120);
 const PORT: u16 = 9592;
 
@@ -23,7 +26,7 @@ impl Cluster {
         let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
         let settings = settings.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         let layout = Layout::open(directory.path(), &Plan { port: Some(PORT), settings, ..Plan::default() })?;
-        let mut nodes = LocalCluster::new(layout, Path::new(PROGRAM));
+        let mut nodes = LocalCluster::new(layout, &PROGRAM);
         nodes.start_all()?;
         nodes.ready(PATIENCE).await?;
         let client = Client::connect(nodes.layout.bootstrap()).await?;

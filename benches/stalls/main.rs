@@ -3,8 +3,10 @@
 
 mod cluster;
 mod faults;
+mod kafka_clients;
 #[path = "../../tests/support/line.rs"]
 mod line;
+mod neighbours;
 mod steady;
 
 use abreast::block_on;
@@ -25,16 +27,7 @@ enum Part {
     /// Latency before and after a follower becomes a steady second late. Needs unshare and ip
     Late,
     /// Evictions and elections under full load, with no fault
-    FlatOut {
-        #[arg(long, default_value_t = 600)]
-        seconds: u32,
-        /// Delay every packet by 20 ms and drop 1% of them. Needs unshare and ip
-        #[arg(long)]
-        lossy: bool,
-        /// For `abreast bench`
-        #[arg(last = true)]
-        options: Vec<String>,
-    },
+    FlatOut(steady::FlatOutOptions),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -42,6 +35,6 @@ fn main() -> anyhow::Result<()> {
     match part.unwrap_or_else(|| Part::Faults(faults::Options::parse_from(["faults"]))) {
         Part::Faults(options) => faults::run(&options),
         Part::Late => block_on(steady::late_follower()),
-        Part::FlatOut { seconds, lossy, options } => block_on(steady::flat_out(seconds, lossy, &options)),
+        Part::FlatOut(options) => block_on(steady::flat_out(options)),
     }
 }

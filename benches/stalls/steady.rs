@@ -9,6 +9,28 @@ use anyhow::{Context, ensure};
 
 use crate::cluster::{Cluster, PROGRAM, others};
 use crate::line::{INSIDE, Line, ip};
+use crate::neighbours::Neighbours;
+
+#[derive(clap::Parser)]
+pub struct FlatOutOptions {
+    #[arg(long, default_value_t = 600)]
+    seconds: u32,
+    /// Delay every packet by 20 ms. Needs unshare and ip
+    #[arg(long)]
+    delayed: bool,
+    /// Delay every packet by 20 ms and drop 1% of them. Needs unshare and ip
+    #[arg(long)]
+    lossy: bool,
+    /// Run this many busy threads for each core
+    #[arg(long, default_value_t = 0)]
+    busy_threads: usize,
+    /// Hold each node to this share of one core, such as 0.1
+    #[arg(long)]
+    cpu_quota: Option<f64>,
+    /// For `abreast bench`
+    #[arg(last = true)]
+    options: Vec<String>,
+}
 
 /// Starts this program again in new user and network namespaces, unless it is there already.
 fn enter_namespace() -> anyhow::Result<()> {
@@ -23,7 +45,7 @@ fn enter_namespace() -> anyhow::Result<()> {
 impl Cluster {
     /// The JSON result of a load on topic `t`.
     async fn load(&self, options: &str) -> anyhow::Result<serde_json::Value> {
-        let mut command = Command::new(PROGRAM);
+        let mut command = Command::new(&*PROGRAM);
         command.args(["bench", "--topic", "t", "--json", "--timeout-ms", "600000"]).args(options.split_whitespace());
         command.args(["--bootstrap-server", &self.nodes.layout.bootstrap()]).stderr(Stdio::inherit());
         let output = tokio::task::spawn_blocking(move || command.output()).await??;
@@ -69,9 +91,10 @@ pub async fn late_follower() -> anyhow::Result<()> {
     Ok(())
 }
 
-pub async fn flat_out(seconds: u32, lossy: bool, options: &[String]) -> anyhow::Result<()> {
-    let line =
-        lossy.then(|| enter_namespace().and_then(|()| Line::open(Duration::from_millis(20), 0.01))).transpose()?;
+pub async fn flat_out(options: FlatOutOptions) -> anyhow::Result<()> {
+    let FlatOutOptions { seconds, delayed, lossy, busy_threads, cpu_quota, options } = options;
+    let open_line = || Line::open(Duration::from_millis(20), if lossy { 0.01 } else { 0.0 });
+    let line = (delayed || lossy).then(|| enter_namespace().and_then(|()| open_line())).transpose()?;
     line.iter().try_for_each(|line| line.divert("dport 1-65534"))?;
     // Retention is all that is not at its default, so that the disk does not fill.
     let cluster = Cluster::start(&[("log.retention.check.interval.ms", "1000")]).await?;
@@ -79,7 +102,11 @@ pub async fn flat_out(seconds: u32, lossy: bool, options: &[String]) -> anyhow::
     cluster.client.admin().create_topic(topic.set("segment.bytes", 64 << 20).set("retention.bytes", 64 << 20)).await?;
 
     let first_event = cluster.next_event().await?;
+    let mut neighbours = Neighbours::default();
+    neighbours.keep_cores_busy(busy_threads);
+    cpu_quota.iter().try_for_each(|&share| neighbours.limit_nodes(&cluster.nodes, share))?;
     let result = cluster.load(&format!("produce --duration {seconds} {}", options.join(" "))).await?;
+    drop(neighbours);
     let events = cluster.events_from(first_event).await?;
     let (evictions, elections) = (changes(&events, &["isr_leave"]), changes(&events, &["leader", "controller"]));
     evictions.iter().chain(&elections).for_each(|change| println!("{change}"));

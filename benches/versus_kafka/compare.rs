@@ -33,7 +33,7 @@ enum Fault {
 pub fn needs_kafka_tools(options: &Options) -> bool {
     let has_kafka = options.systems().iter().any(|system| system.is_kafka());
     [&ORDINARY_NETWORK, &JUMBO_FRAMES].iter().any(|table| options.wants_table(table))
-        || options.wants_any(&[Name::ProduceKafkaClient, Name::Shards])
+        || options.wants_any(&[Name::ProduceKafkaClient, Name::Shards, Name::StayingFast])
         || (has_kafka && options.wants_table(&LOOPBACK))
 }
 

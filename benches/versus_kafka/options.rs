@@ -26,6 +26,9 @@ pub struct Options {
     /// [default: 3]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     runs: Option<u32>,
+    /// Only the cases of staying_fast whose names contain this
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    pub case: String,
     /// The length of each measured period. Warm-ups and backlogs grow with it
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..=3600))]
     pub seconds: u32,

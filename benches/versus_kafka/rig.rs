@@ -63,7 +63,7 @@ impl<'a> Rig<'a> {
         Ok(match system {
             System::Abreast => Box::new(Native::found(self, &Shape::default())?),
             System::AbreastTcp => Box::new(Native::found(self, &Shape { uses_tcp: true, ..Shape::default() })?),
-            System::Kafka | System::KafkaTls => Box::new(Kafka::found(self, system)?),
+            System::Kafka | System::KafkaTls => Box::new(Kafka::found(self, system, &[])?),
         })
     }
 

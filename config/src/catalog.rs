@@ -61,6 +61,10 @@ settings! {
         roles: Roles = "process.roles", Text("broker, controller, or both with a comma"), default "broker,controller";
         /// The data directory. Unlike Kafka, a node has only one. Relative paths in the file start from the file's own directory.
         data_directory: PathBuf = "log.dirs", Text("one path"), default "data";
+        /// A directory for a controller's Raft log, which is otherwise in the data directory. Every change of a leader
+        /// waits for a sync of that log, so a disk of its own keeps failover fast while the data disk is busy. When
+        /// this setting changes, the node moves the log as it starts.
+        metadata_directory: Option<PathBuf> = "metadata.log.dir", Text("one path");
         /// A file to write the process id to.
         pid_file: Option<PathBuf> = "pid.file", Text("a path");
         /// The address for clients. QUIC uses the UDP port, for the first shard. Kafka's clients use the TCP port, and so
@@ -123,7 +127,9 @@ settings! {
         /// Memory for the keys that one pass of compaction tracks, divided among the shards. With less memory,
         /// compacting a log takes more passes. The default is 16 MiB for each shard, and at least 128 MiB.
         cleaner_memory_bytes: Option<usize> = "log.cleaner.dedupe.buffer.size", Number(65_536, MAX_LONG);
-        /// A follower in the controller quorum calls an election after one to two times this long without a leader.
+        /// The voters elect a new controller when a majority of them have heard nothing from its node for one and a
+        /// half times this long, or sooner if its port is closed. If the node still sends heartbeats and its Raft does
+        /// not answer, they wait three to four times this long.
         election_timeout: Duration = "controller.quorum.election.timeout.ms", Number(50, 60_000), default "300";
     }
 }
@@ -141,8 +147,9 @@ settings! {
         connection_idle_timeout: Duration = "connections.max.idle.ms", Number(100, MAX_INT), default "600000";
         /// How often a node sends a heartbeat to the controller.
         heartbeat_interval: Duration = "broker.heartbeat.interval.ms", Number(10, 60_000), default "100";
-        /// A node that sends no heartbeat for this long is fenced: it leaves every ISR and leads no partition. The
-        /// timeout must be at least twice the heartbeat interval.
+        /// A node that sends no heartbeat for this long is fenced: it leaves every ISR and leads no partition. If a
+        /// majority of the voters miss its heartbeats, it is fenced up to three heartbeat intervals sooner, but after no
+        /// fewer than four. The timeout must be at least twice the heartbeat interval.
         session_timeout: Duration = "broker.session.timeout.ms", Number(100, DAY_MILLIS), default "700";
         /// A follower leaves the ISR if it has not caught up, or has sent nothing to the leader, for this long.
         lag_timeout: Duration = "replica.lag.time.max.ms", Number(100, MAX_INT), default "30000";

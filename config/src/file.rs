@@ -70,7 +70,7 @@ impl NodeConfig {
         let mut node = NodeSettings::read(&[own])?;
         check_data_directory(&node.data_directory, directory).map_err(ConfigError::Conflict)?;
         let paths = [&mut node.data_directory, &mut node.authority, &mut node.certificate, &mut node.key];
-        for path in paths.into_iter().chain(&mut node.pid_file) {
+        for path in paths.into_iter().chain(&mut node.pid_file).chain(&mut node.metadata_directory) {
             *path = directory.join(&*path);
         }
         check_voters(&node).map_err(ConfigError::Conflict)?;

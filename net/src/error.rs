@@ -37,6 +37,9 @@ impl From<std::io::Error> for NetError {
     fn from(error: std::io::Error) -> NetError {
         use rustls::Error::{AlertReceived, InvalidCertificate, NoApplicationProtocol, PeerIncompatible};
         match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            Some(AlertReceived(rustls::AlertDescription::DecodeError)) => {
+                NetError::lost("another kind of TLS server answers there, such as a node's HTTPS port")
+            }
             Some(AlertReceived(_) | InvalidCertificate(_) | NoApplicationProtocol | PeerIncompatible(_)) => {
                 NetError::Untrusted(error.to_string())
             }

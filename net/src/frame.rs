@@ -87,6 +87,18 @@ impl Frame {
         rkyv::deserialize::<M, rancor::BoxedError>(self.access::<M>()?).map_err(malformed)
     }
 
+    /// A copy of the frame to send on, without reading its header.
+    pub fn to_outgoing(&self) -> OutgoingFrame {
+        let mut head = Vec::with_capacity(PREFIX_LEN + self.header.len());
+        head.put_u32(self.header.len() as u32);
+        head.put_u32(self.payload.len() as u32);
+        head.put_u16(self.kind);
+        head.put_u16(self.version);
+        head.put_u32(0);
+        head.put_slice(&self.header);
+        OutgoingFrame { head, payload: vec![self.payload.clone().freeze()], since: 1 }
+    }
+
     /// The reply to a frame whose kind or version the receiver does not handle.
     pub fn unsupported(&self) -> Refusal {
         let message = format!("version {} of message kind {} is not known here", self.version, self.kind);

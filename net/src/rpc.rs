@@ -210,6 +210,11 @@ impl Responder {
         let _ = self.replies.send(QueuedReply { frame, _permits: [Some(self.slot), budget] });
     }
 
+    /// Passes on the reply that another node gave to the same request.
+    pub fn reply_with_frame(self, frame: OutgoingFrame) {
+        let _ = self.replies.send(QueuedReply { frame: frame.with_id(self.id), _permits: [Some(self.slot), None] });
+    }
+
     /// Sends no reply. This is for a one-way request.
     pub fn skip(self) {}
 

@@ -100,9 +100,9 @@ fn the_variants_that_are_new_since_level_1_are_known() {
     assert_eq!(unreleased::<Reason>(), ["truncated", "disk_full", "disk_freed"]);
     assert_eq!(unreleased::<ReplicaRequest>(), ["LeaderLacks"]);
     assert_eq!(unreleased::<EventKind>(), ["upgrade"]);
+    assert_eq!(unreleased::<Control>(), ["Confirm", "Relayed"]);
     let unchanged = [
         unreleased::<NodeStatus>(),
-        unreleased::<Control>(),
         unreleased::<Update>(),
         unreleased::<RaftCall>(),
         unreleased::<format::AppendResponse>(),

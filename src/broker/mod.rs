@@ -9,6 +9,7 @@ mod admin;
 mod golden_json;
 mod groups;
 mod lag;
+mod liveness;
 mod monitor;
 mod peers;
 mod records;
@@ -35,6 +36,7 @@ pub use shared::{Admission, NodeShared, TcpArrival};
 pub use stats::{LogStats, ShardStats};
 use tokio::time::timeout;
 
+use self::liveness::Liveness;
 use self::peers::Peers;
 use self::router::Router;
 use crate::controller::client::{ControllerHandle, MetadataView, ShardSnapshot};
@@ -62,6 +64,7 @@ pub struct Broker {
     snapshot: ShardSnapshot,
     router: Router,
     peers: Peers,
+    liveness: Liveness,
     disk_engine: Engine,
     /// How many producer ids this shard has given out since the node registered.
     producer_ids_issued: Cell<u32>,
@@ -80,6 +83,7 @@ impl Broker {
     pub fn new(shared: Arc<NodeShared>, controller: ControllerHandle, shard: ShardParts) -> Rc<Broker> {
         Rc::new(Broker {
             peers: Peers::new(&shared),
+            liveness: Liveness::default(),
             disk_engine: shard.disk_engine,
             router: Router::new(shard, controller.clone()),
             snapshot: ShardSnapshot::new(controller.clone()),

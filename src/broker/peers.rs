@@ -1,4 +1,4 @@
-//! Asking other nodes about themselves: for their shards' statistics, and for the release that they run.
+//! Asking other nodes about themselves: whether they are alive, their shards' statistics, and their release.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -48,6 +48,11 @@ impl Peers {
         request: &StatsRequest,
     ) -> Option<ShardStats> {
         protocol::decode(&self.call(node.id, &node.shards[shard], protocol::encode(request)).await.ok()?).ok()
+    }
+
+    /// Whether the node's first shard answers. The caller limits the time.
+    pub async fn ping(&self, node: &NodeInfo) -> bool {
+        self.call(node.id, &node.shards[0], OutgoingFrame::of(&GetRelease)).await.is_ok()
     }
 
     /// Each node is asked directly, so this also works without a controller, or with a controller of the first release.

@@ -8,8 +8,10 @@ use anyhow::Context;
 use crate::local::{LocalCluster, Signal};
 
 const BACKUP_DIRECTORY: &str = "data-copy";
+/// It is inside the data directory, so that a wipe or a restore includes it.
+const METADATA_DIRECTORY: &str = "data/metadata";
 
-/// A kind of fault. It affects one random node, unless its name ends in `All`.
+/// A kind of fault. It affects one random node, unless its name ends in `All` or `Controller`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
     Kill,
@@ -30,6 +32,11 @@ pub enum Fault {
     RestoreAfterKillAll,
     KillAll,
     PowerCutAll,
+    KillController,
+    PauseController,
+    PauseAll,
+    /// A kill, after which the node starts with another `metadata.log.dir`.
+    MoveRaftLog,
 }
 
 impl std::fmt::Display for Fault {
@@ -45,6 +52,10 @@ impl std::fmt::Display for Fault {
             Fault::RestoreAfterKillAll => "kill of all nodes and disk restore",
             Fault::KillAll => "kill of all nodes",
             Fault::PowerCutAll => "power cut of all nodes",
+            Fault::KillController => "controller kill",
+            Fault::PauseController => "controller pause",
+            Fault::PauseAll => "pause of all nodes",
+            Fault::MoveRaftLog => "move of the Raft log",
         })
     }
 }
@@ -61,6 +72,7 @@ impl Fault {
         [Fault::Kill, Fault::Pause, Fault::Stutter, Fault::Stop, Fault::PowerCut, Fault::Wipe, Fault::KillAll]
             .into_iter()
             .chain([Fault::Restore, Fault::RestoreAfterKillAll])
+            .chain([Fault::KillController, Fault::PauseController, Fault::PauseAll, Fault::MoveRaftLog])
             .chain(sync.then_some(Fault::PowerCutAll))
     }
 
@@ -69,11 +81,15 @@ impl Fault {
     pub(super) async fn inject(
         self,
         cluster: &mut LocalCluster,
+        controller: Option<NodeId>,
         random: &mut fastrand::Rng,
     ) -> anyhow::Result<InjectedFault> {
         let mut nodes = cluster.running();
         random.shuffle(&mut nodes);
-        let affects_all = matches!(self, Fault::KillAll | Fault::PowerCutAll);
+        if matches!(self, Fault::KillController | Fault::PauseController) {
+            nodes.sort_by_key(|&node| Some(node) != controller);
+        }
+        let affects_all = matches!(self, Fault::KillAll | Fault::PowerCutAll | Fault::PauseAll);
         let (targets, others) = nodes.split_at(if affects_all { nodes.len() } else { 1 });
         let mut description = if affects_all { self.to_string() } else { format!("{self} of node {}", targets[0]) };
         if matches!(self, Fault::Restore | Fault::RestoreAfterKillAll) {
@@ -82,10 +98,15 @@ impl Fault {
         }
         match self {
             Fault::RestoreAfterKillAll => cluster.kill(&nodes),
-            Fault::Pause => cluster.signal(targets[0], Signal::SIGSTOP),
+            Fault::Pause | Fault::PauseController | Fault::PauseAll => {
+                targets.iter().for_each(|&node| cluster.signal(node, Signal::SIGSTOP))
+            }
             Fault::Stutter => stutter(cluster, targets[0], random).await,
             Fault::Stop => cluster.stop(targets).await?,
             _ => cluster.kill(targets),
+        }
+        if self == Fault::MoveRaftLog {
+            toggle_metadata_directory(cluster, targets[0])?;
         }
         let mut discarded_bytes = 0;
         for &target in targets {
@@ -102,7 +123,7 @@ impl Fault {
             cluster.kill(&[second]);
             description += &format!(", then kill of node {second}");
         }
-        cluster.signal(targets[0], Signal::SIGCONT);
+        targets.iter().for_each(|&node| cluster.signal(node, Signal::SIGCONT));
         Ok(InjectedFault { description, discarded_bytes })
     }
 
@@ -123,6 +144,12 @@ impl Fault {
     }
 }
 
+fn toggle_metadata_directory(cluster: &mut LocalCluster, node: NodeId) -> anyhow::Result<()> {
+    let current = cluster.layout.settings(node).and_then(|settings| settings.metadata_directory.as_deref());
+    let next = if current.is_some_and(|path| path.ends_with(METADATA_DIRECTORY)) { "data" } else { METADATA_DIRECTORY };
+    cluster.layout.set(node, &[("metadata.log.dir".into(), next.into())])
+}
+
 /// Copies the node's data directory while the node is frozen, which is what a snapshot of its disk would hold.
 async fn back_up(cluster: &LocalCluster, node: NodeId) -> anyhow::Result<()> {
     let directory = cluster.layout.node_directory(node);
@@ -138,8 +165,8 @@ async fn back_up(cluster: &LocalCluster, node: NodeId) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Pauses the node several times. Each pause is too short to get the node fenced, but long enough to get it evicted
-/// early from the ISR.
+/// Pauses the node several times. The pauses are about as long as the limits for an early eviction, for fencing and for
+/// an election, so that the node often returns while one of those is under way.
 async fn stutter(cluster: &LocalCluster, node: NodeId, random: &mut fastrand::Rng) {
     for _ in 0..random.u8(2..6) {
         for (signal, millis) in [(Signal::SIGSTOP, 200..550), (Signal::SIGCONT, 20..200)] {

@@ -87,7 +87,8 @@ pub async fn run(
         ensure!(started.elapsed() < options.duration + 5 * RECOVERY_TIMEOUT, "a {fault} never took effect");
         tokio::time::sleep(Duration::from_millis(random.u64(100..1200))).await;
         let injected_at = started.elapsed();
-        let injected = fault.inject(cluster, &mut random).await?;
+        let controller = client.admin().active_controller().await?;
+        let injected = fault.inject(cluster, controller, &mut random).await?;
         let fault_ended = Instant::now();
         let recovery = async {
             recover(cluster, &client).await?;

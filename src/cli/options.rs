@@ -44,7 +44,7 @@ pub(super) struct ConnectionOptions {
     password_file: Option<PathBuf>,
     /// How to reach the nodes. TCP also works where UDP is blocked
     #[arg(long, global = true, env = "ABREAST_TRANSPORT", default_value = "quic", ignore_case = true)]
-    transport: TransportOption,
+    pub transport: TransportOption,
     /// How long to keep trying a request or a record
     #[arg(long, global = true, value_name = "N", default_value_t = 30_000, value_parser = clap::value_parser!(u32).range(1..))]
     timeout_ms: u32,
@@ -126,7 +126,9 @@ impl ConnectionOptions {
 
 /// The value of `--transport`.
 #[derive(Clone, Copy, ValueEnum)]
-enum TransportOption {
+pub enum TransportOption {
+    // An empty variable counts as unset.
+    #[value(alias = "")]
     Quic,
     Tcp,
 }

@@ -9,20 +9,22 @@ use std::time::{Duration, Instant, SystemTime};
 use abreast_config::Overrides;
 use abreast_net::rpc::Responder;
 use abreast_net::{admin, level};
-use abreast_record::NodeId;
+use abreast_record::{NodeEpoch, NodeId};
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
-use openraft::ServerState;
 use openraft::async_runtime::WatchReceiver;
+use openraft::{RaftMetrics, ServerState};
 
+use super::decisions::confirmed_timeout;
+use super::doubts::{self, PORT_PROBE_TIMEOUT};
 use super::membership::VoterMembership;
-use super::pipeline::{TICK_INTERVAL, not_controller};
-use super::protocol::{self, HeartbeatResponse};
-use super::quorum::Quorum;
+use super::pipeline::not_controller;
+use super::protocol::{self, Doubt, HeartbeatResponse};
+use super::quorum::{Quorum, Types};
 use super::{Completion, LastHeartbeats, Pipeline, Request, Response, TakeOver};
 use crate::metadata::{Change, ChangeSet, Event, Image};
 
-/// How long a silent node's host has to answer that the node's port is closed.
-const PORT_PROBE_TIMEOUT: Duration = Duration::from_millis(200);
+/// How soon a take-over that failed is tried again.
+const TAKE_OVER_RETRY_DELAY: Duration = Duration::from_millis(20);
 /// How often the Raft membership is compared with the voters in the metadata.
 const VOTERS_INTERVAL: Duration = Duration::from_millis(250);
 /// One change set can have an event for each partition of a node. Only this many ordinary ones are logged.
@@ -33,6 +35,20 @@ pub(super) struct FromNode {
     pub node: NodeId,
     pub request: Request,
     pub responder: Responder,
+    /// What to answer a heartbeat with, if this voter is not the active controller and relays to it.
+    pub relay_response: Option<HeartbeatResponse>,
+}
+
+/// The active controller asks whether this voter shares a doubt about that process of a node.
+pub(super) struct Confirm {
+    pub node: NodeId,
+    pub epoch: NodeEpoch,
+    pub doubt: Doubt,
+    pub responder: Responder,
+}
+
+impl actix::Message for Confirm {
+    type Result = ();
 }
 
 impl actix::Message for FromNode {
@@ -46,10 +62,9 @@ pub(super) struct ControllerActor {
     file_settings: Overrides,
     /// A Raft leader that has not heard from a majority for this long resigns as the active controller.
     lease: Duration,
-    is_taking_over: bool,
     heartbeats: LastHeartbeats,
-    /// The nodes whose ports are being probed.
-    probing: BTreeSet<NodeId>,
+    /// The doubts that are being checked.
+    checking: BTreeSet<(NodeId, Doubt)>,
     pipeline: Option<Pipeline<Responder>>,
     voters_checked: Instant,
     /// Counts this actor's take-overs, so that the outcome of a write is never given to a later pipeline.
@@ -72,6 +87,19 @@ fn respond(Completion { caller, outcome }: Completion<Responder>) {
     }
 }
 
+/// The Raft term in which this voter leads a majority, if it does. Stops the process if the Raft log has failed.
+fn leading_term(metrics: &RaftMetrics<Types>, lease: Duration) -> Option<u64> {
+    match &metrics.running_state {
+        Ok(()) => {}
+        Err(openraft::errors::Fatal::Stopped) => return None,
+        Err(error) => crate::fatal(format_args!("the controller's Raft log failed: {error}")),
+    }
+    let is_only_voter = metrics.membership_config.voter_ids().count() == 1;
+    let has_lease =
+        metrics.last_quorum_acked.as_ref().is_some_and(|acked| openraft::Instant::elapsed(&**acked) < lease);
+    (metrics.state == ServerState::Leader && (is_only_voter || has_lease)).then_some(metrics.current_term)
+}
+
 impl ControllerActor {
     pub fn new(
         quorum: Rc<Quorum>,
@@ -84,67 +112,67 @@ impl ControllerActor {
             membership,
             file_settings,
             lease: 3 * election_timeout,
-            is_taking_over: false,
             heartbeats: LastHeartbeats::default(),
-            probing: BTreeSet::new(),
+            checking: BTreeSet::new(),
             pipeline: None,
             voters_checked: Instant::now(),
             take_overs: 0,
         }
     }
 
-    /// The Raft term in which this voter leads a majority, if it does.
-    fn leading_term(&self) -> Option<u64> {
-        let metrics = self.quorum.raft.metrics();
-        let metrics = metrics.borrow_watched();
-        match &metrics.running_state {
-            Ok(()) | Err(openraft::errors::Fatal::Stopped) => {}
-            Err(error) => crate::fatal(format_args!("the controller's Raft log failed: {error}")),
-        }
-        let is_only_voter = metrics.membership_config.voter_ids().count() == 1;
-        let has_lease =
-            metrics.last_quorum_acked.as_ref().is_some_and(|acked| openraft::Instant::elapsed(&**acked) < self.lease);
-        (metrics.state == ServerState::Leader && (is_only_voter || has_lease)).then_some(metrics.current_term)
-    }
-
+    /// There is always one tick that is due, or one wait for leadership or take-over that ends with a tick.
     fn tick(&mut self, context: &mut Context<Self>) {
-        context.run_later(TICK_INTERVAL, Self::tick);
-        let term = self.leading_term();
+        let term = leading_term(&self.quorum.raft.metrics().borrow_watched(), self.lease);
         if self.pipeline.as_ref().is_some_and(|pipeline| Some(pipeline.term()) != term) {
             self.resign();
         }
         match (&mut self.pipeline, term) {
             (Some(pipeline), _) => {
                 pipeline.set_clock(clock());
-                pipeline.on_tick(Instant::now());
+                let next_tick = pipeline.on_tick(Instant::now());
+                context.run_later(next_tick.saturating_duration_since(Instant::now()), Self::tick);
                 if self.voters_checked.elapsed() >= VOTERS_INTERVAL {
                     self.voters_checked = Instant::now();
                     pipeline.on_voters(self.membership.voters(None));
                 }
-                self.probe_suspects(context);
+                self.check_doubts(context);
                 self.drive(context);
             }
-            (None, Some(term)) if !self.is_taking_over => self.take_over(term, context),
-            _ => {}
+            (None, Some(term)) => self.take_over(term, context),
+            (None, None) => self.wait_for_leadership(context),
         }
     }
 
-    /// When a process has died, its host answers at once that the port is closed. That fences the node far sooner than
-    /// its session would time out.
-    fn probe_suspects(&mut self, context: &mut Context<Self>) {
+    fn wait_for_leadership(&mut self, context: &mut Context<Self>) {
+        let mut metrics = self.quorum.raft.metrics();
+        let lease = self.lease;
+        let is_leading = async move {
+            while leading_term(&metrics.borrow_watched(), lease).is_none() {
+                if metrics.changed().await.is_err() {
+                    return leading_term(&metrics.borrow_watched(), lease).is_some();
+                }
+            }
+            true
+        };
+        context.spawn(is_leading.into_actor(self).map(|is_leading, this, context| {
+            if is_leading {
+                this.tick(context);
+            }
+        }));
+    }
+
+    fn check_doubts(&mut self, context: &mut Context<Self>) {
         let Some(pipeline) = &self.pipeline else { return };
-        let suspects = pipeline.suspects(Instant::now()).filter(|node| !self.probing.contains(&node.id));
-        for node in suspects.cloned().collect::<Vec<_>>() {
-            self.probing.insert(node.id);
-            let is_closed = async move {
-                tokio::time::timeout(PORT_PROBE_TIMEOUT, abreast_net::quic::until_port_closed(&node.shards[0]))
-                    .await
-                    .is_ok()
-            };
-            context.spawn(is_closed.into_actor(self).map(move |is_closed, this, context| {
-                this.probing.remove(&node.id);
-                if let (Some(pipeline), true) = (&mut this.pipeline, is_closed) {
-                    pipeline.on_port_closed(Instant::now(), node.id, node.epoch);
+        let doubts = pipeline.doubts(Instant::now()).filter(|&(node, doubt)| self.checking.insert((node.id, doubt)));
+        for (node, doubt) in doubts.map(|(node, doubt)| (node.clone(), doubt)).collect::<Vec<_>>() {
+            let (id, epoch) = (node.id, node.epoch);
+            let network = self.quorum.network.clone();
+            let voters = self.membership.voters(None);
+            let is_confirmed = async move { doubts::is_confirmed(&network, &voters, &node, doubt).await };
+            context.spawn(is_confirmed.into_actor(self).map(move |is_confirmed, this, context| {
+                this.checking.remove(&(id, doubt));
+                if let (Some(pipeline), true) = (&mut this.pipeline, is_confirmed) {
+                    pipeline.on_confirmed(Instant::now(), id, epoch, doubt);
                     this.drive(context);
                 }
             }));
@@ -160,13 +188,12 @@ impl ControllerActor {
     /// First commits an entry that changes nothing. Once that is applied, this voter's image holds all that any earlier
     /// controller committed.
     fn take_over(&mut self, term: u64, context: &mut Context<Self>) {
-        self.is_taking_over = true;
         let barrier = ChangeSet { format: abreast_storage::FIRST_FORMAT, based_on: u64::MAX, changes: Vec::new() };
         let raft = self.quorum.raft.clone();
         let is_written = async move { raft.client_write(barrier).await.is_ok() };
         context.spawn(is_written.into_actor(self).map(move |is_written, this, context| {
-            this.is_taking_over = false;
             if !is_written {
+                context.run_later(TAKE_OVER_RETRY_DELAY, Self::tick);
                 return;
             }
             let known = TakeOver {
@@ -181,7 +208,7 @@ impl ControllerActor {
             this.membership.reset_liveness();
             pipeline.on_voters(this.membership.voters(None));
             this.take_overs += 1;
-            this.drive(context);
+            this.tick(context);
         }));
     }
 
@@ -251,10 +278,16 @@ impl Actor for ControllerActor {
 impl Handler<FromNode> for ControllerActor {
     type Result = ();
 
-    fn handle(&mut self, FromNode { node, request, responder }: FromNode, context: &mut Context<Self>) {
+    fn handle(&mut self, message: FromNode, context: &mut Context<Self>) {
+        let FromNode { node, request, responder, relay_response } = message;
         let now = Instant::now();
         if let Request::Heartbeat(heartbeat) = &request {
-            self.heartbeats.record(now, node, heartbeat);
+            self.heartbeats.record(
+                now,
+                node,
+                heartbeat,
+                self.quorum.applied.image().cluster_settings().heartbeat_interval,
+            );
         }
         match (&mut self.pipeline, &request) {
             (Some(pipeline), _) => {
@@ -267,9 +300,36 @@ impl Handler<FromNode> for ControllerActor {
             }
             (None, Request::Heartbeat(heartbeat)) => {
                 let voters = if heartbeat.lacks_controller { self.membership.voters(None) } else { Default::default() };
-                protocol::reply(responder, Ok(HeartbeatResponse { voters, ..HeartbeatResponse::default() }));
+                protocol::reply(responder, Ok(HeartbeatResponse { voters, ..relay_response.unwrap_or_default() }));
             }
             (None, _) => responder.refuse(not_controller(self.quorum.me.node)),
+        }
+    }
+}
+
+impl Handler<Confirm> for ControllerActor {
+    type Result = ();
+
+    fn handle(&mut self, Confirm { node, epoch, doubt, responder }: Confirm, _: &mut Context<Self>) {
+        let image = self.quorum.applied.image();
+        let settings = image.cluster_settings();
+        match doubt {
+            Doubt::Silent => {
+                let silence = self.heartbeats.silence_of(Instant::now(), node, epoch, settings.heartbeat_interval);
+                // The same heartbeat reaches the voters at slightly different times.
+                protocol::reply(
+                    responder,
+                    Ok(silence + settings.heartbeat_interval / 2 >= confirmed_timeout(&settings)),
+                );
+            }
+            Doubt::PortClosed => {
+                let address =
+                    image.nodes.get(&node).filter(|known| known.epoch == epoch).map(|it| it.shards[0].clone());
+                let Some(address) = address else { return protocol::reply(responder, Ok(false)) };
+                tokio::task::spawn_local(async move {
+                    protocol::reply(responder, Ok(doubts::is_port_closed(&address, PORT_PROBE_TIMEOUT).await));
+                });
+            }
         }
     }
 }

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use abreast_config::ClusterSettings;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{DirectoryId, LeaderEpoch, NodeEpoch, NodeId, PartitionId};
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::draft::Cause;
 use super::election::{self, LogReports};
 use super::isr::{self, EvictionBackoff};
-use super::pipeline::TICK_INTERVAL;
+use super::protocol::Doubt;
 use super::shutdown::ControlledShutdowns;
 use super::{Draft, LastHeartbeats, admin};
 use crate::metadata::{
@@ -20,12 +21,27 @@ use crate::metadata::{
 use crate::replication::{HandOverReason, ReplicaRequest};
 
 const MAX_NODES: usize = 1000;
+/// The time between two ticks is at its shortest while a node is overdue.
+const MIN_TICK_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_TICK_INTERVAL: Duration = Duration::from_millis(150);
 /// When most nodes are silent at once, the fault is more likely with the controller than with the nodes. The session
 /// timeout is then multiplied by this factor.
 const MASS_SILENCE_FACTOR: u32 = 4;
 /// A node that has just become active may be about to fail again. So leadership goes back to that node only after this
 /// delay, or after one rebalance interval if that is shorter.
 const PREFERRED_ELECTION_DELAY: Duration = Duration::from_secs(30);
+
+/// After this long without a heartbeat, a node has certainly missed one.
+pub(super) fn overdue_after(settings: &ClusterSettings) -> Duration {
+    settings.heartbeat_interval * 3 / 2
+}
+
+/// The session timeout of a node that a majority of the voters do not hear. The full timeout has three more heartbeat
+/// intervals, for heartbeats that are lost or delayed on the way to one voter.
+pub(super) fn confirmed_timeout(settings: &ClusterSettings) -> Duration {
+    let ClusterSettings { session_timeout, heartbeat_interval, .. } = *settings;
+    session_timeout.saturating_sub(3 * heartbeat_interval).max(4 * heartbeat_interval).min(session_timeout)
+}
 
 /// What a broker sends to the controller when its process starts. From it, the controller decides which of the broker's
 /// replicas may have lost records.
@@ -55,18 +71,20 @@ pub struct Registration {
 /// starts without this state, and builds it up again.
 ///
 /// Create it with [`take_over`](Self::take_over). Then pass on the nodes' requests, and call [`tick`](Self::tick)
-/// regularly. Every decision is added to the [`Draft`] that the method is given.
+/// when it is due. Every decision is added to the [`Draft`] that the method is given.
 pub(super) struct Controller {
     last_heartbeat: BTreeMap<NodeId, Instant>,
     /// The nodes that were active when this controller took over, and whose registered process it has not heard from.
     /// Each has the reason to fence it, once there is one. See [`fence`](Self::fence).
     unheard: BTreeMap<NodeId, Option<String>>,
+    /// The nodes that a majority of the voters have not heard for the [`confirmed_timeout`].
+    confirmed_silent: BTreeSet<NodeId>,
     /// When each node last became active.
     active_since: BTreeMap<NodeId, Instant>,
     shutdowns: ControlledShutdowns,
     pub(super) log_reports: LogReports,
     eviction_backoff: EvictionBackoff,
-    last_tick: Instant,
+    pub(super) next_tick: Instant,
     last_rebalance: Instant,
 }
 
@@ -98,11 +116,12 @@ impl Controller {
         Controller {
             last_heartbeat,
             unheard: draft.image().nodes.values().filter(is_unheard).map(|node| (node.id, None)).collect(),
+            confirmed_silent: BTreeSet::new(),
             active_since: BTreeMap::new(),
             shutdowns: ControlledShutdowns::default(),
             log_reports: LogReports::default(),
             eviction_backoff: EvictionBackoff::default(),
-            last_tick: now,
+            next_tick: now,
             last_rebalance: now,
         }
     }
@@ -174,8 +193,7 @@ impl Controller {
             shards,
         }));
         draft.record_event(None, Some(id), EventKind::Node, reason, text.clone());
-        self.last_heartbeat.insert(id, now);
-        self.unheard.remove(&id);
+        self.renew_session(id, now);
         let can_mark_intact = draft.image().level >= FeatureLevel(2);
         for partition in draft.partitions_where(|state| state.is_election_candidate(id)) {
             let is_undamaged = same_directory && !suspect.contains(&partition);
@@ -202,8 +220,7 @@ impl Controller {
         leaving: bool,
     ) -> Result<(), Refusal> {
         let status = registered_node(draft, id, epoch)?.status;
-        self.last_heartbeat.insert(id, now);
-        self.unheard.remove(&id);
+        self.renew_session(id, now);
         if status != NodeStatus::Active {
             self.active_since.insert(id, now);
             self.shutdowns.remove(id);
@@ -225,6 +242,12 @@ impl Controller {
         Ok(())
     }
 
+    fn renew_session(&mut self, id: NodeId, now: Instant) {
+        self.last_heartbeat.insert(id, now);
+        self.unheard.remove(&id);
+        self.confirmed_silent.remove(&id);
+    }
+
     /// Whether the node has asked to stop. This can be true for some seconds before the node leaves the ISRs.
     pub(super) fn is_leaving(&self, image: &Image, id: NodeId) -> bool {
         self.shutdowns.contains(id) || image.nodes.get(&id).is_some_and(|node| node.status == NodeStatus::Leaving)
@@ -234,20 +257,28 @@ impl Controller {
         self.last_heartbeat.get(&id).map_or(Duration::MAX, |&time| now.saturating_duration_since(time))
     }
 
-    /// The active nodes that have missed a heartbeat. Probing their ports may show that their processes are dead.
-    pub fn suspects<'a>(&'a self, draft: &'a Draft, now: Instant) -> impl Iterator<Item = &'a NodeInfo> {
-        let overdue = draft.image().cluster_settings().heartbeat_interval * 3 / 2;
-        draft
-            .image()
-            .nodes
-            .values()
-            .filter(move |node| node.is_active() && self.time_since_heartbeat(node.id, now) > overdue)
+    /// The active nodes that have missed heartbeats, each with what is worth checking about it.
+    pub fn doubts<'a>(&'a self, draft: &'a Draft, now: Instant) -> impl Iterator<Item = (&'a NodeInfo, Doubt)> {
+        let settings = draft.image().cluster_settings();
+        let limits = [(Doubt::PortClosed, overdue_after(&settings)), (Doubt::Silent, confirmed_timeout(&settings))];
+        draft.image().nodes.values().filter(|node| node.is_active()).flat_map(move |node| {
+            let silence = self.time_since_heartbeat(node.id, now);
+            limits.into_iter().filter(move |&(_, limit)| silence >= limit).map(move |(doubt, _)| (node, doubt))
+        })
     }
 
-    /// Fences a suspect whose host has answered that nothing listens on the node's port.
-    pub fn on_port_closed(&mut self, draft: &mut Draft, now: Instant, id: NodeId, epoch: NodeEpoch) {
-        if self.suspects(draft, now).any(|node| (node.id, node.epoch) == (id, epoch)) {
-            self.fence(draft, BTreeMap::from([(id, format!("node {id}'s port is closed"))]));
+    /// A majority of the voters share one of the [`doubts`](Self::doubts). That changes nothing if a heartbeat has
+    /// arrived in the meantime.
+    pub fn on_confirmed(&mut self, draft: &mut Draft, now: Instant, id: NodeId, epoch: NodeEpoch, doubt: Doubt) {
+        if !self.doubts(draft, now).any(|(node, open)| (node.id, node.epoch, open) == (id, epoch, doubt)) {
+            return;
+        }
+        match doubt {
+            Doubt::PortClosed => self.fence(draft, BTreeMap::from([(id, format!("node {id}'s port is closed"))])),
+            Doubt::Silent => {
+                self.confirmed_silent.insert(id);
+                self.tick(draft, now);
+            }
         }
     }
 
@@ -273,10 +304,11 @@ impl Controller {
     /// and gives leadership back to preferred replicas.
     pub fn tick(&mut self, draft: &mut Draft, now: Instant) {
         let settings = draft.image().cluster_settings();
-        let gap = now.saturating_duration_since(std::mem::replace(&mut self.last_tick, now));
-        if gap > (settings.session_timeout / 4).max(2 * TICK_INTERVAL) {
+        let lateness = now.saturating_duration_since(self.next_tick);
+        if lateness > (settings.session_timeout / 5).max(MIN_TICK_INTERVAL) {
             // The controller itself was paused. That time does not count as silence of the nodes.
-            self.last_heartbeat.values_mut().for_each(|time| *time = (*time + gap).min(now));
+            self.last_heartbeat.values_mut().for_each(|time| *time = (*time + lateness).min(now));
+            self.confirmed_silent.clear();
         }
         let unfenced = draft
             .image()
@@ -286,11 +318,20 @@ impl Controller {
         let silences: Vec<(NodeId, Duration)> =
             unfenced.map(|node| (node.id, self.time_since_heartbeat(node.id, now))).collect();
         let silent_count = silences.iter().filter(|&&(_, silence)| silence > settings.session_timeout / 2).count();
-        let timeout = settings.session_timeout
-            * if silent_count > 1 && 2 * silent_count > silences.len() { MASS_SILENCE_FACTOR } else { 1 };
-        let describe = |id| format!("node {id} was silent for {} ms", with_commas(timeout.as_millis() as u64));
-        let expired = silences.into_iter().filter(|&(_, silence)| silence >= timeout);
-        self.fence(draft, expired.map(|(id, _)| (id, describe(id))).collect());
+        let is_mass_silence = silent_count > 1 && 2 * silent_count > silences.len();
+        let longest_silence = silences.iter().map(|&(_, silence)| silence).max().unwrap_or_default();
+        let until_overdue = overdue_after(&settings).saturating_sub(longest_silence);
+        self.next_tick = now + until_overdue.clamp(MIN_TICK_INTERVAL, MAX_TICK_INTERVAL);
+        let expired = silences.into_iter().filter_map(|(id, silence)| {
+            let timeout = match self.confirmed_silent.contains(&id) {
+                _ if is_mass_silence => settings.session_timeout * MASS_SILENCE_FACTOR,
+                true => confirmed_timeout(&settings),
+                false => settings.session_timeout,
+            };
+            let millis = timeout.as_millis() as u64;
+            (silence >= timeout).then(|| (id, format!("node {id} was silent for {} ms", with_commas(millis))))
+        });
+        self.fence(draft, expired.collect());
         self.log_reports.run_elections(draft);
         if draft.image().throttle.is_some() && draft.image().moving.is_empty() {
             draft.push(Change::Throttle(None));

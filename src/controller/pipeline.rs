@@ -12,7 +12,7 @@ use abreast_net::level::check_raise;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeEpoch, NodeId, PartitionId};
 
-use super::protocol::{Heartbeat, HeartbeatResponse};
+use super::protocol::{Doubt, Heartbeat, HeartbeatResponse};
 use super::{AdminOutcome, AdminRequest, Controller, Draft, Health, LastHeartbeats, Registration, admin, health};
 use crate::metadata::{
     Change, ChangeSet, EventKind, FeatureLevel, Image, NodeInfo, NodeStatus, Reason, Release, Voters,
@@ -20,7 +20,6 @@ use crate::metadata::{
 };
 use crate::replication::ReplicaRequest;
 
-pub(super) const TICK_INTERVAL: Duration = Duration::from_millis(20);
 /// The longest that the response to an operator waits for every active broker to have the change.
 const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(1);
 /// The longest that the response to a raise of the feature level waits for every node to have stored the new level.
@@ -97,7 +96,7 @@ struct HealthRequest<C> {
 
 /// The state of one active controller, from its take-over until it resigns. `C` stands for a caller that is waiting.
 ///
-/// After each input (`on_request`, `on_tick`, `on_voters`, `on_port_closed`, `on_committed`), send what
+/// After each input (`on_request`, `on_tick`, `on_voters`, `on_confirmed`, `on_committed`), send what
 /// [`take_completions`](Self::take_completions) returns, and write what [`next_write`](Self::next_write) returns to
 /// the Raft log. If a write fails or has no effect, another controller has taken over: call [`resign`](Self::resign).
 pub struct Pipeline<C> {
@@ -132,9 +131,6 @@ fn publish_file_settings(draft: &mut Draft, settings: &Overrides) {
 }
 
 impl<C> Pipeline<C> {
-    /// How often [`on_tick`](Self::on_tick) is to be called.
-    pub const TICK_INTERVAL: Duration = TICK_INTERVAL;
-
     /// `clock` is the time in Unix milliseconds, as for [`set_clock`](Self::set_clock).
     pub fn take_over(now: Instant, clock: i64, known: TakeOver) -> Pipeline<C> {
         let TakeOver { node, term, image, file_settings, founding_level, heartbeats } = known;
@@ -180,7 +176,7 @@ impl<C> Pipeline<C> {
 
     pub fn on_request(&mut self, now: Instant, node: NodeId, request: Request, caller: C) {
         if let Request::Heartbeat(heartbeat) = &request {
-            self.heartbeats.record(now, node, heartbeat);
+            self.heartbeats.record(now, node, heartbeat, self.draft.image().cluster_settings().heartbeat_interval);
         }
         if let Err(refusal) = self.check_release(node) {
             return self.complete(now, caller, Err(refusal));
@@ -219,18 +215,20 @@ impl<C> Pipeline<C> {
         }
     }
 
-    pub fn on_tick(&mut self, now: Instant) {
+    /// Returns when to call this again.
+    pub fn on_tick(&mut self, now: Instant) -> Instant {
         self.controller.tick(&mut self.draft, now);
+        self.controller.next_tick
     }
 
-    /// Active brokers that have missed a heartbeat. It is worth finding out whether their ports are closed.
-    pub fn suspects(&self, now: Instant) -> impl Iterator<Item = &NodeInfo> {
-        self.controller.suspects(&self.draft, now)
+    /// Active brokers that have missed heartbeats, each with what is worth checking about it.
+    pub fn doubts(&self, now: Instant) -> impl Iterator<Item = (&NodeInfo, Doubt)> {
+        self.controller.doubts(&self.draft, now)
     }
 
-    /// The host of one of the [`suspects`](Self::suspects) has answered that nothing listens on the node's port.
-    pub fn on_port_closed(&mut self, now: Instant, node: NodeId, epoch: NodeEpoch) {
-        self.controller.on_port_closed(&mut self.draft, now, node, epoch);
+    /// A majority of the voters share one of the [`doubts`](Self::doubts).
+    pub fn on_confirmed(&mut self, now: Instant, node: NodeId, epoch: NodeEpoch, doubt: Doubt) {
+        self.controller.on_confirmed(&mut self.draft, now, node, epoch, doubt);
     }
 
     /// Copies the Raft membership into the metadata, where every node can see it.
@@ -348,7 +346,7 @@ impl<C> Pipeline<C> {
         Ok(HeartbeatResponse {
             active_term: (self.committed_version >= self.first_version).then_some(self.term),
             seen_by_all: self.version_on_all_brokers(),
-            voters: Voters::new(),
+            ..HeartbeatResponse::default()
         })
     }
 

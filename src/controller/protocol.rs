@@ -8,7 +8,7 @@ use std::sync::Arc;
 use abreast_net::frame::{Frame, Message, OutgoingFrame};
 use abreast_net::rpc::Responder;
 use abreast_net::{ErrorCode, NetError, Refusal};
-use abreast_record::{NodeEpoch, PartitionId};
+use abreast_record::{NodeEpoch, NodeId, PartitionId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -45,10 +45,33 @@ pub(crate) enum Control {
         epoch: NodeEpoch,
         requests: Vec<(PartitionId, ReplicaRequest)>,
     },
+    /// From the active controller to another voter. The response says whether that voter shares the doubt. Since
+    /// level 2.
+    Confirm {
+        node: NodeId,
+        epoch: NodeEpoch,
+        doubt: Doubt,
+    },
+    /// From a voter to the active controller: a request of a node that cannot reach the active controller itself. The
+    /// response is that of the request. Since level 2.
+    Relayed {
+        node: NodeId,
+        request: Box<Control>,
+    },
+}
+
+/// A reason to fence a node before its session has timed out. It counts only if a majority of the voters share it, so
+/// that a fault between two nodes fences neither.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Doubt {
+    /// The node's host answers that nothing listens on the node's port.
+    PortClosed,
+    /// The node has missed several heartbeats in a row.
+    Silent,
 }
 
 /// What every node sends to every voter, once in each `broker.heartbeat.interval.ms`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Heartbeat {
     /// `None` from a node that is not a broker, has not yet seen its own registration, or has a hung shard.
     pub epoch: Option<NodeEpoch>,
@@ -68,13 +91,20 @@ pub struct Heartbeat {
     /// A log on the node waits for disk space. Since level 2.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_disk_full: bool,
+    /// No active controller has answered the node's last heartbeat. A voter that reaches the active controller then
+    /// passes on the node's requests. Since level 2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub wants_relay: bool,
 }
 
 /// A voter's response to a [`Heartbeat`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HeartbeatResponse {
-    /// The Raft term, if this voter is the active controller.
+    /// The Raft term, if this voter is the active controller or relays to it.
     pub active_term: Option<u64>,
+    /// The active controller, if this voter relays the node's requests to it. Since level 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub relays_to: Option<NodeId>,
     /// Every active broker has metadata of at least this version.
     pub seen_by_all: u64,
     /// The voters as this voter knows them. They are sent only to a node that knows of no active controller, because

@@ -2,6 +2,7 @@
 //! the voters is a standby, and has nothing to do until it is made a voter.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use abreast_config::NodeConfig;
@@ -19,10 +20,12 @@ use actix::{Actor, Addr};
 use openraft::async_runtime::WatchReceiver;
 use tokio::task::spawn_local;
 
-use super::actor::{ControllerActor, FromNode};
+use super::actor::{Confirm, ControllerActor, FromNode};
+use super::client::{Relay, RelayRoute};
+use super::leader_watch::LeaderWatch;
 use super::membership::VoterMembership;
 use super::protocol::{self, Control, Update};
-use super::quorum::{Network, Quorum, VoterId};
+use super::quorum::{self, Network, Quorum, VoterId};
 use super::{AdminChange, AdminRequest, Request};
 use crate::metadata::{FeatureLevel, Release, check_node_supports, node_removed};
 
@@ -40,21 +43,35 @@ pub(crate) struct Voter {
     actor: Addr<ControllerActor>,
     identity: NodeIdentity,
     listener: Listener,
+    pub(super) relay: Relay,
+    /// Holds the lock of the directory that has the Raft log.
+    _directory: Arc<DataDirectory>,
 }
 
 impl Voter {
     pub async fn start(
         config: &NodeConfig,
-        directory: &DataDirectory,
+        data: &Arc<DataDirectory>,
         listener: Listener,
         network: Network,
     ) -> anyhow::Result<Rc<Voter>> {
         let identity = network.identity;
         let timeout = config.node.election_timeout;
-        let quorum = Rc::new(Quorum::start(directory, timeout, network).await?);
+        let directory = quorum::open_directory(data, config.node.metadata_directory.as_deref())?;
+        let quorum = Rc::new(Quorum::start(&directory, timeout, network).await?);
         let membership = VoterMembership::new(quorum.clone());
         let actor = ControllerActor::new(quorum.clone(), membership.clone(), config.cluster.clone(), timeout).start();
-        let voter = Rc::new(Voter { quorum, membership, actor, identity, listener });
+        let watch = LeaderWatch { quorum: quorum.clone(), membership: membership.clone(), election_timeout: timeout };
+        spawn_local(watch.run());
+        let voter = Rc::new(Voter {
+            quorum,
+            membership,
+            actor,
+            identity,
+            listener,
+            relay: Relay::default(),
+            _directory: directory,
+        });
         spawn_local(voter.clone().accept());
         Ok(voter)
     }
@@ -161,6 +178,9 @@ impl Voter {
                 Err(error) => responder.refuse(protocol::refusal(error)),
             };
         };
+        if let Some(controller) = self.relay_for(node) {
+            return controller.forward(frame.to_outgoing(), responder);
+        }
         let voter = self.clone();
         spawn_local(async move {
             let prepare = async {
@@ -173,15 +193,21 @@ impl Voter {
                 Ok(request)
             };
             match prepare.await {
-                Ok(request) => voter.actor.do_send(FromNode { node, request, responder }),
+                Ok(request) => voter.actor.do_send(FromNode { node, request, responder, relay_response: None }),
                 Err(refusal) => responder.refuse(refusal),
             }
         });
     }
 
+    /// The way to the active controller, if this voter relays for the node.
+    fn relay_for(&self, node: NodeId) -> Option<RelayRoute> {
+        self.relay.route_for(node).filter(|_| !self.quorum.raft.is_leader())
+    }
+
     /// Handles one of the JSON requests that only nodes send.
     fn handle_control(&self, node: NodeId, control: Control, responder: Responder) {
         let quorum = self.quorum.clone();
+        let mut relay_response = None;
         let request = match control {
             Control::Raft { to, .. } if to != quorum.me => {
                 return responder
@@ -200,11 +226,39 @@ impl Voter {
                 if let Some((id, address)) = heartbeat.voter.as_ref().filter(|(id, _)| id.node == node) {
                     self.membership.on_heartbeat(*id, address);
                 }
+                self.relay.on_heartbeat(node, &heartbeat);
+                relay_response = self.relay_for(node).map(|route| route.forward_heartbeat(node, &heartbeat));
                 Request::Heartbeat(heartbeat)
+            }
+            Control::Confirm { node, epoch, doubt } => {
+                return self.actor.do_send(Confirm { node, epoch, doubt, responder });
+            }
+            Control::Relayed { node: origin, request } => {
+                return self.handle_relayed(node, origin, *request, responder);
+            }
+            request if let Some(controller) = self.relay_for(node) => {
+                let relayed = Control::Relayed { node, request: Box::new(request) };
+                return controller.forward(protocol::encode(&relayed), responder);
             }
             Control::Register(registration) => Request::Register(registration),
             Control::Replicas { epoch, requests } => Request::Replicas(epoch, requests),
         };
-        self.actor.do_send(FromNode { node, request, responder });
+        self.actor.do_send(FromNode { node, request, responder, relay_response });
+    }
+
+    /// Handles a request of `origin` that the voter `relay` has passed on. Only a voter may speak for another node.
+    fn handle_relayed(&self, relay: NodeId, origin: NodeId, request: Control, responder: Responder) {
+        let image = self.quorum.applied.image();
+        if !image.voters.contains_key(&relay) {
+            return responder.refuse(Refusal::new(ErrorCode::NotController, format!("node {relay} is not a voter")));
+        }
+        let request = match request {
+            _ if image.removed.contains(&origin) => return responder.refuse(node_removed(origin)),
+            Control::Heartbeat(heartbeat) => Request::Heartbeat(heartbeat),
+            Control::Register(registration) => Request::Register(registration),
+            Control::Replicas { epoch, requests } => Request::Replicas(epoch, requests),
+            _ => return responder.refuse(Refusal::new(ErrorCode::InvalidRequest, "this request cannot be relayed")),
+        };
+        self.actor.do_send(FromNode { node: origin, request, responder, relay_response: None });
     }
 }

@@ -63,6 +63,8 @@ impl Connection {
             return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.number());
         }
         self.is_java.set(&*request.client_software_name == "apache-kafka-java");
+        let name = &request.client_software_name;
+        self.is_librdkafka.set(name.contains("rdkafka") || name.starts_with("confluent-kafka"));
         ApiVersionsResponse::default().with_api_keys(advertised_apis().collect())
     }
 

@@ -77,6 +77,8 @@ pub(super) struct Connection {
     pub login: RefCell<Login>,
     /// The client has named itself as Apache Kafka's Java client in ApiVersions.
     pub is_java: Cell<bool>,
+    /// The client has named itself as librdkafka, or as one of the clients that are built on it.
+    pub is_librdkafka: Cell<bool>,
     /// The client has sent a Produce request.
     is_producer: Cell<bool>,
     pub refused_first_batches: RefCell<RefusedFirstBatches>,
@@ -125,6 +127,7 @@ async fn serve_session(
         permit,
         login: RefCell::default(),
         is_java: Cell::new(false),
+        is_librdkafka: Cell::new(false),
         is_producer: Cell::new(false),
         refused_first_batches: RefCell::default(),
         fetch_cache: RefCell::default(),

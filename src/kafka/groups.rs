@@ -21,7 +21,9 @@ use super::requests::{
     DeleteGroups, DescribeGroups, FindCoordinator, Header, Heartbeat, JoinGroup, LeaveGroup, ListGroups, SyncGroup,
 };
 use crate::access::ResourceRef;
-use crate::groups::{HeartbeatRequest, JoinRequest, JoinResponse, LeaveRequest, MemberIdentity, Protocol, SyncRequest};
+use crate::groups::{
+    HeartbeatRequest, JoinRequest, JoinResponse, LeaveRequest, MemberIdentity, Protocol, SyncRequest, partition_of,
+};
 
 // The key types of FindCoordinator.
 const GROUP: i8 = 0;
@@ -53,6 +55,12 @@ impl Connection {
     }
 
     pub(super) async fn find_coordinators(&self, version: i16, request: FindCoordinator) -> FindCoordinatorResponse {
+        if request.key_type == GROUP {
+            let groups = request.coordinator_keys.iter().chain((version < 4).then_some(&request.key));
+            let image = self.session.image();
+            let leaders = groups.filter_map(|group| image.partition(partition_of(&image, group)?)?.leader);
+            self.session.broker().check_leaders(leaders.collect()).await;
+        }
         let mut response = FindCoordinatorResponse::default();
         if version >= 4 {
             for key in request.coordinator_keys {

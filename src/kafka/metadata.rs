@@ -1,6 +1,7 @@
 //! Metadata, which can also create topics automatically, and DescribeTopicPartitions.
 
 use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
 
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::NodeId;
@@ -18,10 +19,14 @@ use super::connection::Connection;
 use super::convert::{self, Endpoint};
 use super::requests::{DescribeTopicPartitions, Metadata, MetadataTopic};
 use crate::access::ResourceRef;
-use crate::metadata::{Image, OFFSETS_TOPIC, PartitionState, Topic, check_topic_name};
+use crate::metadata::{Image, NodeInfo, OFFSETS_TOPIC, PartitionState, Topic, check_topic_name};
 
 /// How many topics one request may create. The client's next Metadata request creates more.
 const MAX_AUTO_CREATED_TOPICS: usize = 100;
+/// If one response both moves a partition and drops its old leader from the brokers, librdkafka often leaves the partition
+/// without a broker for a second. So for that client, a broker stays in the list for this long after it has failed. Other
+/// clients might choose such a broker for their next request.
+const LISTED_AFTER_FAILURE: Duration = Duration::from_secs(3);
 const MAX_PARTITIONS_PER_PAGE: usize = 2000;
 const FIRST_VERSION_WITH_LOOKUP_BY_ID: i16 = 12;
 
@@ -60,6 +65,24 @@ impl Connection {
         join_all(creations).await.into_iter().flatten().collect()
     }
 
+    /// The nodes that lead a partition of the requested topics. `None` stands for all topics.
+    fn leaders_of(&self, requested: Option<&[MetadataTopic]>) -> BTreeSet<NodeId> {
+        let image = self.session.image();
+        let Some(requested) = requested else {
+            return image.nodes.keys().copied().filter(|&node| image.is_active(node)).collect();
+        };
+        let find = |topic: &MetadataTopic| match &topic.name {
+            Some(name) if !name.is_empty() => image.topic_named(name),
+            _ => self.topic_with_id(&image, topic.id).ok(),
+        };
+        requested
+            .iter()
+            .filter_map(find)
+            .flat_map(Topic::all_partitions)
+            .filter_map(|(_, state)| state.leader)
+            .collect()
+    }
+
     pub(super) async fn metadata(&self, version: i16, request: Metadata) -> MetadataResponse {
         let requested = request.topics.filter(|topics| version > 0 || !topics.is_empty()).map(|topics| {
             convert::deduplicate(topics, |topic| (topic.id, topic.name.clone()))
@@ -71,6 +94,7 @@ impl Connection {
             Some(requested) if request.allow_auto_topic_creation => self.create_missing(requested).await,
             _ => HashMap::new(),
         };
+        self.session.broker().check_leaders(self.leaders_of(requested.as_deref())).await;
         let image = self.session.image();
         let cluster = self.session.broker().cluster_id();
         let describe = |topic: &Topic| {
@@ -111,7 +135,11 @@ impl Connection {
                     .with_error_code(convert::refusal_code(&refusal))
             })
         };
-        let brokers = image.nodes.values().filter(|node| node.is_active()).map(Endpoint::of).map(|node| {
+        let is_listed = |node: &&NodeInfo| {
+            node.is_active()
+                || (self.is_librdkafka.get() && self.session.broker().was_active_within(node.id, LISTED_AFTER_FAILURE))
+        };
+        let brokers = image.nodes.values().filter(is_listed).map(Endpoint::of).map(|node| {
             let broker = MetadataResponseBroker::default().with_node_id(node.id).with_rack(node.rack);
             broker.with_host(node.host).with_port(node.port)
         });

@@ -90,8 +90,14 @@ impl Image {
     /// Applies one change, and leaves the version as it is.
     pub(crate) fn apply_change(&mut self, change: &Change) {
         match change.clone() {
-            Change::FileSettings(settings) => self.file_settings = Arc::new(settings),
-            Change::Settings(settings) => self.settings = Arc::new(settings),
+            Change::FileSettings(settings) => {
+                self.file_settings = Arc::new(settings);
+                self.resolved_settings = Default::default();
+            }
+            Change::Settings(settings) => {
+                self.settings = Arc::new(settings);
+                self.resolved_settings = Default::default();
+            }
             Change::Node(node) => {
                 self.last_producer_block = self.last_producer_block.max(node.producer_block);
                 Arc::make_mut(&mut self.nodes).insert(node.id, node);

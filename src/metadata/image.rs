@@ -2,7 +2,7 @@
 //! shared.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use abreast_config::{ClusterSettings, Overrides, TopicSettings};
 use abreast_net::{ErrorCode, Refusal};
@@ -156,7 +156,22 @@ pub struct Image {
     /// Alarming events of partitions from before `events`, each with its number. Since level 2.
     #[serde(default, skip_serializing_if = "Vector::is_empty")]
     pub(super) older_alarms: Vector<(u64, Arc<Event>)>,
+    #[serde(skip)]
+    pub(super) resolved_settings: ResolvedSettings,
 }
+
+/// The cluster settings of an image, parsed when they are first needed. Whatever changes the settings must reset this.
+#[derive(Clone, Debug, Default)]
+pub(super) struct ResolvedSettings(Arc<OnceLock<ClusterSettings>>);
+
+/// It follows from the image's other fields, so it takes no part in comparing images.
+impl PartialEq for ResolvedSettings {
+    fn eq(&self, _: &ResolvedSettings) -> bool {
+        true
+    }
+}
+
+impl Eq for ResolvedSettings {}
 
 impl Image {
     /// The kept events whose number is at least `from`, the oldest first. The numbers of the older events have gaps.
@@ -238,7 +253,10 @@ impl Image {
     }
 
     pub fn cluster_settings(&self) -> ClusterSettings {
-        ClusterSettings::resolve(&[&self.settings, &self.file_settings])
+        self.resolved_settings
+            .0
+            .get_or_init(|| ClusterSettings::resolve(&[&self.settings, &self.file_settings]))
+            .clone()
     }
 
     pub fn topic_settings(&self, overrides: &Overrides) -> TopicSettings {

@@ -129,6 +129,7 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
     let dashboard = settings.dashboard_url();
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
+        replication_transport = ?settings.replication_transport,
         "node {node} listens on {} and {dashboard} (logs: {logs}, shards: {count})",
         settings.listener
     );

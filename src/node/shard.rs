@@ -169,7 +169,7 @@ async fn follow_metadata(
 ) {
     let mut last_retention = Instant::now();
     loop {
-        let MetadataView { image, epoch } = controller.view.borrow_and_update().clone();
+        let MetadataView { image, epoch, .. } = controller.view.borrow_and_update().clone();
         let retention_due = last_retention + image.cluster_settings().retention_interval;
         if let Some(epoch) = epoch {
             lifecycle.apply(&image, epoch);

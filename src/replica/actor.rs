@@ -13,6 +13,7 @@ use abreast_record::{CheckedBatch, LeaderEpoch, Offset, PartitionId};
 use abreast_storage::{Batch, Log, LogConfig, ReadError, RecoveredLog, Report, Retention, StorageError, Store};
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, SpawnHandle};
 use bytes::Bytes;
+use futures_util::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::task::spawn_local;
 
@@ -301,6 +302,7 @@ impl ReplicaActor {
         let Append { checked: CheckedBatch { header, keyless }, bytes, acks, follows_refused_batch, arrived, deadline } =
             request;
         let len = bytes.len();
+        self.manager.store.background.on_live_write(len);
         let write = Write { header, keyless, follows_refused_batch, bytes, acks, deadline, waiter: reply };
         let Some(write) = intake::apply_record_settings(&self.settings, self.protocol.log_metadata().start, write)
         else {
@@ -458,7 +460,11 @@ impl ReplicaActor {
             self.read_permits.push_back(permit);
             return self.protocol.on_read(Instant::now(), &request, batches);
         }
-        let reading = self.log.read(request.offsets.clone(), request.max_bytes);
+        let reading = if self.protocol.assignment().state.isr.contains(&request.peer.node) {
+            self.log.read(request.offsets.clone(), request.max_bytes).left_future()
+        } else {
+            self.log.read_in_background(request.offsets.clone(), request.max_bytes).right_future()
+        };
         let actor = context.address();
         let budget = link.budget.clone();
         spawn_local(async move {

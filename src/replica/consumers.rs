@@ -127,7 +127,7 @@ impl Consumers {
             return self.waiting.push(fetch);
         }
         if permit.is_some() {
-            let reading = log.read(offsets, fetch.request.max_bytes);
+            let reading = log.read_in_background(offsets, fetch.request.max_bytes);
             spawn_local(async move {
                 (fetch.reply)(reading.await.map(|batches| fetched(batches, permit)).map_err(to_refusal))
             });

@@ -24,6 +24,8 @@ use crate::metadata::{FeatureLevel, NodeInfo, Nodes};
 use crate::replication::{Backoff, KEEP_ALIVE_INTERVAL, Route, TrafficClass};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// How often a follower that has fallen back to QUIC tries TCP again.
+const TCP_RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const MIN_RETRY_DELAY: Duration = Duration::from_millis(20);
 const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 
@@ -53,6 +55,7 @@ pub(super) struct FollowerLinks {
     wants_tcp: bool,
     /// The leader processes that answer on QUIC and not on TCP.
     without_tcp: RefCell<FxHashMap<NodeId, NodeEpoch>>,
+    is_closed: Cell<bool>,
     /// The node epoch in this identity is set when the node has registered, before any replica starts.
     pub identity: Cell<NodeIdentity>,
     /// By route and by the leader's shard.
@@ -92,6 +95,7 @@ impl FollowerLinks {
             dialer,
             wants_tcp,
             without_tcp: RefCell::default(),
+            is_closed: Cell::new(false),
             identity: Cell::new(identity),
             links: RefCell::default(),
             connections: RefCell::default(),
@@ -99,6 +103,7 @@ impl FollowerLinks {
     }
 
     pub async fn close(&self) {
+        self.is_closed.set(true);
         self.dialer.close().await;
     }
 
@@ -179,7 +184,7 @@ impl Link {
     }
 
     /// If the leader's TCP port cannot be reached, as behind a firewall, replication goes on over QUIC.
-    async fn open(&self, manager: &ReplicaManager) -> Result<Stream, NetError> {
+    async fn open(&self, manager: &Rc<ReplicaManager>) -> Result<Stream, NetError> {
         let links = &manager.follower_links;
         if !self.uses_tcp(manager) {
             return in_time(self.open_quic(links)).await;
@@ -191,11 +196,12 @@ impl Link {
         // The leader may have come back only just now.
         in_time(self.open_tcp(links)).await.or_else(|error| {
             let Route { leader, epoch, .. } = self.route;
-            if links.without_tcp.borrow_mut().insert(leader, epoch) != Some(epoch) {
+            if !links.is_closed.get() && links.without_tcp.borrow_mut().insert(leader, epoch) != Some(epoch) {
+                tokio::task::spawn_local(retry_tcp(manager.clone(), self.route, self.node_address.clone()));
                 tracing::warn!(
                     peer = leader.0,
                     "node {leader} cannot be reached at TCP {} ({error}), so this node replicates from it over QUIC \
-                     until one of the two restarts; check the firewall",
+                     until TCP works; check the firewall",
                     self.node_address
                 );
             }
@@ -254,7 +260,7 @@ impl Link {
             tokio::select! {
                 _ = keep_alive.tick() => if matches!(send, SendHalf::Quic(_)) && self.uses_tcp(manager) {
                     self.connection.lock().await.take();
-                    return Err(NetError::lost("the feature level now allows TCP"));
+                    return Err(NetError::lost("TCP can be used now"));
                 },
                 () = self.wake.notified() => {}
             }
@@ -264,16 +270,39 @@ impl Link {
     }
 }
 
-async fn in_time(opening: impl Future<Output = Result<Stream, NetError>>) -> Result<Stream, NetError> {
+/// Ends the fallback to QUIC once the leader's TCP port can be reached, or once that process of the leader is replaced.
+async fn retry_tcp(manager: Rc<ReplicaManager>, Route { leader, epoch, .. }: Route, address: String) {
+    let links = &manager.follower_links;
+    let is_current = || manager.controller.image().nodes.get(&leader).is_some_and(|node| node.epoch == epoch);
+    while is_current() {
+        tokio::time::sleep(TCP_RETRY_INTERVAL).await;
+        if in_time(links.dialer.connect_tcp(&address, 0, Some(leader))).await.is_ok() {
+            tracing::info!(peer = leader.0, "node {leader} can be reached at TCP {address} again");
+            break;
+        }
+    }
+    links.without_tcp.borrow_mut().retain(|&node, &mut known| (node, known) != (leader, epoch));
+}
+
+async fn in_time<T>(opening: impl Future<Output = Result<T, NetError>>) -> Result<T, NetError> {
     tokio::time::timeout(CONNECT_TIMEOUT, opening).await.unwrap_or_else(|_| Err(NetError::lost("no answer")))
 }
 
 async fn read(manager: &ReplicaManager, route: Route, frames: &mut FrameReader) -> Result<Infallible, NetError> {
+    let mut payload_len = 0;
     loop {
-        manager.store.wait_for_write_capacity().await;
+        match route.class {
+            TrafficClass::InSync => manager.store.wait_for_write_capacity().await,
+            TrafficClass::CatchUp | TrafficClass::Move => {
+                manager.store.wait_for_background_write_capacity(payload_len).await
+            }
+        }
         let mut frame = next_known_frame::<FromLeader>(frames, route.leader).await?;
         let mut payload = std::mem::take(&mut frame.payload).freeze();
-        let payload_len = payload.len();
+        payload_len = payload.len();
+        if route.class == TrafficClass::InSync && payload_len > 0 {
+            manager.store.background.on_live_write(payload_len);
+        }
         if route.class == TrafficClass::Move {
             manager.throttles.receiving.acquire(payload.len()).await;
         }

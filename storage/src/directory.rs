@@ -88,6 +88,10 @@ impl DataDirectory {
         Ok(directory)
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn identity(&self) -> Identity {
         self.identity
     }

@@ -3,6 +3,7 @@
 //! A [`Store`] holds the resources that the logs of one thread share, and a [`Log`] holds the segments of one
 //! partition. Neither is `Send`: all their work runs in local tasks on the thread that created the store.
 
+mod background;
 pub mod directory;
 pub mod disk;
 mod error;
@@ -12,6 +13,7 @@ mod reserve;
 pub mod sealed;
 mod store;
 
+pub use background::BackgroundScheduler;
 pub use error::{Damage, StorageError};
 pub use log::{
     Batch, CompactError, CompactionParams, Log, LogConfig, Progress, ReadError, RecoveredLog, Report, Retention,

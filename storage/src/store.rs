@@ -5,6 +5,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
+use std::time::Duration;
 
 use abreast_record::{Offset, PartitionId};
 use lru::LruCache;
@@ -14,7 +15,7 @@ use tokio::sync::{Notify, Semaphore};
 use crate::disk::{Disk, DiskFile, OpenMode};
 use crate::error::{IoContext, ignore_not_found};
 use crate::log::{DirectIoBreaker, LogInner};
-use crate::{Reserve, StorageError};
+use crate::{BackgroundScheduler, Reserve, StorageError};
 
 /// A log's directory is given this extension before it is deleted, so that a partly deleted log is never opened.
 pub(crate) const REMOVED_EXTENSION: &str = "removed";
@@ -77,6 +78,7 @@ pub struct Store {
     /// How many logs are waiting for disk space.
     full_logs: Cell<usize>,
     write_capacity_changed: Notify,
+    pub background: BackgroundScheduler,
     pub(crate) direct_io: DirectIoBreaker,
     pub(crate) write_permits: Semaphore,
     pub(crate) read_permits: Semaphore,
@@ -86,6 +88,7 @@ pub struct Store {
     pub(crate) decode_permits: Semaphore,
 }
 
+const CREDIT_CHECK_INTERVAL: Duration = Duration::from_millis(2);
 const MAX_CONCURRENT_WRITES: usize = 64;
 const MAX_CONCURRENT_READS: usize = 16;
 const MAX_CONCURRENT_SYNCS: usize = 48;
@@ -109,6 +112,7 @@ impl Store {
             unwritten_bytes: Cell::new(0),
             full_logs: Cell::new(0),
             write_capacity_changed: Notify::new(),
+            background: BackgroundScheduler::default(),
             direct_io: DirectIoBreaker::new(limits.direct_writes),
             write_permits: Semaphore::new(MAX_CONCURRENT_WRITES),
             read_permits: Semaphore::new(MAX_CONCURRENT_READS),
@@ -149,6 +153,20 @@ impl Store {
         }
     }
 
+    /// Like [`wait_for_write_capacity`](Self::wait_for_write_capacity), for a follower that catches up and has just
+    /// queued `bytes`. Beside live writes it leaves most of the capacity to those, so that they never wait for its.
+    pub async fn wait_for_background_write_capacity(&self, bytes: usize) {
+        // Live writes alone may keep the queue above the lower limit. They then earn the credit that ends this wait.
+        while self.unwritten_bytes.get() > self.background_limit() && !self.is_full() && !self.background.admit(bytes) {
+            let _ = tokio::time::timeout(CREDIT_CHECK_INTERVAL, self.write_capacity_changed.notified()).await;
+        }
+        self.wait_for_write_capacity().await;
+    }
+
+    fn background_limit(&self) -> usize {
+        self.limits.unwritten_bytes / 8
+    }
+
     /// Whether some log is waiting for disk space.
     pub fn is_full(&self) -> bool {
         self.full_logs.get() > 0
@@ -161,7 +179,8 @@ impl Store {
 
     pub(crate) fn adjust_unwritten_bytes(&self, change: isize) {
         let before = self.unwritten_bytes.replace(self.unwritten_bytes.get().saturating_add_signed(change));
-        if before > self.limits.unwritten_bytes && self.unwritten_bytes.get() <= self.limits.unwritten_bytes {
+        let has_fallen_within = |limit| before > limit && self.unwritten_bytes.get() <= limit;
+        if has_fallen_within(self.limits.unwritten_bytes) || has_fallen_within(self.background_limit()) {
             self.write_capacity_changed.notify_waiters();
         }
     }

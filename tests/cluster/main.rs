@@ -9,6 +9,7 @@ mod controller;
 mod credentials;
 mod disks;
 mod elections;
+mod failover;
 mod feature_level;
 mod fixture;
 mod groups;

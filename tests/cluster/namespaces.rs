@@ -23,7 +23,11 @@ fn ports_of(cluster: &Cluster, node: u32) -> String {
 
 /// Replaces all rules with these, each of which drops what it matches.
 fn drop_packets(matches: &[String]) {
-    let rules: String = matches.iter().map(|matching| format!("{matching} drop; ")).collect();
+    filter_packets(matches, "drop");
+}
+
+fn filter_packets(matches: &[String], verdict: &str) {
+    let rules: String = matches.iter().map(|matching| format!("{matching} {verdict}; ")).collect();
     system(
         "nft",
         &[&format!(
@@ -71,6 +75,41 @@ async fn partitions_and_packet_loss(transport: &str) {
     until_all_in_sync(&cluster).await;
     assert_nothing_amiss(workload).await;
     cluster.succeeds("verify --topic t", b"");
+}
+
+#[tokio::test]
+#[ignore = "needs tests/in-namespaces"]
+async fn a_firewall_between_a_node_and_the_controller_fences_nobody() {
+    for verdict in ["reject", "drop"] {
+        let mut cluster = nodes(3).dedicated(3).start().await;
+        cluster.topic("t", [1, 2, 3], &[]).await;
+        let controller = cluster.controller().await;
+        let first = cluster.next_event().await;
+        let port = cluster.settings(controller).controller_address().unwrap().port;
+        let rules = [
+            format!("udp sport {{ {} }} udp dport {port}", ports_of(&cluster, 1)),
+            // The controller's probes come from a new port each time.
+            format!(
+                "udp dport {} udp sport != {{ {} }} udp length 9",
+                cluster.settings(1).listener.port,
+                ports_of(&cluster, 1)
+            ),
+        ];
+        filter_packets(&rules, verdict);
+        // Twice the session timeout.
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        assert_eq!(cluster.event_texts(first, &["node", "leader", "isr_leave"]).await, [""; 0]);
+
+        // The node still learns of changes, and its own requests still reach the controller.
+        cluster.topic("later", [1, 2, 3], &[]).await;
+        cluster.kill([2]);
+        cluster.until_isr("later", [1, 3]).await;
+        cluster.start([2]).await;
+        cluster.write("later", 0..10).await;
+        cluster.until_level("later").await;
+        assert_eq!(cluster.partition("t").await.leader, Some(NodeId(1)));
+        drop_packets(&[]);
+    }
 }
 
 #[tokio::test]
@@ -165,12 +204,13 @@ async fn records_flow_on_tcp_where_udp_reaches_only_the_controllers() {
     with_tcp("produce --topic t", b"one\n");
     assert_eq!(with_tcp("consume --topic t --from-beginning --until-end", b""), b"one\n");
     assert_fails(cluster.run("topics list --timeout-ms 500", b""), &["TCP transport"]);
+    with_tcp("doctor", b"");
     drop_packets(&[]);
 }
 
 #[tokio::test]
 #[ignore = "needs tests/in-namespaces"]
-async fn a_follower_that_cannot_reach_the_tcp_port_says_so_and_uses_quic() {
+async fn a_follower_that_cannot_reach_the_tcp_port_says_so_and_uses_quic_until_it_can() {
     let cluster = nodes(2).set(("replication.transport", "tcp")).start().await;
     drop_packets(&[format!("tcp dport {}", cluster.settings(1).listener.port)]);
     cluster.topic("t", [1, 2], &[("min.insync.replicas", "2")]).await;
@@ -178,6 +218,7 @@ async fn a_follower_that_cannot_reach_the_tcp_port_says_so_and_uses_quic() {
     cluster.until_links_use(2, "quic").await;
     assert!(cluster.log(2).contains("check the firewall"));
     drop_packets(&[]);
+    cluster.until_links_use(2, "tcp").await;
 }
 
 /// While this is held, whoever else opens the file waits.

@@ -41,7 +41,7 @@ async fn a_rolling_restart_shows_a_client_no_error_and_needs_no_fencing() {
 
 #[test]
 fn a_short_chaos_run_fires_every_fault_and_loses_nothing() {
-    for (option, kinds) in [("", 9), ("--sync --set replication.transport=tcp", 10)] {
+    for (option, kinds) in [("", 13), ("--sync --set replication.transport=tcp", 14)] {
         let (directory, ports) = (scratch(), Ports::take());
         let mut command = program(&format!("chaos --duration 1 --json --port {} {option} --dir", ports.0));
         command.arg(directory.path().join("chaos"));

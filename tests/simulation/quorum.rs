@@ -4,12 +4,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use abreast::controller::protocol::Heartbeat;
+use abreast::controller::protocol::{Doubt, Heartbeat};
 use abreast::controller::{AdminChange, AdminRequest, Completion, MovePlan, Pipeline, Request, Response, TakeOver};
 use abreast::metadata::{ChangeSet, FeatureLevel, Image, Release};
 use abreast_config::{Overrides, Scope};
 use abreast_net::Refusal;
-use abreast_record::NodeId;
+use abreast_record::{NodeEpoch, NodeId};
 
 use crate::network::Message;
 use crate::world::{CONTROLLER, Event, Partition, World, partition_id};
@@ -19,6 +19,7 @@ use crate::world::{CONTROLLER, Event, Partition, World, partition_id};
 pub enum QuorumEvent {
     Tick(u64),
     Commit(u64, ChangeSet),
+    Confirmed(u64, NodeId, NodeEpoch, Doubt),
 }
 
 /// Who waits for a response of the controller.
@@ -34,10 +35,21 @@ enum Caller {
     Nobody,
 }
 
+/// When the other voters confirm the active controller's doubts about a node.
+#[derive(Clone, Copy)]
+pub enum Confirmations {
+    Never,
+    /// Only if the node really is dead or paused.
+    Truthful,
+    /// Whatever the state of the node. Safety must not depend on the evidence.
+    Always,
+}
+
 /// The committed metadata, and the controllers that write to it.
 pub struct Quorum {
     /// The committed image of each version.
     pub history: Vec<Image>,
+    pub confirmations: Confirmations,
     settings: Overrides,
     strict: bool,
     compacted: bool,
@@ -56,6 +68,7 @@ impl Quorum {
         let settings = checked.map(|(name, value)| (name.to_owned(), value)).collect();
         Quorum {
             history: vec![Image::default()],
+            confirmations: Confirmations::Never,
             settings,
             strict,
             compacted: cleanup.contains("compact"),
@@ -173,15 +186,7 @@ impl World {
             }
             Message::Heartbeat { epoch, version, leaving } => {
                 let release = Some(Release::this_build());
-                let heartbeat = Heartbeat {
-                    epoch: Some(epoch),
-                    version,
-                    leaving,
-                    voter: None,
-                    lacks_controller: false,
-                    release,
-                    is_disk_full: false,
-                };
+                let heartbeat = Heartbeat { epoch: Some(epoch), version, leaving, release, ..Heartbeat::default() };
                 (Request::Heartbeat(heartbeat), Caller::Nobody)
             }
             Message::Request(epoch, partition, request) => {
@@ -191,6 +196,21 @@ impl World {
         };
         self.quorum.pipelines[index].on_request(self.now, from, request, caller);
         self.drive(index);
+    }
+
+    fn check_doubts(&mut self, index: usize) {
+        let pipeline = &self.quorum.pipelines[index];
+        let is_confirmed = |node, doubt| match (self.quorum.confirmations, &self.nodes[&node].process) {
+            (Confirmations::Never, _) => false,
+            (Confirmations::Always, _) | (Confirmations::Truthful, None) => true,
+            (Confirmations::Truthful, Some(process)) => doubt == Doubt::Silent && process.paused.is_some(),
+        };
+        let confirmed = pipeline.doubts(self.now).filter(|&(node, doubt)| is_confirmed(node.id, doubt));
+        let events = confirmed.map(|(node, doubt)| QuorumEvent::Confirmed(pipeline.term(), node.id, node.epoch, doubt));
+        for event in events.collect::<Vec<_>>() {
+            let delay = self.latency() * 2;
+            self.after(delay, Event::Quorum(event));
+        }
     }
 
     fn drive(&mut self, index: usize) {
@@ -217,13 +237,18 @@ impl World {
     }
 
     pub fn on_quorum_event(&mut self, event: QuorumEvent) {
-        let (QuorumEvent::Tick(term) | QuorumEvent::Commit(term, _)) = event;
+        let (QuorumEvent::Tick(term) | QuorumEvent::Commit(term, _) | QuorumEvent::Confirmed(term, ..)) = event;
         let index = self.quorum.pipelines.iter().position(|pipeline| pipeline.term() == term);
         match (event, index) {
-            (QuorumEvent::Tick(_), None) => {}
+            (QuorumEvent::Tick(_) | QuorumEvent::Confirmed(..), None) => {}
+            (QuorumEvent::Confirmed(_, node, epoch, doubt), Some(index)) => {
+                self.quorum.pipelines[index].on_confirmed(self.now, node, epoch, doubt);
+                self.drive(index);
+            }
             (QuorumEvent::Tick(_), Some(index)) => {
-                self.quorum.pipelines[index].on_tick(self.now);
-                self.after(Pipeline::<Caller>::TICK_INTERVAL, Event::Quorum(QuorumEvent::Tick(term)));
+                let next_tick = self.quorum.pipelines[index].on_tick(self.now);
+                self.after(next_tick - self.now, Event::Quorum(QuorumEvent::Tick(term)));
+                self.check_doubts(index);
                 self.drive(index);
             }
             (QuorumEvent::Commit(_, set), _) => {

@@ -14,6 +14,7 @@ use abreast_record::{NodeId, Offset};
 use crate::key_values::records;
 use crate::model_log::ModelLog;
 use crate::node::NodeEvent;
+use crate::quorum::Confirmations;
 use crate::replicas::ReplicaEvent;
 use crate::world::{CONTROLLER, Partition, World};
 
@@ -54,6 +55,8 @@ fn run(seed: u64, moves: bool) -> World {
     let mut world = World::with_partitions(seed, nodes, assignment.clone(), &settings);
     world.trace(format_args!("{assignment:?}, {settings:?}"));
     world.network.fault_rate = one_of(&mut random, &[0.0, 0.002, 0.02]);
+    world.quorum.confirmations =
+        one_of(&mut random, &[Confirmations::Never, Confirmations::Truthful, Confirmations::Always]);
     world.network.jitter_micros = one_of(&mut random, &[0, 3000, 30_000]);
     world.partitions().chain(world.partitions()).for_each(|partition| world.add_producer_for(partition));
     if world.quorum.is_compacted() {
@@ -87,6 +90,7 @@ fn run(seed: u64, moves: bool) -> World {
 /// Ends the faults. The cluster must then repair itself, accept new writes, and finish its compactions.
 fn converge(world: &mut World) {
     world.network.fault_rate = 0.0;
+    world.quorum.confirmations = Confirmations::Truthful;
     world.writes.is_producing = false;
     world.trace(format_args!("the faults end"));
     world.recover();

@@ -11,6 +11,7 @@ use abreast_record::{ClusterId, NodeId};
 use anyhow::{Context, bail};
 use bytes::Bytes;
 use kafka_protocol::records::RecordBatchDecoder;
+use nix::sys::signal::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -70,7 +71,7 @@ pub struct Kafka<'a> {
 
 impl<'a> Kafka<'a> {
     /// No node runs yet.
-    pub fn found(rig: &'a Rig<'a>, system: System) -> anyhow::Result<Kafka<'a>> {
+    pub fn found(rig: &'a Rig<'a>, system: System, settings: &[(&str, String)]) -> anyhow::Result<Kafka<'a>> {
         let (first_port, directory) = (free_ports(Ipv4Addr::LOCALHOST)?, rig.scratch()?);
         let _disks = rig.link_to_disks(NODES.map(|node| directory.path().join(format!("node-{node}.data"))))?;
         let (nodes, changes_seen) = (RefCell::default(), 0.into());
@@ -80,7 +81,7 @@ impl<'a> Kafka<'a> {
         for node in NODES {
             let issued = authority.issue_node(NodeId(node), &[], std::time::SystemTime::now() + DAY)?;
             fs::write(kafka.file(node, "pem"), issued.key + &issued.certificate)?;
-            fs::write(kafka.file(node, "properties"), kafka.settings(node))?;
+            fs::write(kafka.file(node, "properties"), kafka.settings(node, settings))?;
             kafka.admin(&["format", "--config", &kafka.file(node, "properties").display().to_string()])?;
         }
         rig.describe("Kafka", &kafka.admin(&["version"])?["version"])?;
@@ -99,7 +100,7 @@ impl<'a> Kafka<'a> {
         format!("{}:{}", Ipv4Addr::LOCALHOST, self.first_port + above + node as u16 - 1)
     }
 
-    fn settings(&self, node: u32) -> String {
+    fn settings(&self, node: u32, further: &[(&str, String)]) -> String {
         let protocol = if self.system == System::KafkaTls { "SSL" } else { "PLAINTEXT" };
         let voters = NODES.map(|voter| format!("{voter}@{}", self.address(voter, CONTROLLER_PORTS))).join(",");
         let mut lines = vec![
@@ -119,6 +120,7 @@ impl<'a> Kafka<'a> {
             lines.push(format!("ssl.keystore.location={}", self.file(node, "pem").display()));
             lines.push(format!("ssl.truststore.location={}", self.ca_file().display()));
         }
+        lines.extend(further.iter().map(|(name, value)| format!("{name}={value}")));
         lines.extend(self.rig.options.kafka_set.iter().map(|(name, value)| format!("{name}={value}")));
         lines.join("\n")
     }
@@ -177,7 +179,11 @@ impl Cluster for Kafka<'_> {
     }
 
     fn pids(&self) -> Vec<u32> {
-        self.nodes.borrow().iter().map(|process| process.0.id()).collect()
+        let mut nodes = self.nodes.borrow_mut();
+        nodes
+            .iter_mut()
+            .filter_map(|node| node.0.try_wait().is_ok_and(|end| end.is_none()).then(|| node.0.id()))
+            .collect()
     }
 
     fn launch(&self, topic: &Topic) -> anyhow::Result<()> {
@@ -205,6 +211,29 @@ impl Cluster for Kafka<'_> {
 
     fn delete(&self, topic: &str) -> anyhow::Result<()> {
         self.admin(&["delete", "--topic", topic]).map(drop)
+    }
+
+    fn alter(&self, topic: &str, setting: &str, value: &str) -> anyhow::Result<()> {
+        self.admin(&["alter", "--topic", topic, "--name", setting, "--value", value]).map(drop)
+    }
+
+    fn raise_factor(&self, topic: &str) -> anyhow::Result<()> {
+        self.admin(&["raise-factor", "--topic", topic]).map(drop)
+    }
+
+    fn stop_node(&self, node: u32) -> anyhow::Result<()> {
+        let process = &mut self.nodes.borrow_mut()[node as usize - 1].0;
+        crate::process::send(process.id(), Signal::SIGTERM)?;
+        wait_for("Kafka's node to stop", || Ok(process.try_wait()?.is_some()))
+    }
+
+    fn start_node(&self, node: u32) -> anyhow::Result<()> {
+        self.nodes.borrow_mut()[node as usize - 1] = self.start(node)?;
+        wait_for("Kafka to listen", || self.all_listen())
+    }
+
+    fn logs_directory(&self, node: u32) -> PathBuf {
+        self.file(node, "data")
     }
 
     fn await_replicas(&self, topic: &str) -> anyhow::Result<()> {

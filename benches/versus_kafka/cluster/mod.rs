@@ -4,7 +4,7 @@ mod kafka;
 mod native;
 
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::ValueEnum;
@@ -93,6 +93,15 @@ pub trait Cluster {
     }
     fn create(&self, topic: &Topic) -> anyhow::Result<()>;
     fn delete(&self, topic: &str) -> anyhow::Result<()>;
+    fn alter(&self, topic: &str, setting: &str, value: &str) -> anyhow::Result<()>;
+    /// Begins to give each of the topic's partitions a replica on all three nodes, with no throttle.
+    fn raise_factor(&self, topic: &str) -> anyhow::Result<()>;
+    /// Stops one node cleanly.
+    fn stop_node(&self, node: u32) -> anyhow::Result<()>;
+    /// Starts the node that was stopped.
+    fn start_node(&self, node: u32) -> anyhow::Result<()>;
+    /// The directory in which a node has one directory for each partition.
+    fn logs_directory(&self, node: u32) -> PathBuf;
     /// Waits until every partition has a leader, and all its replicas in sync.
     fn await_replicas(&self, topic: &str) -> anyhow::Result<()>;
     fn controller(&self) -> anyhow::Result<u32>;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use abreast::block_on;
 use abreast::local::{Layout, LocalCluster, Plan};
-use abreast_client::{Client, ErrorCode, NewTopic, NodeId, PartitionDescription, Record};
+use abreast_client::{Client, ErrorCode, NewTopic, NodeId, PartitionDescription, Reassignment, Record, TopicChange};
 use anyhow::Context;
 use tempfile::TempDir;
 
@@ -165,6 +165,27 @@ impl Cluster for Native {
 
     fn delete(&self, topic: &str) -> anyhow::Result<()> {
         self.with_client(async |client| client.admin().delete_topic(topic).await)
+    }
+
+    fn alter(&self, topic: &str, setting: &str, value: &str) -> anyhow::Result<()> {
+        self.with_client(async |client| client.admin().alter_topic(topic, TopicChange::new().set(setting, value)).await)
+    }
+
+    fn raise_factor(&self, topic: &str) -> anyhow::Result<()> {
+        self.with_client(async |client| client.admin().reassign(Reassignment::replication_factor(topic, 3)).await)
+            .map(drop)
+    }
+
+    fn stop_node(&self, node: u32) -> anyhow::Result<()> {
+        self.stop(&[node])
+    }
+
+    fn start_node(&self, _: u32) -> anyhow::Result<()> {
+        self.revive()
+    }
+
+    fn logs_directory(&self, node: u32) -> PathBuf {
+        self.nodes.borrow().layout.node_directory(NodeId(node)).join("data/partitions")
     }
 
     fn await_replicas(&self, topic: &str) -> anyhow::Result<()> {

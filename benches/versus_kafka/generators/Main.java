@@ -7,18 +7,23 @@ import java.io.OutputStream;
 import java.io.PrintStream;
 import java.nio.charset.StandardCharsets;
 import java.util.Arrays;
+import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import java.util.Properties;
 import java.util.concurrent.Callable;
 import java.util.concurrent.ExecutionException;
 import java.util.stream.Collectors;
+import java.util.stream.Stream;
 import kafka.tools.StorageTool;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.admin.AlterConfigOp;
 import org.apache.kafka.clients.admin.ConfigEntry;
+import org.apache.kafka.clients.admin.NewPartitionReassignment;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.admin.OffsetSpec;
+import org.apache.kafka.common.Node;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.errors.RetriableException;
@@ -86,12 +91,31 @@ public final class Main {
                     admin.createTopics(List.of(topic(options))).all().get();
                 }
                 case "await" -> await(options, () -> inSync(admin, options.text("topic")));
+                case "alter" -> admin.incrementalAlterConfigs(Map.of(
+                        new ConfigResource(ConfigResource.Type.TOPIC, options.text("topic")),
+                        List.of(new AlterConfigOp(
+                                new ConfigEntry(options.text("name"), options.text("value")),
+                                AlterConfigOp.OpType.SET)))).all().get();
+                case "raise-factor" -> raiseFactor(admin, options.text("topic"));
                 case "fetchers" -> lowerFetchers(admin, options);
                 case "delete" -> admin.deleteTopics(List.of(options.text("topic"))).all().get();
                 default -> throw new IllegalArgumentException("there is no command " + command);
             }
         }
         return Map.of();
+    }
+
+    private static void raiseFactor(Admin admin, String topic) throws Exception {
+        Map<TopicPartition, Optional<NewPartitionReassignment>> plan = new HashMap<>();
+        for (var partition : admin.describeTopics(List.of(topic)).allTopicNames().get().get(topic).partitions()) {
+            var nodes = Stream.concat(partition.replicas().stream().map(Node::id), Stream.of(1, 2, 3)).distinct();
+            plan.put(new TopicPartition(topic, partition.partition()), Optional.of(new NewPartitionReassignment(nodes.toList())));
+        }
+        admin.alterPartitionReassignments(plan).all().get();
+        while (!admin.describeTopics(List.of(topic)).allTopicNames().get().get(topic).partitions().stream()
+                .allMatch(partition -> partition.replicas().size() == NODES)) {
+            Thread.sleep(20);
+        }
     }
 
     /** Kafka lets the number of replica fetchers be at most halved in one step. */

@@ -133,7 +133,7 @@ static void set(rd_kafka_conf_t *settings, const char *name, const char *value) 
 
 static rd_kafka_t *open_client(rd_kafka_type_t type, rd_kafka_conf_t *settings) {
     set(settings, "bootstrap.servers", text("--bootstrap-server"));
-    set(settings, "socket.nagle.disable", "true");
+    if (!find("--defaults")) set(settings, "socket.nagle.disable", "true");
     set(settings, "log_level", "3");
     if (find("--ca-file")) {
         set(settings, "security.protocol", "ssl");
@@ -155,10 +155,9 @@ static int look_up_partitions(rd_kafka_t *client, rd_kafka_topic_t *topic) {
     return partitions;
 }
 
-static void open_producer(struct producer *producer) {
+static void tune_producer(rd_kafka_conf_t *settings) {
     char kilobytes[32];
     snprintf(kilobytes, sizeof kilobytes, "%" PRId64, number("--memory-bytes", 64 << 20) >> 10);
-    rd_kafka_conf_t *settings = rd_kafka_conf_new();
     set(settings, "acks", text("--acks"));
     set(settings, "enable.idempotence", strcmp(text("--acks"), "all") ? "false" : "true");
     set(settings, "batch.size", text("--batch-bytes"));
@@ -166,6 +165,11 @@ static void open_producer(struct producer *producer) {
     set(settings, "linger.ms", text("--linger-ms"));
     set(settings, "queue.buffering.max.kbytes", kilobytes);
     set(settings, "queue.buffering.max.messages", "10000000");
+}
+
+static void open_producer(struct producer *producer) {
+    rd_kafka_conf_t *settings = rd_kafka_conf_new();
+    if (!find("--defaults")) tune_producer(settings);
     rd_kafka_conf_set_events(settings, RD_KAFKA_EVENT_DR);
     producer->client = open_client(RD_KAFKA_PRODUCER, settings);
     producer->topic = made(rd_kafka_topic_new(producer->client, text("--topic"), NULL));

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use abreast_net::api::{GetMetadata, Metadata};
 use abreast_net::rpc::Request;
+use abreast_net::transport::Transport;
 use abreast_record::ClusterId;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures_util::StreamExt;
@@ -115,7 +116,11 @@ impl Cluster {
         match timeout_at(deadline_in(timeout), attempts).await.unwrap_or_else(timed_out) {
             Ok(_) => Ok(Arc::new(cluster)),
             Err(error) if error.kind() == ErrorKind::Unreachable => {
-                let remedy = "check the address, list several nodes in case one is down, and use the TCP transport if UDP is blocked";
+                let mut remedy = String::from("check the address, and list several nodes in case one is down");
+                if cluster.connections.transport == Transport::Quic {
+                    remedy +=
+                        ". If UDP is blocked, use the TCP transport, which on the command line is --transport tcp";
+                }
                 Err(Error::new(
                     error.kind(),
                     format!("no Abreast node answers at {bootstrap_list} ({}); {remedy}", error.message()),

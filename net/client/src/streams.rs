@@ -71,7 +71,7 @@ impl<T> Slots<T> {
 /// connection logs in when it is opened.
 pub(crate) struct Connections {
     pub dialer: Dialer,
-    transport: Transport,
+    pub transport: Transport,
     password: Option<Arc<Password>>,
     slots: Slots<quinn::Connection>,
 }

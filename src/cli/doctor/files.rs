@@ -72,6 +72,7 @@ pub(super) fn check_node(node: &NodeSettings) -> Vec<Finding> {
         );
     }
     findings.push(check_data_directory(&node.data_directory));
+    findings.extend(node.metadata_directory.as_deref().map(check_data_directory));
     findings
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use abreast_client::{Client, ErrorCode, ErrorKind, NodeId};
+use abreast_client::{Client, ErrorCode, ErrorKind, NodeId, Transport};
 use abreast_config::NodeSettings;
 use abreast_net::quic::{self, MAX_NETWORK_PACKET};
 use abreast_net::tls::ClientTls;
@@ -80,13 +80,14 @@ pub(super) async fn check_as_client(connection: &ConnectionOptions) -> anyhow::R
     let tls =
         ClientTls::new(authority.as_deref(), identity.as_ref().map(|(certificate, key)| (&**certificate, &**key)))?;
     let error = match connection.with_client(async |client| Ok(advertised_targets(client).await?)).await {
-        // Clients never connect to controller ports, so a firewall may block them. They are not probed.
+        // Clients never connect to controller ports, so a firewall may block them. They are not probed. On TCP,
+        // a client needs no UDP port either.
         Ok(targets) => {
-            return Ok(probe_all(
-                tls,
-                targets.into_iter().filter(|target| target.port != PortKind::Controller).collect(),
-            )
-            .await);
+            let is_used = |target: &Target| match Transport::from(connection.transport) {
+                Transport::Tcp => target.port == PortKind::Kafka,
+                _ => target.port != PortKind::Controller,
+            };
+            return Ok(probe_all(tls, targets.into_iter().filter(is_used).collect()).await);
         }
         Err(error) => error,
     };

@@ -29,6 +29,8 @@ pub struct MetadataView {
     /// Set once the image shows this process's registration. Until then the image describes the node's previous
     /// process.
     pub epoch: Option<NodeEpoch>,
+    /// When this node's metadata last showed that a broker had stopped being active.
+    pub inactive_since: Arc<BTreeMap<NodeId, Instant>>,
 }
 
 impl MetadataView {
@@ -38,12 +40,20 @@ impl MetadataView {
     }
 }
 
-/// The voter that has most recently said that it is the active controller, and a stream to it.
+/// The active controller as this node knows it, and a stream that leads to it.
 #[derive(Clone)]
 pub(super) struct ActiveController {
+    pub node: NodeId,
+    /// The voter at the other end of the stream: the active controller itself, or a voter that relays to it.
     pub contact: Contact,
     pub term: u64,
     pub caller: Caller,
+}
+
+impl ActiveController {
+    pub fn is_relayed(&self) -> bool {
+        self.node != self.contact.node
+    }
 }
 
 /// How a shard shows that it runs.
@@ -72,7 +82,7 @@ impl ControllerHandle {
 
     /// The active controller, if this node can reach one.
     pub fn active_node(&self) -> Option<NodeId> {
-        self.active.borrow().as_ref().map(|active| active.contact.node)
+        self.active.borrow().as_ref().map(|active| active.node)
     }
 
     /// Waits until [`active_node`](Self::active_node) may have changed. Fails when the node is stopping.

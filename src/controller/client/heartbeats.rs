@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::handle::ActiveController;
 use super::{ControllerClient, HEARTBEAT_TIMEOUT, MetadataView, RETRY_DELAY};
+use crate::controller::decisions::overdue_after;
 use crate::controller::protocol::{self, Control, Heartbeat, HeartbeatResponse};
 use crate::controller::quorum::{Contact, Contacts};
 use crate::metadata::{FeatureLevel, Release};
@@ -100,11 +101,19 @@ impl ControllerClient {
             let view = view.borrow_and_update().clone();
             let heartbeat = self.heartbeat(&view);
             let interval = view.image.cluster_settings().heartbeat_interval;
-            let is_urgent = heartbeat.leaving || heartbeat.lacks_controller;
-            next_due = Instant::now() + if is_urgent { interval.min(RETRY_DELAY / 2) } else { interval };
+            let is_relayed = self.active.borrow().as_ref().is_some_and(ActiveController::is_relayed);
+            let is_searching = heartbeat.lacks_controller || (self.is_controller_overdue() && !is_relayed);
+            let interval = if heartbeat.leaving || is_searching { interval.min(RETRY_DELAY / 2) } else { interval };
+            let intervals = self.started.elapsed().div_duration_f64(interval).floor();
+            next_due = self.started + interval.mul_f64(intervals + 1.0);
             unanswered
                 .push(timeout(HEARTBEAT_TIMEOUT, heartbeats.send(protocol::encode(&Control::Heartbeat(heartbeat)))));
         }
+    }
+
+    /// Whether the active controller has left a heartbeat unanswered, or there is none.
+    pub(super) fn is_controller_overdue(&self) -> bool {
+        self.last_direct_response.get().elapsed() > overdue_after(&self.view.borrow().image.cluster_settings())
     }
 
     fn heartbeat(&self, view: &MetadataView) -> Heartbeat {
@@ -117,6 +126,7 @@ impl ControllerClient {
             lacks_controller: self.active.borrow().is_none(),
             release: Some(Release::this_build()),
             is_disk_full: view.image.level >= FeatureLevel(2) && self.handle.is_disk_full(),
+            wants_relay: self.network.level_mark.get() >= FeatureLevel(2) && self.is_controller_overdue(),
         }
     }
 
@@ -125,13 +135,25 @@ impl ControllerClient {
             self.add_contacts(self.address_book.contacts_for(&response.voters));
         }
         self.voting.send_replace(self.voter.as_ref().map(|voter| voter.is_voting()));
-        self.active.send_if_modified(|active| match response.active_term {
-            None => active.take_if(|active| active.contact.node == contact.node).is_some(),
-            Some(term) if active.as_ref().is_some_and(|active| active.term >= term) => false,
-            Some(term) => {
-                *active = Some(ActiveController { contact: contact.clone(), term, caller: caller.clone() });
-                true
+        self.active.send_if_modified(|active| {
+            let Some(term) = response.active_term else {
+                return active.take_if(|active| active.contact.node == contact.node).is_some();
+            };
+            let node = response.relays_to.unwrap_or(contact.node);
+            let offered = ActiveController { node, contact: contact.clone(), term, caller: caller.clone() };
+            let is_better = match &*active {
+                Some(active) if active.term != term => active.term < term,
+                Some(active) if active.is_relayed() => !offered.is_relayed(),
+                Some(_) => offered.is_relayed() && self.is_controller_overdue(),
+                None => true,
+            };
+            if !offered.is_relayed() && active.as_ref().is_none_or(|active| active.term <= term) {
+                self.last_direct_response.set(Instant::now());
             }
+            if is_better {
+                *active = Some(offered);
+            }
+            is_better
         });
         self.seen_by_all.send_if_modified(|seen| std::mem::replace(seen, response.seen_by_all.max(*seen)) != *seen);
     }

@@ -4,6 +4,7 @@
 mod address_book;
 mod handle;
 mod heartbeats;
+mod relay;
 mod snapshot;
 
 use std::cell::{Cell, RefCell};
@@ -18,11 +19,12 @@ use abreast_record::{NodeEpoch, PartitionId};
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, spawn_local};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 pub use self::address_book::AddressBook;
 use self::handle::ActiveController;
 pub use self::handle::{ControllerHandle, MetadataView};
+pub(super) use self::relay::{Relay, RelayRoute};
 pub use self::snapshot::ShardSnapshot;
 use super::protocol::{self, Control, Update};
 use super::quorum::{Contact, Network};
@@ -35,7 +37,8 @@ const RETRY_DELAY: Duration = Duration::from_millis(50);
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_QUEUED_REQUESTS: usize = 65_536;
 const MAX_REQUESTS_PER_CALL: usize = 8192;
-/// Replicas repeat their requests, so a slow controller is not waited for.
+/// Replicas repeat their requests, so a slow controller is not waited for. Until this timeout, the requests also go to
+/// each new active controller at once.
 const REPLICA_REQUEST_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long a stopping node waits for its partitions to be handed over.
 const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -56,6 +59,10 @@ pub struct ControllerClient {
     seen_by_all: watch::Sender<u64>,
     voting: watch::Sender<Option<bool>>,
     registered_epoch: Cell<Option<NodeEpoch>>,
+    /// Heartbeats are due at multiples of their interval after this time, so that one wake-up serves all voters.
+    started: Instant,
+    /// When the active controller itself last answered a heartbeat.
+    last_direct_response: Cell<Instant>,
     is_leaving: Cell<bool>,
     is_removed: watch::Sender<bool>,
     address_book: AddressBook,
@@ -90,11 +97,14 @@ impl ControllerClient {
             seen_by_all: watch::Sender::default(),
             voting,
             registered_epoch: Cell::default(),
+            started: Instant::now(),
+            last_direct_response: Cell::new(Instant::now()),
             is_leaving: Cell::default(),
             is_removed: watch::Sender::default(),
             address_book,
             heartbeat_tasks: RefCell::default(),
         });
+        client.voter.iter().for_each(|voter| voter.relay.attach(&client));
         client.set_contacts(client.address_book.all());
         spawn_local(client.clone().follow_metadata());
         spawn_local(client.clone().forward_replica_requests(queue));
@@ -239,7 +249,11 @@ impl ControllerClient {
             crate::fatal(format_args!("another process has registered as node {me}"));
         }
         let epoch = self.epoch().filter(|&epoch| epoch_in_image == Some(epoch));
-        self.view.send_replace(MetadataView { image, epoch });
+        let MetadataView { image: previous, mut inactive_since, .. } = self.view.borrow().clone();
+        for node in previous.nodes.values().filter(|node| node.is_active() && !image.is_active(node.id)) {
+            Arc::make_mut(&mut inactive_since).insert(node.id, Instant::now());
+        }
+        self.view.send_replace(MetadataView { image, epoch, inactive_since });
     }
 
     /// Sends the requests of this node's replicas to the active controller. All that are waiting go in one call.
@@ -247,10 +261,9 @@ impl ControllerClient {
         let mut waiting = Vec::new();
         while queue.recv_many(&mut waiting, MAX_REQUESTS_PER_CALL).await > 0 {
             let requests = std::mem::take(&mut waiting);
-            let active = self.active.borrow().clone();
-            if let (Some(epoch), Some(active)) = (self.epoch(), active) {
+            if let Some(epoch) = self.epoch() {
                 let request = protocol::encode(&Control::Replicas { epoch, requests });
-                let _ = timeout(REPLICA_REQUEST_TIMEOUT, active.caller.send(request)).await;
+                let _ = timeout(REPLICA_REQUEST_TIMEOUT, self.handle.call(request)).await;
             }
         }
     }

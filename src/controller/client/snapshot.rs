@@ -36,7 +36,7 @@ impl ShardSnapshot {
     pub fn active_node(&self) -> Option<NodeId> {
         let active = &mut self.source.borrow_mut().active;
         if active.has_changed().unwrap_or(true) {
-            self.active_node.set(active.borrow_and_update().as_ref().map(|active| active.contact.node));
+            self.active_node.set(active.borrow_and_update().as_ref().map(|active| active.node));
         }
         self.active_node.get()
     }

@@ -75,7 +75,7 @@ impl Active {
             voter: (node == 3).then(|| (VoterId::default(), "host:3".into())),
             lacks_controller: false,
             release,
-            is_disk_full: false,
+            ..Heartbeat::default()
         })
     }
 

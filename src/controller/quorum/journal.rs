@@ -38,7 +38,7 @@ impl Journal {
         let mut file = File::open(path).map_err(io_error("open", path))?;
         // After a failed sync, the page cache can hold bytes that are not on the disk and will never be written to it.
         file.sync_data().map_err(io_error("sync", path))?;
-        abreast_storage::disk::drop_page_cache(&file).map_err(io_error("drop the cached pages of", path))?;
+        abreast_storage::disk::drop_page_cache(&file, None).map_err(io_error("drop the cached pages of", path))?;
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).map_err(io_error("read", path))?;
         let mut records = Vec::new();

@@ -8,19 +8,26 @@ use std::io;
 use std::ops::RangeBounds;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use abreast_record::NodeId;
 use abreast_storage::{FIRST_FORMAT, Reserve, StorageError, sealed};
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
 use openraft::storage::{IOFlushed, LogState, RaftLogReader, RaftLogStorage};
 use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
 use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
 
 use super::format::{Entry, LogId, Vote};
 use super::journal::Journal;
 use super::restart::METADATA_LOST;
 use super::{Founders, Types, VoterId};
 
-const FILE: &str = "log";
+pub(super) const FILE: &str = "log";
+
+/// Ends once a write to the journal is synced.
+type PendingWrite = LocalBoxFuture<'static, io::Result<()>>;
 
 /// One record of the journal. Applying all the records in order gives the [`Contents`].
 #[derive(Clone, Serialize, Deserialize)]
@@ -92,9 +99,9 @@ pub(super) struct LogStore {
     path: PathBuf,
     reserve: Reserve,
     reader: LogReader,
-    /// `None` while a blocking thread writes to the journal. After a failed write it stays `None`, so every later write
-    /// fails too.
-    journal: Option<Journal>,
+    /// Each write holds the lock until it is synced. After a failed write there is no journal, so every later write fails
+    /// too.
+    journal: Arc<Mutex<Option<Journal>>>,
 }
 
 impl LogStore {
@@ -117,7 +124,12 @@ impl LogStore {
         }
         let mut contents = Contents::default();
         records.into_iter().for_each(|record| contents.apply(record));
-        Ok(LogStore { path, reserve, reader: LogReader(Rc::new(RefCell::new(contents))), journal: Some(journal) })
+        Ok(LogStore {
+            path,
+            reserve,
+            reader: LogReader(Rc::new(RefCell::new(contents))),
+            journal: Arc::new(Mutex::new(Some(journal))),
+        })
     }
 
     /// The voter's identity, and the cluster's founders.
@@ -125,13 +137,18 @@ impl LogStore {
         self.reader.0.borrow().origin.clone()
     }
 
-    /// Applies a record, and returns once the journal has synced it.
-    async fn append_record(&mut self, record: Record) -> io::Result<()> {
+    /// Applies a record, and begins to write it. The returned future ends once the journal has synced the record.
+    async fn begin_append(&mut self, record: Record) -> PendingWrite {
         let bytes = record.encode();
         let reserve = self.reserve.clone();
         self.reader.0.borrow_mut().apply(record);
-        self.write_journal(move |mut journal| reserve.retry_if_disk_full(|| journal.append(&bytes)).map(|()| journal))
+        self.begin_write(move |mut journal| reserve.retry_if_disk_full(|| journal.append(&bytes)).map(|()| journal))
             .await
+    }
+
+    /// Applies a record, and returns once the journal has synced it.
+    async fn append_record(&mut self, record: Record) -> io::Result<()> {
+        self.begin_append(record).await.await
     }
 
     /// Applies a record that drops entries, and replaces the journal with what is left.
@@ -140,21 +157,25 @@ impl LogStore {
         let records = self.reader.0.borrow().records();
         let path = self.path.clone();
         let reserve = self.reserve.clone();
-        self.write_journal(move |_| {
+        let rewrite = move |_| {
             let records: Vec<_> = records.iter().map(Record::encode).collect();
             reserve.retry_if_disk_full(|| Journal::create(&path, &records))
-        })
-        .await
+        };
+        self.begin_write(rewrite).await.await
     }
 
-    /// Runs `write` on a blocking thread, and keeps the journal that it returns.
-    async fn write_journal(
+    /// Waits for the previous write, and starts `write` on a blocking thread. The journal that `write` returns is kept.
+    async fn begin_write(
         &mut self,
         write: impl FnOnce(Journal) -> Result<Journal, StorageError> + Send + 'static,
-    ) -> io::Result<()> {
-        let journal = self.journal.take().ok_or_else(|| io::Error::other("an earlier write to the Raft log failed"))?;
-        self.journal = Some(tokio::task::spawn_blocking(|| write(journal)).await?.map_err(io::Error::other)?);
-        Ok(())
+    ) -> PendingWrite {
+        let mut slot = self.journal.clone().lock_owned().await;
+        let writing = tokio::task::spawn_blocking(move || {
+            let journal = slot.take().ok_or_else(|| io::Error::other("an earlier write to the Raft log failed"))?;
+            *slot = Some(write(journal).map_err(io::Error::other)?);
+            Ok(())
+        });
+        async { writing.await? }.boxed_local()
     }
 }
 
@@ -196,8 +217,9 @@ impl RaftLogStorage<Types> for LogStore {
         entries: I,
         flushed: IOFlushed<Types>,
     ) -> io::Result<()> {
-        self.append_record(Record::Append(entries.into_iter().map(Into::into).collect())).await?;
-        flushed.io_completed(Ok(()));
+        // Raft goes on without waiting, so the leader's sync and the followers' syncs overlap.
+        let synced = self.begin_append(Record::Append(entries.into_iter().map(Into::into).collect())).await;
+        tokio::task::spawn_local(async move { flushed.io_completed(synced.await) });
         Ok(())
     }
 

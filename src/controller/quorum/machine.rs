@@ -19,7 +19,7 @@ use super::format::SnapshotMeta;
 use crate::controller::protocol::Update;
 use crate::metadata::{ChangeSet, Image};
 
-const FILE: &str = "snapshot";
+pub(super) const FILE: &str = "snapshot";
 /// How many of the latest change sets are kept. A node that is further behind is sent the whole image.
 const MAX_RECENT_SETS: usize = 128;
 

@@ -5,6 +5,7 @@
 //! voter can only come back as a new member. A disk that is restored from an older copy keeps its identity, and
 //! `restart.rs` deals with that.
 
+mod directory;
 pub mod format;
 mod journal;
 mod log;
@@ -12,10 +13,11 @@ mod machine;
 mod network;
 mod restart;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use abreast_record::{DirectoryId, NodeId};
 use abreast_storage::StorageError;
@@ -24,6 +26,7 @@ use anyhow::Context;
 use openraft::{BasicNode, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 
+pub use self::directory::open_directory;
 use self::log::LogStore;
 pub use self::machine::{AppliedMetadata, MetadataStateMachine};
 pub(crate) use self::network::{Contact, Contacts, Network, RaftCall};
@@ -97,7 +100,9 @@ pub struct Quorum {
     pub raft: Raft,
     pub applied: AppliedMetadata,
     pub level_mark: LevelMark,
-    network: Network,
+    pub network: Network,
+    /// Which voter sent the latest entries or Raft heartbeat, and when.
+    pub last_append: Cell<Option<(VoterId, Instant)>>,
 }
 
 impl Quorum {
@@ -141,7 +146,7 @@ impl Quorum {
                 founders.into_iter().map(|(id, address)| (id, BasicNode::new(address))).collect();
             raft.initialize(members).await?;
         }
-        Ok(Quorum { me, raft, applied, level_mark, network })
+        Ok(Quorum { me, raft, applied, level_mark, network, last_append: Cell::default() })
     }
 }
 
@@ -175,6 +180,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_raise_of_the_level_that_is_truncated_leaves_the_log_in_the_old_format() {
+        tokio::task::LocalSet::new().run_until(truncate_a_raise_of_the_level()).await;
+    }
+
+    async fn truncate_a_raise_of_the_level() {
         use openraft::storage::{RaftLogStorage, RaftLogStorageExt};
         let (directory, mut log, _) = OnDisk.build().await.unwrap();
         let entry = |index: u64, format: u32| {

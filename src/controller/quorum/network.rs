@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use abreast_net::hello::{self, NodeIdentity, Purpose};
 use abreast_net::rpc::{Caller, Responder};
@@ -84,6 +84,7 @@ impl RaftCall {
         match self {
             RaftCall::Append(call) => {
                 let call = AppendEntriesRequest::from(call);
+                quorum.last_append.set(Some((call.vote.leader_id.node_id, Instant::now())));
                 restart::check_applied_entries(raft, &call);
                 let last = call.entries.last().map(|entry| entry.log_id).or(call.prev_log_id);
                 let covers_committed = last >= call.leader_commit && call.leader_commit.is_some();
@@ -185,6 +186,44 @@ impl Network {
         receiver.clone()
     }
 
+    /// Sends a request that is not Raft's to another voter. Only nodes at `level` understand the request.
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        contact: &Contact,
+        request: &Control,
+        level: FeatureLevel,
+    ) -> Result<T, NetError> {
+        self.call(contact, ConnectionKind::Control, request, level, RESPONSE_TIMEOUT).await
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        contact: &Contact,
+        kind: ConnectionKind,
+        request: &Control,
+        level: FeatureLevel,
+        limit: Duration,
+    ) -> Result<T, NetError> {
+        let mut current = self.watch_connection(contact, kind);
+        let response_timeout = limit.max(RESPONSE_TIMEOUT);
+        let open =
+            timeout(RESPONSE_TIMEOUT, current.wait_for(Option::is_some)).await.ok().and_then(|open| open.ok()?.clone());
+        let VoterConnection { connection, caller } = open.ok_or_else(|| NetError::lost("there is no connection"))?;
+        // A voter that is too old for the cluster is sent nothing at all, so that it does not even store a vote.
+        let request = protocol::encode(request).needing_version(level.max(self.level_mark.get()).0);
+        // The caller may give up sooner. The request runs in a task of its own, so that a connection that gives no
+        // response is still closed.
+        let task = spawn_local(async move {
+            let outcome = timeout(response_timeout, caller.send(request)).await;
+            let outcome = outcome.unwrap_or_else(|_| Err(NetError::lost("no answer in time")));
+            if let Err(NetError::Lost(_)) = outcome {
+                connection.close(0u32.into(), b"no answer");
+            }
+            outcome
+        });
+        protocol::decode(&task.await.unwrap_or_else(|error| Err(NetError::lost(error)))?)
+    }
+
     async fn keep_connected(self, contact: Contact, current: watch::Sender<Option<VoterConnection>>) {
         while !current.is_closed() {
             let open = async {
@@ -240,28 +279,9 @@ impl VoterClient {
             RaftCall::Snapshot(..) => ConnectionKind::Entries,
             _ => ConnectionKind::Control,
         };
-        let mut current = self.network.watch_connection(&self.contact, kind);
-        let response_timeout = limit.max(RESPONSE_TIMEOUT);
-        let open =
-            timeout(RESPONSE_TIMEOUT, current.wait_for(Option::is_some)).await.ok().and_then(|open| open.ok()?.clone());
-        let VoterConnection { connection, caller } =
-            open.ok_or_else(|| Unreachable::new(&NetError::lost("there is no connection")))?;
-        // A voter that is too old for the cluster is sent nothing at all, so that it does not even store a vote.
-        let level = call.level().max(self.network.level_mark.get());
-        let request =
-            protocol::encode(&Control::Raft { to: self.target, call: Box::new(call) }).needing_version(level.0);
-        // Raft may give up on the call sooner. The request runs in a task of its own, so that a connection that gives
-        // no response is still closed.
-        let task = spawn_local(async move {
-            let outcome = timeout(response_timeout, caller.send(request)).await;
-            let outcome = outcome.unwrap_or_else(|_| Err(NetError::lost("no answer in time")));
-            if let Err(NetError::Lost(_)) = outcome {
-                connection.close(0u32.into(), b"no answer");
-            }
-            outcome
-        });
-        let response = task.await.unwrap_or_else(|error| Err(NetError::lost(error)));
-        response.and_then(|frame| protocol::decode(&frame)).map_err(|error| Unreachable::new(&error))
+        let level = call.level();
+        let request = Control::Raft { to: self.target, call: Box::new(call) };
+        self.network.call(&self.contact, kind, &request, level, limit).await.map_err(|error| Unreachable::new(&error))
     }
 }
 

@@ -338,7 +338,7 @@ impl DiskFile for FaultyFile {
         self.disk.access(|state| state.check_space())
     }
 
-    fn drop_page_cache(self: Rc<Self>) -> IoFuture<()> {
+    fn drop_page_cache(self: Rc<Self>, _: Option<u64>) -> IoFuture<()> {
         self.disk.clone().access(move |_| {
             let contents = &mut *self.contents.borrow_mut();
             contents.current[std::mem::take(&mut contents.abandoned)].fill(0);

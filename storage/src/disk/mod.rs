@@ -56,6 +56,7 @@ pub trait DiskFile {
     fn preallocate(self: Rc<Self>, position: u64, len: u64) -> IoFuture<()>;
     fn set_len(self: Rc<Self>, len: u64) -> IoFuture<()>;
     fn sync(self: Rc<Self>) -> IoFuture<()>;
-    /// Advises the kernel to drop the file's synced pages from the page cache.
-    fn drop_page_cache(self: Rc<Self>) -> IoFuture<()>;
+    /// Advises the kernel to drop the file's synced pages from the page cache. With `before`, only the pages that end
+    /// at or before that position are dropped.
+    fn drop_page_cache(self: Rc<Self>, before: Option<u64>) -> IoFuture<()>;
 }

@@ -182,12 +182,14 @@ impl DiskFile for PoolFile {
         self.run(File::sync_data)
     }
 
-    fn drop_page_cache(self: Rc<Self>) -> IoFuture<()> {
-        self.run(drop_page_cache)
+    fn drop_page_cache(self: Rc<Self>, before: Option<u64>) -> IoFuture<()> {
+        self.run(move |file| drop_page_cache(file, before))
     }
 }
 
 /// Advises the kernel to drop the file's synced pages, so that the next read comes from the disk.
-pub fn drop_page_cache(file: &File) -> io::Result<()> {
-    Ok(posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
+pub fn drop_page_cache(file: &File, before: Option<u64>) -> io::Result<()> {
+    // A length of zero means the whole file.
+    let len = before.map_or(0, |before| before.max(1));
+    Ok(posix_fadvise(file, 0, len as _, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
 }

@@ -129,7 +129,7 @@ impl DiskFile for SyncTrackingFile {
         .boxed_local()
     }
 
-    fn drop_page_cache(self: Rc<Self>) -> IoFuture<()> {
-        self.file.clone().drop_page_cache()
+    fn drop_page_cache(self: Rc<Self>, before: Option<u64>) -> IoFuture<()> {
+        self.file.clone().drop_page_cache(before)
     }
 }

@@ -161,8 +161,8 @@ impl DiskFile for UringFile {
         self.on_pool(move |file| file.set_len(len))
     }
 
-    fn drop_page_cache(self: Rc<Self>) -> IoFuture<()> {
-        self.on_pool(super::real::drop_page_cache)
+    fn drop_page_cache(self: Rc<Self>, before: Option<u64>) -> IoFuture<()> {
+        self.on_pool(move |file| super::real::drop_page_cache(file, before))
     }
 
     fn sync(self: Rc<Self>) -> IoFuture<()> {

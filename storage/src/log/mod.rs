@@ -434,6 +434,10 @@ impl Log {
     /// Deletes the log's files.
     pub async fn remove(&self) -> Result<(), StorageError> {
         self.0.stop().await;
+        self.0.store.background.run(usize::MAX, async |_| self.remove_files().await).await
+    }
+
+    async fn remove_files(&self) -> Result<(), StorageError> {
         let store = &self.0.store;
         let removed = self.0.directory.with_extension(REMOVED_EXTENSION);
         ignore_not_found(store.disk.remove_dir(removed.clone()).await.context("remove", &removed))?;

@@ -80,10 +80,36 @@ impl Log {
         }
     }
 
-    /// Like [`read`](Self::read), but always from the files. So it does not return queued batches.
+    /// Like [`read`](Self::read), but a read from the files gives way to live writes, and may return fewer batches.
+    pub fn read_in_background(
+        &self,
+        offsets: Range<Offset>,
+        max_bytes: usize,
+    ) -> impl Future<Output = Result<Vec<Batch>, ReadError>> + use<> {
+        let log = self.clone();
+        let truncations_done = self.0.state.borrow().truncations_done;
+        async move {
+            let read = async |max_bytes| {
+                finish_read(&log.0, truncations_done, offsets.start, Ok(()))?;
+                log.read(offsets.clone(), max_bytes).await
+            };
+            let is_cached = {
+                let state = log.0.state.borrow();
+                state.tail.starting_at(offsets.start, state.log_metadata.end).is_some()
+            };
+            if is_cached { read(max_bytes).await } else { log.0.store.background.run(max_bytes, read).await }
+        }
+    }
+
+    /// Like [`read`](Self::read), but always from the files. So it does not return queued batches. It gives way to live
+    /// writes.
     pub async fn read_stored(&self, offsets: Range<Offset>, max_bytes: usize) -> Result<Vec<Batch>, ReadError> {
-        let _permit = self.0.store.read_permits.acquire().await;
-        self.scan(offsets, max_bytes).await
+        // The size stays as it was asked for, so that replicas which are compared take the same steps.
+        let scan = async |_| {
+            let _permit = self.0.store.read_permits.acquire().await;
+            self.scan(offsets, max_bytes).await
+        };
+        self.0.store.background.run(max_bytes, scan).await
     }
 
     async fn scan(&self, offsets: Range<Offset>, max_bytes: usize) -> Result<Vec<Batch>, ReadError> {

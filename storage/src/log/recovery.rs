@@ -264,7 +264,7 @@ async fn scan(log: &LogInner, files: &[(Offset, u64)], synced: Offset) -> Result
                 Ok(Some(batch)) if batch.header.end_offset() > synced && !reads_from_disk => {
                     let file = files.open(log, OpenMode::Existing).await?;
                     file.clone().sync().await.context("sync", files.path(log))?;
-                    file.drop_page_cache().await.context("drop the cached pages of", files.path(log))?;
+                    file.drop_page_cache(None).await.context("drop the cached pages of", files.path(log))?;
                     reads_from_disk = true;
                     let last_epoch = log.state.borrow().log_metadata.epochs.latest();
                     scanner = Scanner::new(log, files, boundary, len, SCAN_BYTES).with_min_epoch(last_epoch);

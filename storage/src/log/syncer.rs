@@ -22,9 +22,10 @@ const SUMMARY_INTERVAL: Duration = Duration::from_secs(30);
 /// When this many bytes are unsynced, the log is synced without waiting for the interval. Otherwise the disk would
 /// receive large bursts, and other writes would queue behind them.
 const MAX_UNSYNCED_BYTES: u64 = 8 << 20;
-/// Fewer bytes than this are left in the page cache. Dropping them costs a thread's wake-up, and the next append would
-/// have to read the file's last block back.
+/// Fewer bytes than this are left in the page cache. Dropping them costs a thread's wake-up.
 const MIN_DROPPED_BYTES: u64 = 512 << 10;
+/// The largest size of a page.
+const KEPT_TAIL_BYTES: u64 = 64 << 10;
 
 /// How much one call of [`sync`] does. Each level includes the levels before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -223,9 +224,11 @@ pub(super) async fn sync(log: &LogInner, level: SyncLevel) -> Result<(), Storage
     if level >= SyncLevel::WriteCheckpoint && has_much_cached && !log.state.borrow().tail.is_caching() {
         log.state.borrow_mut().page_cache_bytes = 0;
         // No consumer reads this log. Free its pages in the page cache for the logs that are read, and for later
-        // writes.
+        // writes. The page with the end of the log stays, or the next append would wait for the disk to read it back.
         for files in dirty {
-            let _ = files.open(log, OpenMode::Existing).await?.drop_page_cache().await;
+            let file = files.open(log, OpenMode::Existing).await?;
+            let end = log.state.borrow().segments.last().filter(|last| last.files() == files).map(|last| last.len);
+            let _ = file.drop_page_cache(end.map(|end| end.saturating_sub(KEPT_TAIL_BYTES))).await;
         }
     }
     delete_expired(log).await

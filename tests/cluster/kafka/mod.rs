@@ -2,6 +2,7 @@
 
 mod access;
 mod compacted;
+mod failover;
 mod fairness;
 mod hostile;
 mod producers;

@@ -176,13 +176,16 @@ impl CompactionJob {
             let boundary =
                 IndexSearch::begin(segment, move |boundary| boundary.offset <= from).finish(&self.log).await.boundary;
             let mut scanner = Scanner::new(&self.log, segment.files(), boundary, segment.len, SCAN_BYTES);
-            while scanner.boundary.offset < offset_map.end()
-                && let Some(batches) = self.read(&mut scanner, segment).await?
-            {
-                (offset_map, ()) = run_blocking(offset_map, move |offset_map| {
-                    batches.iter().try_for_each(|batch| offset_map.insert_batch(batch))
-                })
-                .await?;
+            let mut has_more = true;
+            while has_more && scanner.boundary.offset < offset_map.end() {
+                let slice = async |_| {
+                    let Some(batches) = self.read(&mut scanner, segment).await? else { return Ok((offset_map, false)) };
+                    let insert = move |offset_map: &mut OffsetMap| {
+                        batches.iter().try_for_each(|batch| offset_map.insert_batch(batch)).map(|()| true)
+                    };
+                    run_blocking(offset_map, insert).await
+                };
+                (offset_map, has_more) = self.log.store.background.run(SCAN_BYTES, slice).await?;
             }
         }
         Ok(offset_map)
@@ -206,9 +209,14 @@ impl CompactionJob {
         {
             let mut scanner =
                 Scanner::new(&self.log, segment.files(), segment.start_boundary(), segment.len, SCAN_BYTES);
-            while let Some(batches) = self.read(&mut scanner, segment).await? {
+            loop {
+                let slice = async |_| match self.read(&mut scanner, segment).await? {
+                    Some(batches) => run_blocking(filter, |filter| filter.filter_batches(batches).map(Some)).await,
+                    None => Ok((filter, None)),
+                };
                 let kept;
-                (filter, kept) = run_blocking(filter, |filter| filter.filter_batches(batches)).await?;
+                (filter, kept) = self.log.store.background.run(SCAN_BYTES, slice).await?;
+                let Some(kept) = kept else { break };
                 cleaned.append(kept).await?;
             }
             *remaining = later;

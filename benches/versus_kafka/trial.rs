@@ -81,7 +81,7 @@ impl Trial<'_> {
         if trial.topic.last && outcome.is_ok() {
             return outcome;
         }
-        let gone = || Ok(host::bytes_on_disk(cluster.directory()) <= size_before + OWN_GROWTH);
+        let gone = || Ok(trial.topic.is_inner || host::bytes_on_disk(cluster.directory()) <= size_before + OWN_GROWTH);
         let removed = cluster.delete(&trial.topic.name).and_then(|()| wait_for("a topic's files to go", gone));
         outcome.and_then(|result| removed.map(|()| result))
     }

@@ -14,7 +14,7 @@ use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use openraft::async_runtime::WatchReceiver;
 use openraft::{RaftMetrics, ServerState};
 
-use super::decisions::confirmed_timeout;
+use super::decisions::{confirmed_timeout, overdue_after};
 use super::doubts::{self, PORT_PROBE_TIMEOUT};
 use super::membership::VoterMembership;
 use super::pipeline::not_controller;
@@ -313,15 +313,13 @@ impl Handler<Confirm> for ControllerActor {
     fn handle(&mut self, Confirm { node, epoch, doubt, responder }: Confirm, _: &mut Context<Self>) {
         let image = self.quorum.applied.image();
         let settings = image.cluster_settings();
+        let silence = self.heartbeats.silence_of(Instant::now(), node, epoch, settings.heartbeat_interval);
+        // The same heartbeat reaches the voters at slightly different times.
+        let silence = silence + settings.heartbeat_interval / 4;
         match doubt {
-            Doubt::Silent => {
-                let silence = self.heartbeats.silence_of(Instant::now(), node, epoch, settings.heartbeat_interval);
-                // The same heartbeat reaches the voters at slightly different times.
-                protocol::reply(
-                    responder,
-                    Ok(silence + settings.heartbeat_interval / 2 >= confirmed_timeout(&settings)),
-                );
-            }
+            Doubt::Silent => protocol::reply(responder, Ok(silence >= confirmed_timeout(&settings))),
+            // A node that this voter hears is alive, whatever a firewall says about its port.
+            Doubt::PortClosed if silence < overdue_after(&settings) => protocol::reply(responder, Ok(false)),
             Doubt::PortClosed => {
                 let address =
                     image.nodes.get(&node).filter(|known| known.epoch == epoch).map(|it| it.shards[0].clone());

@@ -303,6 +303,7 @@ impl ReplicaActor {
             request;
         let len = bytes.len();
         self.manager.store.background.on_live_write(len);
+        self.manager.watch_for_pauses();
         let write = Write { header, keyless, follows_refused_batch, bytes, acks, deadline, waiter: reply };
         let Some(write) = intake::apply_record_settings(&self.settings, self.protocol.log_metadata().start, write)
         else {

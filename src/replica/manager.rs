@@ -1,9 +1,9 @@
 //! The replicas of one shard, and what they share.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use abreast_config::ReplicationTransport;
 use abreast_net::Dialer;
@@ -22,6 +22,7 @@ use crate::metrics::ShardMetrics;
 use crate::replication::ShardHealth;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+const PAUSE_CHECK_INTERVAL: Duration = Duration::from_millis(25);
 
 /// Finds a shard's replicas by partition. It owns their handles, the shard's replication links and its store of logs.
 ///
@@ -35,6 +36,8 @@ pub struct ReplicaManager {
     pub(super) follower_links: FollowerLinks,
     pub(super) leader_links: LeaderLinks,
     pub(super) shard_health: Rc<ShardHealth>,
+    /// Whether the task of [`watch_for_pauses`](Self::watch_for_pauses) runs.
+    is_watching_for_pauses: Cell<bool>,
     pub(super) throttles: Arc<Throttles>,
     pub(super) controller: ControllerHandle,
 }
@@ -58,6 +61,7 @@ impl ReplicaManager {
             follower_links: FollowerLinks::new(dialer, transport == ReplicationTransport::Tcp, identity),
             leader_links: LeaderLinks::default(),
             shard_health: Rc::default(),
+            is_watching_for_pauses: Cell::new(false),
             throttles,
             controller,
         })
@@ -78,6 +82,23 @@ impl ReplicaManager {
     /// Waits until the shard's disk has written enough of what is queued to take more.
     pub async fn wait_for_write_capacity(&self) {
         self.store.wait_for_write_capacity().await;
+    }
+
+    /// Call this for each write from a producer. It measures how late a short timer fires, so that the shard knows when it
+    /// is short of CPU time. An idle shard has no such timer.
+    pub(super) fn watch_for_pauses(self: &Rc<Self>) {
+        if self.is_watching_for_pauses.replace(true) {
+            return;
+        }
+        let manager = self.clone();
+        tokio::task::spawn_local(async move {
+            while manager.store.background.has_live_writes() || manager.shard_health.is_starved() {
+                let due = Instant::now() + PAUSE_CHECK_INTERVAL;
+                tokio::time::sleep_until(due.into()).await;
+                manager.shard_health.on_timer_delay(Instant::now(), due.elapsed());
+            }
+            manager.is_watching_for_pauses.set(false);
+        });
     }
 
     /// Serves one stream from a follower on another node, until that stream ends.

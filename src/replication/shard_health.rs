@@ -12,6 +12,12 @@ use super::LinkId;
 const HALF_LIFE: Duration = Duration::from_secs(30);
 /// The typical latency is a moving average over about this many samples.
 const SAMPLES: u32 = 32;
+/// A timer that fires this late shows that the shard did not run.
+const MIN_PAUSE: Duration = Duration::from_millis(30);
+/// Two pauses this close together show that the shard is short of CPU time, as under a container's quota.
+const MAX_PAUSE_GAP: Duration = Duration::from_millis(500);
+/// For how long after such pauses the shard counts as short of CPU time.
+const STARVED_PERIOD: Duration = Duration::from_secs(3);
 
 /// The maximum of a series of latencies. It decays with time.
 #[derive(Clone, Copy, Default)]
@@ -27,14 +33,16 @@ impl Peak {
     }
 }
 
-/// The latency of healthy replicas, the time of the last frame on each link, and whether the controller is reachable. A
-/// shard has one, which all its replicas share.
+/// The latency of healthy replicas, the time of the last frame on each link, the shard's own pauses, and whether the
+/// controller is reachable. A shard has one, which all its replicas share.
 #[derive(Default)]
 pub struct ShardHealth {
     peak: Cell<Peak>,
     typical: Cell<Duration>,
     last_frames: RefCell<FxHashMap<LinkId, Instant>>,
     controller_lost: Cell<bool>,
+    last_pause: Cell<Option<Instant>>,
+    starved_until: Cell<Option<Instant>>,
 }
 
 impl ShardHealth {
@@ -50,6 +58,21 @@ impl ShardHealth {
     /// Records whether this node has lost contact with the active controller.
     pub fn set_controller_lost(&self, lost: bool) {
         self.controller_lost.set(lost);
+    }
+
+    /// Records how late a short timer has fired. Call it again and again while the shard takes writes, and for as long as
+    /// it [is starved](Self::is_starved).
+    pub fn on_timer_delay(&self, now: Instant, delay: Duration) {
+        let previous_pause = (delay >= MIN_PAUSE).then(|| self.last_pause.replace(Some(now))).flatten();
+        if previous_pause.is_some_and(|previous| now <= previous + delay + MAX_PAUSE_GAP) {
+            self.starved_until.set(Some(now + STARVED_PERIOD));
+        }
+        self.starved_until.update(|until| until.filter(|&until| now < until));
+    }
+
+    /// Whether the shard is paused again and again. Its followers then very likely run under the same limits.
+    pub fn is_starved(&self) -> bool {
+        self.starved_until.get().is_some()
     }
 
     pub(super) fn is_controller_lost(&self) -> bool {

@@ -73,7 +73,9 @@ impl<W> LeaderState<W> {
 
     /// How long a silent follower may delay the high watermark. `None` if early eviction is off.
     pub fn stall_timeout(&self, local: &LocalReplica<W>) -> Option<Duration> {
-        Some(local.assignment.policy.stall_timeout?.max(adaptive_timeout(self.stalls.peak_latency.max)))
+        let is_starved = local.shard_health.is_starved();
+        let adaptive = if is_starved { MAX_ADAPTIVE_TIMEOUT } else { adaptive_timeout(self.stalls.peak_latency.max) };
+        Some(local.assignment.policy.stall_timeout?.max(adaptive))
     }
 
     /// How long a follower whose frames still arrive may delay the high watermark.

@@ -45,7 +45,7 @@ impl BackgroundScheduler {
         self.credit.update(|credit| (credit + bytes * CREDIT_PER_LIVE_BYTE).min(MAX_CREDIT));
     }
 
-    fn has_live_writes(&self) -> bool {
+    pub fn has_live_writes(&self) -> bool {
         self.last_live_write.get().is_some_and(|last| last.elapsed() < LIVE_PERIOD)
     }
 

@@ -106,6 +106,12 @@ impl World {
         waiting.into_iter().flatten().for_each(|event| self.later(id, Duration::ZERO, event));
     }
 
+    /// The node's check for pauses finds its timer to be this late.
+    pub fn delay_timer(&mut self, id: NodeId, delay: Duration) {
+        let now = self.now;
+        self.node(id).process.iter().for_each(|process| process.shard_health.on_timer_delay(now, delay));
+    }
+
     pub fn stall_disk(&mut self, id: NodeId) {
         self.node(id).stalled_disk.get_or_insert_default();
     }

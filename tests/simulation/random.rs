@@ -158,7 +158,10 @@ fn inject(world: &mut World, kind: u8, max_losses: Option<usize>) {
             world.later(victim, delay, NodeEvent::Replica(partition, ReplicaEvent::Scrub));
         }
         7 => world.stop(victim),
-        8 => world.pause(victim),
+        8 => {
+            world.delay_timer(victim, Duration::from_millis(90));
+            world.pause(victim);
+        }
         9 => all.iter().for_each(|&id| {
             world.resume(id);
             world.unstall_disk(id);

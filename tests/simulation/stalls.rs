@@ -134,6 +134,25 @@ fn a_leader_that_was_itself_paused_evicts_nobody() {
 }
 
 #[test]
+fn a_leader_that_is_short_of_cpu_time_itself_is_patient_with_its_followers() {
+    let mut world = with(3, &[]);
+    world.add_producer();
+    let pause_follower = |world: &mut World, leader_pauses| {
+        for _ in 0..leader_pauses {
+            world.run(100);
+            world.delay_timer(A, Duration::from_millis(65));
+        }
+        world.delay_timer(A, Duration::ZERO);
+        world.pause(C);
+        world.run(700);
+        world.resume(C);
+        world.run(10_000);
+        world.count(Reason::Stalled)
+    };
+    assert_eq!([2, 0, 1].map(|leader_pauses| pause_follower(&mut world, leader_pauses)), [0, 1, 2]);
+}
+
+#[test]
 fn b14_a_leader_whose_disk_hangs_evicts_nobody_and_hands_over() {
     let mut world = with(3, &[]);
     world.stall_disk(A);

@@ -130,7 +130,7 @@ impl Scene<'_> {
             Work::Move => Topic::new(12, 2),
             _ => Topic::usual(),
         };
-        let backlog = Topic { faulty: true, ..backlog.set("segment.bytes", SEGMENT_BYTES) };
+        let backlog = Topic { faulty: true, is_inner: true, ..backlog.set("segment.bytes", SEGMENT_BYTES) };
         let has_slow_start = work == Work::CatchUp && self.cluster.system().is_kafka();
         let seconds = self.rig.options.seconds + if has_slow_start { KAFKA_START_SECONDS } else { 0 };
         let load = Load { warmup: 1, ..Load::end_to_end(RATE, seconds) };

@@ -57,12 +57,23 @@ pub struct Topic {
     pub faulty: bool,
     /// Whether it is left to be removed with its cluster.
     pub last: bool,
+    /// Whether it is made during the trial of another topic. That trial then waits for the files of both to go.
+    pub is_inner: bool,
 }
 
 impl Topic {
     pub fn new(partitions: u32, factor: u32) -> Topic {
         let settings = vec![("min.insync.replicas", factor.min(2).to_string())];
-        Topic { name: "t".into(), partitions, factor, replicas: None, settings, faulty: false, last: false }
+        Topic {
+            name: "t".into(),
+            partitions,
+            factor,
+            replicas: None,
+            settings,
+            faulty: false,
+            last: false,
+            is_inner: false,
+        }
     }
 
     pub fn usual() -> Topic {

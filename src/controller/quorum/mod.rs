@@ -123,7 +123,9 @@ impl Quorum {
         let applied = machine.applied();
         let timeout = election_timeout.as_millis() as u64;
         let config = openraft::Config {
-            heartbeat_interval: timeout / 3,
+            // Raft's clock ticks five times in this interval, also when it is idle. A failed leader is found through the
+            // nodes' own heartbeats, so these can be rare.
+            heartbeat_interval: timeout * 2 / 3,
             election_timeout_min: timeout,
             election_timeout_max: 2 * timeout,
             enable_pre_vote: Some(true),

@@ -77,26 +77,29 @@ impl Broker {
         self.controller.view.borrow().inactive_since.get(&node).is_some_and(|since| since.elapsed() < period)
     }
 
+    /// Pings the node, unless a ping that was sent after `asked` has an outcome, or the node is unreachable.
     async fn check_leader(self: &Rc<Self>, node: &NodeInfo, asked: Instant) {
         let peer = self.liveness.of(node);
-        if !peer.is_unreachable.get() {
-            self.clone().ping_since(node.clone(), peer, asked).await;
-        } else if peer.last_ping.try_lock().is_ok() {
-            spawn_local(self.clone().ping_since(node.clone(), peer, asked));
-        }
-    }
-
-    /// Pings the node, unless a ping that was sent after `asked` has an outcome, or one that ended since has failed.
-    async fn ping_since(self: Rc<Self>, node: NodeInfo, peer: Rc<PeerLiveness>, asked: Instant) {
-        let was_unreachable = peer.is_unreachable.get();
         let mut last_ping = peer.last_ping.lock().await;
-        if *last_ping >= Some(asked) || (peer.is_unreachable.get() && !was_unreachable) {
+        if *last_ping >= Some(asked) || peer.is_unreachable.get() {
             return;
         }
         if let Some(due) = last_ping.map(|last| last + MIN_PING_INTERVAL).filter(|&due| due > Instant::now()) {
             sleep_until(due).await;
         }
         *last_ping = Some(Instant::now());
+        if !self.answers_or_is_replaced(node).await {
+            peer.is_unreachable.set(true);
+            let (broker, node, peer) = (self.clone(), node.clone(), peer.clone());
+            spawn_local(async move {
+                while !broker.answers_or_is_replaced(&node).await {}
+                peer.is_unreachable.set(false);
+            });
+        }
+    }
+
+    /// Gives up after [`MAX_HOLD`].
+    async fn answers_or_is_replaced(&self, node: &NodeInfo) -> bool {
         let mut view = self.controller.view.clone();
         let is_replaced = view.wait_for(|view| {
             view.image.nodes.get(&node.id).is_none_or(|current| current.epoch != node.epoch || !current.is_active())
@@ -105,9 +108,9 @@ impl Broker {
             tokio::select! {
                 biased;
                 _ = is_replaced => {}
-                true = self.peers.ping(&node) => {}
+                true = self.peers.ping(node) => {}
             }
         };
-        peer.is_unreachable.set(timeout(MAX_HOLD, is_settled).await.is_err());
+        timeout(MAX_HOLD, is_settled).await.is_ok()
     }
 }

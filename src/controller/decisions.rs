@@ -92,8 +92,8 @@ impl Controller {
     /// Starts as the active controller.
     ///
     /// A node's session continues from the last heartbeat that this voter received, or starts now if there was none.
-    /// Every node gets at least three more heartbeat intervals, because this voter may have been the one that was cut
-    /// off.
+    /// Unless other voters confirm a doubt, a node gets at least three more heartbeat intervals, because this voter may
+    /// have been the one that was cut off.
     pub fn take_over(draft: &mut Draft, now: Instant, me: NodeId, heartbeats: &LastHeartbeats) -> Controller {
         draft.record_event(
             None,

@@ -16,7 +16,7 @@ use openraft::type_config::alias::VoteOf;
 use tokio::time::{sleep, sleep_until};
 
 use super::decisions::overdue_after;
-use super::doubts::is_port_closed;
+use super::doubts::{PORT_PROBE_TIMEOUT, is_port_closed};
 use super::membership::VoterMembership;
 use super::quorum::{Quorum, Types, VoterId};
 
@@ -57,10 +57,12 @@ impl LeaderWatch {
             }
             let overdue = overdue_after(&self.quorum.applied.image().cluster_settings()).min(max_silence);
             let silence = || self.last_heard(leader.id).map_or(watching_since, |at| at.max(watching_since)).elapsed();
+            let began = Instant::now();
             let is_gone = silence() >= max_silence
                 || (silence() >= overdue
                     && is_port_closed(&leader.address, max_silence - silence().min(max_silence)).await
                     && silence() >= overdue);
+            let was_paused = began.elapsed() > PORT_PROBE_TIMEOUT + max_silence / 4;
             let mut delay = overdue.saturating_sub(silence()).max(RETRY_INTERVAL);
             if is_gone {
                 self.call_election(&leader).await;
@@ -70,7 +72,7 @@ impl LeaderWatch {
             }
             let due = Instant::now() + delay;
             sleep_until(due.into()).await;
-            if due.elapsed() > max_silence / 4 {
+            if was_paused || due.elapsed() > max_silence / 4 {
                 watching_since = Instant::now();
             }
         }
@@ -85,13 +87,13 @@ impl LeaderWatch {
     }
 
     fn last_heard(&self, leader: VoterId) -> Option<Instant> {
-        let append = self.quorum.last_append.get().filter(|&(from, _)| from == leader).map(|(_, time)| time);
-        append.max(self.membership.last_heartbeat(leader))
+        self.quorum.lease.renewed_by(leader).max(self.membership.last_heartbeat(leader))
     }
 
     async fn call_election(&self, leader: &Leader) {
         let raft = &self.quorum.raft;
-        // Raft ends the lease when the leader names a successor. Naming the leader itself makes nobody the successor.
+        self.quorum.lease.end();
+        // Raft ends its own lease when the leader names a successor. Naming the leader itself makes nobody the successor.
         let _ = raft.handle_transfer_leader(TransferLeaderRequest::new(leader.vote, leader.id, None)).await;
         if self.leader().is_some_and(|current| current.vote == leader.vote) {
             let _ = raft.trigger().elect(true).await;

@@ -24,7 +24,7 @@ use super::actor::{Confirm, ControllerActor, FromNode};
 use super::client::{Relay, RelayRoute};
 use super::leader_watch::LeaderWatch;
 use super::membership::VoterMembership;
-use super::protocol::{self, Control, Update};
+use super::protocol::{self, Control, Heartbeat, Update};
 use super::quorum::{self, Network, Quorum, VoterId};
 use super::{AdminChange, AdminRequest, Request};
 use crate::metadata::{FeatureLevel, Release, check_node_supports, node_removed};
@@ -223,9 +223,7 @@ impl Voter {
                 }));
             }
             Control::Heartbeat(heartbeat) => {
-                if let Some((id, address)) = heartbeat.voter.as_ref().filter(|(id, _)| id.node == node) {
-                    self.membership.on_heartbeat(*id, address);
-                }
+                self.note_voter_heartbeat(node, &heartbeat);
                 self.relay.on_heartbeat(node, &heartbeat);
                 relay_response = self.relay_for(node).map(|route| route.forward_heartbeat(node, &heartbeat));
                 Request::Heartbeat(heartbeat)
@@ -246,6 +244,12 @@ impl Voter {
         self.actor.do_send(FromNode { node, request, responder, relay_response });
     }
 
+    fn note_voter_heartbeat(&self, node: NodeId, heartbeat: &Heartbeat) {
+        if let Some((id, address)) = heartbeat.voter.as_ref().filter(|(id, _)| id.node == node) {
+            self.membership.on_heartbeat(*id, address);
+        }
+    }
+
     /// Handles a request of `origin` that the voter `relay` has passed on. Only a voter may speak for another node.
     fn handle_relayed(&self, relay: NodeId, origin: NodeId, request: Control, responder: Responder) {
         let image = self.quorum.applied.image();
@@ -254,7 +258,10 @@ impl Voter {
         }
         let request = match request {
             _ if image.removed.contains(&origin) => return responder.refuse(node_removed(origin)),
-            Control::Heartbeat(heartbeat) => Request::Heartbeat(heartbeat),
+            Control::Heartbeat(heartbeat) => {
+                self.note_voter_heartbeat(origin, &heartbeat);
+                Request::Heartbeat(heartbeat)
+            }
             Control::Register(registration) => Request::Register(registration),
             Control::Replicas { epoch, requests } => Request::Replicas(epoch, requests),
             _ => return responder.refuse(Refusal::new(ErrorCode::InvalidRequest, "this request cannot be relayed")),

@@ -216,6 +216,7 @@ impl<S: StateMachine> CoordinatorRuntime<S> {
         let mut machine = S::new(Instant::now(), fastrand::u64(..));
         while offset < end {
             let request = FetchRequest {
+                is_urgent: true,
                 position: FetchPosition { current_leader_epoch, offset, last_epoch: None },
                 max_bytes: READ_BYTES,
                 deadline: Instant::now() + READ_TIMEOUT,

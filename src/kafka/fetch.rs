@@ -318,6 +318,7 @@ impl<'a> PendingFetch<'a> {
                 planned_bytes += max_bytes.max(1);
                 // This response limits its own memory, and has already found that there are records to read.
                 let request = FetchRequest {
+                    is_urgent: false,
                     position,
                     max_bytes,
                     deadline: Instant::now().into(),

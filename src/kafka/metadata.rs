@@ -69,7 +69,12 @@ impl Connection {
     fn leaders_of(&self, requested: Option<&[MetadataTopic]>) -> BTreeSet<NodeId> {
         let image = self.session.image();
         let Some(requested) = requested else {
-            return image.nodes.keys().copied().filter(|&node| image.is_active(node)).collect();
+            return image
+                .topics
+                .values()
+                .flat_map(Topic::all_partitions)
+                .filter_map(|(_, state)| state.leader)
+                .collect();
         };
         let find = |topic: &MetadataTopic| match &topic.name {
             Some(name) if !name.is_empty() => image.topic_named(name),

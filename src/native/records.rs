@@ -48,6 +48,7 @@ pub(super) async fn produce(session: &ClientSession, frame: Frame, responder: Re
 pub(super) fn fetch(session: &ClientSession, request: api::Fetch, budget: SendBudget, responder: Responder) {
     let api::Fetch { partition, leader_epoch, offset, last_epoch, max_bytes, max_wait } = request;
     let request = FetchRequest {
+        is_urgent: false,
         position: FetchPosition { current_leader_epoch: Some(leader_epoch), offset, last_epoch },
         max_bytes: (max_bytes as usize).clamp(1, MAX_FETCH_BYTES),
         deadline: Instant::now() + limit_wait(duration(max_wait)),

@@ -28,6 +28,9 @@ use super::{
 };
 use crate::replication::{Acks, Assignment, Effect, LinkId, Peer, ReadRequest, Replica, Route, Write};
 
+/// Beside live writes, a follower that catches up is sent its backlog in pieces of this size.
+const CATCH_UP_SLICE_BYTES: usize = 256 << 10;
+
 const MAX_SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 /// All that the metadata says about one replica.
@@ -461,10 +464,11 @@ impl ReplicaActor {
             self.read_permits.push_back(permit);
             return self.protocol.on_read(Instant::now(), &request, batches);
         }
-        let reading = if self.protocol.assignment().state.isr.contains(&request.peer.node) {
+        let state = &self.protocol.assignment().state;
+        let reading = if state.isr.contains(&request.peer.node) || !state.has_min_isr() {
             self.log.read(request.offsets.clone(), request.max_bytes).left_future()
         } else {
-            self.log.read_in_background(request.offsets.clone(), request.max_bytes).right_future()
+            self.log.read_in_background(request.offsets.clone(), request.max_bytes, CATCH_UP_SLICE_BYTES).right_future()
         };
         let actor = context.address();
         let budget = link.budget.clone();

@@ -7,6 +7,7 @@ use abreast_net::{ErrorCode, Refusal};
 use abreast_record::LeaderEpoch;
 use abreast_storage::{Batch, Log, ReadError};
 use actix::Addr;
+use futures_util::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::task::spawn_local;
 
@@ -16,6 +17,9 @@ use crate::replication::Replica;
 
 /// If this many fetches are waiting on one partition, a further fetch gets an empty response at once.
 const MAX_WAITING_FETCHES: usize = 65_536;
+/// Beside live writes, one fetch of a backlog gets at most this much of a partition. That is half of what Kafka's
+/// clients ask for, so a consumer that is limited by its round trips keeps half of its speed.
+const BACKLOG_SLICE_BYTES: usize = 512 << 10;
 
 /// How much of the log one checksum request reads.
 const CHECKSUM_STEP_BYTES: usize = 1 << 20;
@@ -127,7 +131,10 @@ impl Consumers {
             return self.waiting.push(fetch);
         }
         if permit.is_some() {
-            let reading = log.read_in_background(offsets, fetch.request.max_bytes);
+            let reading = match fetch.request.is_urgent {
+                true => log.read(offsets, fetch.request.max_bytes).left_future(),
+                false => log.read_in_background(offsets, fetch.request.max_bytes, BACKLOG_SLICE_BYTES).right_future(),
+            };
             spawn_local(async move {
                 (fetch.reply)(reading.await.map(|batches| fetched(batches, permit)).map_err(to_refusal))
             });

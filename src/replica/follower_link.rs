@@ -289,17 +289,12 @@ async fn in_time<T>(opening: impl Future<Output = Result<T, NetError>>) -> Resul
 }
 
 async fn read(manager: &ReplicaManager, route: Route, frames: &mut FrameReader) -> Result<Infallible, NetError> {
-    let mut payload_len = 0;
     loop {
-        match route.class {
-            TrafficClass::InSync => manager.store.wait_for_write_capacity().await,
-            TrafficClass::CatchUp | TrafficClass::Move => {
-                manager.store.wait_for_background_write_capacity(payload_len).await
-            }
-        }
+        manager.store.wait_for_write_capacity().await;
         let mut frame = next_known_frame::<FromLeader>(frames, route.leader).await?;
         let mut payload = std::mem::take(&mut frame.payload).freeze();
-        payload_len = payload.len();
+        let payload_len = payload.len();
+        let mut is_background = route.class != TrafficClass::InSync && payload_len > 0;
         if route.class == TrafficClass::InSync && payload_len > 0 {
             manager.store.background.on_live_write(payload_len);
         }
@@ -313,9 +308,17 @@ async fn read(manager: &ReplicaManager, route: Route, frames: &mut FrameReader) 
             if len as usize > payload.len() {
                 return Err(NetError::Malformed("an entry runs past the payload".into()));
             }
+            // While a partition has too few replicas in sync, its writes wait for this follower.
+            is_background = is_background
+                && manager.controller.image().partition(partition).is_none_or(|state| state.has_min_isr());
             let are_small_part = (len as usize) < payload_len / 4;
             let batches = checked_batches(payload.split_to(len as usize))?;
             manager.on_link(partition, LinkEvent::FromLeader { cursor, message, batches, are_small_part });
+        }
+        if is_background {
+            // The leaders pace what they send. This matters only when many of them send at once.
+            manager.store.background.pace(payload_len / 2).await;
+            manager.store.wait_for_background_write_capacity(payload_len).await;
         }
     }
 }

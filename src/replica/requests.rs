@@ -82,6 +82,8 @@ pub struct FetchRequest {
     pub deadline: Instant,
     /// The batches are read only once they fit into this budget.
     pub budget: SendBudget,
+    /// Whether clients wait for the node's own use of the batches. Such a read of a backlog does not give way to writes.
+    pub is_urgent: bool,
 }
 
 /// The batches that a fetch found.

@@ -11,6 +11,10 @@ const RATE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// Unused capacity accumulates for at most this long. Without any burst, every large batch would be delayed, and a new
 /// replica would never seem to keep up with its leader.
 const MAX_BURST: Duration = Duration::from_secs(1);
+/// After this long with no traffic, the next bytes belong to a new move. That begins with a small burst, so that it does
+/// not delay live writes.
+const IDLE_PERIOD: Duration = Duration::from_secs(3);
+const FIRST_BURST: Duration = Duration::from_millis(100);
 
 /// A rate limit for one direction. All the shards of a node share it.
 pub struct Throttle {
@@ -36,6 +40,9 @@ impl Throttle {
             return;
         }
         let mut busy_until = self.busy_until.lock().await;
+        if busy_until.elapsed() > IDLE_PERIOD {
+            *busy_until = Instant::now() - FIRST_BURST;
+        }
         let mut remaining = bytes as f64;
         while remaining > 0.0 {
             let rate = self.bytes_per_second.load(Relaxed) as f64;
@@ -72,6 +79,16 @@ mod tests {
             throttle.acquire(500_000).await;
             assert_eq!(began.elapsed(), Duration::ZERO);
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_new_move_begins_with_a_small_burst() {
+        let throttle = Throttle::default();
+        throttle.set_rate(1000);
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        let began = Instant::now();
+        throttle.acquire(1000).await;
+        assert_eq!(began.elapsed().as_millis(), 900);
     }
 
     #[tokio::test(start_paused = true)]

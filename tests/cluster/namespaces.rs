@@ -114,6 +114,33 @@ async fn a_firewall_between_a_node_and_the_controller_fences_nobody() {
 
 #[tokio::test]
 #[ignore = "needs tests/in-namespaces"]
+async fn voters_that_are_cut_off_from_the_controller_one_after_the_other_depose_nobody() {
+    let cluster = nodes(3).start().await;
+    cluster.topic("t", [1, 2, 3], &[]).await;
+    let controller = cluster.controller().await;
+    let first = cluster.next_event().await;
+    let to_controller_port = |from, to| {
+        let port = cluster.settings(to).controller_address().unwrap().port;
+        format!("udp sport {{ {} }} udp dport {port}", ports_of(&cluster, from))
+    };
+    for voter in (1..=3).filter(|&node| node != controller) {
+        filter_packets(&[to_controller_port(voter, controller), to_controller_port(controller, voter)], "reject");
+        // Longer than the session timeout, and than Raft's own timer.
+        tokio::time::sleep(Duration::from_secs(4)).await;
+        cluster.write("t", 0..10).await;
+        drop_packets(&[]);
+        cluster.succeeds("cluster status --wait", b"");
+        // The controller must hear this voter again before it loses the other one.
+        for round in 0..30 {
+            cluster.admin.alter_topic("t", TopicChange::new().set("segment.ms", 100_000 + round)).await.unwrap();
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+    assert_eq!(cluster.event_texts(first, &["controller", "node", "leader", "isr_leave"]).await, [""; 0]);
+}
+
+#[tokio::test]
+#[ignore = "needs tests/in-namespaces"]
 async fn a_full_disk_refuses_writes_while_reads_retention_and_restart_go_on() {
     let mut cluster = nodes(1).set(("log.retention.check.interval.ms", "100")).start().await;
     cluster.stop([1]).await;

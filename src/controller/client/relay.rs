@@ -52,7 +52,7 @@ impl Relay {
     pub fn route_for(&self, node: NodeId) -> Option<RelayRoute> {
         let client = self.client.get().filter(|_| self.nodes.borrow().contains(&node))?.upgrade()?;
         let me = client.network.identity.node;
-        let controller = client.active.borrow().clone()?;
+        let controller = client.active.borrow().clone().filter(|active| !active.is_relayed())?;
         let is_usable = !client.is_controller_overdue() && node != me && ![me, node].contains(&controller.node);
         is_usable.then(|| RelayRoute { controller, seen_by_all: *client.seen_by_all.borrow() })
     }

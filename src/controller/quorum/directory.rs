@@ -19,38 +19,53 @@ const LOCATION_FILE: &str = "location";
 
 /// Opens the directory that is to hold the Raft log, and moves the log there if it is elsewhere.
 pub fn open_directory(data: &Arc<DataDirectory>, wanted: Option<&Path>) -> anyhow::Result<Arc<DataDirectory>> {
-    let open = |path: &Path| {
-        let identity = data.identity();
-        DataDirectory::open(path, identity.cluster, identity.node).map(Arc::new)
+    let identity = data.identity();
+    let open = |path: &Path| match is_same_directory(path, data.path()) {
+        true => Ok(data.clone()),
+        false => DataDirectory::open(path, identity.cluster, identity.node).map(Arc::new),
     };
     let wanted = wanted.filter(|&path| !is_same_directory(path, data.path()));
-    if wanted.is_some() && has_log(data) && data.format() < FeatureLevel(2).format() {
-        tracing::warn!(
-            "metadata.log.dir needs feature level 2, so the Raft log stays in the data directory; restart this node \
-             after `abreast cluster upgrade`"
-        );
+    if data.format() < FeatureLevel(2).format() {
+        if wanted.is_some() {
+            tracing::warn!(
+                "the Raft log stays in the data directory for now, because metadata.log.dir needs feature level 2 and \
+                 this node has not yet stored that level; the log moves at the first start after it has"
+            );
+        }
         return Ok(data.clone());
     }
-    let target = wanted.map_or(Ok(data.clone()), open).context("cannot use metadata.log.dir")?;
     let location_file = data.quorum().join(LOCATION_FILE);
     let location = sealed::load::<PathBuf>(&location_file)?;
-    match location.as_deref() {
-        Some(previous) if is_same_directory(previous, target.path()) => return Ok(target),
-        None if wanted.is_none() => return Ok(target),
-        None => move_log(data, &target)?,
-        Some(previous) if previous.join("quorum").join(log::FILE).exists() => move_log(&*open(previous)?, &target)?,
-        Some(_) if has_log(&target) => {}
+    let target_path = wanted.unwrap_or(data.path());
+    let source = match &location {
+        None if wanted.is_none() => return Ok(data.clone()),
+        None => {
+            // A voter with no log gets its new identity here, so that a log in the other directory is never adopted.
+            log::LogStore::open(&data.quorum(), identity.node, data.reserve())?;
+            data.clone()
+        }
+        Some(previous) if has_log(previous) => open(previous)?,
+        // The operator has moved the directory, or its mount point.
+        Some(_) if has_log(target_path) => open(target_path)?,
         Some(previous) => bail!(
-            "this voter's Raft log was in {previous:?}, and is neither there nor in {:?}; check metadata.log.dir and \
-             the mount. If the log is lost, remove {location_file:?}, and this voter will refill from the others",
-            target.path()
+            "this voter's Raft log is missing from {previous:?}; check metadata.log.dir and the mount. If the log is \
+             lost, remove {location_file:?}, and this voter will refill from the others"
         ),
+    };
+    let is_in_place = is_same_directory(source.path(), target_path);
+    let target = if is_in_place { source.clone() } else { open(target_path).context("cannot use metadata.log.dir")? };
+    if !is_in_place {
+        copy_log(&source, &target)?;
     }
-    if wanted.is_some() {
-        let path = std::path::absolute(target.path())?;
-        data.reserve().retry_if_disk_full(|| sealed::save(&location_file, abreast_storage::FIRST_FORMAT, &path))?;
-    } else {
-        remove(&location_file)?;
+    // This step decides which copy counts. A copy that a crash leaves behind is never used again.
+    match wanted.map(std::path::absolute).transpose()? {
+        Some(path) if location.as_ref() == Some(&path) => {}
+        Some(path) => data.reserve().retry_if_disk_full(|| sealed::save(&location_file, data.format(), &path))?,
+        None => remove(&location_file)?,
+    }
+    for old in [&source, data].into_iter().filter(|old| !Arc::ptr_eq(old, &target)) {
+        remove(&old.quorum().join(log::FILE))?;
+        remove(&old.quorum().join(machine::FILE))?;
     }
     Ok(target)
 }
@@ -59,22 +74,20 @@ fn is_same_directory(left: &Path, right: &Path) -> bool {
     left.canonicalize().is_ok_and(|left| right.canonicalize().is_ok_and(|right| left == right))
 }
 
-fn has_log(directory: &DataDirectory) -> bool {
-    directory.quorum().join(log::FILE).exists()
+fn has_log(directory: &Path) -> bool {
+    directory.join("quorum").join(log::FILE).exists()
 }
 
-/// The log is copied after the snapshot, and removed before it. So after a crash at any point, a directory that has the
-/// log has the snapshot too, and the next start finishes the move.
-fn move_log(from: &DataDirectory, to: &DataDirectory) -> anyhow::Result<()> {
+/// The log is copied after the snapshot. So a directory that has the log has the snapshot too.
+fn copy_log(from: &DataDirectory, to: &DataDirectory) -> anyhow::Result<()> {
     let read = |directory: &DataDirectory, name| {
         let path = directory.quorum().join(name);
         path.exists().then(|| std::fs::read(&path).with_context(|| format!("cannot read {path:?}"))).transpose()
     };
-    let Some(log) = read(from, log::FILE)? else { return remove(&from.quorum().join(machine::FILE)) };
+    let Some(log) = read(from, log::FILE)? else { bail!("{:?} has no Raft log", from.quorum()) };
     ensure!(
         read(to, log::FILE)?.is_none_or(|existing| existing == log),
-        "{:?} and {:?} hold different Raft logs; remove the one that this voter has not used last",
-        from.quorum(),
+        "this voter's Raft log cannot move to {:?}, which holds another Raft log; remove that directory",
         to.quorum()
     );
     match read(from, machine::FILE)? {
@@ -82,9 +95,7 @@ fn move_log(from: &DataDirectory, to: &DataDirectory) -> anyhow::Result<()> {
         None => remove(&to.quorum().join(machine::FILE))?,
     }
     sealed::replace(&to.quorum().join(log::FILE), &log)?;
-    remove(&from.quorum().join(log::FILE))?;
-    remove(&from.quorum().join(machine::FILE))?;
-    tracing::info!("moved the Raft log from {:?} to {:?}", from.quorum(), to.quorum());
+    tracing::info!("moving the Raft log from {:?} to {:?}", from.quorum(), to.quorum());
     Ok(())
 }
 
@@ -106,7 +117,8 @@ mod tests {
     fn voter(root: &Path, level: u32) -> Arc<DataDirectory> {
         let data = DataDirectory::open(&root.join("data"), ClusterId(1), NodeId(1)).unwrap();
         data.raise_format(level).unwrap();
-        std::fs::write(data.quorum().join("log"), "log").unwrap();
+        log::LogStore::open(&data.quorum(), NodeId(1), data.reserve()).unwrap();
+        std::fs::copy(data.quorum().join("log"), root.join("original")).unwrap();
         std::fs::write(data.quorum().join("snapshot"), "snapshot").unwrap();
         Arc::new(data)
     }
@@ -116,7 +128,7 @@ mod tests {
             let files =
                 ["log", "snapshot"].map(|file| std::fs::read_to_string(root.join(name).join("quorum").join(file)));
             assert_eq!(files[0].is_ok(), files[1].is_ok());
-            files[0].as_ref().is_ok_and(|log| log == "log")
+            files[0].as_ref().is_ok_and(|log| *log == std::fs::read_to_string(root.join("original")).unwrap())
         };
         ["data", "a", "b"].into_iter().filter(holds).collect()
     }
@@ -147,10 +159,32 @@ mod tests {
         let data = voter(root, 2);
         open_directory(&data, Some(&root.join("a"))).unwrap();
         std::fs::rename(root.join("a"), root.join("b")).unwrap();
-        assert!(open_directory(&data, None).unwrap_err().to_string().contains("is neither there nor in"));
+        for wanted in [None, Some(root.join("a"))] {
+            assert!(open_directory(&data, wanted.as_deref()).unwrap_err().to_string().contains("is missing from"));
+        }
+        assert!(!root.join("a").exists());
         open_directory(&data, Some(&root.join("b"))).unwrap();
-        std::fs::write(data.quorum().join("log"), "another log").unwrap();
-        assert!(open_directory(&data, None).unwrap_err().to_string().contains("hold different Raft logs"));
-        assert_eq!(std::fs::read_to_string(root.join("b/quorum/log")).unwrap(), "log");
+        std::fs::remove_file(data.quorum().join(LOCATION_FILE)).unwrap();
+        let refused = open_directory(&data, Some(&root.join("b"))).unwrap_err();
+        assert!(refused.to_string().contains("holds another Raft log"));
+        assert_eq!(std::fs::read(root.join("b/quorum/log")).unwrap(), std::fs::read(root.join("original")).unwrap());
+    }
+
+    #[test]
+    fn a_move_that_a_crash_cut_short_is_finished() {
+        let root = tempfile::tempdir().unwrap();
+        let root = root.path();
+        let data = voter(root, 2);
+        for has_saved_location in [true, false] {
+            open_directory(&data, Some(&root.join("a"))).unwrap();
+            for file in ["log", "snapshot"] {
+                std::fs::copy(root.join("a/quorum").join(file), data.quorum().join(file)).unwrap();
+            }
+            if !has_saved_location {
+                std::fs::remove_file(data.quorum().join(LOCATION_FILE)).unwrap();
+            }
+            open_directory(&data, Some(&root.join("a"))).unwrap();
+            assert_eq!(holders(root), ["a"]);
+        }
     }
 }

@@ -8,16 +8,16 @@
 mod directory;
 pub mod format;
 mod journal;
+mod lease;
 mod log;
 mod machine;
 mod network;
 mod restart;
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use abreast_record::{DirectoryId, NodeId};
 use abreast_storage::StorageError;
@@ -27,6 +27,7 @@ use openraft::{BasicNode, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 
 pub use self::directory::open_directory;
+use self::lease::LeaderLease;
 use self::log::LogStore;
 pub use self::machine::{AppliedMetadata, MetadataStateMachine};
 pub(crate) use self::network::{Contact, Contacts, Network, RaftCall};
@@ -101,8 +102,7 @@ pub struct Quorum {
     pub applied: AppliedMetadata,
     pub level_mark: LevelMark,
     pub network: Network,
-    /// Which voter sent the latest entries or Raft heartbeat, and when.
-    pub last_append: Cell<Option<(VoterId, Instant)>>,
+    pub lease: LeaderLease,
 }
 
 impl Quorum {
@@ -148,7 +148,7 @@ impl Quorum {
                 founders.into_iter().map(|(id, address)| (id, BasicNode::new(address))).collect();
             raft.initialize(members).await?;
         }
-        Ok(Quorum { me, raft, applied, level_mark, network, last_append: Cell::default() })
+        Ok(Quorum { me, raft, applied, level_mark, network, lease: LeaderLease::new(2 * election_timeout) })
     }
 }
 

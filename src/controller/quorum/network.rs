@@ -7,13 +7,14 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use abreast_net::hello::{self, NodeIdentity, Purpose};
 use abreast_net::rpc::{Caller, Responder};
 use abreast_net::{Dialer, ErrorCode, NetError, Refusal};
 use abreast_record::NodeId;
 use openraft::BasicNode;
+use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption, RaftNetworkFactory, RaftNetworkV2};
 use openraft::raft::{
@@ -79,12 +80,14 @@ impl RaftCall {
         fn reply(responder: Responder, outcome: Result<impl Serialize, impl ToString>) {
             protocol::reply(responder, outcome.map_err(|error| Refusal::new(ErrorCode::NotController, error)));
         }
-        let Quorum { raft, network, .. } = quorum;
+        let Quorum { raft, network, lease, .. } = quorum;
         let is_pre_vote = matches!(self, RaftCall::PreVote(_));
         match self {
             RaftCall::Append(call) => {
                 let call = AppendEntriesRequest::from(call);
-                quorum.last_append.set(Some((call.vote.leader_id.node_id, Instant::now())));
+                if call.vote.leader_id.term >= raft.metrics().borrow_watched().current_term {
+                    lease.renew(call.vote.leader_id.node_id);
+                }
                 restart::check_applied_entries(raft, &call);
                 let last = call.entries.last().map(|entry| entry.log_id).or(call.prev_log_id);
                 let covers_committed = last >= call.leader_commit && call.leader_commit.is_some();
@@ -96,6 +99,10 @@ impl RaftCall {
             }
             RaftCall::Vote(call) | RaftCall::PreVote(call) => {
                 let call = VoteRequest::from(call);
+                if is_pre_vote && call.vote.leader_id.term != restart::SURVEY_TERM && lease.holds() {
+                    return responder
+                        .refuse(Refusal::new(ErrorCode::NotController, "this voter still hears the leader"));
+                }
                 if let Err(refusal) = network.restart_guard.check_candidate(network, &call).await {
                     return responder.refuse(refusal);
                 }
@@ -103,6 +110,7 @@ impl RaftCall {
                 reply(responder, outcome.map(format::VoteResponse::from))
             }
             RaftCall::TransferLeader(call) => {
+                lease.end();
                 let outcome = raft.handle_transfer_leader(call.into()).await;
                 reply(responder, outcome.map(|response| response.map_err(format::TransferError::from)));
             }

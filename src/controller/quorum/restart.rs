@@ -26,7 +26,7 @@ const SURVEY_TIMEOUT: Duration = Duration::from_millis(100);
 /// back its support for only this long.
 const MAX_WITHHOLDING: Duration = Duration::from_secs(10);
 /// No candidate has this term. A pre-vote with it only asks where the other voter's log ends.
-const SURVEY_TERM: u64 = 0;
+pub(super) const SURVEY_TERM: u64 = 0;
 
 /// What a voter needs to know to take the precautions. The [`Network`] owns it.
 ///
@@ -104,7 +104,8 @@ pub(super) fn check_applied_entries(raft: &Raft, request: &AppendEntriesRequest<
     let conflicts = |id: LogIdOf<Types>| id.index <= applied.index && id.leader_id.term > applied.leader_id.term;
     if request.prev_log_id.into_iter().chain(request.entries.iter().map(|entry| entry.log_id)).any(conflicts) {
         crate::fatal(format_args!(
-            "{METADATA_LOST}; remove `quorum` from this node's data directory, and the node copies their metadata"
+            "{METADATA_LOST}; remove `quorum` from this node's data directory, and from its metadata.log.dir if it has \
+             one. The node then copies their metadata"
         ));
     }
 }

@@ -42,6 +42,9 @@ use crate::error::{IoContext, ignore_disk_full, ignore_not_found};
 use crate::store::{FileKey, REMOVED_EXTENSION};
 use crate::{Damage, LogMetadata, ProducerStates, StorageError, Store};
 
+/// Removing a log counts as background work on this many bytes.
+const REMOVAL_COST_BYTES: usize = 128 << 10;
+
 /// One whole batch, with its header parsed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Batch {
@@ -434,7 +437,7 @@ impl Log {
     /// Deletes the log's files.
     pub async fn remove(&self) -> Result<(), StorageError> {
         self.0.stop().await;
-        self.0.store.background.run(usize::MAX, async |_| self.remove_files().await).await
+        self.0.store.background.run(REMOVAL_COST_BYTES, self.remove_files()).await
     }
 
     async fn remove_files(&self) -> Result<(), StorageError> {

@@ -11,6 +11,9 @@ use super::segment::SegmentFiles;
 use super::{Batch, Log, LogInner, Report};
 use crate::{Damage, StorageError};
 
+/// A reader that is no further than this behind the end of the log is part of the live traffic.
+const MAX_TAIL_BYTES: usize = 2 << 20;
+
 /// Why a read failed.
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
@@ -80,36 +83,49 @@ impl Log {
         }
     }
 
-    /// Like [`read`](Self::read), but a read from the files gives way to live writes, and may return fewer batches.
+    /// Like [`read`](Self::read), but a read far behind the end of the log gives way to live writes. It then returns at
+    /// most `slice_bytes`, unless its first batch is larger.
     pub fn read_in_background(
         &self,
         offsets: Range<Offset>,
-        max_bytes: usize,
+        mut max_bytes: usize,
+        slice_bytes: usize,
     ) -> impl Future<Output = Result<Vec<Batch>, ReadError>> + use<> {
         let log = self.clone();
         let truncations_done = self.0.state.borrow().truncations_done;
         async move {
-            let read = async |max_bytes| {
+            let background = &log.0.store.background;
+            if background.has_live_writes() && log.bytes_after(offsets.start) > MAX_TAIL_BYTES {
+                max_bytes = max_bytes.min(slice_bytes);
+                background.pace(max_bytes).await;
                 finish_read(&log.0, truncations_done, offsets.start, Ok(()))?;
-                log.read(offsets.clone(), max_bytes).await
-            };
-            let is_cached = {
-                let state = log.0.state.borrow();
-                state.tail.starting_at(offsets.start, state.log_metadata.end).is_some()
-            };
-            if is_cached { read(max_bytes).await } else { log.0.store.background.run(max_bytes, read).await }
+            }
+            log.read(offsets, max_bytes).await
         }
+    }
+
+    /// Roughly how many stored bytes follow the offset. The count stops soon after [`MAX_TAIL_BYTES`].
+    fn bytes_after(&self, offset: Offset) -> usize {
+        let mut bytes = 0;
+        for segment in self.0.state.borrow().segments.iter().rev().take_while(|segment| segment.end > offset) {
+            let share = segment.end.past(offset) as f64 / segment.end.past(segment.base).max(1) as f64;
+            bytes += (segment.len as f64 * share.min(1.0)) as usize;
+            if bytes > MAX_TAIL_BYTES {
+                break;
+            }
+        }
+        bytes
     }
 
     /// Like [`read`](Self::read), but always from the files. So it does not return queued batches. It gives way to live
     /// writes.
     pub async fn read_stored(&self, offsets: Range<Offset>, max_bytes: usize) -> Result<Vec<Batch>, ReadError> {
-        // The size stays as it was asked for, so that replicas which are compared take the same steps.
-        let scan = async |_| {
+        let bytes = max_bytes.min(self.bytes_after(offsets.start));
+        let scan = async {
             let _permit = self.0.store.read_permits.acquire().await;
             self.scan(offsets, max_bytes).await
         };
-        self.0.store.background.run(max_bytes, scan).await
+        self.0.store.background.run(bytes, scan).await
     }
 
     async fn scan(&self, offsets: Range<Offset>, max_bytes: usize) -> Result<Vec<Batch>, ReadError> {

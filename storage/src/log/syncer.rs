@@ -24,6 +24,8 @@ const SUMMARY_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_UNSYNCED_BYTES: u64 = 8 << 20;
 /// Fewer bytes than this are left in the page cache. Dropping them costs a thread's wake-up.
 const MIN_DROPPED_BYTES: u64 = 512 << 10;
+/// A log's first sync is early by a random time of up to this.
+const MAX_HEAD_START: Duration = Duration::from_millis(900);
 /// The largest size of a page.
 const KEPT_TAIL_BYTES: u64 = 64 << 10;
 
@@ -103,7 +105,9 @@ pub(super) fn wake(log: &Rc<LogInner>) {
 }
 
 async fn run(log: Rc<LogInner>) {
-    let mut last_background = Instant::now();
+    // Logs that are first written together must not be synced together ever after, or live writes would wait each time.
+    let head_start = log.state.borrow().config.sync_interval.min(MAX_HEAD_START).mul_f64(fastrand::f64());
+    let mut last_background = Instant::now().checked_sub(head_start).unwrap_or_else(Instant::now);
     loop {
         let (urgent, burst, changed, due, summary_due) = {
             let state = log.state.borrow();

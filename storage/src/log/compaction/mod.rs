@@ -178,7 +178,7 @@ impl CompactionJob {
             let mut scanner = Scanner::new(&self.log, segment.files(), boundary, segment.len, SCAN_BYTES);
             let mut has_more = true;
             while has_more && scanner.boundary.offset < offset_map.end() {
-                let slice = async |_| {
+                let slice = async {
                     let Some(batches) = self.read(&mut scanner, segment).await? else { return Ok((offset_map, false)) };
                     let insert = move |offset_map: &mut OffsetMap| {
                         batches.iter().try_for_each(|batch| offset_map.insert_batch(batch)).map(|()| true)
@@ -210,9 +210,11 @@ impl CompactionJob {
             let mut scanner =
                 Scanner::new(&self.log, segment.files(), segment.start_boundary(), segment.len, SCAN_BYTES);
             loop {
-                let slice = async |_| match self.read(&mut scanner, segment).await? {
-                    Some(batches) => run_blocking(filter, |filter| filter.filter_batches(batches).map(Some)).await,
-                    None => Ok((filter, None)),
+                let slice = async {
+                    match self.read(&mut scanner, segment).await? {
+                        Some(batches) => run_blocking(filter, |filter| filter.filter_batches(batches).map(Some)).await,
+                        None => Ok((filter, None)),
+                    }
                 };
                 let kept;
                 (filter, kept) = self.log.store.background.run(SCAN_BYTES, slice).await?;

@@ -14,9 +14,9 @@ const HALF_LIFE: Duration = Duration::from_secs(30);
 const SAMPLES: u32 = 32;
 /// A timer that fires this late shows that the shard did not run.
 const MIN_PAUSE: Duration = Duration::from_millis(30);
-/// Two pauses this close together show that the shard is short of CPU time, as under a container's quota.
-const MAX_PAUSE_GAP: Duration = Duration::from_millis(500);
-/// For how long after such pauses the shard counts as short of CPU time.
+/// For how long after a pause the shard counts as short of CPU time, as under a container's quota. The longer period
+/// applies when the pauses repeat.
+const FIRST_STARVED_PERIOD: Duration = Duration::from_millis(500);
 const STARVED_PERIOD: Duration = Duration::from_secs(3);
 
 /// The maximum of a series of latencies. It decays with time.
@@ -41,7 +41,6 @@ pub struct ShardHealth {
     typical: Cell<Duration>,
     last_frames: RefCell<FxHashMap<LinkId, Instant>>,
     controller_lost: Cell<bool>,
-    last_pause: Cell<Option<Instant>>,
     starved_until: Cell<Option<Instant>>,
 }
 
@@ -63,14 +62,14 @@ impl ShardHealth {
     /// Records how late a short timer has fired. Call it again and again while the shard takes writes, and for as long as
     /// it [is starved](Self::is_starved).
     pub fn on_timer_delay(&self, now: Instant, delay: Duration) {
-        let previous_pause = (delay >= MIN_PAUSE).then(|| self.last_pause.replace(Some(now))).flatten();
-        if previous_pause.is_some_and(|previous| now <= previous + delay + MAX_PAUSE_GAP) {
-            self.starved_until.set(Some(now + STARVED_PERIOD));
+        if delay >= MIN_PAUSE {
+            let period = if self.is_starved() { STARVED_PERIOD } else { FIRST_STARVED_PERIOD };
+            self.starved_until.set(Some(now + period));
         }
         self.starved_until.update(|until| until.filter(|&until| now < until));
     }
 
-    /// Whether the shard is paused again and again. Its followers then very likely run under the same limits.
+    /// Whether the shard has been paused lately. Its followers may then run under the same limits.
     pub fn is_starved(&self) -> bool {
         self.starved_until.get().is_some()
     }

@@ -142,6 +142,7 @@ fn a_leader_that_is_short_of_cpu_time_itself_is_patient_with_its_followers() {
             world.run(100);
             world.delay_timer(A, Duration::from_millis(65));
         }
+        world.run(600);
         world.delay_timer(A, Duration::ZERO);
         world.pause(C);
         world.run(700);

@@ -11,6 +11,7 @@ use indicatif::DecimalBytes;
 use nix::unistd::{AccessFlags, access};
 
 use super::Finding;
+use crate::controller::quorum;
 use crate::node::{CertificateFiles, EXPIRY_WARNING_PERIOD, read_pem};
 use crate::setup::shell_quote;
 
@@ -72,7 +73,13 @@ pub(super) fn check_node(node: &NodeSettings) -> Vec<Finding> {
         );
     }
     findings.push(check_data_directory(&node.data_directory));
-    findings.extend(node.metadata_directory.as_deref().map(check_data_directory));
+    let metadata_directory = node.metadata_directory.as_deref();
+    match quorum::check_directory(&node.data_directory, metadata_directory) {
+        Ok(_) => findings.extend(metadata_directory.map(check_data_directory)),
+        Err(error) => findings.push(
+            Finding::ok("disk", format_args!("{error:#}")).failure("correct this, or run this as the node's user"),
+        ),
+    }
     findings
 }
 

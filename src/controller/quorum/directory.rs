@@ -35,7 +35,7 @@ pub fn open_directory(data: &Arc<DataDirectory>, wanted: Option<&Path>) -> anyho
         return Ok(data.clone());
     }
     let location_file = data.quorum().join(LOCATION_FILE);
-    let location = sealed::load::<PathBuf>(&location_file)?;
+    let location = check_directory(data.path(), wanted)?;
     let target_path = wanted.unwrap_or(data.path());
     let source = match &location {
         None if wanted.is_none() => return Ok(data.clone()),
@@ -46,11 +46,7 @@ pub fn open_directory(data: &Arc<DataDirectory>, wanted: Option<&Path>) -> anyho
         }
         Some(previous) if has_log(previous) => open(previous)?,
         // The operator has moved the directory, or its mount point.
-        Some(_) if has_log(target_path) => open(target_path)?,
-        Some(previous) => bail!(
-            "this voter's Raft log is missing from {previous:?}; check metadata.log.dir and the mount. If the log is \
-             lost, remove {location_file:?}, and this voter will refill from the others"
-        ),
+        Some(_) => open(target_path)?,
     };
     let is_in_place = is_same_directory(source.path(), target_path);
     let target = if is_in_place { source.clone() } else { open(target_path).context("cannot use metadata.log.dir")? };
@@ -68,6 +64,28 @@ pub fn open_directory(data: &Arc<DataDirectory>, wanted: Option<&Path>) -> anyho
         remove(&old.quorum().join(machine::FILE))?;
     }
     Ok(target)
+}
+
+/// Checks the paths, and changes nothing. Returns the other directory that the Raft log was last in, if there is one.
+pub fn check_directory(data: &Path, wanted: Option<&Path>) -> anyhow::Result<Option<PathBuf>> {
+    let location_file = data.join("quorum").join(LOCATION_FILE);
+    let location = sealed::load::<PathBuf>(&location_file)?;
+    if let Some(previous) = &location {
+        ensure!(
+            has_log(previous) || has_log(wanted.unwrap_or(data)),
+            "this voter's Raft log is missing from {previous:?}; check metadata.log.dir and the mount. If the log is \
+             lost, remove {location_file:?}, and this voter will refill from the others"
+        );
+    }
+    if let Some(wanted) = wanted.filter(|wanted| !wanted.is_dir()) {
+        ensure!(!wanted.exists(), "metadata.log.dir is {wanted:?}, which is a file and not a directory");
+        let parent = wanted.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        ensure!(
+            parent.is_dir(),
+            "metadata.log.dir is {wanted:?}, but {parent:?} is not a directory; is its disk mounted?"
+        );
+    }
+    Ok(location)
 }
 
 fn is_same_directory(left: &Path, right: &Path) -> bool {
@@ -168,6 +186,17 @@ mod tests {
         let refused = open_directory(&data, Some(&root.join("b"))).unwrap_err();
         assert!(refused.to_string().contains("holds another Raft log"));
         assert_eq!(std::fs::read(root.join("b/quorum/log")).unwrap(), std::fs::read(root.join("original")).unwrap());
+    }
+
+    #[test]
+    fn a_mistyped_path_and_a_file_are_refused() {
+        let root = tempfile::tempdir().unwrap();
+        let root = root.path();
+        let data = voter(root, 2);
+        for (wanted, cause) in [("typo/a", "is its disk mounted"), ("original", "is a file")] {
+            assert!(open_directory(&data, Some(&root.join(wanted))).unwrap_err().to_string().contains(cause));
+        }
+        assert_eq!(holders(root), ["data"]);
     }
 
     #[test]

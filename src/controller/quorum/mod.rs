@@ -26,7 +26,7 @@ use anyhow::Context;
 use openraft::{BasicNode, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 
-pub use self::directory::open_directory;
+pub use self::directory::{check_directory, open_directory};
 use self::lease::LeaderLease;
 use self::log::LogStore;
 pub use self::machine::{AppliedMetadata, MetadataStateMachine};

@@ -10,6 +10,8 @@ use super::LinkId;
 
 /// Writeback stalls a busy disk only now and then, so the peak latency must decay slowly to include those stalls.
 const HALF_LIFE: Duration = Duration::from_secs(30);
+/// The followers' peak latency must be forgotten soon, because it delays the handover by a leader whose disk hangs.
+const FOLLOWER_HALF_LIFE: Duration = Duration::from_secs(5);
 /// The typical latency is a moving average over about this many samples.
 const SAMPLES: u32 = 32;
 /// A timer that fires this late shows that the shard did not run.
@@ -39,6 +41,7 @@ impl Peak {
 pub struct ShardHealth {
     peak: Cell<Peak>,
     typical: Cell<Duration>,
+    follower_peak: Cell<Peak>,
     last_frames: RefCell<FxHashMap<LinkId, Instant>>,
     controller_lost: Cell<bool>,
     starved_until: Cell<Option<Instant>>,
@@ -86,6 +89,15 @@ impl ShardHealth {
     pub(super) fn record_latency(&self, now: Instant, latency: Duration) {
         self.peak.update(|peak| peak.with(latency, now, HALF_LIFE));
         self.typical.update(|mean| ((mean * (SAMPLES - 1) + latency) / SAMPLES).min(self.peak_latency()));
+    }
+
+    /// Records how long a partition's fastest follower took to store a record, whatever the leader's disk did.
+    pub(super) fn record_follower_latency(&self, now: Instant, latency: Duration) {
+        self.follower_peak.update(|peak| peak.with(latency, now, FOLLOWER_HALF_LIFE));
+    }
+
+    pub(super) fn peak_follower_latency(&self) -> Duration {
+        self.follower_peak.get().max
     }
 
     pub(super) fn typical_latency(&self) -> Duration {

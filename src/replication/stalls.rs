@@ -35,6 +35,8 @@ pub(super) struct StallDetector {
     /// When each offset was reached by as many replicas as the eviction floor, including the leader.
     floor_progress: Timeline,
     floor_end: Offset,
+    /// How far the fastest follower in the ISR has stored the log.
+    fastest_end: Offset,
     /// The recent peak of the time from an append until that many replicas had stored the record.
     peak_latency: Peak,
     /// Since when the ISR has been above the eviction floor. While the ISR is at its floor, commit latency includes the
@@ -50,6 +52,7 @@ impl StallDetector {
         StallDetector {
             floor_progress: Timeline::default(),
             floor_end: high_watermark,
+            fastest_end: high_watermark,
             peak_latency: Peak::default(),
             above_floor_since: now,
             since: now,
@@ -89,12 +92,21 @@ impl<W> LeaderState<W> {
     pub fn record_progress(&mut self, local: &LocalReplica<W>, now: Instant) {
         let floor = local.state().eviction_floor();
         let ends = self.isr_followers(local).filter_map(|follower| follower.stored_end(local));
+        let fastest_end = ends.clone().max().unwrap_or_default();
         let stored_by_floor =
             ends.clone().filter(move |&end| 1 + ends.clone().filter(|&other| other >= end).count() >= floor).max();
         let floor_end = stored_by_floor.unwrap_or_default().min(local.stored_end());
         let stalls = &mut self.stalls;
         if local.state().isr.len() <= floor {
             stalls.above_floor_since = now;
+        }
+        if fastest_end > stalls.fastest_end {
+            if let Some(arrived) = self.appended.arrival(stalls.fastest_end.max(local.high_watermark)) {
+                local
+                    .shard_health
+                    .record_follower_latency(now, now.saturating_duration_since(arrived.max(stalls.since)));
+            }
+            stalls.fastest_end = fastest_end;
         }
         if floor_end > stalls.floor_end {
             if let Some(arrived) = self.appended.arrival(stalls.floor_end) {
@@ -143,9 +155,12 @@ impl<W> LeaderState<W> {
             silences.clone().min().flatten().and(silences.max().flatten()).filter(|_| local.state().isr.len() > 2);
         let is_overtaken = isr_followers.any(|follower| follower.stored_end(local) > Some(local.stored_end()));
         let hung = self.appended.arrival(local.stored_end()).filter(|_| is_overtaken);
-        let (since, why) = hung
-            .map(|since| (since, HandOverReason::DiskHangs))
-            .or(unreachable.map(|since| (since, HandOverReason::Unreachable)))?;
+        // When every node's disk has a long queue, some partitions are written first on a follower by chance. A handover
+        // would only move them to the end of another queue.
+        let disk_timeout = timeout.max(local.shard_health.peak_follower_latency() * PEAK_FACTOR);
+        let (since, timeout, why) = hung
+            .map(|since| (since, disk_timeout, HandOverReason::DiskHangs))
+            .or(unreachable.map(|since| (since, timeout, HandOverReason::Unreachable)))?;
         let due = since.max(self.stalls.since) + timeout;
         Some((self.stalls.last_hand_over.map_or(due, |last| due.max(last + HAND_OVER_RESEND_INTERVAL)), why))
     }

@@ -164,6 +164,23 @@ fn b14_a_leader_whose_disk_hangs_evicts_nobody_and_hands_over() {
 }
 
 #[test]
+fn when_every_disk_has_a_long_queue_only_a_much_slower_leader_hands_over() {
+    let hand_overs = |follower_millis| {
+        let mut world = World::with_partitions(1, 3, vec![vec![A, B, C]; 120], &[]);
+        world.slow_disk(A, Duration::from_millis(50));
+        [B, C].into_iter().for_each(|follower| world.slow_disk(follower, Duration::from_millis(follower_millis)));
+        for partition in world.partitions() {
+            let ticket = world.prepare_for(partition, Acks::All, 1, None);
+            world.submit(A, ticket);
+        }
+        world.run(8000);
+        world.count(Reason::HandedOver)
+    };
+    assert_eq!(hand_overs(30), 0);
+    assert!(hand_overs(2) > 0);
+}
+
+#[test]
 fn a_leader_that_no_follower_can_reach_hands_over() {
     let mut world = with(3, &[]);
     [B, C].into_iter().for_each(|follower| world.block(follower, A));

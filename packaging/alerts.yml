@@ -93,6 +93,13 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: The lag of some groups is unknown, because a leader or a coordinator does not answer.
+      - alert: AbreastTransactionOpenTooLong
+        # A coordinator aborts a transaction after transaction.max.timeout.ms at the latest, which is 15 minutes.
+        expr: abreast_oldest_open_transaction_seconds > 300
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: A transaction has held back read_committed consumers for five minutes. The dashboard shows which.
       - alert: AbreastCertificateExpiring
         expr: abreast_certificate_expiry_timestamp_seconds - time() < 30 * 86400
         for: 5m

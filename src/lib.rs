@@ -6,6 +6,7 @@
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/client.md")]
+#[doc = include_str!("../docs/transactions.md")]
 struct Examples;
 
 mod access;
@@ -16,7 +17,8 @@ pub mod chaos;
 pub mod cli;
 #[doc(hidden)]
 pub mod controller;
-mod coordinator;
+#[doc(hidden)]
+pub mod coordinator;
 mod groups;
 mod http;
 #[doc(hidden)]
@@ -32,6 +34,8 @@ mod replica;
 #[doc(hidden)]
 pub mod replication;
 mod setup;
+#[doc(hidden)]
+pub mod transactions;
 
 /// Logs `cause` and ends the process at once. This is for faults after which a node must not keep running.
 pub(crate) fn fatal(cause: impl std::fmt::Display) -> ! {

@@ -14,7 +14,7 @@ const LAYERS: &[&[&str]] = &[
     &["node"],
     &["native", "kafka", "http"],
     &["broker"],
-    &["groups"],
+    &["groups", "transactions"],
     &["coordinator"],
     &["replica"],
     &["controller", "access"],

@@ -33,7 +33,13 @@ enum Fault {
 pub fn needs_kafka_tools(options: &Options) -> bool {
     let has_kafka = options.systems().iter().any(|system| system.is_kafka());
     [&ORDINARY_NETWORK, &JUMBO_FRAMES].iter().any(|table| options.wants_table(table))
-        || options.wants_any(&[Name::ProduceKafkaClient, Name::Shards, Name::StayingFast])
+        || options.wants_any(&[
+            Name::ProduceKafkaClient,
+            Name::Shards,
+            Name::StayingFast,
+            Name::Transactions,
+            Name::FetchSessions,
+        ])
         || (has_kafka && options.wants_table(&LOOPBACK))
 }
 

@@ -44,6 +44,9 @@ pub enum Name {
     Shards,
     Idle,
     StayingFast,
+    Transactions,
+    TransactionalIds,
+    FetchSessions,
 }
 
 impl std::fmt::Display for Name {

@@ -8,8 +8,8 @@ use abreast_record::{ClusterId, NodeId};
 use crate::setting::SettingValue;
 use crate::setting::ValueKind::{Boolean, Number, NumberOrNone, Text};
 use crate::{
-    Address, Cleanup, CompressionType, ConfigError, LogFormat, Overrides, Ratio, ReplicaList, ReplicationTransport,
-    Roles, Setting, TimestampType, Users, Voter,
+    Address, Cleanup, CompressionType, ConfigError, LogFormat, MigrationPolicy, Overrides, Ratio, ReplicaList,
+    ReplicationTransport, Roles, Setting, TimestampType, Users, Voter,
 };
 
 const MAX_LONG: i64 = i64::MAX;
@@ -194,6 +194,42 @@ settings! {
         min_group_session_timeout: Duration = "group.min.session.timeout.ms", Number(1, MAX_INT), default "6000";
         /// The longest session timeout that a group's member may ask for.
         max_group_session_timeout: Duration = "group.max.session.timeout.ms", Number(1, MAX_INT), default "1800000";
+        /// The least `consumer.session.timeout.ms` that one group may be given.
+        min_consumer_session_timeout: Duration = "group.consumer.min.session.timeout.ms", Number(1, MAX_INT), default "45000", since level 2;
+        /// The greatest `consumer.session.timeout.ms` that one group may be given.
+        max_consumer_session_timeout: Duration = "group.consumer.max.session.timeout.ms", Number(1, MAX_INT), default "60000", since level 2;
+        /// The least `consumer.heartbeat.interval.ms` that one group may be given.
+        min_consumer_heartbeat_interval: Duration = "group.consumer.min.heartbeat.interval.ms", Number(1, MAX_INT), default "5000", since level 2;
+        /// The greatest `consumer.heartbeat.interval.ms` that one group may be given.
+        max_consumer_heartbeat_interval: Duration = "group.consumer.max.heartbeat.interval.ms", Number(1, MAX_INT), default "15000", since level 2;
+        /// In which directions a group with members may change between the classic protocol and the consumer protocol.
+        group_migration: MigrationPolicy = "group.consumer.migration.policy", Text("bidirectional, upgrade, downgrade or disabled"), default "bidirectional", since level 2;
+        /// The number of partitions of `__transaction_state`, which is created when a transactional id is first used.
+        transactions_partitions: u32 = "transaction.state.log.num.partitions", Number(1, 10_000), default "50", since level 2;
+        /// The replication factor of `__transaction_state`. By default it is `offsets.topic.replication.factor`.
+        /// Transactions cannot be used until the cluster has that many nodes.
+        transactions_replication_factor: Option<u32> = "transaction.state.log.replication.factor", Number(1, 32), since level 2;
+        /// The `min.insync.replicas` of `__transaction_state`. It is capped at that topic's replication factor.
+        transactions_min_in_sync: u32 = "transaction.state.log.min.isr", Number(1, 32), default "2", since level 2;
+        /// The `segment.bytes` of `__transaction_state`.
+        transactions_segment_bytes: u64 = "transaction.state.log.segment.bytes", Number(16_384, MAX_INT), default "104857600", since level 2;
+        /// The longest timeout that a producer may ask for its transactions.
+        max_transaction_timeout: Duration = "transaction.max.timeout.ms", Number(1, MAX_INT), default "900000", since level 2;
+        /// A transactional id that has had no transaction for this long is forgotten. A change of this setting can take an
+        /// hour to reach every id.
+        transactional_id_expiry: Duration = "transactional.id.expiration.ms", Number(1, MAX_INT), default "604800000", since level 2;
+    }
+}
+
+settings! {
+    /// The settings of one group, for its members with `group.protocol=consumer`. Each falls back to a cluster-wide default.
+    GroupSettings {
+        /// A member that sends no heartbeat for this long is removed from its group.
+        session_timeout: Duration = "consumer.session.timeout.ms" or "group.consumer.session.timeout.ms", Number(1, MAX_INT), default "45000", since level 2;
+        /// How often members send heartbeats. A member learns of a new assignment in its next heartbeat.
+        heartbeat_interval: Duration = "consumer.heartbeat.interval.ms" or "group.consumer.heartbeat.interval.ms", Number(1, MAX_INT), default "5000", since level 2;
+        /// The shortest time between two assignments of a group.
+        assignment_interval: Duration = "consumer.assignment.interval.ms" or "group.consumer.assignment.interval.ms", Number(0, 15_000), default "1000", since level 2;
     }
 }
 
@@ -294,12 +330,48 @@ impl ClusterSettings {
         ClusterSettings::read(layers).expect("every cluster setting has a default")
     }
 
-    pub fn check(&self) -> Result<(), ConfigError> {
-        if self.session_timeout >= 2 * self.heartbeat_interval {
-            return Ok(());
+    /// Checks that the values in force, which come from these layers, suit each other.
+    pub fn check(layers: &[&Overrides]) -> Result<(), ConfigError> {
+        let cluster = ClusterSettings::resolve(layers);
+        if cluster.session_timeout >= 2 * cluster.heartbeat_interval {
+            return GroupSettings::resolve(layers).check(&Overrides::new(), &cluster);
         }
         Err(ConfigError::Conflict(format!(
             "broker.session.timeout.ms ({}) must be at least twice broker.heartbeat.interval.ms ({})",
+            cluster.session_timeout.as_millis(),
+            cluster.heartbeat_interval.as_millis(),
+        )))
+    }
+}
+
+impl GroupSettings {
+    /// The first layer that sets a value wins.
+    pub fn resolve(layers: &[&Overrides]) -> GroupSettings {
+        GroupSettings::read(layers).expect("every group setting has a default")
+    }
+
+    /// Checks the values in force. Those that the group has as its `own` must be within the cluster's limits.
+    pub fn check(&self, own: &Overrides, cluster: &ClusterSettings) -> Result<(), ConfigError> {
+        let sessions = cluster.min_consumer_session_timeout..=cluster.max_consumer_session_timeout;
+        let heartbeats = cluster.min_consumer_heartbeat_interval..=cluster.max_consumer_heartbeat_interval;
+        let limited = [
+            ("session.timeout.ms", self.session_timeout, sessions),
+            ("heartbeat.interval.ms", self.heartbeat_interval, heartbeats),
+        ];
+        for (name, value, allowed) in limited {
+            if own.contains_key(&format!("consumer.{name}")) && !allowed.contains(&value) {
+                return Err(ConfigError::Conflict(format!(
+                    "consumer.{name} must be from group.consumer.min.{name} ({}) to group.consumer.max.{name} ({})",
+                    allowed.start().as_millis(),
+                    allowed.end().as_millis(),
+                )));
+            }
+        }
+        if self.heartbeat_interval < self.session_timeout {
+            return Ok(());
+        }
+        Err(ConfigError::Conflict(format!(
+            "consumer.session.timeout.ms ({}) must be greater than consumer.heartbeat.interval.ms ({})",
             self.session_timeout.as_millis(),
             self.heartbeat_interval.as_millis(),
         )))

@@ -74,7 +74,7 @@ impl NodeConfig {
             *path = directory.join(&*path);
         }
         check_voters(&node).map_err(ConfigError::Conflict)?;
-        ClusterSettings::resolve(&[&cluster]).check()?;
+        ClusterSettings::check(&[&cluster])?;
         Ok(NodeConfig { node, own: own.clone(), cluster })
     }
 

@@ -12,13 +12,13 @@ mod setting;
 mod shares;
 mod values;
 
-pub use catalog::{ClusterSettings, NodeSettings, TopicSettings};
+pub use catalog::{ClusterSettings, GroupSettings, NodeSettings, TopicSettings};
 pub use environment::{Environment, variable_for};
 pub use error::ConfigError;
 pub use file::NodeConfig;
 pub use reference::reference_page;
 pub use setting::{Overrides, Scope, Setting, ValueType};
 pub use values::{
-    Address, Cleanup, CompressionType, LogFormat, Ratio, ReplicaList, ReplicationTransport, Roles, TimestampType,
-    Users, Voter,
+    Address, Cleanup, CompressionType, LogFormat, MigrationPolicy, Ratio, ReplicaList, ReplicationTransport, Roles,
+    TimestampType, Users, Voter,
 };

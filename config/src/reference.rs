@@ -1,6 +1,6 @@
 //! Renders the catalog as `docs/settings.md`.
 
-use crate::{ClusterSettings, NodeSettings, Setting, TopicSettings};
+use crate::{ClusterSettings, GroupSettings, NodeSettings, Setting, TopicSettings};
 
 const INTRODUCTION: &str = "\
 # Settings
@@ -17,14 +17,20 @@ An environment variable takes the place of the file's value. Its name is `ABREAS
 
 The value in force is the first that is set of:
 
-1. the topic's own (`abreast topics alter --topic T --config KEY=VALUE`);
+1. the topic's own (`abreast topics alter --topic T --config KEY=VALUE`), or the group's own
+   (`kafka-configs --alter --group G --add-config KEY=VALUE`);
 2. the cluster's (`abreast configs alter --config KEY=VALUE`);
 3. the one in the active controller's file, so give every voter the same;
 4. the default.
 ";
 
 pub fn reference_page() -> String {
-    let sections = [("Node", NodeSettings::ALL), ("Cluster", ClusterSettings::ALL), ("Topic", TopicSettings::ALL)];
+    let sections = [
+        ("Node", NodeSettings::ALL),
+        ("Cluster", ClusterSettings::ALL),
+        ("Topic", TopicSettings::ALL),
+        ("Group", GroupSettings::ALL),
+    ];
     sections.iter().fold(INTRODUCTION.to_owned(), |page, (title, settings)| {
         let rows: String = settings.iter().map(row).collect();
         format!("{page}\n## {title} settings\n\n| Name | Default | Takes | Meaning |\n|---|---|---|---|\n{rows}")

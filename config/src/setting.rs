@@ -7,8 +7,8 @@ use std::time::Duration;
 use abreast_record::{ClusterId, NodeId};
 
 use crate::{
-    Address, Cleanup, ClusterSettings, CompressionType, ConfigError, LogFormat, NodeSettings, Ratio, ReplicaList,
-    ReplicationTransport, Roles, TimestampType, TopicSettings, Users, Voter,
+    Address, Cleanup, ClusterSettings, CompressionType, ConfigError, GroupSettings, LogFormat, MigrationPolicy,
+    NodeSettings, Ratio, ReplicaList, ReplicationTransport, Roles, TimestampType, TopicSettings, Users, Voter,
 };
 
 /// The longest string in Kafka's protocol.
@@ -21,9 +21,10 @@ pub type Overrides = BTreeMap<String, String>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     Node,
-    /// Cluster settings, and the defaults of topic settings.
+    /// Cluster settings, and the defaults of topic and group settings.
     Cluster,
     Topic,
+    Group,
 }
 
 /// The values that a setting allows.
@@ -53,7 +54,7 @@ pub enum ValueType {
 #[derive(Debug)]
 pub struct Setting {
     pub name: &'static str,
-    /// For a topic setting, the name of its cluster-wide default. Otherwise the same as `name`.
+    /// For a topic or group setting, the name of its cluster-wide default. Otherwise the same as `name`.
     pub cluster_name: &'static str,
     pub default: Option<&'static str>,
     /// The lowest feature level at which the cluster's metadata may hold a value for this setting.
@@ -113,12 +114,13 @@ impl Setting {
 
 impl Scope {
     pub fn settings(self) -> impl Iterator<Item = &'static Setting> {
-        let (direct, inherited): (_, &[Setting]) = match self {
-            Scope::Node => (NodeSettings::ALL, &[]),
-            Scope::Cluster => (ClusterSettings::ALL, TopicSettings::ALL),
-            Scope::Topic => (TopicSettings::ALL, &[]),
+        let lists: &[&[Setting]] = match self {
+            Scope::Node => &[NodeSettings::ALL],
+            Scope::Cluster => &[ClusterSettings::ALL, TopicSettings::ALL, GroupSettings::ALL],
+            Scope::Topic => &[TopicSettings::ALL],
+            Scope::Group => &[GroupSettings::ALL],
         };
-        direct.iter().chain(inherited)
+        lists.iter().copied().flatten()
     }
 
     pub fn name_of(self, setting: &Setting) -> &'static str {
@@ -130,6 +132,7 @@ impl Scope {
             Scope::Node => "node",
             Scope::Cluster => "cluster",
             Scope::Topic => "topic",
+            Scope::Group => "group",
         }
     }
 
@@ -215,6 +218,13 @@ values! {
     ReplicationTransport: |text| match &*text.to_ascii_lowercase() {
         "quic" => Some(ReplicationTransport::Quic),
         "tcp" => Some(ReplicationTransport::Tcp),
+        _ => None,
+    };
+    MigrationPolicy: |text| match &*text.to_ascii_lowercase() {
+        "bidirectional" => Some(MigrationPolicy::Bidirectional),
+        "upgrade" => Some(MigrationPolicy::Upgrade),
+        "downgrade" => Some(MigrationPolicy::Downgrade),
+        "disabled" => Some(MigrationPolicy::Disabled),
         _ => None,
     };
     Ratio as Ratio: |text| text.parse().ok();

@@ -111,6 +111,31 @@ impl FromStr for Cleanup {
     }
 }
 
+/// The value of `group.consumer.migration.policy`. An upgrade is a change from the classic protocol to the consumer
+/// protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MigrationPolicy {
+    Bidirectional,
+    Upgrade,
+    Downgrade,
+    Disabled,
+}
+
+impl MigrationPolicy {
+    pub fn allows_upgrade(self) -> bool {
+        matches!(self, MigrationPolicy::Bidirectional | MigrationPolicy::Upgrade)
+    }
+
+    pub fn allows_downgrade(self) -> bool {
+        matches!(self, MigrationPolicy::Bidirectional | MigrationPolicy::Downgrade)
+    }
+
+    /// Whether a classic member may join a group of the consumer protocol.
+    pub fn allows_mixing(self) -> bool {
+        self != MigrationPolicy::Disabled
+    }
+}
+
 /// A number from 0 to 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ratio(f64);

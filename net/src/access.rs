@@ -28,7 +28,7 @@ stored! {
         All,
         /// Reading a topic's records, or being a member of a group and committing its offsets.
         Read,
-        /// Writing to a topic.
+        /// Writing to a topic, or using a transactional id.
         Write,
         /// Creating a topic. On the cluster: creating any topic.
         Create,
@@ -57,11 +57,13 @@ stored! {
         Group,
         /// The cluster as a whole.
         Cluster,
+        /// A transactional id. It needs feature level 2, and is never sent to a client of the first release.
+        TransactionalId,
     }
 
-    /// The topics, groups or cluster that an [`Acl`] applies to.
+    /// The topics, groups, transactional ids or cluster that an [`Acl`] applies to.
     pub struct Resource {
-        /// A topic, a group or the cluster.
+        /// The type of the resource.
         pub kind: ResourceKind,
         /// The resource's name, or `*` for every resource of this kind.
         pub name: String,
@@ -118,6 +120,7 @@ impl fmt::Display for ResourceKind {
             ResourceKind::Topic => "topic",
             ResourceKind::Group => "group",
             ResourceKind::Cluster => "cluster",
+            ResourceKind::TransactionalId => "transactional id",
         })
     }
 }
@@ -131,6 +134,11 @@ impl Resource {
     /// One group, or every group if the name is `*`.
     pub fn group(name: impl Into<String>) -> Resource {
         Resource { kind: ResourceKind::Group, name: name.into(), prefixed: false }
+    }
+
+    /// One transactional id, or every transactional id if the name is `*`.
+    pub fn transactional_id(name: impl Into<String>) -> Resource {
+        Resource { kind: ResourceKind::TransactionalId, name: name.into(), prefixed: false }
     }
 
     /// The cluster as a whole.

@@ -58,6 +58,12 @@ pub fn decode_assignment(bytes: &[u8]) -> Option<ByTopic<i32>> {
     if bytes.is_empty() { Some(Vec::new()) } else { take_partitions(&mut bytes.get(2..)?) }
 }
 
+/// Whether an assignor has put data of its own after the partitions of this assignment.
+pub fn has_user_data(assignment: &[u8]) -> bool {
+    let input = &mut assignment.get(2..).unwrap_or_default();
+    take_partitions(input).is_some() && input.try_get_i32().is_ok_and(|len| len > 0)
+}
+
 /// Writes version 0, then the content, then null user data.
 fn encode_v0(content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     let mut out = vec![0, 0];

@@ -50,11 +50,11 @@ codes! {
     MessageTooLarge = 10,
     /// The metadata of a committed offset is longer than `offset.metadata.max.bytes`.
     OffsetMetadataTooLarge = 12,
-    /// The group's coordinator is still reading its groups from the log.
+    /// The coordinator is still reading its groups or transactions from the log.
     CoordinatorLoadInProgress = 14,
-    /// The group has no coordinator, or the coordinator cannot write. A change may still take effect.
+    /// There is no coordinator, or the coordinator cannot write. A change may still take effect.
     CoordinatorNotAvailable = 15,
-    /// The node is not, or is no longer, the group's coordinator.
+    /// The node is not, or is no longer, the coordinator of the group or the transactional id.
     NotCoordinator = 16,
     /// The topic name is not valid.
     InvalidTopic = 17,
@@ -112,8 +112,20 @@ codes! {
     OutOfOrderSequenceNumber = 45,
     /// The idempotent producer has already written with a newer epoch.
     InvalidProducerEpoch = 47,
+    /// The request does not suit the state of the transaction. For example, a commit names a transaction that was aborted.
+    InvalidTxnState = 48,
+    /// The transactional id is unknown, or has another producer id.
+    InvalidProducerIdMapping = 49,
+    /// The transaction timeout is not between 1 ms and `transaction.max.timeout.ms`.
+    InvalidTransactionTimeout = 50,
+    /// The previous change to the transaction has not finished. Nothing was changed.
+    ConcurrentTransactions = 51,
+    /// The partition has a marker from a later coordinator.
+    TransactionCoordinatorFenced = 52,
     /// The producer may not use this transactional id.
     TransactionalIdAuthorizationFailed = 53,
+    /// This part of the request was not tried, because another part was refused.
+    OperationNotAttempted = 55,
     /// The disk is full, or the records on it are damaged.
     StorageError = 56,
     /// The client has not logged in, or its user name or password is wrong.
@@ -126,6 +138,8 @@ codes! {
     GroupIdNotFound = 69,
     /// The node keeps no such fetch session.
     FetchSessionIdNotFound = 70,
+    /// The request does not have the next epoch of its fetch session.
+    InvalidFetchSessionEpoch = 71,
     /// The caller's leader epoch is older than the node's.
     FencedLeaderEpoch = 74,
     /// The caller's leader epoch is newer than the node's.
@@ -154,6 +168,10 @@ codes! {
     GroupSubscribedToTopic = 86,
     /// The batch matches its CRC but is not well formed.
     InvalidRecord = 87,
+    /// An open transaction has an offset for the partition, so the committed offset may be about to change.
+    UnstableOffsetCommit = 88,
+    /// Another producer has taken over the transactional id, or the transaction has timed out.
+    ProducerFenced = 90,
     /// There is no such user, password or node.
     ResourceNotFound = 91,
     /// The request names a user twice.
@@ -170,6 +188,22 @@ codes! {
     BrokerIdNotRegistered = 102,
     /// The node belongs to another cluster.
     InconsistentClusterId = 104,
+    /// No such transactional id exists.
+    TransactionalIdNotFound = 105,
+    /// A fetch session must name its topics always by name or always by id.
+    FetchSessionTopicIdError = 106,
+    /// The member has missed a change of its epoch. It must give up its partitions, and join again.
+    FencedMemberEpoch = 110,
+    /// Another process has this instance id, and has not left the group.
+    UnreleasedInstanceId = 111,
+    /// The coordinator has no such assignor.
+    UnsupportedAssignor = 112,
+    /// The request does not have the member's current epoch. It can be repeated after the next heartbeat.
+    StaleMemberEpoch = 113,
+    /// The transaction cannot be committed. Abort it, and begin another.
+    TransactionAbortable = 120,
+    /// The pattern is not a regular expression.
+    InvalidRegularExpression = 128,
     /// The batch was written, but the node lost leadership before the batch was committed. The batch may or may not
     /// survive.
     LeadershipLost = 1000,

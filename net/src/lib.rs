@@ -13,6 +13,7 @@ pub mod certificate;
 mod code;
 mod congestion;
 pub mod consuming;
+pub mod coordination;
 mod dialer;
 pub mod dns;
 mod error;
@@ -29,6 +30,7 @@ pub mod scram;
 mod socket;
 pub mod tcp;
 pub mod tls;
+pub mod transactions;
 pub mod transport;
 
 pub use code::{ErrorCode, Refusal};

@@ -8,12 +8,12 @@ use abreast_config::NodeSettings;
 use abreast_net::access::{CLUSTER_NAME, Operation, ResourceKind};
 use abreast_net::scram::{Challenge, ClientFirst, Mechanism};
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::PartitionId;
+use abreast_record::{NodeId, PartitionId};
 
 use super::acls::AccessRequest;
 use super::connections::ConnectionLimiter;
 use super::failed_logins::{FAILURE_WINDOW, FailedLogins};
-use super::grant::{ClusterGrant, GroupGrant, NodeGrant, PartitionGrant, Right};
+use super::grant::{ClusterGrant, GroupGrant, MarkerGrant, NodeGrant, PartitionGrant, Right, TransactionGrant};
 use super::principal::Identity;
 use super::{ConnectionPermit, Principal};
 use crate::metadata::{ANONYMOUS, Image, Topic, node_removed, quoted};
@@ -32,6 +32,7 @@ pub enum ResourceRef<'a> {
     /// A topic that the client named by its id. An id is easy to guess, so a refusal does not show the topic's name.
     TopicById(&'a str),
     Group(&'a str),
+    TransactionalId(&'a str),
     /// At least one topic, whichever that is.
     SomeTopic,
 }
@@ -41,6 +42,7 @@ pub enum ResourceRef<'a> {
 /// It owns the node's access settings and its limits by address. Users and ACLs are part of the metadata, so each call
 /// is given the current [`Image`].
 pub struct Authorizer {
+    node: NodeId,
     is_enforcing: bool,
     allows_anonymous: bool,
     super_users: Vec<String>,
@@ -56,6 +58,7 @@ fn unauthenticated(message: impl ToString) -> Refusal {
 impl Authorizer {
     pub fn new(settings: &NodeSettings, metrics: Arc<Metrics>) -> Authorizer {
         Authorizer {
+            node: settings.node_id,
             is_enforcing: settings.authentication,
             allows_anonymous: settings.allow_anonymous,
             super_users: settings.super_users.clone().map(|users| users.0).unwrap_or_default(),
@@ -121,6 +124,7 @@ impl Authorizer {
                 request(ResourceKind::Topic).is_allowed(&image.acls, name)
             }
             ResourceRef::Group(name) => request(ResourceKind::Group).is_allowed(&image.acls, name),
+            ResourceRef::TransactionalId(id) => request(ResourceKind::TransactionalId).is_allowed(&image.acls, id),
             ResourceRef::SomeTopic => request(ResourceKind::Topic).is_allowed_anywhere(&image.acls),
         }
     }
@@ -143,6 +147,9 @@ impl Authorizer {
             ResourceRef::Topic(name) => (ErrorCode::TopicAuthorizationFailed, format!("topic {}", quoted(name))),
             ResourceRef::TopicById(_) => (ErrorCode::TopicAuthorizationFailed, "this topic".to_owned()),
             ResourceRef::Group(name) => (ErrorCode::GroupAuthorizationFailed, format!("group {}", quoted(name))),
+            ResourceRef::TransactionalId(id) => {
+                (ErrorCode::TransactionalIdAuthorizationFailed, format!("transactional id {}", quoted(id)))
+            }
             ResourceRef::SomeTopic => (ErrorCode::ClusterAuthorizationFailed, "any topic".to_owned()),
         };
         self.metrics.denied_requests.inc();
@@ -169,6 +176,24 @@ impl Authorizer {
         group: &str,
     ) -> Result<GroupGrant<R>, Refusal> {
         self.check(image, principal, R::OPERATION, ResourceRef::Group(group)).map(|()| GroupGrant::new(group))
+    }
+
+    pub fn authorize_transaction<R: Right>(
+        &self,
+        image: &Image,
+        principal: &Principal,
+        id: &str,
+    ) -> Result<TransactionGrant<R>, Refusal> {
+        self.check(image, principal, R::OPERATION, ResourceRef::TransactionalId(id)).map(|()| TransactionGrant::new(id))
+    }
+
+    pub fn authorize_markers(&self, image: &Image, principal: &Principal) -> Result<MarkerGrant, Refusal> {
+        self.check(image, principal, Operation::Alter, ResourceRef::Cluster).map(|()| MarkerGrant(()))
+    }
+
+    /// For a request that this node sends to itself, as it would to another node.
+    pub fn authorize_self(&self) -> NodeGrant {
+        NodeGrant(self.node)
     }
 
     pub fn authorize_cluster(&self, image: &Image, principal: &Principal) -> Result<ClusterGrant, Refusal> {
@@ -236,7 +261,8 @@ impl Authorizer {
         let message = if self.failed_logins.is_locked_out(now, address, user) {
             format!("too many logins from {address} have failed; wait {} seconds", FAILURE_WINDOW.as_secs())
         } else if let Some((verified, serial)) = verify().zip(image.users.serial(user)) {
-            return Ok((Principal { identity: Identity::Password { user: user.into(), serial }, address }, verified));
+            let identity = Identity::Password { user: user.into(), serial };
+            return Ok((Principal { identity, ..Principal::new(address, None) }, verified));
         } else {
             self.failed_logins.record(now, address, user);
             // An unknown name is not logged, because it may be a password that was typed in the wrong field.

@@ -4,6 +4,7 @@
 //! without one. So a request that forgets to check the client's rights, or checks the wrong right, does not compile.
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use abreast_net::access::Operation;
 use abreast_record::{NodeId, PartitionId};
@@ -58,6 +59,25 @@ impl<R: Right> GroupGrant<R> {
     }
 }
 
+/// A client has the right `R` on one transactional id.
+pub struct TransactionGrant<R: Right> {
+    id: Arc<str>,
+    right: PhantomData<R>,
+}
+
+impl<R: Right> TransactionGrant<R> {
+    pub(super) fn new(id: &str) -> TransactionGrant<R> {
+        TransactionGrant { id: id.into(), right: PhantomData }
+    }
+
+    pub fn id(&self) -> &Arc<str> {
+        &self.id
+    }
+}
+
+/// A client may write markers to any partition, because it is a node or may alter the cluster.
+pub struct MarkerGrant(pub(super) ());
+
 /// A client may describe the cluster, which includes the status of every replica and the progress of every group.
 #[derive(Clone, Copy)]
 pub struct ClusterGrant(pub(super) ());
@@ -74,6 +94,15 @@ pub struct NodeGrant(pub(super) NodeId);
 impl NodeGrant {
     pub fn node(&self) -> NodeId {
         self.0
+    }
+
+    pub fn markers(&self) -> MarkerGrant {
+        MarkerGrant(())
+    }
+
+    /// A node asks about a transaction only for a client whose right to the id it has checked.
+    pub fn transaction(&self, id: &str) -> TransactionGrant<Write> {
+        TransactionGrant::new(id)
     }
 
     pub fn cluster(&self) -> ClusterGrant {

@@ -29,6 +29,8 @@ pub(super) enum Identity {
 pub struct Principal {
     pub(super) identity: Identity,
     pub address: IpAddr,
+    /// When the client connected, or logged in.
+    pub connected_at: std::time::Instant,
 }
 
 impl Principal {
@@ -41,7 +43,7 @@ impl Principal {
             }
             _ => Identity::Anonymous,
         };
-        Principal { identity, address: address.to_canonical() }
+        Principal { identity, address: address.to_canonical(), connected_at: std::time::Instant::now() }
     }
 
     pub fn is_anonymous(&self) -> bool {

@@ -11,8 +11,9 @@ use abreast_record::{MAX_BATCH_LEN, NodeId};
 use super::peers::NodeReleases;
 use super::{ClientSession, limit_wait};
 use crate::access::ResourceRef;
-use crate::controller::{self, AdminChange, AdminOutcome, AdminRequest, Health};
-use crate::metadata::{FeatureLevel, Image, OFFSETS_TOPIC, Release};
+use crate::controller::{self, AdminChange, AdminOutcome, AdminRequest, GroupEdits, Health};
+use crate::coordinator::partition_for;
+use crate::metadata::{FeatureLevel, Image, OFFSETS_TOPIC, Release, acl_level};
 
 /// How long to wait for this node's own metadata to show a change that the controller has just made.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -31,21 +32,32 @@ pub struct NodeReport {
     pub disk_engine: &'static str,
 }
 
-/// Gives the offsets topic the settings that it needs, and refuses to add partitions to it, whoever asks.
-fn protect_offsets_topic(image: &Image, change: &mut AdminChange) -> Result<(), Refusal> {
+/// Gives an internal topic the settings that it needs, and refuses to add partitions to it, whoever asks.
+fn protect_internal_topics(image: &Image, change: &mut AdminChange) -> Result<(), Refusal> {
     match change {
-        AdminChange::CreateTopic { name, settings, .. } if name == OFFSETS_TOPIC => {
-            let needed = [
-                ("cleanup.policy", "compact".to_owned()),
-                ("segment.bytes", image.cluster_settings().offsets_segment_bytes.to_string()),
-                ("max.message.bytes", MAX_BATCH_LEN.to_string()),
-            ];
-            settings.splice(..0, needed.map(|(name, value)| (name.to_owned(), Some(value))));
+        AdminChange::CreateTopic { name, settings, replication_factor, assignment, .. }
+            if image.is_internal_topic(name) =>
+        {
+            let cluster = image.cluster_settings();
+            let mut needed =
+                vec![("cleanup.policy", "compact".to_owned()), ("max.message.bytes", MAX_BATCH_LEN.to_string())];
+            if name == OFFSETS_TOPIC {
+                needed.push(("segment.bytes", cluster.offsets_segment_bytes.to_string()));
+            } else {
+                let assigned = assignment.first().map(|replicas| replicas.len() as u32);
+                let factor = assigned.or(*replication_factor).unwrap_or(cluster.replication_factor);
+                needed.extend([
+                    ("segment.bytes", cluster.transactions_segment_bytes.to_string()),
+                    ("min.insync.replicas", cluster.transactions_min_in_sync.min(factor).to_string()),
+                    ("unclean.leader.election.enable", false.to_string()),
+                ]);
+            }
+            settings.splice(..0, needed.into_iter().map(|(name, value)| (name.to_owned(), Some(value))));
         }
         AdminChange::AlterTopic { name, partitions, assignment, .. }
-            if name == OFFSETS_TOPIC && (partitions.is_some() || !assignment.is_empty()) =>
+            if image.is_internal_topic(name) && (partitions.is_some() || !assignment.is_empty()) =>
         {
-            let message = format!("{OFFSETS_TOPIC} cannot grow, because groups would lose their offsets");
+            let message = format!("{name} cannot grow, because its coordinators would no longer find their records");
             return Err(Refusal::new(ErrorCode::InvalidPartitions, message));
         }
         _ => {}
@@ -98,11 +110,25 @@ impl ClientSession {
     }
 
     async fn forward(&self, mut request: AdminRequest) -> Result<AdminOutcome, Refusal> {
-        protect_offsets_topic(&self.image(), &mut request.change)?;
+        protect_internal_topics(&self.image(), &mut request.change)?;
+        // A controller of the first release could not even read such a request.
+        if let AdminChange::AlterAcls { add, remove } = &request.change {
+            let needed = add.iter().chain(remove).map(acl_level).max().unwrap_or_default();
+            self.image().require_level(needed, "an ACL on a transactional id")?;
+        }
         request.timeout = limit_wait(request.timeout);
         let outcome = self.broker.controller.administer(request).await?;
         self.catch_up_to(outcome.version).await;
         Ok(outcome)
+    }
+
+    /// Returns once this node's metadata shows the change.
+    pub async fn alter_group_settings(&self, edits: GroupEdits, timeout: Duration) -> Result<(), Refusal> {
+        self.check(Operation::AlterConfigs, ResourceRef::Group(&edits.group))?;
+        // A controller of the first release could not even read the request.
+        self.image().require_level(FeatureLevel(2), "a group's own setting")?;
+        self.catch_up_to(self.broker.controller.alter_group(edits, timeout).await?).await;
+        Ok(())
     }
 
     async fn catch_up_to(&self, version: u64) {
@@ -113,8 +139,8 @@ impl ClientSession {
     /// metadata shows it.
     pub async fn create_automatically(&self, name: &str) -> Result<(), Refusal> {
         self.check(Operation::Describe, ResourceRef::Topic(name))?;
-        if name == OFFSETS_TOPIC {
-            return self.create_offsets_topic().await;
+        if self.image().is_internal_topic(name) {
+            return self.create_internal_topic(name).await;
         }
         if !self.image().cluster_settings().auto_create_topics {
             return Ok(());
@@ -124,12 +150,37 @@ impl ClientSession {
         self.create_if_missing(name, change).await
     }
 
-    /// The offsets topic belongs to the cluster, so the client needs no right to cause its creation.
-    pub(super) async fn create_offsets_topic(&self) -> Result<(), Refusal> {
+    /// An internal topic belongs to the cluster, so the client needs no right to cause its creation.
+    async fn create_internal_topic(&self, name: &str) -> Result<(), Refusal> {
         let settings = self.image().cluster_settings();
-        let change =
-            topic_creation(OFFSETS_TOPIC, Some(settings.offsets_partitions), Some(settings.offsets_replication_factor));
-        self.create_if_missing(OFFSETS_TOPIC, change).await
+        let (partitions, factor) = match name {
+            OFFSETS_TOPIC => (settings.offsets_partitions, settings.offsets_replication_factor),
+            _ => (
+                settings.transactions_partitions,
+                settings.transactions_replication_factor.unwrap_or(settings.offsets_replication_factor),
+            ),
+        };
+        self.create_if_missing(name, topic_creation(name, Some(partitions), Some(factor))).await
+    }
+
+    pub(super) async fn ensure_internal_topic(&self, name: &str) -> Result<(), Refusal> {
+        if self.image().topic_named(name).is_some() {
+            return Ok(());
+        }
+        self.create_internal_topic(name).await.map_err(|refusal| {
+            Refusal::new(ErrorCode::CoordinatorNotAvailable, format!("{name} could not be made: {refusal}"))
+        })
+    }
+
+    /// The node that coordinates `key` in this internal topic. The topic is created if it does not exist.
+    pub(super) async fn find_coordinator_in(&self, topic: &str, key: &str) -> Result<NodeId, Refusal> {
+        self.ensure_internal_topic(topic).await?;
+        let image = self.image();
+        let leader = partition_for(&image, topic, key).and_then(|id| image.partition(id)?.leader);
+        leader.ok_or_else(|| {
+            let message = format!("the coordinator's partition of {topic} has no leader");
+            Refusal::new(ErrorCode::CoordinatorNotAvailable, message)
+        })
     }
 
     async fn create_if_missing(&self, name: &str, change: AdminChange) -> Result<(), Refusal> {

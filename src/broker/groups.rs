@@ -3,6 +3,7 @@
 //! A request about one group must be made on the shard that leads the group's partition of the offsets topic. A native
 //! client connects to that shard. For a Kafka client, the front end goes through [`ClientSession::on_group_shard`].
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use abreast_net::access::Operation;
@@ -12,17 +13,15 @@ use abreast_record::NodeId;
 use super::ClientSession;
 use crate::access::ResourceRef;
 use crate::access::grant::{Delete, Describe, GroupGrant, Read, Right};
+use crate::coordinator::PendingResponse;
 use crate::groups::{
-    ByTopic, CommitRequest, DeleteOffsetsRequest, DescribedGroup, FetchOffsetsRequest, FetchedOffsets,
-    HeartbeatRequest, JoinRequest, JoinResponse, LeaveRequest, ListedGroups, MemberIdentity, Outcome, PartitionOffset,
-    PartitionOutcomes, PendingResponse, SyncRequest, SyncResponse, find_partition_id, map_by_topic, partition_of,
+    ByTopic, CommitRequest, ConsumerHeartbeatRequest, ConsumerHeartbeatResponse, DeleteOffsetsRequest,
+    DescribedConsumerGroup, DescribedGroup, FetchOffsetsRequest, FetchedOffsets, HeartbeatRequest, JoinRequest,
+    JoinResponse, LeaveRequest, ListedGroups, MemberIdentity, Outcome, PartitionOffset, PartitionOutcomes, SyncRequest,
+    SyncResponse, find_partition_id, map_by_topic, partition_of,
 };
 use crate::metadata::OFFSETS_TOPIC;
 use crate::replica::ReplyFuture;
-
-fn unavailable(message: impl ToString) -> Refusal {
-    Refusal::new(ErrorCode::CoordinatorNotAvailable, message)
-}
 
 impl ClientSession {
     /// Runs `request` on the shard that would coordinate the group, if this node coordinated it.
@@ -57,13 +56,7 @@ impl ClientSession {
     /// The node that coordinates the group. Any shard answers, and first creates the offsets topic if there is none.
     pub async fn find_coordinator(&self, group: &str) -> Result<NodeId, Refusal> {
         self.check(Operation::Describe, ResourceRef::Group(group))?;
-        if self.image().topic_named(OFFSETS_TOPIC).is_none() {
-            let created = self.create_offsets_topic().await;
-            created.map_err(|refusal| unavailable(format_args!("{OFFSETS_TOPIC} could not be made: {refusal}")))?;
-        }
-        let image = self.image();
-        let leader = partition_of(&image, group).and_then(|id| image.partition(id)?.leader);
-        leader.ok_or_else(|| unavailable(format_args!("the group's partition of {OFFSETS_TOPIC} has no leader")))
+        self.find_coordinator_in(OFFSETS_TOPIC, group).await
     }
 
     pub async fn join_group(&self, request: JoinRequest) -> Result<JoinResponse, Refusal> {
@@ -95,6 +88,25 @@ impl ClientSession {
             Err(refusal) if refusal.code() == ErrorCode::CoordinatorLoadInProgress => Ok(()),
             outcome => outcome,
         }
+    }
+
+    pub async fn consumer_heartbeat(
+        &self,
+        request: ConsumerHeartbeatRequest,
+    ) -> Result<ConsumerHeartbeatResponse, Refusal> {
+        let grant = self.authorize_group::<Read>(&request.group)?;
+        request
+            .topics
+            .iter()
+            .flatten()
+            .try_for_each(|topic| self.check(Operation::Describe, ResourceRef::Topic(topic)))?;
+        request.check()?;
+        let client = self.principal().address;
+        let may_describe = |topic: &str| self.may(Operation::Describe, ResourceRef::Topic(topic));
+        let response = self.broker.router.with_coordinator(grant, |coordinator, context| {
+            coordinator.consumer_heartbeat(context, request, client, &may_describe)
+        })?;
+        self.await_response(response).await
     }
 
     /// Returns the outcome for each member, in the order of the request.
@@ -140,18 +152,36 @@ impl ClientSession {
         let grant = self.authorize_group::<Describe>(&request.group)?;
         let denied =
             request.topics.as_mut().map(|topics| self.remove_denied(Operation::Describe, topics)).unwrap_or_default();
-        let mut topics = self
+        let FetchedOffsets { mut topics, mut unstable, .. } = self
             .broker
             .router
-            .with_coordinator(grant, |coordinator, context| coordinator.fetch_offsets(context, request))?
-            .topics;
+            .with_coordinator(grant, |coordinator, context| coordinator.fetch_offsets(context, request))?;
+        unstable.retain(|(topic, _)| self.may(Operation::Describe, ResourceRef::Topic(topic)));
         topics.retain(|(topic, _)| self.may(Operation::Describe, ResourceRef::Topic(topic)));
-        Ok(FetchedOffsets { topics, denied })
+        Ok(FetchedOffsets { topics, denied, unstable })
     }
 
     pub fn describe_group(&self, group: &str) -> Result<DescribedGroup, Refusal> {
         let grant = self.authorize_group::<Describe>(group)?;
-        self.broker.router.with_coordinator(grant, |coordinator, _| Ok(coordinator.describe(group)))
+        self.broker
+            .router
+            .with_coordinator(grant, |coordinator, context| Ok(coordinator.describe(context.image, group)))
+    }
+
+    /// The client must be allowed to describe every topic that is assigned in the group.
+    pub fn describe_consumer_group(&self, group: &str) -> Result<DescribedConsumerGroup, Refusal> {
+        let grant = self.authorize_named_group::<Describe>(group)?;
+        let described =
+            self.broker.router.with_coordinator(grant, |coordinator, _| coordinator.describe_consumer_group(group))?;
+        let partitions = described.members.iter().flat_map(|member| member.assigned.iter().chain(&member.target));
+        let topics: BTreeSet<_> = partitions.map(|partition| partition.topic).collect();
+        let image = self.image();
+        let mut names = topics.iter().filter_map(|id| image.topics.get(id)).map(|topic| &topic.name);
+        if names.any(|name| !self.may(Operation::Describe, ResourceRef::Topic(name))) {
+            let message = "the group reads topics that this user is not allowed to describe";
+            return Err(Refusal::new(ErrorCode::TopicAuthorizationFailed, message));
+        }
+        Ok(described)
     }
 
     /// The groups of this very shard that are in one of `states`. With no states, all are listed.

@@ -5,6 +5,7 @@
 //! HTTP has a thread of its own, and uses a [`Monitor`].
 
 mod admin;
+mod coordination;
 #[cfg(test)]
 mod golden_json;
 mod groups;
@@ -15,9 +16,11 @@ mod peers;
 mod records;
 mod router;
 mod session;
+mod shard_callers;
 mod shards;
 mod shared;
 mod stats;
+mod transactions;
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -33,16 +36,18 @@ pub use records::ProduceRequest;
 pub use session::ClientSession;
 pub use shards::{JobQueue, ShardSenders};
 pub use shared::{Admission, NodeShared, TcpArrival};
-pub use stats::{LogStats, ShardStats};
+pub use stats::{LogStats, ShardStats, TransactionStats};
 use tokio::time::timeout;
 
 use self::liveness::Liveness;
 use self::peers::Peers;
 use self::router::Router;
+use self::shard_callers::ShardCallers;
 use crate::controller::client::{ControllerHandle, MetadataView, ShardSnapshot};
 use crate::groups::GroupCoordinators;
 use crate::metadata::Image;
 use crate::replica::ReplicaManager;
+use crate::transactions::TransactionCoordinators;
 
 /// No request waits for longer than this, whatever it asks for.
 const MAX_WAIT: Duration = Duration::from_secs(300);
@@ -64,6 +69,7 @@ pub struct Broker {
     snapshot: ShardSnapshot,
     router: Router,
     peers: Peers,
+    shard_callers: ShardCallers,
     liveness: Liveness,
     disk_engine: Engine,
     /// How many producer ids this shard has given out since the node registered.
@@ -76,6 +82,7 @@ pub struct ShardParts {
     pub senders: ShardSenders,
     pub replicas: Rc<ReplicaManager>,
     pub groups: Rc<GroupCoordinators>,
+    pub transactions: Rc<TransactionCoordinators>,
     pub disk_engine: Engine,
 }
 
@@ -83,6 +90,7 @@ impl Broker {
     pub fn new(shared: Arc<NodeShared>, controller: ControllerHandle, shard: ShardParts) -> Rc<Broker> {
         Rc::new(Broker {
             peers: Peers::new(&shared),
+            shard_callers: ShardCallers::new(&shared),
             liveness: Liveness::default(),
             disk_engine: shard.disk_engine,
             router: Router::new(shard, controller.clone()),

@@ -4,19 +4,18 @@ use std::time::{Duration, Instant};
 
 use abreast_net::access::Operation;
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{BatchError, LeaderEpoch, Offset, PartitionId, ProducerId};
+use abreast_record::{BatchError, BatchKind, LeaderEpoch, Offset, PartitionId, ProducerId};
 use bytes::BytesMut;
 
 use super::router::Router;
-use super::{ClientSession, limit_wait};
+use super::{Broker, ClientSession, limit_wait};
 use crate::access::ResourceRef;
 use crate::access::grant::{PartitionGrant, Right, Write};
-use crate::metadata::OFFSETS_TOPIC;
 use crate::replica::{
-    Append, AppendReply, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery,
-    Probe, ReplicaStatus, Reply, ReplyFuture, check_batch,
+    ActiveProducer, Append, AppendReply, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset,
+    OffsetQuery, Probe, ReplicaStatus, Reply, ReplyFuture, check_batch,
 };
-use crate::replication::Acks;
+use crate::replication::{Acks, IsolationLevel, TransactionContext};
 
 fn invalid_batch(error: BatchError) -> Refusal {
     let code = match error {
@@ -34,6 +33,8 @@ pub struct ProduceRequest {
     pub timeout: Duration,
     /// See [`Write::follows_refused_batch`](crate::replication::Write::follows_refused_batch).
     pub follows_refused_batch: bool,
+    /// From [`ClientSession::transaction_context`]. It is used only if the batch says that it is transactional.
+    pub transaction: Option<TransactionContext>,
 }
 
 impl ClientSession {
@@ -42,7 +43,7 @@ impl ClientSession {
     /// This returns as soon as the batch is on its way. A connection must wait for that before it produces its next
     /// batch, so that its batches keep their order.
     pub async fn produce(&self, id: PartitionId, request: ProduceRequest, reply: AppendReply) {
-        let ProduceRequest { batch, acks, timeout, follows_refused_batch } = request;
+        let ProduceRequest { batch, acks, timeout, follows_refused_batch, transaction } = request;
         let arrived = Instant::now();
         let grant = match self.authorize_produce(id) {
             Ok(grant) => grant,
@@ -55,6 +56,7 @@ impl ClientSession {
                     bytes,
                     acks,
                     follows_refused_batch,
+                    transaction: transaction.filter(|_| checked.header.kind == BatchKind::Transactional),
                     arrived,
                     deadline: arrived + limit_wait(timeout),
                 };
@@ -64,14 +66,13 @@ impl ClientSession {
         }
     }
 
-    /// No client may write to the offsets topic, whatever its rights. Only coordinators write there.
-    fn authorize_produce(&self, id: PartitionId) -> Result<PartitionGrant<Write>, Refusal> {
+    /// No client may write to an internal topic, whatever its rights. Only coordinators write there.
+    pub(super) fn authorize_produce(&self, id: PartitionId) -> Result<PartitionGrant<Write>, Refusal> {
         let grant = self.authorize_partition(id)?;
-        if self.image().topic_name(id) == OFFSETS_TOPIC {
-            return Err(Refusal::new(
-                ErrorCode::InvalidTopic,
-                format!("{OFFSETS_TOPIC} is internal, and takes no records"),
-            ));
+        let image = self.image();
+        let name = image.topic_name(id);
+        if image.is_internal_topic(name) {
+            return Err(Refusal::new(ErrorCode::InvalidTopic, format!("{name} is internal, and takes no records")));
         }
         Ok(grant)
     }
@@ -118,8 +119,16 @@ impl ClientSession {
         id: PartitionId,
         current_leader_epoch: Option<LeaderEpoch>,
         query: OffsetQuery,
+        isolation: IsolationLevel,
     ) -> ReplyFuture<FoundOffset> {
-        self.request(id, |router, grant, reply| router.find_offset(grant, current_leader_epoch, query, reply))
+        self.request(id, |router, grant, reply| {
+            router.find_offset(grant, current_leader_epoch, query, isolation, reply)
+        })
+    }
+
+    /// Any replica answers.
+    pub fn describe_producers(&self, id: PartitionId) -> ReplyFuture<Vec<ActiveProducer>> {
+        self.request(id, |router, grant, reply| router.describe_producers(grant, reply))
     }
 
     /// Deletes the records below an offset, or all committed records. The outcome is the new start of the log.
@@ -150,15 +159,19 @@ impl ClientSession {
         if !self.may(Operation::IdempotentWrite, ResourceRef::Cluster) {
             self.check_writes_some_topic()?;
         }
-        let broker = &self.broker;
-        let view = broker.controller.view.borrow();
-        let serial = broker.producer_ids_issued.get();
-        let registered = view.epoch.and_then(|_| view.image.nodes.get(&broker.node_id()));
+        self.broker.new_producer_id()
+    }
+}
+
+impl Broker {
+    pub(super) fn new_producer_id(&self) -> Result<ProducerId, Refusal> {
+        let view = self.controller.view.borrow();
+        let serial = self.producer_ids_issued.get();
+        let registered = view.epoch.and_then(|_| view.image.nodes.get(&self.node_id()));
         let none_left =
-            || Refusal::new(ErrorCode::NotController, format!("node {} has no producer ids to give", broker.node_id()));
-        let id =
-            registered.and_then(|node| node.producer_id(broker.router.shard as u8, serial)).ok_or_else(none_left)?;
-        broker.producer_ids_issued.set(serial + 1);
+            || Refusal::new(ErrorCode::NotController, format!("node {} has no producer ids to give", self.node_id()));
+        let id = registered.and_then(|node| node.producer_id(self.router.shard as u8, serial)).ok_or_else(none_left)?;
+        self.producer_ids_issued.set(serial + 1);
         Ok(id)
     }
 }

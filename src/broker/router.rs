@@ -5,26 +5,34 @@
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use abreast_net::hello::{NodeIdentity, Purpose, Stream};
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{LeaderEpoch, NodeId, Offset, PartitionId};
+use abreast_record::{LeaderEpoch, Marker, NodeId, Offset, PartitionId};
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
 
 use super::shards::Outbox;
 use super::{ShardParts, ShardSenders};
-use crate::access::grant::{ClusterGrant, Delete, Describe, GroupGrant, NodeGrant, PartitionGrant, Read, Right, Write};
+use crate::access::grant::{
+    ClusterGrant, Delete, Describe, GroupGrant, MarkerGrant, NodeGrant, PartitionGrant, Read, Right, TransactionGrant,
+    Write,
+};
 use crate::controller::client::ControllerHandle;
 use crate::coordinator::Context;
 use crate::groups::{GroupCoordinator, GroupCoordinators, ListedGroups, ShardProgress};
-use crate::metadata::Image;
+use crate::metadata::{Image, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::replica::{
-    Append, AppendReply, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery,
-    Probe, ReplicaHandle, ReplicaManager, ReplicaStatus, Reply, ReplyFuture,
+    ActiveProducer, Append, AppendReply, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset,
+    OffsetQuery, Probe, ReplicaHandle, ReplicaManager, ReplicaStatus, Reply, ReplyFuture,
 };
+use crate::replication::IsolationLevel;
+use crate::transactions::{DescribedTransaction, ListedTransactions, TransactionCoordinator, TransactionCoordinators};
 
+/// A marker that is not committed in this time is sent again.
+const MARKER_TIMEOUT: Duration = Duration::from_secs(8);
 /// After this many replicas have been asked for their status, other work on the shard gets a turn.
 const STATUSES_AT_ONCE: usize = 256;
 
@@ -35,6 +43,7 @@ pub(super) struct Router {
     pub outbox: Rc<Outbox>,
     replicas: Rc<ReplicaManager>,
     groups: Rc<GroupCoordinators>,
+    transactions: Rc<TransactionCoordinators>,
     controller: ControllerHandle,
 }
 
@@ -48,10 +57,18 @@ pub(super) fn not_held(image: &Image, me: NodeId, id: PartitionId) -> Refusal {
 
 impl Router {
     pub fn new(
-        ShardParts { index, senders, replicas, groups, .. }: ShardParts,
+        ShardParts { index, senders, replicas, groups, transactions, .. }: ShardParts,
         controller: ControllerHandle,
     ) -> Router {
-        Router { shard: index, outbox: Outbox::new(senders.clone()), senders, replicas, groups, controller }
+        Router {
+            shard: index,
+            outbox: Outbox::new(senders.clone()),
+            senders,
+            replicas,
+            groups,
+            transactions,
+            controller,
+        }
     }
 
     /// Calls `call` with the partition's replica, on that replica's shard. If there is none, `reply` gets a refusal.
@@ -92,10 +109,11 @@ impl Router {
         grant: PartitionGrant<Describe>,
         current_leader_epoch: Option<LeaderEpoch>,
         query: OffsetQuery,
+        isolation: IsolationLevel,
         reply: Reply<FoundOffset>,
     ) {
         self.route(grant.partition(), reply, move |replica, reply| {
-            replica.find_offset(current_leader_epoch, query, reply)
+            replica.find_offset(current_leader_epoch, query, isolation, reply)
         });
     }
 
@@ -107,6 +125,65 @@ impl Router {
         reply: Reply<Offset>,
     ) {
         self.route(grant.partition(), reply, move |replica, reply| replica.delete_records(before, deadline, reply));
+    }
+
+    pub fn describe_producers(&self, grant: PartitionGrant<Read>, reply: Reply<Vec<ActiveProducer>>) {
+        self.route(grant.partition(), reply, |replica, reply| replica.describe_producers(reply));
+    }
+
+    /// Returns once the marker is committed. A marker for the offsets topic must come on the shard of its partition.
+    pub async fn write_marker(&self, _: MarkerGrant, id: PartitionId, marker: Marker) -> Result<(), Refusal> {
+        let image = self.groups.image();
+        match image.topics.get(&id.topic).map(|topic| &*topic.name) {
+            None => Err(not_held(&image, self.replicas.node, id)),
+            Some(TRANSACTIONS_TOPIC) => Err(Refusal::new(ErrorCode::InvalidTopic, "this topic has no transactions")),
+            Some(OFFSETS_TOPIC) => {
+                let written = self.groups.with_machine(id, |coordinator, _| coordinator.write_marker(marker))??;
+                written.await.unwrap_or_else(|_| Err(self.groups.not_coordinator()))
+            }
+            Some(_) => {
+                let (header, bytes) = marker.encode();
+                let request = Append::internal(header, bytes, MARKER_TIMEOUT);
+                let append = |reply| self.route(id, reply, |replica, reply| replica.append(request, reply));
+                ReplyFuture::new(append).await.map(drop).map_err(|error| error.refusal)
+            }
+        }
+    }
+
+    /// Gives a request to the id's coordinator. It fails with `NotCoordinator` if that is not on this very shard.
+    pub fn with_transaction<R: Right, T>(
+        &self,
+        grant: &TransactionGrant<R>,
+        request: impl FnOnce(&mut TransactionCoordinator, &Context) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        self.transactions.with_coordinator(grant.id(), request)
+    }
+
+    /// The transactional ids of this shard that `are_shown` to the client.
+    pub fn list_transactions(
+        &self,
+        are_shown: impl Fn(&DescribedTransaction) -> bool,
+    ) -> Result<ListedTransactions, Refusal> {
+        self.transactions.list(are_shown)
+    }
+
+    pub fn oldest_transactions(&self, _: ClusterGrant, count: usize) -> Vec<DescribedTransaction> {
+        self.transactions.oldest_open(count)
+    }
+
+    /// Whether the coordinator of the partition `coordinator` is still on this shard, and waits for this marker.
+    pub fn awaits_marker(&self, coordinator: PartitionId, id: &str, marker: Marker, partition: PartitionId) -> bool {
+        let ask = |machine: &mut TransactionCoordinator, context: &Context| {
+            machine.awaits_marker(context, id, marker, partition)
+        };
+        self.transactions.with_machine(coordinator, ask) == Ok(true)
+    }
+
+    pub fn on_marker_written(&self, coordinator: PartitionId, id: &Arc<str>, marker: Marker, partition: PartitionId) {
+        // A coordinator that has resigned needs no report, because its successor sends the marker again.
+        let _ = self
+            .transactions
+            .with_machine(coordinator, |machine, context| machine.on_marker_written(context, id, marker, partition));
     }
 
     /// Whether this very shard has a replica of the partition.

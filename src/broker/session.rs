@@ -12,14 +12,14 @@ use abreast_record::PartitionId;
 
 use super::Broker;
 use super::router::not_held;
-use crate::access::grant::{ClusterGrant, GroupGrant, NodeGrant, PartitionGrant, Right};
+use crate::access::grant::{ClusterGrant, GroupGrant, MarkerGrant, NodeGrant, PartitionGrant, Right, TransactionGrant};
 use crate::access::{Authorizer, Principal, ResourceRef};
 use crate::metadata::{Image, Topic};
 use crate::replica::ReplyFuture;
 
 /// One connection's view of the broker. It owns the connection's [`Principal`], which changes when the client logs in.
 ///
-/// Every request of either protocol is a method of this type, in `records.rs`, `groups.rs` or `admin.rs`. Each begins by
+/// Every request of either protocol is a method of this type, in `records.rs`, `groups.rs`, `transactions.rs` or `admin.rs`. Each begins by
 /// checking the client's right to it.
 pub struct ClientSession {
     pub(super) broker: Rc<Broker>,
@@ -102,6 +102,14 @@ impl ClientSession {
 
     pub(super) fn authorize_group<R: Right>(&self, group: &str) -> Result<GroupGrant<R>, Refusal> {
         self.with_authorizer(|authorizer, image, principal| authorizer.authorize_group(image, principal, group))
+    }
+
+    pub(super) fn authorize_transaction<R: Right>(&self, id: &str) -> Result<TransactionGrant<R>, Refusal> {
+        self.with_authorizer(|authorizer, image, principal| authorizer.authorize_transaction(image, principal, id))
+    }
+
+    pub(super) fn authorize_markers(&self) -> Result<MarkerGrant, Refusal> {
+        self.with_authorizer(Authorizer::authorize_markers)
     }
 
     pub(super) fn authorize_cluster(&self) -> Result<ClusterGrant, Refusal> {

@@ -1,23 +1,26 @@
-//! What a shard reports of its replicas and groups, for the metrics and the dashboard. Nodes also ask each other for
+//! What a shard reports of its replicas, groups and transactions, for the metrics and the dashboard. Nodes also ask each other for
 //! this, as JSON.
 
 use abreast_net::Refusal;
-use abreast_record::{NodeId, Offset, PartitionId};
+use abreast_record::{NodeId, Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use super::{Broker, ClientSession};
 use crate::access::grant::ClusterGrant;
 use crate::groups::{GroupProgress, ShardProgress};
 use crate::metrics::MetricsSnapshot;
+use crate::replica::BlockingTransaction;
 
 /// The most committed offsets that one shard reports.
 const MAX_OFFSETS: usize = 200_000;
+/// The most open transactions that one shard reports.
+const MAX_TRANSACTIONS: usize = 20;
 
 /// What one shard is asked to report on.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct StatsRequest {
     pub(super) logs: Vec<PartitionId>,
-    /// Whether to report the groups that the shard coordinates.
+    /// Whether to report the groups and the transactions that the shard coordinates.
     pub(super) groups: bool,
     /// Whether to fill in the fields that are new in level 2.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -39,6 +42,18 @@ pub struct LogStats {
     /// The log start offset. Since level 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start: Option<Offset>,
+    /// Since level 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blocker: Option<BlockingTransaction>,
+}
+
+/// An open transaction, as its coordinator knows it.
+#[derive(Serialize, Deserialize)]
+pub struct TransactionStats {
+    pub id: String,
+    pub state: String,
+    pub producer: ProducerId,
+    pub age_ms: u64,
 }
 
 /// The report of one shard, or the merged reports of all the shards of a node.
@@ -57,6 +72,9 @@ pub struct ShardStats {
     /// The address of the node's dashboard. Since level 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dashboard_url: Option<String>,
+    /// The oldest open transactions of the shard's loaded coordinators. Since level 2.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub transactions: Vec<TransactionStats>,
 }
 
 impl ShardStats {
@@ -64,6 +82,7 @@ impl ShardStats {
         self.logs.extend(other.logs);
         self.groups.extend(other.groups);
         self.groups_left_out += other.groups_left_out;
+        self.transactions.extend(other.transactions);
         self.loading.extend(other.loading);
         self.dashboard_url = self.dashboard_url.or(other.dashboard_url);
         self.metrics = self.metrics.or(other.metrics);
@@ -81,6 +100,7 @@ impl Broker {
             size_bytes: status.size_bytes,
             lags: status.follower_lags,
             start: request.is_detailed.then_some(status.start),
+            blocker: status.blocker,
         });
         let ShardProgress { groups, left_out: groups_left_out, loading } = match request.groups {
             true => self.router.group_progress(grant, MAX_OFFSETS, request.members_of.as_deref()),
@@ -88,9 +108,25 @@ impl Broker {
         };
         let loading = if request.is_detailed { loading } else { Vec::new() };
         let dashboard_url = request.is_detailed.then(|| self.shared.config.node.dashboard_url());
+        let clock = abreast_record::unix_millis(std::time::SystemTime::now());
+        let oldest = self.router.oldest_transactions(grant, if request.groups { MAX_TRANSACTIONS } else { 0 });
+        let transactions = oldest.into_iter().map(|open| TransactionStats {
+            id: open.id.to_string(),
+            state: format!("{:?}", open.state),
+            producer: open.producer.id,
+            age_ms: open.started_at.map_or(0, |started_at| clock.saturating_sub(started_at).max(0) as u64),
+        });
         self.router.flush_metrics();
         let metrics = (self.router.shard == 0).then(|| self.shared.metrics.snapshot());
-        ShardStats { logs: logs.collect(), groups, groups_left_out, metrics, loading, dashboard_url }
+        ShardStats {
+            logs: logs.collect(),
+            groups,
+            groups_left_out,
+            metrics,
+            loading,
+            dashboard_url,
+            transactions: transactions.collect(),
+        }
     }
 }
 

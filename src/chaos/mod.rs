@@ -3,21 +3,24 @@
 
 mod faults;
 mod history;
+mod transfers;
 mod workload;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use abreast_client::{Client, NewTopic, NodeId, Transport};
+use abreast_client::{Client, NewTopic, NodeId, TRANSACTIONS_TOPIC, TopicChange, Transport};
 use abreast_config::ReplicationTransport;
 use anyhow::{Context, ensure};
 pub use faults::Fault;
 pub use history::{History, HistoryReport};
+pub use transfers::{TransferReport, Transfers};
 pub use workload::{MaxLatencies, Workload};
 
 use crate::local::LocalCluster;
 
 const TOPIC: &str = "chaos";
+const ACCOUNTS_TOPIC: &str = "chaos-accounts";
 const PARTITIONS: u32 = 3;
 /// How long the cluster may take to start, to answer a request, or to recover from a fault.
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(120);
@@ -26,7 +29,7 @@ const RECOVERY_TIMEOUT: Duration = Duration::from_secs(120);
 pub struct ChaosOptions {
     pub duration: Duration,
     pub seed: u64,
-    /// Sets `flush.messages=1` on the topic. The cluster must then also survive a power cut of all nodes at once.
+    /// Sets `flush.messages=1` on every topic. The cluster must then also survive a power cut of all nodes at once.
     pub sync: bool,
 }
 
@@ -39,6 +42,13 @@ pub struct ChaosReport {
     /// How many times a replica left an ISR, by the reason that the controller gave.
     pub isr_departures: BTreeMap<String, u32>,
     pub records: HistoryReport,
+    pub transfers: TransferReport,
+}
+
+impl ChaosReport {
+    pub fn has_passed(&self) -> bool {
+        self.records.is_clean() && self.transfers.is_clean()
+    }
 }
 
 /// Starts the cluster's nodes and injects faults. The run continues past its duration until each kind of fault has
@@ -59,13 +69,16 @@ pub async fn run(
         cluster.layout.settings(NodeId(1)).is_some_and(|it| it.replication_transport == ReplicationTransport::Tcp);
     let client = Client::builder(cluster.layout.bootstrap()).request_timeout(RECOVERY_TIMEOUT);
     let client = client.transport(if uses_tcp { Transport::Tcp } else { Transport::Quic }).connect().await?;
-    let topic = NewTopic::new(TOPIC)
-        .partitions(PARTITIONS)
-        .replication_factor(3)
-        .set("min.insync.replicas", 2)
-        .set("segment.bytes", 1 << 20);
-    client.admin().create_topic(if options.sync { topic.set("flush.messages", 1) } else { topic }).await?;
+    for name in [TOPIC, ACCOUNTS_TOPIC] {
+        let topic = NewTopic::new(name).partitions(PARTITIONS).replication_factor(3);
+        client.admin().create_topic(topic.set("min.insync.replicas", 2).set("segment.bytes", 1 << 20)).await?;
+    }
+    client.admin().create_topic(NewTopic::new(TRANSACTIONS_TOPIC).partitions(PARTITIONS).replication_factor(3)).await?;
+    for name in [TOPIC, ACCOUNTS_TOPIC, TRANSACTIONS_TOPIC].into_iter().filter(|_| options.sync) {
+        client.admin().alter_topic(name, TopicChange::new().set("flush.messages", 1)).await?;
+    }
     let workload = Workload::start(&client, TOPIC).await?;
+    let mut transfers = Transfers::start(&client, ACCOUNTS_TOPIC, workload::CONSUMER_RACK).await?;
 
     let started = Instant::now();
     let mut random = fastrand::Rng::with_seed(options.seed);
@@ -92,7 +105,8 @@ pub async fn run(
         let fault_ended = Instant::now();
         let recovery = async {
             recover(cluster, &client).await?;
-            workload.progress().await
+            workload.progress().await?;
+            transfers.progress().await
         };
         let recovered = tokio::time::timeout(RECOVERY_TIMEOUT, recovery)
             .await
@@ -118,9 +132,12 @@ pub async fn run(
     }
 
     let records = workload.finish(RECOVERY_TIMEOUT).await?;
-    let partitions = client.admin().verify_topic(TOPIC).await?;
-    ensure!(partitions.iter().all(|partition| partition.is_sound()), "the replicas differ: {partitions:?}");
-    Ok(ChaosReport { faults: fault_counts, discarded_bytes, isr_departures, records })
+    let transfers = transfers.finish(RECOVERY_TIMEOUT).await?;
+    for name in [TOPIC, ACCOUNTS_TOPIC] {
+        let partitions = client.admin().verify_topic(name).await?;
+        ensure!(partitions.iter().all(|partition| partition.is_sound()), "the replicas differ: {partitions:?}");
+    }
+    Ok(ChaosReport { faults: fault_counts, discarded_bytes, isr_departures, records, transfers })
 }
 
 /// Restarts the stopped nodes, and waits until every replica and voter has caught up. Otherwise the next fault could
@@ -136,9 +153,10 @@ async fn recover(cluster: &mut LocalCluster, client: &Client) -> anyhow::Result<
     loop {
         cluster.ready(RECOVERY_TIMEOUT).await?;
         let nodes = client.admin().describe_cluster().await?.nodes;
-        let topic = client.admin().describe_topic(TOPIC).await?;
+        let topics = client.admin().describe_topics().await?;
+        let mut partitions = topics.iter().flat_map(|topic| &topic.partitions);
         let all_caught_up = nodes.iter().all(|node| node.active && node.voting != Some(false));
-        if all_caught_up && topic.partitions.iter().all(|partition| partition.isr == partition.replicas) {
+        if all_caught_up && partitions.all(|partition| partition.isr == partition.replicas) {
             return Ok(());
         }
         tokio::time::sleep(Duration::from_millis(50)).await;

@@ -13,7 +13,7 @@ use tokio::time::{MissedTickBehavior, sleep, timeout};
 
 use super::history::{Entry, History, HistoryReport};
 
-const CONSUMER_RACK: &str = "rack-1";
+pub(super) const CONSUMER_RACK: &str = "rack-1";
 /// Each partition gets a record this often, or less often if the total would exceed `MAX_RECORDS_PER_SECOND`.
 const MIN_SEND_INTERVAL: Duration = Duration::from_millis(2);
 const MAX_RECORDS_PER_SECOND: u32 = 2000;

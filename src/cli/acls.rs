@@ -53,7 +53,7 @@ struct AclOptions {
     /// all, read, write, create, delete, alter, describe, describe-configs or alter-configs
     #[arg(long, value_parser = parse_operation, value_delimiter = ',', group = "what")]
     operation: Vec<Operation>,
-    /// What a producer needs: write, describe and create on the topics
+    /// What a producer needs: write, describe and create on the topics, and write and describe on the transactional ids
     #[arg(long, group = "what", requires = "topic")]
     producer: bool,
     /// What a consumer needs: read and describe on the topics, and read on the groups
@@ -65,10 +65,13 @@ struct AclOptions {
     /// A consumer group, or '*' for all
     #[arg(long, group = "where")]
     group: Vec<String>,
+    /// A transactional id, or '*' for all
+    #[arg(long, value_name = "ID", group = "where")]
+    transactional_id: Vec<String>,
     /// The cluster as a whole
     #[arg(long, group = "where")]
     cluster: bool,
-    /// Treat the topic and group names as prefixes
+    /// Treat the names of topics, groups and transactional ids as prefixes
     #[arg(long)]
     prefixed: bool,
     /// Only for clients at this address
@@ -94,6 +97,7 @@ impl AclOptions {
         let topics = self.topic.iter().map(Resource::topic);
         let named = topics
             .chain(self.group.iter().map(Resource::group))
+            .chain(self.transactional_id.iter().map(Resource::transactional_id))
             .map(|resource| if self.prefixed && resource.name != "*" { resource.prefixed() } else { resource });
         let mut acls = Vec::new();
         for resource in named.chain(self.cluster.then(Resource::cluster)) {
@@ -102,6 +106,7 @@ impl AclOptions {
                     &[(self.producer, &[Write, Describe, Create]), (self.consumer, &[Read, Describe])]
                 }
                 ResourceKind::Group => &[(self.consumer, &[Read])],
+                ResourceKind::TransactionalId => &[(self.producer, &[Write, Describe])],
                 _ => &[],
             };
             let operations: Vec<_> = presets

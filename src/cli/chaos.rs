@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::options::{parse_key_value, shutdown_signal};
 use super::output::{self, note};
-use crate::chaos::{self, ChaosOptions, ChaosReport, HistoryReport};
+use crate::chaos::{self, ChaosOptions, ChaosReport, HistoryReport, TransferReport};
 use crate::local::{Layout, LocalCluster, Plan};
 
 /// The options of `abreast chaos`.
@@ -70,30 +70,31 @@ impl Chaos {
         let failure_message = || format!("the run failed, and its logs and data are kept in {directory:?}");
         let report = report.with_context(failure_message)?;
         print_report(&report, seed, self.json)?;
-        ensure!(report.records.is_clean(), failure_message());
+        ensure!(report.has_passed(), failure_message());
         std::fs::remove_dir_all(directory).with_context(|| format!("cannot remove {directory:?}"))
     }
 }
 
-fn print_report(
-    ChaosReport { faults, discarded_bytes, isr_departures, records }: &ChaosReport,
-    seed: u64,
-    json: bool,
-) -> std::io::Result<()> {
+fn print_report(report: &ChaosReport, seed: u64, json: bool) -> std::io::Result<()> {
+    let ChaosReport { faults, discarded_bytes, isr_departures, records, transfers } = report;
     if json {
         let faults: serde_json::Map<_, _> =
             faults.iter().map(|(fault, count)| (fault.to_string().replace(' ', "_"), json!(count))).collect();
         return output::line(json!({
-            "passed": records.is_clean(), "seed": seed, "faults": faults, "discarded_bytes": discarded_bytes, "records": records,
-            "departures": isr_departures,
+            "passed": report.has_passed(), "seed": seed, "faults": faults, "discarded_bytes": discarded_bytes, "records": records,
+            "departures": isr_departures, "transfers": transfers,
         }));
     }
     output::table(["Fault", "Times"], faults.iter().map(|(fault, count)| [fault.to_string(), count.to_string()]))?;
     let isr_departures = isr_departures.iter().map(|(reason, count)| [reason.clone(), count.to_string()]);
     output::table(["Left an ISR as", "Times"], isr_departures)?;
     let HistoryReport { acked, lost, duplicated, reordered, vanished, skipped, errors } = records;
-    let verdict = if records.is_clean() { "Passed" } else { "FAILED" };
+    let verdict = if report.has_passed() { "Passed" } else { "FAILED" };
     errors.iter().take(5).for_each(note);
+    let TransferReport { committed, aborted, balance, lost: lost_transfers, torn, aborted_reads } = transfers;
+    output::line(format_args!(
+        "{committed} transactions committed and {aborted} aborted: {lost_transfers} lost, {torn} torn, {aborted_reads} aborted but read; the accounts sum to {balance}"
+    ))?;
     output::line(format_args!(
         "{verdict}. {acked} records acked: {lost} lost, {duplicated} duplicated, {reordered} reordered, {vanished} vanished, {skipped} skipped"
     ))

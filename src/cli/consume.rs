@@ -1,10 +1,10 @@
-//! `abreast consume`: prints a topic's records, alone or as a member of a consumer group.
+//! `abreast consume`: prints the records of topics, alone or as a member of a consumer group.
 
 use std::io::{self, BufWriter, Write};
 use std::pin::pin;
 use std::time::SystemTime;
 
-use abreast_client::{Client, ConsumedRecord, Consumer, ConsumerBuilder, Offset, Position};
+use abreast_client::{Client, ConsumedRecord, Consumer, ConsumerBuilder, IsolationLevel, Offset, Position};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::Args;
 use futures_util::{FutureExt, TryStreamExt};
@@ -15,9 +15,12 @@ use super::options::{ConnectionOptions, parse_utc_time, shutdown_signal};
 /// The options of `abreast consume`.
 #[derive(Args)]
 pub(super) struct Consume {
-    /// The topic to read
-    #[arg(long)]
-    topic: String,
+    /// The topic to read. Repeat the option to read several
+    #[arg(long, required_unless_present = "include")]
+    topic: Vec<String>,
+    /// Read all the topics whose whole name matches this regular expression, also those that are made later
+    #[arg(long, value_name = "PATTERN", conflicts_with_all = ["topic", "partition", "offset"])]
+    include: Option<String>,
     /// Read only this partition
     #[arg(long, value_name = "P")]
     partition: Option<u32>,
@@ -42,6 +45,9 @@ pub(super) struct Consume {
     /// Stop at the offset that was the high watermark when the command started
     #[arg(long)]
     until_end: bool,
+    /// With read_committed, leave out the records of aborted transactions, and wait at those of open ones
+    #[arg(long, value_name = "LEVEL", default_value = "read_uncommitted", value_parser = parse_isolation)]
+    isolation_level: IsolationLevel,
     /// Read from an in-sync replica with this broker.rack, where there is one
     #[arg(long)]
     rack: Option<String>,
@@ -53,6 +59,14 @@ pub(super) struct Consume {
     null_marker: Option<String>,
     #[command(flatten)]
     connection: ConnectionOptions,
+}
+
+fn parse_isolation(text: &str) -> Result<IsolationLevel, &'static str> {
+    match &*text.trim().to_ascii_lowercase().replace('-', "_") {
+        "read_uncommitted" => Ok(IsolationLevel::ReadUncommitted),
+        "read_committed" => Ok(IsolationLevel::ReadCommitted),
+        _ => Err("the level is read_uncommitted or read_committed"),
+    }
 }
 
 impl Consume {
@@ -74,7 +88,11 @@ impl Consume {
                 "note: the consumer starts at the end and stops there; add --from-beginning to read what is stored",
             );
         }
-        let mut builder = client.consumer(&self.topic).start(start);
+        let builder = match &self.include {
+            Some(pattern) => client.consumer_of_pattern(pattern),
+            None => client.consumer_of_topics(&self.topic),
+        };
+        let mut builder = builder.start(start).isolation(self.isolation_level);
         if let Some(rack) = &self.rack {
             if !client.admin().describe_cluster().await?.nodes.iter().any(|node| node.rack.as_ref() == Some(rack)) {
                 super::output::note(format_args!("note: no node has broker.rack={rack}, so this reads from leaders"));
@@ -127,7 +145,11 @@ impl Consume {
 
     fn print(&self, record: &ConsumedRecord, out: &mut impl Write) -> io::Result<()> {
         if self.connection.json {
-            return writeln!(out, "{}", record_json(record));
+            let mut object = record_json(record);
+            if self.topic.len() != 1 {
+                object["topic"] = json!(&*record.topic);
+            }
+            return writeln!(out, "{object}");
         }
         if let (Some(separator), Some(key)) = (&self.key_separator, &record.key) {
             out.write_all(key)?;

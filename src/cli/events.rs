@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use abreast_client::{Client, Event, OFFSETS_TOPIC};
+use abreast_client::{Client, Event};
+use abreast_net::transactions::is_internal_topic;
 use clap::Args;
 use serde_json::json;
 
@@ -40,7 +41,8 @@ impl Events {
             admin.describe_topic(topic).await?;
         }
         loop {
-            let is_internal = |event: &Event| event.partition.as_ref().is_some_and(|(topic, _)| topic == OFFSETS_TOPIC);
+            let is_internal =
+                |event: &Event| event.partition.as_ref().is_some_and(|(topic, _)| is_internal_topic(topic));
             let mut shown = page.events.iter().filter(|event| !(self.exclude_internal && is_internal(event)));
             shown.try_for_each(|event| print_event(event, self.connection.json))?;
             if !self.follow {

@@ -23,6 +23,7 @@ mod produce;
 mod serve;
 mod status;
 mod topics;
+mod transactions;
 mod users;
 mod verify;
 
@@ -70,6 +71,8 @@ enum Command {
     Consume(consume::Consume),
     /// List, describe, reset and delete consumer groups
     Groups(groups::Groups),
+    /// List, describe and abort transactions
+    Transactions(transactions::Transactions),
     /// Show and change settings
     Configs(configs::Configs),
     /// Show the cluster's health, move replicas, and change its nodes
@@ -140,6 +143,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Produce(command) => block_on(command.run()),
         Command::Consume(command) => block_on(command.run()),
         Command::Groups(command) => block_on(command.run()),
+        Command::Transactions(command) => block_on(command.run()),
         Command::Configs(command) => block_on(command.run()),
         Command::Cluster(command) => block_on(command.run()),
         Command::Events(command) => block_on(command.run()),

@@ -95,18 +95,20 @@ pub(super) fn remedy(error: &anyhow::Error) -> String {
                 "Choose an --offset within the log, or use --from-beginning."
             }
             ErrorCode::GroupIdNotFound => "`abreast groups list` shows which groups exist.",
+            ErrorCode::TransactionalIdNotFound => "`abreast transactions list` shows which ids exist.",
             ErrorCode::NonEmptyGroup | ErrorCode::GroupSubscribedToTopic => {
                 "Stop its consumers first; `abreast groups describe --members` shows them. A static member, or one that \
                  was killed, stays until its session ends, which takes 45 seconds by default."
             }
             ErrorCode::CoordinatorNotAvailable | ErrorCode::CoordinatorLoadInProgress => {
-                "`abreast topics describe --topic __consumer_offsets` shows which replicas are missing."
+                "`abreast topics describe --under-replicated-partitions` shows which replicas are missing."
             }
             ErrorCode::SaslAuthenticationFailed => {
                 "Log in with --cert-file, or with --username and --password-file. `abreast users set` changes a password."
             }
             ErrorCode::TopicAuthorizationFailed
             | ErrorCode::GroupAuthorizationFailed
+            | ErrorCode::TransactionalIdAuthorizationFailed
             | ErrorCode::ClusterAuthorizationFailed => {
                 "An administrator can allow it with `abreast acls add`, unless `abreast acls list` shows a denial."
             }

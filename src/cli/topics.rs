@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use abreast_client::{
-    Admin, Error, ErrorCode, NewTopic, NodeId, OFFSETS_TOPIC, PartitionDescription, Reassignment, TopicChange,
-    TopicDescription,
+    Admin, Error, ErrorCode, NewTopic, NodeId, OFFSETS_TOPIC, PartitionDescription, Reassignment, TRANSACTIONS_TOPIC,
+    TopicChange, TopicDescription,
 };
 use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;
@@ -153,13 +153,13 @@ fn report(json: bool, topic: &str, verb: &str, applied: bool) -> anyhow::Result<
 impl Topics {
     pub async fn run(self) -> anyhow::Result<()> {
         let json = self.connection.json;
-        let excluded = self.exclude_internal.then_some(OFFSETS_TOPIC);
+        let excluded: &[&str] = if self.exclude_internal { &[OFFSETS_TOPIC, TRANSACTIONS_TOPIC] } else { &[] };
         self.connection.with_client(async |client| self.action.run(&client.admin(), json, excluded).await).await
     }
 }
 
 impl Action {
-    async fn run(self, admin: &Admin, json: bool, excluded: Option<&str>) -> anyhow::Result<()> {
+    async fn run(self, admin: &Admin, json: bool, excluded: &[&str]) -> anyhow::Result<()> {
         match self {
             Action::Create { options, replication_factor, if_not_exists } => {
                 let mut topic = NewTopic::new(&options.topic)
@@ -211,10 +211,15 @@ impl Action {
     }
 }
 
-async fn matching_topics(admin: &Admin, pattern: Option<&str>, excluded: Option<&str>) -> anyhow::Result<Vec<String>> {
+async fn matching_topics(admin: &Admin, pattern: Option<&str>, excluded: &[&str]) -> anyhow::Result<Vec<String>> {
     let regex = regex_lite::Regex::new(&format!("^(?:{})$", pattern.unwrap_or(".*")));
     let regex = regex.map_err(|error| anyhow::anyhow!("--topic is not a name or a regular expression: {error}"))?;
-    Ok(admin.list_topics().await?.into_iter().filter(|name| regex.is_match(name) && excluded != Some(name)).collect())
+    Ok(admin
+        .list_topics()
+        .await?
+        .into_iter()
+        .filter(|name| regex.is_match(name) && !excluded.contains(&&**name))
+        .collect())
 }
 
 async fn warn_if_min_isr_is_one(admin: &Admin, name: &str) {
@@ -228,7 +233,7 @@ async fn warn_if_min_isr_is_one(admin: &Admin, name: &str) {
 }
 
 impl Describe {
-    async fn run(self, admin: &Admin, json: bool, excluded: Option<&str>) -> anyhow::Result<()> {
+    async fn run(self, admin: &Admin, json: bool, excluded: &[&str]) -> anyhow::Result<()> {
         let mut topics = match &self.topic {
             None => admin.describe_topics().await?,
             Some(pattern) if pattern.contains(['*', '+', '?', '|', '[', '(', '\\']) => {
@@ -247,7 +252,7 @@ impl Describe {
         if admin.active_controller().await?.is_none() {
             output::warn_no_controller();
         }
-        topics.retain(|topic| excluded != Some(&topic.name));
+        topics.retain(|topic| !excluded.contains(&&*topic.name));
         let partition_counts: BTreeMap<String, usize> =
             topics.iter().map(|topic| (topic.name.clone(), topic.partitions.len())).collect();
         topics.iter_mut().for_each(|topic| topic.partitions.retain(|partition| self.passes_filters(partition)));

@@ -7,7 +7,10 @@ use abreast_net::scram::{DecoySecret, ITERATIONS, Mechanism, Verifier};
 use abreast_net::{ErrorCode, Refusal};
 
 use super::Draft;
-use crate::metadata::{ANONYMOUS, Change, EventKind, Reason, check_topic_name, check_user_name, describe_acl, quoted};
+use crate::metadata::{
+    ANONYMOUS, Change, EventKind, MAX_TRANSACTIONAL_ID_LEN, Reason, check_topic_name, check_user_name, describe_acl,
+    quoted,
+};
 
 const MAX_USERS: usize = 10_000;
 const MAX_ACLS: usize = 50_000;
@@ -30,6 +33,10 @@ fn check_acl(mut acl: Acl) -> Result<Acl, String> {
         ResourceKind::Topic => check_topic_name(&resource.name).map_err(|refusal| refusal.message)?,
         ResourceKind::Group if (1..=MAX_GROUP_NAME_LEN).contains(&resource.name.len()) => {}
         ResourceKind::Group => return Err(format!("a group's name has from 1 to {MAX_GROUP_NAME_LEN} bytes")),
+        ResourceKind::TransactionalId if (1..=MAX_TRANSACTIONAL_ID_LEN).contains(&resource.name.len()) => {}
+        ResourceKind::TransactionalId => {
+            return Err(format!("a transactional id has from 1 to {MAX_TRANSACTIONAL_ID_LEN} bytes"));
+        }
         _ if resource.name == CLUSTER_NAME => {}
         _ => return Err(format!("the cluster's name in an ACL is {CLUSTER_NAME}")),
     }

@@ -292,7 +292,7 @@ impl Handler<FromNode> for ControllerActor {
         match (&mut self.pipeline, &request) {
             (Some(pipeline), _) => {
                 pipeline.set_clock(clock());
-                if let Request::Admin(_) | Request::RaiseLevel(_) = request {
+                if let Request::Admin(_) | Request::RaiseLevel(_) | Request::AlterGroup(_) = request {
                     pipeline.on_voters(self.membership.voters(None));
                 }
                 pipeline.on_request(now, node, request, responder);

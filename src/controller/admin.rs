@@ -4,17 +4,20 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use abreast_config::{ClusterSettings, Overrides, Scope};
+use abreast_config::{ClusterSettings, GroupSettings, Overrides, Scope};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeId, PartitionId, TopicId};
 
 use super::draft::Cause;
-use super::{AdminChange, AdminRequest, Controller, Draft, Move, accounts, election, moves, placement};
-use crate::metadata::{Change, Image, PartitionState, Reason, Topic, check_topic_name, quoted};
+use super::{AdminChange, AdminRequest, Controller, Draft, GroupEdits, Move, accounts, election, moves, placement};
+use crate::metadata::{
+    Change, FeatureLevel, Image, MAX_GROUP_NAME_LEN, PartitionState, Reason, Topic, check_topic_name, quoted,
+};
 
 pub const MAX_TOPIC_PARTITIONS: u32 = 10_000;
 pub const MAX_CLUSTER_PARTITIONS: usize = 100_000;
 pub(super) const MAX_REPLICAS: usize = 32;
+const MAX_GROUPS_WITH_SETTINGS: usize = 10_000;
 
 /// New values by the name of the setting. A setting without a value goes back to its default.
 type Edits = [(String, Option<String>)];
@@ -57,7 +60,7 @@ fn decide(controller: &Controller, draft: &mut Draft, token: u64, change: AdminC
         },
         AdminChange::AlterCluster { settings } => {
             let settings = apply_edits(Scope::Cluster, &draft.image().settings, &settings)?;
-            let checked = ClusterSettings::resolve(&[&settings, &draft.image().file_settings]).check();
+            let checked = ClusterSettings::check(&[&settings, &draft.image().file_settings]);
             checked.map_err(|error| Refusal::new(ErrorCode::InvalidConfig, error))?;
             draft.push(Change::Settings(settings));
             apply_min_isr(draft, None);
@@ -117,6 +120,31 @@ fn alter_node(draft: &mut Draft, node: NodeId, edits: &Edits) -> Result<(), Refu
         return Err(Refusal::new(ErrorCode::InvalidConfig, message));
     }
     draft.push(Change::NodeSettings(node, settings));
+    Ok(())
+}
+
+pub(super) fn alter_group(
+    draft: &mut Draft,
+    GroupEdits { group, settings, dry_run }: GroupEdits,
+) -> Result<(), Refusal> {
+    let image = draft.image();
+    image.require_level(FeatureLevel(2), "a group's own setting")?;
+    if !(1..=MAX_GROUP_NAME_LEN).contains(&group.len()) {
+        let message = format!("a group's name has from 1 to {MAX_GROUP_NAME_LEN} bytes");
+        return Err(Refusal::new(ErrorCode::InvalidRequest, message));
+    }
+    let old = image.group_overrides.get(&*group);
+    let new = apply_edits(Scope::Group, old.unwrap_or(&Overrides::new()), &settings)?;
+    let checked =
+        GroupSettings::resolve(&[&new, &image.settings, &image.file_settings]).check(&new, &image.cluster_settings());
+    checked.map_err(|error| Refusal::new(ErrorCode::InvalidConfig, error))?;
+    if old.is_none() && !new.is_empty() && image.group_overrides.len() >= MAX_GROUPS_WITH_SETTINGS {
+        let message = format!("at most {MAX_GROUPS_WITH_SETTINGS} groups can have settings of their own");
+        return Err(Refusal::new(ErrorCode::PolicyViolation, message));
+    }
+    if !dry_run {
+        draft.push(Change::GroupSettings(group.into(), new));
+    }
     Ok(())
 }
 

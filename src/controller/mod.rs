@@ -40,5 +40,5 @@ pub use self::heartbeats::LastHeartbeats;
 pub(crate) use self::level_mark::LevelMark;
 pub use self::moves::moves_under_way;
 pub use self::pipeline::{Completion, Pipeline, Request, Response, TakeOver};
-pub use self::requests::{AdminChange, AdminOutcome, AdminRequest, Move, MovePlan, SettingEdits};
+pub use self::requests::{AdminChange, AdminOutcome, AdminRequest, GroupEdits, Move, MovePlan, SettingEdits};
 pub(crate) use self::voter::Voter;

@@ -13,10 +13,12 @@ use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeEpoch, NodeId, PartitionId};
 
 use super::protocol::{Doubt, Heartbeat, HeartbeatResponse};
-use super::{AdminOutcome, AdminRequest, Controller, Draft, Health, LastHeartbeats, Registration, admin, health};
+use super::{
+    AdminOutcome, AdminRequest, Controller, Draft, GroupEdits, Health, LastHeartbeats, Registration, admin, health,
+};
 use crate::metadata::{
-    Change, ChangeSet, EventKind, FeatureLevel, Image, NodeInfo, NodeStatus, Reason, Release, Voters,
-    check_node_supports, setting_level,
+    Change, ChangeSet, EventKind, FeatureLevel, Image, NodeInfo, NodeStatus, Reason, Release, TRANSACTIONS_TOPIC,
+    Voters, check_node_supports, setting_level,
 };
 use crate::replication::ReplicaRequest;
 
@@ -42,6 +44,8 @@ pub enum Request {
         voters: Voters,
     },
     RaiseLevel(FeatureLevel),
+    /// Its response is [`Response::Admin`].
+    AlterGroup(GroupEdits),
 }
 
 /// The response to each kind of [`Request`], in the same order.
@@ -194,6 +198,8 @@ impl<C> Pipeline<C> {
             }
             Request::Admin(request) => admin::administer(&self.controller, &mut self.draft, request)
                 .map(|moves| Response::Admin(AdminOutcome { version: self.draft.version(), moves })),
+            Request::AlterGroup(edits) => admin::alter_group(&mut self.draft, edits)
+                .map(|()| Response::Admin(AdminOutcome { version: self.draft.version(), moves: Vec::new() })),
             Request::Health { stopping, voters } => {
                 return self.health_requests.push(HealthRequest { arrived: now, stopping, voters, caller });
             }
@@ -386,6 +392,11 @@ impl<C> Pipeline<C> {
             return Ok(());
         }
         check_raise(level, self.members().into_iter().map(|node| (node, self.running_release(now, node))))?;
+        if previous.is_first() && self.image().topic_named(TRANSACTIONS_TOPIC).is_some() {
+            let message =
+                format!("level 2 needs the name {TRANSACTIONS_TOPIC} for itself; delete the topic of that name");
+            return Err(Refusal::new(ErrorCode::FeatureUpdateFailed, message));
+        }
         self.draft.push(Change::Level(level));
         let text = format!("the feature level was raised from {previous} to {level}");
         self.draft.record_event(None, None, EventKind::Upgrade, Reason::Requested, text);

@@ -12,8 +12,8 @@ use abreast_record::{NodeEpoch, NodeId, PartitionId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Registration;
 use super::quorum::{RaftCall, VoterId};
+use super::{GroupEdits, Registration};
 use crate::metadata::{ChangeSet, Image, Release, Voters};
 use crate::replication::ReplicaRequest;
 
@@ -58,6 +58,8 @@ pub(crate) enum Control {
         node: NodeId,
         request: Box<Control>,
     },
+    /// The response is the native message `Administered`. Since level 2.
+    AlterGroup(GroupEdits),
 }
 
 /// A reason to fence a node before its session has timed out. It counts only if a majority of the voters share it, so

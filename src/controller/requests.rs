@@ -29,6 +29,15 @@ impl AdminRequest {
 /// New values by name of the setting. A setting without a value goes back to its default.
 pub type SettingEdits = Vec<(String, Option<String>)>;
 
+/// A change to one group's own settings. It is safe to repeat.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct GroupEdits {
+    pub group: String,
+    pub settings: SettingEdits,
+    /// Checks the change without making it.
+    pub dry_run: bool,
+}
+
 /// What an operator wants changed.
 #[derive(Clone, Debug)]
 pub enum AdminChange {

@@ -234,12 +234,16 @@ impl Voter {
             Control::Relayed { node: origin, request } => {
                 return self.handle_relayed(node, origin, *request, responder);
             }
+            request @ Control::AlterGroup(_) if let Some(controller) = self.relay_for(node) => {
+                return controller.forward(protocol::encode(&request), responder);
+            }
             request if let Some(controller) = self.relay_for(node) => {
                 let relayed = Control::Relayed { node, request: Box::new(request) };
                 return controller.forward(protocol::encode(&relayed), responder);
             }
             Control::Register(registration) => Request::Register(registration),
             Control::Replicas { epoch, requests } => Request::Replicas(epoch, requests),
+            Control::AlterGroup(edits) => Request::AlterGroup(edits),
         };
         self.actor.do_send(FromNode { node, request, responder, relay_response });
     }

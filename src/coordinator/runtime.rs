@@ -1,8 +1,8 @@
 //! Runs a state machine over each partition of its topic that a shard leads. The runtime decides nothing itself.
 //!
 //! An old coordinator is dropped right after its replica is told of the new leader epoch, with no other task in
-//! between, and the replica's mailbox keeps order. So when the next coordinator asks where the log ends, each write of
-//! the old one is either in the log or never will be.
+//! between, and the replica's mailbox keeps order. So when the next coordinator has settled the replica's appends, each
+//! write of the old one is either in the log or never will be.
 
 use std::cell::RefCell;
 use std::convert::Infallible;
@@ -12,19 +12,19 @@ use std::time::{Duration, Instant, SystemTime};
 
 use abreast_config::ClusterSettings;
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{BatchHeader, CheckedBatch, LeaderEpoch, PartitionId, Records};
+use abreast_record::{BatchHeader, LeaderEpoch, PartitionId, Records};
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::timeout_at;
 
-use super::{Context, StateMachine};
+use super::{Context, CoordinatorWrite, StateMachine, partition_for};
 use crate::metadata::Image;
 use crate::replica::{
     Append, AppendReply, FetchPosition, FetchRequest, OffsetQuery, ReplicaHandle, ReplicaManager, ReplyFuture,
     SendBudget,
 };
-use crate::replication::Acks;
+use crate::replication::IsolationLevel;
 
 /// Long enough for a lagging follower to have left the ISR.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -61,25 +61,31 @@ impl<S> Drop for CoordinatorPartition<S> {
     }
 }
 
+/// The tasks of a shard's coordinators, each with its coordinator's partition.
+pub type TaskQueue<T> = mpsc::UnboundedReceiver<(PartitionId, T)>;
+
 /// The coordinators of one kind on one shard. It owns a state machine and a task for each partition that it leads.
-pub struct CoordinatorRuntime<S> {
+pub struct CoordinatorRuntime<S: StateMachine> {
     manager: Rc<ReplicaManager>,
     /// The image that was last applied, with its settings.
     metadata: RefCell<(Arc<Image>, ClusterSettings)>,
     partitions: RefCell<FxHashMap<PartitionId, CoordinatorPartition<S>>>,
+    tasks: mpsc::UnboundedSender<(PartitionId, S::Task)>,
 }
 
 impl<S: StateMachine> CoordinatorRuntime<S> {
-    pub fn new(manager: Rc<ReplicaManager>) -> Rc<Self> {
+    pub fn new(manager: Rc<ReplicaManager>) -> (Rc<Self>, TaskQueue<S::Task>) {
         let image = Arc::<Image>::default();
         let metadata = RefCell::new((image.clone(), image.cluster_settings()));
-        Rc::new(CoordinatorRuntime { manager, metadata, partitions: RefCell::default() })
+        let (tasks, queue) = mpsc::unbounded_channel();
+        (Rc::new(CoordinatorRuntime { manager, metadata, partitions: RefCell::default(), tasks }), queue)
     }
 
     /// Resigns from the partitions that this shard no longer leads, and starts to load those that it now leads. It
     /// must be called right after the shard's replicas have been given the same image, with no `await` in between.
     pub fn apply(self: &Rc<Self>, image: Arc<Image>) {
-        let all = image.topic_named(S::TOPIC).into_iter().flat_map(|topic| topic.all_partitions());
+        let topic = image.topic_named(S::TOPIC).filter(|_| image.is_internal_topic(S::TOPIC));
+        let all = topic.into_iter().flat_map(|topic| topic.all_partitions());
         let led = all.filter(|(_, state)| state.leader == Some(self.manager.node));
         let led: FxHashMap<_, _> =
             led.filter_map(|(id, state)| Some((id, (state.leader_epoch, self.manager.replica(id)?)))).collect();
@@ -117,6 +123,16 @@ impl<S: StateMachine> CoordinatorRuntime<S> {
         }
     }
 
+    /// Gives a request to the coordinator of `key`. It fails with `NotCoordinator` if that is not on this shard.
+    pub fn with_coordinator<T>(
+        &self,
+        key: &str,
+        request: impl FnOnce(&mut S, &Context) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        let id = partition_for(&self.image(), S::TOPIC, key).ok_or_else(|| self.not_coordinator())?;
+        self.with_machine(id, request)?
+    }
+
     /// Gives one input to a partition's state machine, and appends the writes that follow from it.
     pub fn with_machine<T>(&self, id: PartitionId, input: impl FnOnce(&mut S, &Context) -> T) -> Result<T, Refusal> {
         let (image, settings) = &*self.metadata.borrow();
@@ -126,21 +142,23 @@ impl<S: StateMachine> CoordinatorRuntime<S> {
             .flat_map(|partition| &partition.state)
             .map(|loaded| loaded.machine.memory_bytes())
             .sum();
+        let partition = partitions.get_mut(&id).ok_or_else(|| self.not_coordinator())?;
         let context = Context {
+            epoch: partition.epoch,
             now: Instant::now(),
             clock: abreast_record::unix_millis(SystemTime::now()),
             image,
             settings,
             free_bytes: S::MAX_SHARD_BYTES.saturating_sub(used),
         };
-        let partition = partitions.get_mut(&id).ok_or_else(|| self.not_coordinator())?;
         let loaded = partition.state.as_mut().map_err(|refusal| refusal.clone())?;
         let old_deadline = loaded.machine.deadline();
         let outcome = input(&mut loaded.machine, &context);
         if loaded.machine.deadline() < old_deadline {
             let _ = loaded.wake.send(Wake::EarlierDeadline);
         }
-        loaded.append_writes(&partition.replica, context.now);
+        loaded.append_writes(&partition.replica);
+        loaded.machine.take_tasks().into_iter().for_each(|task| drop(self.tasks.send((id, task))));
         Ok(outcome)
     }
 
@@ -161,6 +179,14 @@ impl<S: StateMachine> CoordinatorRuntime<S> {
         let code = match refusal.code() {
             ErrorCode::NotEnoughReplicas | ErrorCode::StorageError => ErrorCode::CoordinatorNotAvailable,
             ErrorCode::MessageTooLarge => S::WRITE_TOO_LARGE,
+            // The leader has refused a transaction's offsets or its marker.
+            ErrorCode::InvalidProducerEpoch
+            | ErrorCode::InvalidProducerIdMapping
+            | ErrorCode::InvalidTxnState
+            | ErrorCode::TransactionAbortable
+            | ErrorCode::ConcurrentTransactions
+            | ErrorCode::TransactionCoordinatorFenced
+            | ErrorCode::PolicyViolation => return Some(refusal.clone()),
             _ => return None,
         };
         Some(Refusal::new(code, format!("the coordinator cannot write to {}: {}", S::TOPIC, refusal.message)))
@@ -208,16 +234,15 @@ impl<S: StateMachine> CoordinatorRuntime<S> {
     /// has passed all that earlier coordinators wrote.
     async fn load(replica: &ReplicaHandle, epoch: LeaderEpoch) -> Result<S, Refusal> {
         let current_leader_epoch = Some(epoch);
-        let mut offset =
-            ReplyFuture::new(|reply| replica.find_offset(current_leader_epoch, OffsetQuery::Earliest, reply))
-                .await?
-                .offset;
-        let end = ReplyFuture::new(|reply| replica.status(reply)).await?.end;
+        let isolation = IsolationLevel::ReadUncommitted;
+        let find_start = |reply| replica.find_offset(current_leader_epoch, OffsetQuery::Earliest, isolation, reply);
+        let mut offset = ReplyFuture::new(find_start).await?.offset;
+        let end = ReplyFuture::new(|reply| replica.settle_appends(reply)).await?;
         let mut machine = S::new(Instant::now(), fastrand::u64(..));
         while offset < end {
             let request = FetchRequest {
                 is_urgent: true,
-                position: FetchPosition { current_leader_epoch, offset, last_epoch: None },
+                position: FetchPosition { current_leader_epoch, offset, last_epoch: None, isolation },
                 max_bytes: READ_BYTES,
                 deadline: Instant::now() + READ_TIMEOUT,
                 budget: SendBudget::default(),
@@ -225,7 +250,7 @@ impl<S: StateMachine> CoordinatorRuntime<S> {
             for batch in ReplyFuture::new(|reply| replica.fetch(request, reply)).await?.batches {
                 let now = Instant::now();
                 for record in Records::open(&batch.bytes).map_err(Self::unreadable)? {
-                    machine.replay(now, &record.map_err(Self::unreadable)?).map_err(Self::unreadable)?;
+                    machine.replay(now, &batch.header, &record.map_err(Self::unreadable)?).map_err(Self::unreadable)?;
                 }
                 offset = batch.header.end_offset();
             }
@@ -256,26 +281,15 @@ impl<S: StateMachine> CoordinatorRuntime<S> {
 }
 
 impl<S: StateMachine> Loaded<S> {
-    fn append_writes(&mut self, replica: &ReplicaHandle, now: Instant) {
-        for (number, bytes) in self.machine.take_writes() {
+    fn append_writes(&mut self, replica: &ReplicaHandle) {
+        for CoordinatorWrite { number, batch, transaction } in self.machine.take_writes() {
             let wake = self.wake.clone();
             let reply: AppendReply = Box::new(move |outcome| {
                 let _ = wake.send(Wake::Written(number, outcome.map(drop).map_err(|error| error.refusal)));
             });
-            match BatchHeader::parse(&bytes) {
+            match BatchHeader::parse(&batch) {
                 Ok(header) => {
-                    let checked = CheckedBatch { header, keyless: false };
-                    replica.append(
-                        Append {
-                            checked,
-                            bytes,
-                            acks: Acks::All,
-                            follows_refused_batch: false,
-                            arrived: now,
-                            deadline: now + WRITE_TIMEOUT,
-                        },
-                        reply,
-                    );
+                    replica.append(Append { transaction, ..Append::internal(header, batch, WRITE_TIMEOUT) }, reply)
                 }
                 Err(error) => reply(Err(Refusal::new(ErrorCode::MessageTooLarge, error).into())),
             }

@@ -6,19 +6,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::Record;
+use abreast_record::{BatchHeader, BatchKind, Marker, ProducerEpoch, ProducerId, Record};
 use bytes::BytesMut;
 
+use super::consumer::ConsumerGroup;
 use super::group::{Group, MEMBER_OVERHEAD, Phase, Tracked, unknown_member};
 use super::member_requests::check_join;
 use super::messages::{
-    DescribedGroup, GroupState, HeartbeatRequest, JoinRequest, JoinResponse, LeaveRequest, ListedGroup, MemberIdentity,
-    Outcome, SyncRequest, SyncResponse,
+    DescribedConsumerGroup, DescribedGroup, GroupState, HeartbeatRequest, JoinRequest, JoinResponse, LeaveRequest,
+    ListedGroup, MemberIdentity, Outcome, SyncRequest, SyncResponse,
 };
 use super::records::{self, Entry, UnreadableRecord};
+use super::transactions::GroupsByProducer;
 use super::{Context, MAX_NAME_LEN, MAX_SHARD_BYTES, PendingResponse, ResponseSender, ready_response};
-use crate::coordinator::StateMachine;
-use crate::metadata::OFFSETS_TOPIC;
+use crate::coordinator::{CoordinatorWrite, StateMachine};
+use crate::metadata::{Image, OFFSETS_TOPIC};
+use crate::replication::TransactionContext;
 
 /// How often expired offsets are deleted, unless `offsets.retention.minutes` is shorter.
 const EXPIRATION_INTERVAL_MINUTES: u64 = 10;
@@ -38,11 +41,20 @@ pub(super) enum OnCommit {
 }
 
 /// A write whose outcome is not known yet.
-struct PendingWrite {
+pub(super) enum PendingWrite {
+    Group(GroupWrite),
+    Marker(Marker, ResponseSender<()>),
+}
+
+/// A write of one group's records.
+pub(super) struct GroupWrite {
     group: Arc<str>,
     /// The entries that take effect when the write is committed.
     entries: Vec<Entry>,
-    bytes: usize,
+    /// Set if the entries belong to this producer's transaction.
+    producer: Option<ProducerId>,
+    /// Set if the write holds all of the group's uncommitted metadata: the number that its journal gave.
+    last_change: Option<u64>,
     on_commit: OnCommit,
 }
 
@@ -63,14 +75,20 @@ pub struct GroupCoordinator {
     random: fastrand::Rng,
     /// The number of the latest write.
     last_write: u64,
-    /// The writes that the runtime has not taken yet, each with its number.
-    unsent: Vec<(u64, BytesMut)>,
-    pending: BTreeMap<u64, PendingWrite>,
+    /// The writes that the runtime has not taken yet.
+    unsent: Vec<CoordinatorWrite>,
+    /// By the number of the write, with the length of its batch.
+    pending: BTreeMap<u64, (PendingWrite, usize)>,
+    pub(super) transactions: GroupsByProducer,
     pending_bytes: usize,
 }
 
 pub(super) fn no_such_group() -> Refusal {
     Refusal::new(ErrorCode::GroupIdNotFound, "there is no such group")
+}
+
+pub(super) fn classic_group() -> Refusal {
+    Refusal::new(ErrorCode::GroupIdNotFound, "the group uses the classic protocol")
 }
 
 impl StateMachine for GroupCoordinator {
@@ -80,6 +98,7 @@ impl StateMachine for GroupCoordinator {
     const WRITE_TOO_LARGE: ErrorCode = ErrorCode::InvalidCommitOffsetSize;
 
     type ReplayError = UnreadableRecord;
+    type Task = std::convert::Infallible;
 
     fn new(now: Instant, seed: u64) -> GroupCoordinator {
         GroupCoordinator {
@@ -91,11 +110,17 @@ impl StateMachine for GroupCoordinator {
             last_write: 0,
             unsent: Vec::new(),
             pending: BTreeMap::new(),
+            transactions: GroupsByProducer::new(),
             pending_bytes: 0,
         }
     }
 
-    fn replay(&mut self, now: Instant, record: &Record) -> Result<(), UnreadableRecord> {
+    fn replay(&mut self, now: Instant, batch: &BatchHeader, record: &Record) -> Result<(), UnreadableRecord> {
+        if let Some(marker) = batch.marker() {
+            self.apply_marker(marker);
+            return Ok(());
+        }
+        let producer = batch.producer.filter(|_| batch.kind == BatchKind::Transactional).map(|stamp| stamp.id);
         let (name, entry) = records::decode(record)?;
         let is_known = self.groups.contains_key(&name);
         let group = self.groups.entry(name.clone()).or_insert_with(|| Group { name: name.clone(), ..Group::default() });
@@ -106,11 +131,29 @@ impl StateMachine for GroupCoordinator {
                 is_deleted
             }
             Entry::Offset(partition, committed) => {
-                group.offsets.end_write(partition, Some(committed));
+                group.offsets.apply(partition, committed, producer);
+                if let Some(producer) = producer {
+                    self.transactions.entry(producer).or_default().insert(name.clone());
+                }
+                !is_known
+            }
+            Entry::ConsumerGroup(Some(state)) => {
+                group.consumer.get_or_insert_with(|| Box::new(ConsumerGroup::new(0))).restore_state(state);
+                false
+            }
+            Entry::ConsumerGroup(None) => {
+                group.consumer = None;
+                !is_known
+            }
+            Entry::ConsumerMember(id, state) => {
+                if state.is_some() || group.consumer.is_some() {
+                    let consumer = group.consumer.get_or_insert_with(|| Box::new(ConsumerGroup::new(0)));
+                    consumer.restore_member(id, state.map(|state| *state), now);
+                }
                 !is_known
             }
         };
-        if may_remove && group.offsets.is_empty() {
+        if may_remove && group.offsets.is_empty() && group.consumer.is_none() {
             self.groups.remove(&name);
         }
         Ok(())
@@ -118,10 +161,14 @@ impl StateMachine for GroupCoordinator {
 
     /// Restarts every member's session, so that the time spent loading does not count towards its session timeout.
     fn open(&mut self, context: &Context) {
-        self.groups
-            .values_mut()
-            .flat_map(|group| group.members.values_mut())
-            .for_each(|member| member.renew_session(context.now));
+        for group in self.groups.values_mut() {
+            group.members.values_mut().for_each(|member| member.renew_session(context.now));
+            if let Some(consumer) = &mut group.consumer {
+                consumer.open(context.now, &context.image.group_settings(&group.name));
+            } else if group.phase == Phase::Stable && group.leader.is_empty() {
+                group.rebalance(context);
+            }
+        }
         self.groups.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| self.after_change(context, name));
         self.schedule_expiration(context);
     }
@@ -130,7 +177,7 @@ impl StateMachine for GroupCoordinator {
         self.group_bytes + self.pending_bytes
     }
 
-    fn take_writes(&mut self) -> Vec<(u64, BytesMut)> {
+    fn take_writes(&mut self) -> Vec<CoordinatorWrite> {
         std::mem::take(&mut self.unsent)
     }
 
@@ -149,21 +196,43 @@ impl StateMachine for GroupCoordinator {
     }
 
     fn on_written(&mut self, context: &Context, number: u64, outcome: Result<(), Refusal>) {
-        let Some(PendingWrite { group: name, entries, bytes, on_commit }) = self.pending.remove(&number) else {
-            return;
-        };
+        let Some((write, bytes)) = self.pending.remove(&number) else { return };
         self.pending_bytes -= bytes;
+        match write {
+            PendingWrite::Group(write) => self.on_group_written(context, write, outcome),
+            PendingWrite::Marker(marker, sender) => {
+                if outcome.is_ok() {
+                    self.apply_marker(marker).iter().for_each(|name| self.after_change(context, name));
+                }
+                let _ = sender.send(outcome);
+            }
+        }
+    }
+}
+
+impl GroupCoordinator {
+    fn on_group_written(&mut self, context: &Context, write: GroupWrite, outcome: Result<(), Refusal>) {
+        let GroupWrite { group: name, entries, producer, last_change, on_commit } = write;
+        if let Some(producer) = producer.filter(|_| outcome.is_ok()) {
+            self.transactions.entry(producer).or_default().insert(name.clone());
+        }
         let is_deleted = outcome.is_ok() && entries.last() == Some(&Entry::Group(None));
         let is_unused = self.with_group(context, &name, |group| {
             for entry in entries {
                 if let Entry::Offset(partition, committed) = entry {
-                    group.offsets.end_write(partition, outcome.is_ok().then_some(committed));
+                    if outcome.is_ok() {
+                        group.offsets.apply(partition, committed, producer);
+                    }
+                    group.offsets.end_write(partition, producer.is_some());
                 }
+            }
+            if let Some(last_change) = last_change {
+                group.journal.on_written(last_change, &outcome);
             }
             if let OnCommit::Assigned(generation) = on_commit {
                 group.on_assignment_written(context, generation, outcome.clone());
             }
-            group.has_no_members() && group.offsets.is_empty()
+            group.has_no_members() && group.offsets.is_empty() && group.journal.is_idle()
         });
         // If a member or an offset arrived while the deletion was being written, the group stays.
         if is_deleted && is_unused == Some(true) {
@@ -175,9 +244,7 @@ impl StateMachine for GroupCoordinator {
             OnCommit::Nothing | OnCommit::Assigned(_) => {}
         }
     }
-}
 
-impl GroupCoordinator {
     pub fn join(
         &mut self,
         context: &Context,
@@ -190,9 +257,13 @@ impl GroupCoordinator {
         if request.member.id.is_empty() {
             self.create(context, &name)?;
         }
-        let uuid = uuid::Builder::from_random_bytes(self.random.u128(..).to_be_bytes()).into_uuid();
+        let uuid = self.new_uuid();
         self.with_group(context, &name, |group| group.join(context, request, client, uuid))
             .ok_or_else(unknown_member)?
+    }
+
+    pub(super) fn new_uuid(&mut self) -> uuid::Uuid {
+        uuid::Builder::from_random_bytes(self.random.u128(..).to_be_bytes()).into_uuid()
     }
 
     pub fn sync(&mut self, context: &Context, request: SyncRequest) -> Result<PendingResponse<SyncResponse>, Refusal> {
@@ -202,7 +273,11 @@ impl GroupCoordinator {
     }
 
     pub fn heartbeat(&mut self, context: &Context, request: &HeartbeatRequest) -> Result<(), Refusal> {
-        self.groups.get_mut(request.group.as_str()).ok_or_else(unknown_member)?.heartbeat(context, request)
+        let group = self.groups.get_mut(request.group.as_str()).ok_or_else(unknown_member)?;
+        let Some(consumer) = &mut group.consumer else { return group.heartbeat(context, request) };
+        let outcome = consumer.classic_heartbeat(context, request);
+        self.after_change(context, &request.group);
+        outcome
     }
 
     /// Returns the outcome for each member. If the group becomes empty, the response waits until that is committed, so
@@ -216,6 +291,11 @@ impl GroupCoordinator {
             let members = members.into_iter().map(|member| (member, Err(ErrorCode::UnknownMemberId))).collect();
             return (members, ready_response(()));
         };
+        if group.consumer.is_some() {
+            let outcome = group.leave_consumer_group(context, members);
+            self.after_change(context, &name);
+            return outcome;
+        }
         let members = group.leave(context, members);
         let stored = group.pending_store.as_mut().map(|on_commit| {
             let (sender, receiver) = tokio::sync::oneshot::channel();
@@ -226,9 +306,15 @@ impl GroupCoordinator {
         (members, stored.unwrap_or_else(|| ready_response(())))
     }
 
-    pub fn describe(&self, name: &str) -> DescribedGroup {
-        let dead = || DescribedGroup { state: GroupState::Dead, ..Group::default().describe() };
-        self.groups.get(name).map_or_else(dead, Group::describe)
+    pub fn describe(&self, image: &Image, name: &str) -> DescribedGroup {
+        let dead = || DescribedGroup { state: GroupState::Dead, ..Group::default().describe(image) };
+        self.groups.get(name).map_or_else(dead, |group| group.describe(image))
+    }
+
+    /// Fails unless the group uses the consumer protocol.
+    pub fn describe_consumer_group(&self, name: &str) -> Result<DescribedConsumerGroup, Refusal> {
+        let group = self.groups.get(name).ok_or_else(no_such_group)?;
+        Ok(group.consumer.as_ref().ok_or_else(classic_group)?.describe())
     }
 
     pub fn list(&self) -> impl Iterator<Item = ListedGroup> {
@@ -236,17 +322,18 @@ impl GroupCoordinator {
             group: group.name.to_string(),
             protocol_type: group.protocol_type.clone(),
             state: group.state(),
+            group_type: group.group_type(),
         })
     }
 
     pub fn delete(&mut self, context: &Context, name: &str) -> Result<PendingResponse<()>, Refusal> {
         self.check_pending_writes()?;
         let group = self.groups.get(name).ok_or_else(no_such_group)?;
-        if group.phase != Phase::Empty {
+        if !group.is_empty() {
             return Err(Refusal::new(ErrorCode::NonEmptyGroup, "the group has members"));
         }
-        let entries = group.offsets.tombstones().chain([Entry::Group(None)]).collect();
-        Ok(self.write_and_respond(context, name, entries))
+        let entries = group.offsets.tombstones().chain(group.metadata_tombstones()).collect();
+        Ok(self.write_and_respond(context, name, entries, None))
     }
 
     fn schedule_expiration(&mut self, context: &Context) {
@@ -265,10 +352,10 @@ impl GroupCoordinator {
             let group = &self.groups[&name];
             let mut entries = group.expired_offsets(context);
             if group.has_no_members() && entries.len() == group.offsets.tombstones().count() {
-                entries.push(Entry::Group(None));
+                entries.extend(group.metadata_tombstones());
             }
             if !entries.is_empty() {
-                self.write(context, &name, entries, OnCommit::Nothing);
+                self.write(context, &name, entries, None, OnCommit::Nothing);
             }
         }
     }
@@ -299,7 +386,12 @@ impl GroupCoordinator {
     }
 
     /// Changes a group, and then calls [`after_change`](Self::after_change). Returns `None` if there is no such group.
-    fn with_group<T>(&mut self, context: &Context, name: &str, change: impl FnOnce(&mut Group) -> T) -> Option<T> {
+    pub(super) fn with_group<T>(
+        &mut self,
+        context: &Context,
+        name: &str,
+        change: impl FnOnce(&mut Group) -> T,
+    ) -> Option<T> {
         let outcome = change(self.groups.get_mut(name)?);
         self.after_change(context, name);
         Some(outcome)
@@ -316,30 +408,45 @@ impl GroupCoordinator {
             self.timers.remove(&(due, group.name.clone()));
         }
         self.timers.extend(new.deadline.map(|due| (due, group.name.clone())));
-        if let Some(on_commit) = group.pending_store.take() {
-            let entry = Entry::Group(Some(group.to_metadata()));
-            self.write(context, name, vec![entry], on_commit);
+        let is_write_due = group.is_write_due();
+        if let Some(on_commit) = group.pending_store.take().or(is_write_due.then_some(OnCommit::Nothing)) {
+            let mut entries = group.uncommitted_entries();
+            // A group of the consumer protocol keeps this record, with no members, for the time at which it became empty.
+            entries.push(Entry::Group(Some(group.to_metadata())));
+            self.write(context, name, entries, None, on_commit);
         }
     }
 
     /// Queues the entries as one batch, for the runtime to append.
-    pub(super) fn write(&mut self, context: &Context, name: &str, mut entries: Vec<Entry>, on_commit: OnCommit) {
+    pub(super) fn write(
+        &mut self,
+        context: &Context,
+        name: &str,
+        mut entries: Vec<Entry>,
+        transaction: Option<(ProducerEpoch, TransactionContext)>,
+        on_commit: OnCommit,
+    ) {
         let Some(group) = self.groups.get_mut(name) else { return };
-        let batch = records::encode(name, &entries, context.clock);
+        let (producer, transaction) = transaction.unzip();
+        let batch = records::encode(name, &entries, context.clock, producer);
         // The group's metadata has already changed in memory. Offsets and deletions take effect only when the write is
         // committed, so only those entries are kept.
-        entries.retain(|entry| !matches!(entry, Entry::Group(Some(_))));
+        let last_change = matches!(entries.last(), Some(Entry::Group(_))).then(|| group.journal.begin_write());
+        entries.retain(|entry| matches!(entry, Entry::Offset(..) | Entry::Group(None)));
         for entry in &entries {
             if let Entry::Offset(partition, _) = entry {
-                group.offsets.begin_write(*partition);
+                group.offsets.begin_write(*partition, producer.is_some());
             }
         }
+        let producer = producer.map(|producer| producer.id);
+        let write = GroupWrite { group: group.name.clone(), entries, producer, last_change, on_commit };
+        self.queue(batch, transaction, PendingWrite::Group(write));
+    }
+
+    pub(super) fn queue(&mut self, batch: BytesMut, transaction: Option<TransactionContext>, write: PendingWrite) {
         self.last_write += 1;
         self.pending_bytes += batch.len();
-        self.pending.insert(
-            self.last_write,
-            PendingWrite { group: group.name.clone(), entries, bytes: batch.len(), on_commit },
-        );
-        self.unsent.push((self.last_write, batch));
+        self.pending.insert(self.last_write, (write, batch.len()));
+        self.unsent.push(CoordinatorWrite { number: self.last_write, batch, transaction });
     }
 }

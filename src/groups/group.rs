@@ -1,19 +1,20 @@
-//! One group's members, and the phases of a rebalance. There is always at least one protocol that every member
+//! One group, with its members and the phases of a rebalance in the classic protocol. There is always at least one protocol that every member
 //! supports.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use abreast_net::assignment::Subscription;
+use abreast_net::assignment::{Subscription, has_user_data};
 use abreast_net::groups::CONSUMER;
 use abreast_net::{ErrorCode, Refusal};
 
+use super::consumer::{ConsumerGroup, Journal};
 use super::coordinator::OnCommit;
 use super::messages::{
-    DescribedGroup, DescribedMember, Generation, GroupState, JoinResponse, MemberIdentity, SyncResponse,
+    DescribedGroup, DescribedMember, Generation, GroupState, GroupType, JoinResponse, MemberIdentity, SyncResponse,
 };
-use super::offsets::Offsets;
+use super::offset_store::Offsets;
 use super::records::{GroupMetadata, MemberProfile};
 use super::{Context, ResponseSender, respond};
 use crate::metadata::Image;
@@ -134,7 +135,12 @@ pub(super) struct Group {
     pub instances: BTreeMap<String, String>,
     /// The member ids that have been given out but not yet used to join, and when each expires.
     pub pending_members: BTreeMap<String, Instant>,
+    /// The last assignment had data of the assignor's own. This outlasts the assignment, which a rebalance drops.
+    pub has_user_data: bool,
     pub offsets: Offsets,
+    /// Set while the group uses the consumer protocol. All its members are then in there, and `phase` is `Empty`.
+    pub consumer: Option<Box<ConsumerGroup>>,
+    pub journal: Journal,
     /// Set when the group's metadata has to be written. It says what to do when that write ends.
     pub pending_store: Option<OnCommit>,
     /// The values that the coordinator recorded after the last change.
@@ -157,11 +163,17 @@ impl Group {
         let instance = |(id, member): (&String, &Member)| Some((member.profile.instance.clone()?, id.clone()));
         self.instances = self.members.iter().filter_map(instance).collect();
         self.phase = if self.members.is_empty() { Phase::Empty } else { Phase::Stable };
+        self.note_assignment();
         self.generation = stored.generation;
         self.formed_at = stored.formed_at;
         self.leader = stored.leader;
         self.protocol_type = stored.protocol_type;
         self.protocol = stored.protocol;
+    }
+
+    /// Call this whenever the members have got a new assignment.
+    pub fn note_assignment(&mut self) {
+        self.has_user_data = self.members.values().any(|member| has_user_data(&member.profile.assignment));
     }
 
     pub fn to_metadata(&self) -> GroupMetadata {
@@ -177,19 +189,31 @@ impl Group {
 
     /// Whether the group has neither members nor pending members.
     pub fn has_no_members(&self) -> bool {
-        self.phase == Phase::Empty && self.pending_members.is_empty()
+        self.is_empty() && self.pending_members.is_empty()
+    }
+
+    /// Whether the group is in the state `Empty`.
+    pub fn is_empty(&self) -> bool {
+        self.phase == Phase::Empty && self.consumer.as_ref().is_none_or(|consumer| consumer.is_empty())
+    }
+
+    pub fn group_type(&self) -> GroupType {
+        if self.consumer.is_some() { GroupType::Consumer } else { GroupType::Classic }
     }
 
     pub fn state(&self) -> GroupState {
         match self.phase {
-            Phase::Empty => GroupState::Empty,
+            Phase::Empty => self.consumer.as_ref().map_or(GroupState::Empty, |consumer| consumer.group_state()),
             Phase::InitialDelay { .. } | Phase::Preparing { .. } => GroupState::PreparingRebalance,
             Phase::Completing { .. } => GroupState::CompletingRebalance,
             Phase::Stable => GroupState::Stable,
         }
     }
 
-    pub fn describe(&self) -> DescribedGroup {
+    pub fn describe(&self, image: &Image) -> DescribedGroup {
+        if let Some(consumer) = &self.consumer {
+            return consumer.describe_as_classic(image);
+        }
         let is_stable = self.phase == Phase::Stable;
         let if_stable = |bytes: &[u8]| if is_stable { bytes.to_vec() } else { Vec::new() };
         let members = self.members.iter().map(|(id, Member { profile, .. })| DescribedMember {
@@ -200,6 +224,7 @@ impl Group {
             assignment: if_stable(&profile.assignment),
         });
         DescribedGroup {
+            group_type: GroupType::Classic,
             state: self.state(),
             generation: self.generation,
             protocol_type: self.protocol_type.clone(),
@@ -211,7 +236,8 @@ impl Group {
     /// The existing topics that the members subscribe to. `None` if a subscription cannot be decoded, in which case the
     /// members may be reading any topic.
     pub fn subscribed_topics(&self, image: &Image) -> Option<BTreeSet<String>> {
-        let mut topics = BTreeSet::new();
+        let ids = self.consumer.iter().flat_map(|consumer| consumer.subscribed_topics(image).into_keys());
+        let mut topics: BTreeSet<_> = ids.filter_map(|id| Some(image.topics.get(&id)?.name.to_string())).collect();
         for member in self.members.values() {
             topics.extend(
                 self.topics_of(&member.profile)?.into_iter().filter(|topic| image.topic_named(topic).is_some()),
@@ -239,7 +265,9 @@ impl Group {
 
     pub fn memory_bytes(&self) -> usize {
         let string_bytes = self.name.len() + self.protocol_type.len() + self.protocol.len() + self.leader.len();
-        4 * MEMBER_OVERHEAD + string_bytes + self.member_bytes() + self.assignment_bytes() + self.offsets.memory_bytes()
+        let consumer_bytes = self.consumer.as_ref().map_or(0, |consumer| consumer.memory_bytes());
+        let member_bytes = self.member_bytes() + self.assignment_bytes() + consumer_bytes;
+        4 * MEMBER_OVERHEAD + string_bytes + member_bytes + self.offsets.memory_bytes()
     }
 
     /// The next time at which [`on_timer`](Self::on_timer) has something to do.
@@ -253,10 +281,15 @@ impl Group {
             .filter_map(Member::deadline)
             .chain(self.pending_members.values().copied())
             .chain(phase_deadline)
+            .chain(self.consumer.as_ref().and_then(|consumer| consumer.deadline()))
             .min()
     }
 
     pub fn on_timer(&mut self, context: &Context) {
+        if let Some(consumer) = &mut self.consumer {
+            consumer.on_timer(&self.name, context.now);
+            return self.after_members_changed(context);
+        }
         self.pending_members.retain(|_, expires| context.now < *expires);
         if self.remove_members("it sent no heartbeat or sync request in time", |member| {
             member.deadline().is_some_and(|due| due <= context.now)
@@ -351,6 +384,7 @@ impl Group {
         );
         if self.members.is_empty() {
             self.phase = Phase::Empty;
+            self.has_user_data = false;
             self.pending_store = Some(OnCommit::Nothing);
             return;
         }

@@ -25,12 +25,38 @@ const NEW_MEMBER_JOIN_TIMEOUT: Duration = Duration::from_secs(300);
 /// A longer client id is truncated.
 const MAX_CLIENT_ID_CHARS: usize = 255;
 
-fn fenced() -> Refusal {
+pub(super) fn fenced() -> Refusal {
     Refusal::new(ErrorCode::FencedInstanceId, "another process has joined the group under this instance id")
 }
 
-fn inconsistent(message: &str) -> Refusal {
+pub(super) fn inconsistent(message: &str) -> Refusal {
     Refusal::new(ErrorCode::InconsistentGroupProtocol, message)
+}
+
+pub(super) fn client_id(given: &str) -> String {
+    given.chars().take(MAX_CLIENT_ID_CHARS).collect()
+}
+
+/// Kafka's tools show the address with a slash in front.
+pub(super) fn client_host(client: IpAddr) -> String {
+    format!("/{client}")
+}
+
+pub(super) fn profile_of(request: &JoinRequest, client: IpAddr) -> MemberProfile {
+    let session_timeout_ms = request.session_timeout_ms.unsigned_abs();
+    MemberProfile {
+        instance: request.member.instance.clone(),
+        client_id: client_id(&request.client_id),
+        client_host: client_host(client),
+        session_timeout_ms,
+        rebalance_timeout_ms: request.rebalance_timeout_ms.try_into().unwrap_or(session_timeout_ms),
+        protocols: request
+            .protocols
+            .iter()
+            .map(|protocol| (protocol.name.clone(), protocol.metadata.clone()))
+            .collect(),
+        assignment: Vec::new(),
+    }
 }
 
 /// The checks of a join request that do not depend on the group.
@@ -45,7 +71,9 @@ pub(super) fn check_join(context: &Context, request: &JoinRequest) -> Result<(),
     }
     let protocols = request.protocols.iter().map(|protocol| &protocol.name);
     let mut names = protocols.chain([&request.protocol_type]).chain(&request.member.instance);
-    if request.protocols.len() > MAX_PROTOCOLS || names.any(|name| name.len() > MAX_NAME_LEN) {
+    // A member id is made of a name and a UUID.
+    let has_long_id = request.member.id.len() > 2 * MAX_NAME_LEN;
+    if request.protocols.len() > MAX_PROTOCOLS || has_long_id || names.any(|name| name.len() > MAX_NAME_LEN) {
         let message =
             format!("a member has at most {MAX_PROTOCOLS} protocols, and a name has at most {MAX_NAME_LEN} bytes");
         return Err(Refusal::new(ErrorCode::InvalidRequest, message));
@@ -55,7 +83,7 @@ pub(super) fn check_join(context: &Context, request: &JoinRequest) -> Result<(),
 
 impl Group {
     /// Checks that the member is in the group. For a static member, also checks that no later process has replaced it.
-    fn check_member(&self, identity: &MemberIdentity) -> Result<(), Refusal> {
+    pub fn check_member(&self, identity: &MemberIdentity) -> Result<(), Refusal> {
         match identity.instance.as_ref().map(|instance| self.instances.get(instance)) {
             Some(Some(current)) if *current != identity.id => Err(fenced()),
             Some(None) => Err(unknown_member()),
@@ -119,18 +147,15 @@ impl Group {
         client: IpAddr,
         uuid: Uuid,
     ) -> Result<PendingResponse<JoinResponse>, Refusal> {
-        let JoinRequest { member: identity, protocol_type, session_timeout_ms, rebalance_timeout_ms, .. } = request;
-        let profile = MemberProfile {
-            instance: identity.instance.clone(),
-            client_id: request.client_id.chars().take(MAX_CLIENT_ID_CHARS).collect(),
-            // Kafka's tools show the address with a slash in front.
-            client_host: format!("/{client}"),
-            session_timeout_ms: session_timeout_ms.unsigned_abs(),
-            rebalance_timeout_ms: rebalance_timeout_ms.try_into().unwrap_or(session_timeout_ms.unsigned_abs()),
-            protocols: request.protocols.into_iter().map(|protocol| (protocol.name, protocol.metadata)).collect(),
-            assignment: Vec::new(),
-        };
+        if self.consumer.is_some() && !self.is_empty() {
+            return self.join_consumer_group(context, request, client, uuid);
+        }
+        let profile = profile_of(&request, client);
+        let JoinRequest { member: identity, protocol_type, .. } = request;
         self.check_can_join(context, &identity.id, &protocol_type, &profile)?;
+        if identity.id.is_empty() {
+            self.convert_to_classic_protocol(context);
+        }
         if identity.instance.is_none() && self.pending_members.remove(&identity.id).is_some() {
             return Ok(self.add_member(context, identity.id, protocol_type, profile));
         }
@@ -233,6 +258,9 @@ impl Group {
     }
 
     pub fn sync(&mut self, context: &Context, request: SyncRequest) -> Result<PendingResponse<SyncResponse>, Refusal> {
+        if self.consumer.is_some() {
+            return self.sync_consumer_group(context, &request);
+        }
         self.check_and_renew_session(context, &request.member, request.generation)?;
         if request.protocol_type.is_some_and(|requested| requested != self.protocol_type)
             || request.protocol.is_some_and(|requested| requested != self.protocol)
@@ -269,6 +297,7 @@ impl Group {
         for (id, assignment) in assignments {
             self.members.entry(id).and_modify(|member| member.profile.assignment = assignment);
         }
+        self.note_assignment();
         self.phase = Phase::Completing { storing: true };
         self.pending_store = Some(OnCommit::Assigned(self.generation));
         Ok(())

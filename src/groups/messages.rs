@@ -1,9 +1,15 @@
 //! The requests that a group coordinator takes, and its responses. Both front ends convert to and from these.
 //!
-//! They follow Kafka's classic group protocol. Numbers are signed as they are there, because the coordinator has to
+//! They follow Kafka's group protocols. Numbers are signed as they are there, because the coordinator has to
 //! answer a negative number with the error that Kafka gives.
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
 use abreast_net::ErrorCode;
+use abreast_record::{PartitionId, ProducerEpoch};
+
+use crate::replication::TransactionContext;
 
 /// Items by topic name.
 pub type ByTopic<T> = Vec<(String, Vec<T>)>;
@@ -96,6 +102,36 @@ pub struct HeartbeatRequest {
     pub member: MemberIdentity,
 }
 
+/// The one request of a member of the consumer protocol. A field that is `None` has not changed since the last one.
+#[derive(Clone, Debug, Default)]
+pub struct ConsumerHeartbeatRequest {
+    pub group: String,
+    pub member: MemberIdentity,
+    /// The client chooses its member id. Otherwise it may join without one.
+    pub has_own_id: bool,
+    /// 0 joins, -1 leaves, and with -2 a static member pauses.
+    pub epoch: i32,
+    pub client_id: String,
+    pub rack: Option<String>,
+    pub rebalance_timeout_ms: Option<u32>,
+    pub topics: Option<Vec<String>>,
+    /// A regular expression for whole topic names. An empty one matches nothing.
+    pub pattern: Option<String>,
+    pub assignor: Option<String>,
+    /// The partitions that the member has.
+    pub owned: Option<BTreeSet<PartitionId>>,
+}
+
+/// The response to a [`ConsumerHeartbeatRequest`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ConsumerHeartbeatResponse {
+    pub member_id: String,
+    pub epoch: i32,
+    pub heartbeat_interval: Duration,
+    /// The partitions that the member may read, sorted. `None` if the member already knows them.
+    pub assignment: Option<Vec<PartitionId>>,
+}
+
 /// Takes members out of a group. A static member may be named by its instance alone.
 #[derive(Clone, Debug)]
 pub struct LeaveRequest {
@@ -121,17 +157,25 @@ pub struct CommitRequest {
     /// Negative for a commit from outside the group, which only a group without members accepts.
     pub generation: i32,
     pub member: MemberIdentity,
+    /// The request is new enough for `generation` to be the epoch of a member of the consumer protocol.
+    pub knows_member_epochs: bool,
     /// How long these offsets are kept, in place of `offsets.retention.minutes`.
     pub retention_ms: Option<i64>,
     pub topics: ByTopic<PartitionOffset>,
+    /// Set if the offsets take effect only when this producer's transaction commits.
+    pub transaction: Option<(ProducerEpoch, TransactionContext)>,
 }
 
 /// Asks for a group's committed offsets.
 #[derive(Clone, Debug)]
 pub struct FetchOffsetsRequest {
     pub group: String,
+    /// The id and the epoch of the member that asks. Only a group of the consumer protocol checks them.
+    pub member: Option<(String, i32)>,
     /// `None` for all the offsets that are committed.
     pub topics: Option<ByTopic<i32>>,
+    /// Gives no offset for a partition in which an open transaction has one.
+    pub requires_stable: bool,
 }
 
 /// The response to a [`FetchOffsetsRequest`].
@@ -140,6 +184,8 @@ pub struct FetchedOffsets {
     pub topics: ByTopic<PartitionOffset>,
     /// The requested partitions that the user may not describe.
     pub denied: ByTopic<i32>,
+    /// The partitions that are left out of `topics` because of `requires_stable`.
+    pub unstable: ByTopic<i32>,
 }
 
 /// Deletes a group's offsets in partitions that none of its members reads.
@@ -155,14 +201,51 @@ pub enum GroupState {
     Empty,
     PreparingRebalance,
     CompletingRebalance,
+    /// In the consumer protocol, the members' targets are out of date.
+    Assigning,
+    /// In the consumer protocol, some member has not reached its target.
+    Reconciling,
     Stable,
     /// There is no such group.
     Dead,
 }
 
-/// A group and its members, as an operator is shown them.
+/// The protocol of a group or of a member. `Debug` gives the names that Kafka's tools show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GroupType {
+    Classic,
+    Consumer,
+}
+
+/// A group of the consumer protocol, as an operator is shown it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DescribedConsumerGroup {
+    pub state: GroupState,
+    pub epoch: i32,
+    pub target_epoch: i32,
+    pub assignor: &'static str,
+    pub members: Vec<DescribedConsumer>,
+}
+
+/// One member of a [`DescribedConsumerGroup`]. Its lists are sorted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DescribedConsumer {
+    pub name: MemberIdentity,
+    pub protocol: GroupType,
+    pub rack: Option<String>,
+    pub epoch: i32,
+    pub client_id: String,
+    pub client_host: String,
+    pub topics: Vec<String>,
+    pub pattern: String,
+    pub assigned: Vec<PartitionId>,
+    pub target: Vec<PartitionId>,
+}
+
+/// A group and its members, in the terms of the classic protocol.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DescribedGroup {
+    pub group_type: GroupType,
     pub state: GroupState,
     pub generation: i32,
     pub protocol_type: String,
@@ -195,4 +278,5 @@ pub struct ListedGroup {
     pub group: String,
     pub protocol_type: String,
     pub state: GroupState,
+    pub group_type: GroupType,
 }

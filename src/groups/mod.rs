@@ -1,19 +1,22 @@
-//! Consumer groups and their committed offsets: Kafka's classic group protocol.
+//! Consumer groups and their committed offsets. A group uses Kafka's classic protocol, or the newer
+//! protocol of the module `consumer`.
 //!
 //! A [`GroupCoordinator`] is a pure state machine for the groups of one partition of `__consumer_offsets`. The
 //! coordinator runtime runs one for each such partition that a shard leads.
 
+mod consumer;
 mod coordinator;
 mod group;
 mod member_requests;
 mod messages;
+mod offset_store;
 mod offsets;
 mod records;
 mod shard;
 #[cfg(test)]
 mod tests;
+mod transactions;
 
-use abreast_net::groups::partition_for_group;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::PartitionId;
 use tokio::sync::oneshot;
@@ -22,11 +25,11 @@ pub use self::coordinator::GroupCoordinator;
 pub use self::messages::*;
 pub use self::offsets::{GroupProgress, find_partition_id, map_by_topic};
 pub use self::shard::{GroupCoordinators, ShardProgress};
-use crate::coordinator::Context;
+use crate::coordinator::{Context, PendingResponse, ResponseSender, partition_for};
 use crate::metadata::{Image, OFFSETS_TOPIC};
 
 /// The longest group name, instance id, protocol name or protocol type, in bytes.
-const MAX_NAME_LEN: usize = 4096;
+const MAX_NAME_LEN: usize = crate::metadata::MAX_GROUP_NAME_LEN;
 /// The limit for one group. Pending members, which have only been given an id, count too.
 const MAX_MEMBERS: usize = 10_000;
 const MAX_PROTOCOLS: usize = 32;
@@ -49,11 +52,6 @@ impl Context<'_> {
     }
 }
 
-/// A response that may not be ready yet. If the coordinator is dropped first, the channel closes without a response.
-pub type PendingResponse<T> = oneshot::Receiver<Result<T, Refusal>>;
-/// The sending end of a [`PendingResponse`].
-type ResponseSender<T> = oneshot::Sender<Result<T, Refusal>>;
-
 /// A response that is ready immediately.
 fn ready_response<T>(response: T) -> PendingResponse<T> {
     let (sender, receiver) = oneshot::channel();
@@ -70,6 +68,5 @@ fn respond<T>(sender: Option<ResponseSender<T>>, outcome: impl FnOnce() -> Resul
 
 /// The partition whose leader coordinates a group. `None` until the topic has been created.
 pub fn partition_of(image: &Image, group: &str) -> Option<PartitionId> {
-    let topic = image.topic_named(OFFSETS_TOPIC)?;
-    Some(PartitionId { topic: topic.id, index: partition_for_group(group, topic.partitions.len()) })
+    partition_for(image, OFFSETS_TOPIC, group)
 }

@@ -5,20 +5,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use abreast_net::assignment::decode_assignment;
 use abreast_net::groups::CONSUMER;
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{Offset, PartitionId};
+use abreast_record::{Offset, PartitionId, ProducerEpoch};
 
 use super::coordinator::{GroupCoordinator, OnCommit, no_such_group};
 use super::group::{Group, Phase, rebalancing};
 use super::messages::{
-    ByTopic, CommitRequest, DeleteOffsetsRequest, FetchOffsetsRequest, FetchedOffsets, GroupState, MemberIdentity,
-    PartitionOffset, PartitionOutcomes,
+    ByTopic, CommitRequest, DeleteOffsetsRequest, FetchOffsetsRequest, FetchedOffsets, MemberIdentity, PartitionOffset,
+    PartitionOutcomes,
 };
+use super::offset_store::{OFFSET_OVERHEAD, OffsetState};
 use super::records::{CommittedOffset, Entry};
 use super::{Context, MAX_GROUP_BYTES, PendingResponse, ready_response};
 use crate::metadata::Image;
+use crate::replication::TransactionContext;
 
-/// The estimated size of an offset in memory or in a batch, not counting the group's name and the offset's metadata.
-const OFFSET_OVERHEAD: usize = 96;
 const MAX_REQUEST_PARTITIONS: usize = 200_000;
 const MAX_CLIENTS_SHOWN: usize = 5;
 const MAX_MEMBERS_SHOWN: usize = 1000;
@@ -58,66 +58,18 @@ pub struct MemberProgress {
     pub partitions: Vec<PartitionId>,
 }
 
-/// A group's offset in one partition.
-#[derive(Default)]
-struct OffsetState {
-    /// `None` while the first commit is still being written.
-    committed: Option<CommittedOffset>,
-    /// How many writes of this offset have no outcome yet.
-    pending_writes: u32,
-}
-
-/// One group's offsets, by partition. Call [`begin_write`](Self::begin_write) when a record is queued, and
-/// [`end_write`](Self::end_write) when its outcome is known or the record is replayed.
-#[derive(Default)]
-pub(super) struct Offsets {
-    by_partition: BTreeMap<PartitionId, OffsetState>,
-    /// The total length of the offsets' metadata strings.
-    metadata_bytes: usize,
-}
-
-impl Offsets {
-    pub fn is_empty(&self) -> bool {
-        self.by_partition.is_empty()
-    }
-
-    pub fn memory_bytes(&self) -> usize {
-        self.by_partition.len() * OFFSET_OVERHEAD + self.metadata_bytes
-    }
-
-    fn get(&self, partition: PartitionId) -> Option<&CommittedOffset> {
-        self.by_partition.get(&partition)?.committed.as_ref()
-    }
-
-    pub fn begin_write(&mut self, partition: PartitionId) {
-        self.by_partition.entry(partition).or_default().pending_writes += 1;
-    }
-
-    /// `written` is `None` if the write failed, and `Some(None)` if it committed a tombstone.
-    pub fn end_write(&mut self, partition: PartitionId, written: Option<Option<CommittedOffset>>) {
-        let state = self.by_partition.entry(partition).or_default();
-        state.pending_writes = state.pending_writes.saturating_sub(1);
-        if let Some(new) = written {
-            let metadata_len =
-                |committed: &Option<CommittedOffset>| committed.as_ref().map_or(0, |offset| offset.metadata.len());
-            self.metadata_bytes = self.metadata_bytes + metadata_len(&new) - metadata_len(&state.committed);
-            state.committed = new;
-        }
-        if state.pending_writes == 0 && state.committed.is_none() {
-            self.by_partition.remove(&partition);
-        }
-    }
-
-    /// A tombstone for every offset, including the offsets whose first commit is still being written.
-    pub fn tombstones(&self) -> impl Iterator<Item = Entry> {
-        self.by_partition.keys().map(|&partition| Entry::Offset(partition, None))
-    }
-}
-
 /// The id of the partition with this topic name and index, if the partition exists.
 pub fn find_partition_id(image: &Image, topic: &str, index: i32) -> Option<PartitionId> {
     let id = PartitionId { topic: image.topic_named(topic)?.id, index: index.try_into().ok()? };
     image.partition(id).map(|_| id)
+}
+
+/// The ids of those of the partitions that exist.
+pub(super) fn partition_ids(image: &Image, topics: &ByTopic<i32>) -> BTreeSet<PartitionId> {
+    let ids = topics
+        .iter()
+        .flat_map(|(topic, indexes)| indexes.iter().map(move |&index| find_partition_id(image, topic, index)));
+    ids.flatten().collect()
 }
 
 fn check_partition_count<T>(topics: &ByTopic<T>) -> Result<(), Refusal> {
@@ -160,8 +112,8 @@ impl Group {
         let Context { image, clock, .. } = *context;
         let retention = i64::try_from(context.settings.offsets_retention_minutes * 60_000).unwrap_or(i64::MAX);
         let (in_use, idle_since) = match self.phase {
-            Phase::Empty => (Some(BTreeSet::new()), self.formed_at),
-            Phase::Stable => (self.subscribed_topics(image), i64::MIN),
+            _ if self.is_empty() => (Some(BTreeSet::new()), self.formed_at),
+            Phase::Empty | Phase::Stable => (self.subscribed_topics(image), i64::MIN),
             _ => (None, i64::MIN),
         };
         let is_expired = |partition: &PartitionId, committed: &CommittedOffset| match image.topics.get(&partition.topic)
@@ -173,29 +125,18 @@ impl Group {
                     && committed.expires_at.unwrap_or(default_expiry) <= clock
             }
         };
-        let expired = self.offsets.by_partition.iter().filter(|(partition, state)| {
-            state.pending_writes == 0
-                && state.committed.as_ref().is_some_and(|committed| is_expired(partition, committed))
+        let expired = self.offsets.iter().filter(|(partition, state)| {
+            !state.is_changing() && state.committed.as_ref().is_some_and(|committed| is_expired(partition, committed))
         });
-        expired.map(|(&partition, _)| Entry::Offset(partition, None)).collect()
+        expired.map(|(partition, _)| Entry::Offset(partition, None)).collect()
     }
 }
 
 fn list_members(image: &Image, group: &Group) -> Vec<MemberProgress> {
-    let has_assignments = group.protocol_type == CONSUMER && group.state() == GroupState::Stable;
-    let members = group.members.iter().take(MAX_MEMBERS_SHOWN).map(|(id, member)| {
-        let profile = &member.profile;
-        let topics = decode_assignment(&profile.assignment).filter(|_| has_assignments).into_iter().flatten();
-        let partitions = topics.flat_map(|(topic, indexes)| {
-            indexes.into_iter().filter_map(move |index| find_partition_id(image, &topic, index))
-        });
-        let partitions = partitions.collect::<BTreeSet<_>>().into_iter().collect();
-        MemberProgress {
-            id: id.to_string(),
-            client: profile.client_id.clone(),
-            host: profile.client_host.clone(),
-            partitions,
-        }
+    let members = group.describe(image).members.into_iter().take(MAX_MEMBERS_SHOWN).map(|member| {
+        let topics = decode_assignment(&member.assignment).filter(|_| group.protocol_type == CONSUMER);
+        let partitions = partition_ids(image, &topics.unwrap_or_default()).into_iter().collect();
+        MemberProgress { id: member.name.id, client: member.client_id, host: member.client_host, partitions }
     });
     members.collect()
 }
@@ -204,17 +145,15 @@ impl GroupCoordinator {
     /// The progress of each group. Only the group that is named `members_of` lists its members.
     pub fn progress(&self, image: &Image, members_of: Option<&str>) -> impl Iterator<Item = GroupProgress> {
         self.groups.values().map(move |group| {
-            let clients: BTreeSet<_> = group.members.values().map(|member| &member.profile.client_id).collect();
-            let offsets = group
-                .offsets
-                .by_partition
-                .iter()
-                .filter_map(|(&id, state)| Some((id, state.committed.as_ref()?.offset)));
+            let classic = group.members.values().map(|member| &member.profile.client_id);
+            let clients: Vec<_> =
+                classic.chain(group.consumer.iter().flat_map(|consumer| consumer.client_ids())).collect();
+            let offsets = group.offsets.iter().filter_map(|(id, state)| Some((id, state.committed.as_ref()?.offset)));
             GroupProgress {
                 name: group.name.to_string(),
                 state: format!("{:?}", group.state()),
-                members: group.members.len(),
-                clients: clients.into_iter().take(MAX_CLIENTS_SHOWN).cloned().collect(),
+                members: clients.len(),
+                clients: BTreeSet::from_iter(clients).into_iter().take(MAX_CLIENTS_SHOWN).cloned().collect(),
                 offsets: offsets.collect(),
                 member_list: if members_of == Some(&group.name) { list_members(image, group) } else { Vec::new() },
             }
@@ -222,7 +161,19 @@ impl GroupCoordinator {
     }
 
     pub fn commit(&mut self, context: &Context, request: CommitRequest) -> Result<PendingOutcomes, Refusal> {
-        let CommitRequest { group: name, generation, member, retention_ms, topics } = request;
+        let CommitRequest {
+            group: name,
+            generation,
+            member,
+            knows_member_epochs,
+            retention_ms,
+            topics,
+            mut transaction,
+        } = request;
+        transaction.iter_mut().for_each(|(_, transaction)| transaction.has_sequence = false);
+        if transaction.as_ref().is_some_and(|(producer, _)| !producer.is_valid()) {
+            return Err(Refusal::new(ErrorCode::InvalidProducerIdMapping, "no producer has this id and epoch"));
+        }
         check_partition_count(&topics)?;
         self.check_pending_writes()?;
         let committed_at = context.clock;
@@ -245,15 +196,22 @@ impl GroupCoordinator {
             self.create(context, &name)?;
         }
         let Some(group) = self.groups.get_mut(name.as_str()) else {
-            let no_group = Refusal::new(ErrorCode::IllegalGeneration, "there is no such group");
+            let code = if knows_member_epochs { ErrorCode::GroupIdNotFound } else { ErrorCode::IllegalGeneration };
+            let no_group = Refusal::new(code, "there is no such group");
             return if generation < 0 { Ok((outcomes, ready_response(()))) } else { Err(no_group) };
         };
-        group.check_commit(context, &member, generation)?;
+        let partitions = offsets.keys().copied();
+        match (&transaction, &group.consumer) {
+            (Some(_), _) => group.check_transactional_commit(&member, generation, partitions)?,
+            (None, Some(consumer)) => consumer.check_commit(&member.id, generation, knows_member_epochs, partitions)?,
+            (None, None) => group.check_commit(context, &member, generation)?,
+        }
 
-        let mut count = group.offsets.by_partition.len();
+        let mut count = group.offsets.len();
         let mut growth = 0;
         for (&id, new) in &offsets {
-            let old = group.offsets.get(id).map(|old| OFFSET_OVERHEAD + old.metadata.len());
+            let old = group.offsets.get(id).and_then(|state| state.committed.as_ref());
+            let old = old.map(|old| OFFSET_OVERHEAD + old.metadata.len());
             count += usize::from(old.is_none());
             growth += (OFFSET_OVERHEAD + new.metadata.len()).saturating_sub(old.unwrap_or(0));
         }
@@ -263,28 +221,48 @@ impl GroupCoordinator {
         }
         context.check_memory(growth)?;
         let entries = offsets.into_iter().map(|(id, committed)| Entry::Offset(id, Some(committed)));
-        Ok((outcomes, self.write_and_respond(context, &name, entries.collect())))
+        Ok((outcomes, self.write_and_respond(context, &name, entries.collect(), transaction)))
     }
 
     pub fn fetch_offsets(&self, context: &Context, request: FetchOffsetsRequest) -> Result<FetchedOffsets, Refusal> {
-        let offsets = self.groups.get(request.group.as_str()).map(|group| &group.offsets);
-        let Some(topics) = request.topics else {
-            let mut topics = BTreeMap::<&str, Vec<_>>::new();
-            for (id, state) in offsets.into_iter().flat_map(|offsets| &offsets.by_partition) {
-                if let (Some(topic), Some(committed)) = (context.image.topics.get(&id.topic), &state.committed) {
-                    topics.entry(&topic.name).or_default().push(to_partition_offset(id.index as i32, Some(committed)));
-                }
+        let group = self.groups.get(request.group.as_str());
+        if let Some((consumer, (id, epoch))) = group.and_then(|group| group.consumer.as_ref()).zip(request.member) {
+            consumer.check_fetch(&id, epoch)?;
+        }
+        let offsets = group.map(|group| &group.offsets);
+        let found: ByTopic<(i32, Option<&OffsetState>)> = match request.topics {
+            Some(topics) => {
+                check_partition_count(&topics)?;
+                map_by_topic(topics, |topic, index| {
+                    let id = find_partition_id(context.image, topic, index);
+                    (index, offsets.zip(id).and_then(|(offsets, id)| offsets.get(id)))
+                })
             }
-            let topics = topics.into_iter().map(|(topic, offsets)| (topic.to_owned(), offsets));
-            return Ok(FetchedOffsets { topics: topics.collect(), denied: Vec::new() });
+            None => {
+                let mut topics = BTreeMap::<&str, Vec<_>>::new();
+                for (id, state) in offsets.into_iter().flat_map(|offsets| offsets.iter()) {
+                    if let Some(topic) = context.image.topics.get(&id.topic).filter(|_| state.committed.is_some()) {
+                        topics.entry(&topic.name).or_default().push((id.index as i32, Some(state)));
+                    }
+                }
+                topics.into_iter().map(|(topic, states)| (topic.to_owned(), states)).collect()
+            }
         };
-        check_partition_count(&topics)?;
-        let found = map_by_topic(topics, |topic, index| {
-            (
-                index,
-                offsets.zip(find_partition_id(context.image, topic, index)).and_then(|(offsets, id)| offsets.get(id)),
-            )
-        });
+        let mut unstable = ByTopic::new();
+        let found: ByTopic<_> = found
+            .into_iter()
+            .filter_map(|(topic, mut states)| {
+                let is_unstable = |(_, state): &mut (i32, Option<&OffsetState>)| {
+                    request.requires_stable && state.is_some_and(|state| !state.is_stable())
+                };
+                let indexes: Vec<_> = states.extract_if(.., is_unstable).map(|(index, _)| index).collect();
+                let is_emptied = states.is_empty() && !indexes.is_empty();
+                unstable.extend((!indexes.is_empty()).then(|| (topic.clone(), indexes)));
+                let committed =
+                    states.into_iter().map(|(index, state)| (index, state.and_then(|state| state.committed.as_ref())));
+                (!is_emptied).then(|| (topic, committed.collect()))
+            })
+            .collect();
         let metadata_lens = found
             .iter()
             .flat_map(|(_, found)| found)
@@ -295,6 +273,7 @@ impl GroupCoordinator {
         Ok(FetchedOffsets {
             topics: map_by_topic(found, |_, (index, committed)| to_partition_offset(index, committed)),
             denied: Vec::new(),
+            unstable,
         })
     }
 
@@ -318,12 +297,12 @@ impl GroupCoordinator {
                     (index, Err(ErrorCode::GroupSubscribedToTopic))
                 }
                 Some(id) => {
-                    to_delete.extend(group.offsets.by_partition.contains_key(&id).then_some(id));
+                    to_delete.extend(group.offsets.get(id).map(|_| id));
                     (index, Ok(()))
                 }
             });
         let entries = to_delete.into_iter().map(|id| Entry::Offset(id, None)).collect();
-        Ok((outcomes, self.write_and_respond(context, &request.group, entries)))
+        Ok((outcomes, self.write_and_respond(context, &request.group, entries, None)))
     }
 
     /// Writes the entries. The response comes once they are committed, or the write has failed.
@@ -332,12 +311,13 @@ impl GroupCoordinator {
         context: &Context,
         name: &str,
         entries: Vec<Entry>,
+        transaction: Option<(ProducerEpoch, TransactionContext)>,
     ) -> PendingResponse<()> {
         if entries.is_empty() {
             return ready_response(());
         }
         let (sender, receiver) = tokio::sync::oneshot::channel();
-        self.write(context, name, entries, OnCommit::Respond(sender));
+        self.write(context, name, entries, transaction, OnCommit::Respond(sender));
         self.after_change(context, name);
         receiver
     }

@@ -1,4 +1,4 @@
-//! Requests that concern all the groups of one shard, and finding the coordinator of one group among the shard's.
+//! Requests that concern all the groups of one shard.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use abreast_net::Refusal;
 use abreast_record::PartitionId;
 
 use super::{GroupCoordinator, GroupProgress, ListedGroups, partition_of};
-use crate::coordinator::{Context, CoordinatorRuntime};
+use crate::coordinator::CoordinatorRuntime;
 
 /// In a report of progress, a group counts as at least this many offsets.
 const MIN_OFFSETS_PER_GROUP: usize = 40;
@@ -25,16 +25,6 @@ pub struct ShardProgress {
 }
 
 impl GroupCoordinators {
-    /// Gives a request to a group's coordinator. It fails with `NotCoordinator` if that is not on this shard.
-    pub fn with_coordinator<T>(
-        &self,
-        group: &str,
-        request: impl FnOnce(&mut GroupCoordinator, &Context) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
-        let id = partition_of(&self.image(), group).ok_or_else(|| self.not_coordinator())?;
-        self.with_machine(id, request)?
-    }
-
     /// The groups that are in one of these states, named in any letter case. With no states, all groups are listed.
     pub fn list(&self, states: &[String]) -> Result<ListedGroups, Refusal> {
         let wanted: BTreeSet<_> = states.iter().map(|state| state.trim().to_ascii_lowercase()).collect();

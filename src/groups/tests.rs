@@ -5,13 +5,19 @@ use std::time::{Duration, Instant};
 use abreast_net::assignment::Subscription;
 use abreast_net::groups::CONSUMER;
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{Record, Records};
+use abreast_record::{
+    BatchHeader, LeaderEpoch, Marker, ProducerEpoch, ProducerId, Record, Records, TransactionOutcome,
+};
 use serde_json::json;
 
 use super::messages::*;
 use super::{Context, GroupCoordinator, MAX_SHARD_BYTES, PendingResponse};
-use crate::coordinator::StateMachine;
+use crate::coordinator::{CoordinatorWrite, StateMachine};
 use crate::metadata::{ChangeSet, Image};
+use crate::replication::{TransactionContext, TransactionVersion};
+
+mod consumer_protocol;
+mod transactions;
 
 /// The initial rebalance delay. This and the next constants are in seconds.
 const INITIAL_DELAY: u64 = 3;
@@ -26,7 +32,7 @@ struct Harness {
     began: Instant,
     elapsed: Duration,
     free_bytes: usize,
-    log: Vec<Record>,
+    log: Vec<(BatchHeader, Record)>,
 }
 
 fn member_with_id(id: &str) -> MemberIdentity {
@@ -112,20 +118,24 @@ impl Harness {
         let settings = &self.image.cluster_settings();
         request(
             &mut self.coordinator,
-            &Context { now, clock, image: &self.image, settings, free_bytes: self.free_bytes },
+            &Context { now, clock, epoch: LeaderEpoch(0), image: &self.image, settings, free_bytes: self.free_bytes },
         )
     }
 
-    /// Commits every queued write.
+    /// Commits every queued write, and the writes that follow from those.
     fn commit_writes(&mut self) {
-        for (number, batch) in self.coordinator.take_writes() {
-            self.log.extend(Records::open(&batch.freeze()).unwrap().map(Result::unwrap));
+        let mut writes = std::collections::VecDeque::from(self.coordinator.take_writes());
+        while let Some(CoordinatorWrite { number, batch, .. }) = writes.pop_front() {
+            let records = Records::open(&batch.freeze()).unwrap();
+            let header = *records.header();
+            self.log.extend(records.map(|record| (header, record.unwrap())));
             self.call(|coordinator, context| coordinator.on_written(context, number, Ok(())));
+            writes.extend(self.coordinator.take_writes());
         }
     }
 
     fn refuse_writes(&mut self) {
-        for (number, _) in self.coordinator.take_writes() {
+        for CoordinatorWrite { number, .. } in self.coordinator.take_writes() {
             let refusal = Refusal::new(ErrorCode::CoordinatorNotAvailable, "too few replicas");
             self.call(|coordinator, context| coordinator.on_written(context, number, Err(refusal)));
         }
@@ -146,9 +156,11 @@ impl Harness {
     fn fail_over(&mut self) {
         let now = self.began + self.elapsed;
         self.coordinator = GroupCoordinator::new(now, 1 + self.log.len() as u64);
-        for (index, record) in self.log.iter().enumerate() {
-            if self.log[index + 1..].iter().all(|later| later.key != record.key) {
-                self.coordinator.replay(now, record).unwrap();
+        for (index, (header, record)) in self.log.iter().enumerate() {
+            let supersedes =
+                |(batch, later): &(BatchHeader, Record)| batch.producer.is_none() && later.key == record.key;
+            if !self.log[index + 1..].iter().any(supersedes) {
+                self.coordinator.replay(now, header, record).unwrap();
             }
         }
         self.call(GroupCoordinator::open);
@@ -199,21 +211,55 @@ impl Harness {
     }
 
     fn commit(&mut self, by: Option<&Generation>, topic: &str, offset: i64) -> Result<PendingResponse<()>, Refusal> {
+        self.commit_in(None, by, topic, offset)
+    }
+
+    /// With a `producer`, the offset is part of that producer's transaction.
+    fn commit_in(
+        &mut self,
+        producer: Option<u64>,
+        by: Option<&Generation>,
+        topic: &str,
+        offset: i64,
+    ) -> Result<PendingResponse<()>, Refusal> {
+        let context = TransactionContext { id: "id".into(), version: TransactionVersion::V2, has_sequence: true };
+        let transaction = producer.map(|id| (ProducerEpoch { id: ProducerId(id), epoch: 0 }, context));
         let (generation, member) =
             by.map_or((-1, MemberIdentity::default()), |member| (member.generation, member_with_id(&member.member_id)));
         let offset = PartitionOffset { partition: 0, offset, leader_epoch: 4, metadata: "note".into() };
         let topics = vec![(topic.into(), vec![offset])];
-        let request = CommitRequest { group: "g".into(), generation, member, retention_ms: None, topics };
+        let request = CommitRequest {
+            group: "g".into(),
+            generation,
+            member,
+            knows_member_epochs: false,
+            retention_ms: None,
+            topics,
+            transaction,
+        };
         self.call(|coordinator, context| coordinator.commit(context, request)).map(|(_, pending)| pending)
     }
 
+    fn end_transaction(&mut self, id: u64, outcome: TransactionOutcome) -> PendingResponse<()> {
+        let producer = ProducerEpoch { id: ProducerId(id), epoch: 0 };
+        self.coordinator
+            .write_marker(Marker { producer, outcome, coordinator_epoch: LeaderEpoch(0), decided_at: 0 })
+            .unwrap()
+    }
+
+    fn fetch_offset(&mut self, topic: &str, requires_stable: bool) -> Option<i64> {
+        let topics = Some(vec![(topic.into(), vec![0])]);
+        let request = FetchOffsetsRequest { group: "g".into(), member: None, topics, requires_stable };
+        let fetched = self.call(|coordinator, context| coordinator.fetch_offsets(context, request)).unwrap();
+        fetched.unstable.is_empty().then(|| fetched.topics[0].1[0].offset)
+    }
+
     fn offset(&mut self, topic: &str) -> i64 {
-        let request = FetchOffsetsRequest { group: "g".into(), topics: Some(vec![(topic.into(), vec![0])]) };
-        self.call(|coordinator, context| coordinator.fetch_offsets(context, request)).unwrap().topics[0].1[0].offset
+        self.fetch_offset(topic, false).unwrap()
     }
 
     fn state(&self) -> GroupState {
-        self.coordinator.describe("g").state
+        self.coordinator.describe(&self.image, "g").state
     }
 }
 
@@ -304,7 +350,7 @@ fn a_silent_member_is_removed_and_the_last_to_leave_empties_the_group() {
     assert_eq!(harness.leave(member_with_id(&live.member_id)), None);
     harness.commit_writes();
     harness.fail_over();
-    assert_eq!((harness.state(), harness.coordinator.describe("g").generation), (GroupState::Empty, 3));
+    assert_eq!((harness.state(), harness.coordinator.describe(&harness.image, "g").generation), (GroupState::Empty, 3));
 }
 
 #[test]
@@ -456,7 +502,7 @@ fn a_record_of_a_later_version_is_refused() {
     let mut harness = Harness::new();
     harness.commit(None, "t", 5).unwrap();
     harness.commit_writes();
-    let mut record = harness.log[0].clone();
+    let (header, mut record) = harness.log[0].clone();
     record.value = record.value.map(|value| [&[0, 2], &value[2..]].concat().into());
-    assert!(harness.coordinator.replay(harness.began, &record).is_err());
+    assert!(harness.coordinator.replay(harness.began, &header, &record).is_err());
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::filter::Filter;
-use crate::metadata::{Event, Image, OFFSETS_TOPIC};
+use crate::metadata::{Event, Image, is_internal_topic};
 
 const MAX_LINES: usize = 300;
 /// Events are merged only if they happened within this many milliseconds.
@@ -46,7 +46,7 @@ pub(super) fn event_lines<'a>(image: &'a Image, filter: &Filter, merges: bool) -
         if let Some(line) = run.filter(|line| line.time - event.time < MAX_RUN_MILLIS) {
             line.more += 1;
             // The example should be one of the user's own topics.
-            if topic != Some(OFFSETS_TOPIC) {
+            if !topic.is_some_and(is_internal_topic) {
                 line.text = &event.text;
             }
         } else if shown.lines.len() < MAX_LINES {
@@ -64,6 +64,7 @@ mod tests {
     use abreast_record::NodeId;
 
     use super::*;
+    use crate::metadata::OFFSETS_TOPIC;
     use crate::metadata::{Change, EventKind, Reason};
 
     fn departures(all: impl IntoIterator<Item = (u32, &'static str, u32)>) -> Image {

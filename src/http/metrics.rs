@@ -98,6 +98,7 @@ pub(super) async fn render(monitor: &Monitor, grant: ClusterGrant, known_groups:
         let log_size = Some(log_size).filter(|_| stats.logs.len() == held.len());
         scrape.gauge_if_known("log_size_bytes", "The size of this node's replicas.", log_size);
         lag_families.extend(replica_lags(&image, me, &stats));
+        add_transactions(&scrape, &stats, stats.logs.len() == held.len());
 
         let read = stats.groups.iter().flat_map(|group| group.committed()).map(|(id, _)| id);
         let logs =
@@ -205,6 +206,14 @@ fn add_groups(scrape: &Scrape, stats: &ShardStats, unknown: &[KnownGroup]) {
         "Groups that are not reported, because there are too many.",
         stats.groups_left_out as u64,
     );
+}
+
+/// A hanging transaction has no coordinator, so the replicas' own view counts too.
+fn add_transactions(scrape: &Scrape, stats: &ShardStats, is_complete: bool) {
+    let in_replicas = stats.logs.iter().filter_map(|log| Some(log.blocker?.seen_for_ms));
+    let oldest_ms = stats.transactions.iter().map(|open| open.age_ms).chain(in_replicas).max().unwrap_or(0);
+    let help = "The age of the oldest open transaction that this node coordinates or has records of.";
+    scrape.gauge_if_known("oldest_open_transaction_seconds", help, is_complete.then_some(oldest_ms / 1000));
 }
 
 fn replica_lags(image: &Image, me: NodeId, stats: &ShardStats) -> Option<MetricFamily> {

@@ -11,6 +11,7 @@ mod known_groups;
 mod metrics;
 mod overview;
 mod routes;
+mod transaction_rows;
 
 use std::convert::Infallible;
 use std::net::IpAddr;

@@ -10,13 +10,13 @@ use serde_json::{Value, json};
 
 use super::event_lines::event_lines;
 use super::filter::Filter;
-use super::group_rows;
 use super::known_groups::{KnownGroups, coordinator_partitions};
+use super::{group_rows, transaction_rows};
 use crate::access::grant::ClusterGrant;
-use crate::broker::{GroupQuery, LeaderLogs, LogStats, Monitor};
+use crate::broker::{GroupQuery, LeaderLogs, LogStats, Monitor, TransactionStats};
 use crate::controller::{health, is_under_replicated};
 use crate::groups::GroupProgress;
-use crate::metadata::{Image, OFFSETS_TOPIC};
+use crate::metadata::{Image, is_internal_topic};
 use crate::metrics::{BOUNDS_MICROS, MetricsSnapshot};
 
 const PAGE_LEN: usize = 2000;
@@ -50,10 +50,10 @@ impl Query {
         query
     }
 
-    /// The matching partitions in order of topic name, with the offsets topic last.
+    /// The matching partitions in order of topic name, with the internal topics last.
     fn partitions(&self, image: &Image) -> Vec<PartitionId> {
         let mut topics: Vec<_> = image.topics_by_name().collect();
-        topics.sort_by_key(|topic| &*topic.name == OFFSETS_TOPIC);
+        topics.sort_by_key(|topic| is_internal_topic(&topic.name));
         let partitions = topics.into_iter().flat_map(|topic| {
             let is_match = self.filter.partitions_of(&topic.name);
             topic.all_partitions().filter(move |(id, _)| is_match(id.index))
@@ -74,6 +74,7 @@ struct Reports {
     groups: Vec<GroupProgress>,
     groups_left_out: usize,
     loading: BTreeSet<PartitionId>,
+    transactions: Vec<TransactionStats>,
 }
 
 impl Reports {
@@ -100,6 +101,7 @@ impl Reports {
             reports.dashboard_urls.extend(stats.dashboard_url.map(|url| (id, url)));
             reports.groups.extend(stats.groups);
             reports.groups_left_out += stats.groups_left_out;
+            reports.transactions.extend(stats.transactions);
             reports.loading.extend(stats.loading);
         }
         reports
@@ -171,6 +173,7 @@ pub(super) async fn render(monitor: &Monitor, grant: ClusterGrant, known_groups:
     let read = reports.groups.iter().flat_map(group_rows::partitions_of).filter(has_live_leader).collect();
     let leader_logs = LeaderLogs::fetch(monitor, grant, &image, read).await;
     let selected = reports.groups.iter().find(|group| Some(&group.name) == query.group.as_ref());
+    let shown_logs = shown.iter().filter_map(|&id| reports.leader_log(&image, id));
 
     let overview = json!({
         "cluster": monitor.shared.config.node.cluster_id.to_string(),
@@ -195,6 +198,7 @@ pub(super) async fn render(monitor: &Monitor, grant: ClusterGrant, known_groups:
         "silentCoordinators": silent_coordinators.len(),
         "groups": group_rows::rows(&image, &leader_logs, &reports.groups, &unknown_groups),
         "group": selected.map(|group| group_rows::details(&image, &leader_logs, group)),
+        "transactions": transaction_rows::rows(&image, &reports.transactions, shown_logs),
         "events": event_lines(&image, &query.filter, !query.every_event),
     });
     overview.to_string()

@@ -23,6 +23,7 @@ const ANY: i8 = 1;
 const TOPIC: i8 = 2;
 const GROUP: i8 = 3;
 const CLUSTER: i8 = 4;
+const TRANSACTIONAL_ID: i8 = 5;
 // Pattern types. `MATCH` is only for filters, and finds every ACL that applies to a name.
 const MATCH: i8 = 2;
 const LITERAL: i8 = 3;
@@ -39,6 +40,7 @@ fn resource_type(resource: &Resource) -> i8 {
     match resource.kind {
         ResourceKind::Topic => TOPIC,
         ResourceKind::Group => GROUP,
+        ResourceKind::TransactionalId => TRANSACTIONAL_ID,
         _ => CLUSTER,
     }
 }
@@ -62,7 +64,12 @@ impl AclFields {
             TOPIC => Resource::topic(name),
             GROUP => Resource::group(name),
             CLUSTER => Resource::cluster(),
-            _ => return Err(convert::invalid_request("only topics, groups and the cluster have ACLs")),
+            TRANSACTIONAL_ID => Resource::transactional_id(name),
+            _ => {
+                return Err(convert::invalid_request(
+                    "only topics, groups, transactional ids and the cluster have ACLs",
+                ));
+            }
         };
         resource.name = name.into();
         resource.prefixed = self.pattern_type == PREFIXED;

@@ -4,7 +4,7 @@ use abreast_net::access::Operation;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::PartitionId;
 use futures_util::future::join_all;
-use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
@@ -17,12 +17,14 @@ use kafka_protocol::messages::{
 use super::connection::{Connection, EncodedResponse};
 use super::convert::{self, Endpoint};
 use super::requests::{
-    API_VERSIONS, ApiVersions, DescribeCluster, DescribeLogDirs, ElectLeaders, Header, PRODUCE, SUPPORTED_APIS, Topic,
+    API_VERSIONS, ApiVersions, CONSUMER_GROUP_HEARTBEAT, DescribeCluster, DescribeLogDirs, ElectLeaders, Header,
+    PRODUCE, SUPPORTED_APIS, Topic,
 };
 use crate::access::ResourceRef;
 use crate::controller::AdminChange;
 use crate::metadata::{Image, PartitionState};
 
+const TRANSACTION_FEATURE: &str = "transaction.version";
 const MISMATCHED_ENDPOINT_TYPE: i16 = 114;
 const UNSUPPORTED_ENDPOINT_TYPE: i16 = 115;
 
@@ -65,7 +67,21 @@ impl Connection {
         self.is_java.set(&*request.client_software_name == "apache-kafka-java");
         let name = &request.client_software_name;
         self.is_librdkafka.set(name.contains("rdkafka") || name.starts_with("confluent-kafka"));
-        ApiVersionsResponse::default().with_api_keys(advertised_apis().collect())
+        let response = ApiVersionsResponse::default().with_api_keys(advertised_apis().collect());
+        if self.session.image().level.is_first() {
+            // Without this API, a client that can use either group protocol stays with the classic one.
+            let mut response = response;
+            response.api_keys.retain(|api| api.api_key != CONSUMER_GROUP_HEARTBEAT);
+            return response;
+        }
+        // Clients choose version 2 of the transaction protocol by this feature. Before version 4 of this request, they
+        // cannot read a feature whose lowest level is 0.
+        let supported = SupportedFeatureKey::default().with_name(TRANSACTION_FEATURE.into()).with_max_version(2);
+        let finalized = FinalizedFeatureKey::default().with_name(TRANSACTION_FEATURE.into());
+        response
+            .with_supported_features(Vec::from_iter((version >= 4).then_some(supported)))
+            .with_finalized_features_epoch(self.session.image().version as i64)
+            .with_finalized_features(vec![finalized.with_min_version_level(2).with_max_version_level(2)])
     }
 
     pub(super) fn describe_cluster(&self, request: DescribeCluster) -> DescribeClusterResponse {

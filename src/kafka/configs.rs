@@ -23,18 +23,20 @@ use super::requests::{
     IncrementalAlterConfigs,
 };
 use crate::access::ResourceRef;
-use crate::controller::AdminChange;
+use crate::controller::{AdminChange, GroupEdits};
 use crate::metadata::{Image, check_topic_name};
 
 // Kafka's resource types.
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
+const GROUP: i8 = 32;
 // Kafka's config sources, which say where a value comes from.
 const DYNAMIC_TOPIC_CONFIG: i8 = 1;
 const DYNAMIC_BROKER_CONFIG: i8 = 2;
 const DYNAMIC_DEFAULT_BROKER_CONFIG: i8 = 3;
 const STATIC_BROKER_CONFIG: i8 = 4;
 const DEFAULT_CONFIG: i8 = 5;
+const DYNAMIC_GROUP_CONFIG: i8 = 8;
 // The operations of IncrementalAlterConfigs.
 const SET: i8 = 0;
 const DELETE: i8 = 1;
@@ -45,7 +47,7 @@ const SUBTRACT: i8 = 3;
 /// request.
 const MAX_DESCRIBED_RESOURCES: usize = 20_000;
 
-/// One setting of a topic or a broker, as DescribeConfigs shows it.
+/// One setting of a topic, a group or a broker, as DescribeConfigs shows it.
 pub(super) struct DescribedConfig {
     pub name: &'static str,
     setting: &'static Setting,
@@ -75,7 +77,11 @@ impl DescribedConfig {
 fn configs_in(scope: Scope, layers: &[(&Overrides, i8)]) -> Vec<DescribedConfig> {
     let describe = |setting: &'static Setting| {
         let set = layers.iter().filter_map(|&(layer, source)| {
-            let name = if source == DYNAMIC_TOPIC_CONFIG { setting.name } else { setting.cluster_name };
+            let name = if matches!(source, DYNAMIC_TOPIC_CONFIG | DYNAMIC_GROUP_CONFIG) {
+                setting.name
+            } else {
+                setting.cluster_name
+            };
             Some(Synonym { name, value: convert::text(layer.get(name)?), source })
         });
         let default = setting.default.map(|value| Synonym {
@@ -100,6 +106,18 @@ pub(super) fn topic_configs(image: &Image, overrides: &Overrides) -> Vec<Describ
     )
 }
 
+fn group_configs(image: &Image, group: &str) -> Vec<DescribedConfig> {
+    let overrides = image.group_overrides.get(group).cloned().unwrap_or_default();
+    configs_in(
+        Scope::Group,
+        &[
+            (&overrides, DYNAMIC_GROUP_CONFIG),
+            (&image.settings, DYNAMIC_DEFAULT_BROKER_CONFIG),
+            (&image.file_settings, STATIC_BROKER_CONFIG),
+        ],
+    )
+}
+
 fn cluster_configs(image: &Image, node: Option<NodeId>) -> Vec<DescribedConfig> {
     let overrides = node.and_then(|node| image.node_settings.get(&node)).cloned().unwrap_or_default();
     configs_in(
@@ -113,7 +131,7 @@ fn cluster_configs(image: &Image, node: Option<NodeId>) -> Vec<DescribedConfig> 
 }
 
 fn unknown_resource_type() -> Refusal {
-    convert::invalid_request("only topics and brokers have settings")
+    convert::invalid_request("only topics, groups and brokers have settings")
 }
 
 fn type_number(setting: &Setting) -> i8 {
@@ -149,8 +167,12 @@ fn new_value(
 
 impl Connection {
     fn authorize_configs(&self, operation: Operation, resource_type: i8, name: &str) -> Result<(), Refusal> {
-        self.session
-            .check(operation, if resource_type == TOPIC { ResourceRef::Topic(name) } else { ResourceRef::Cluster })
+        let resource = match resource_type {
+            TOPIC => ResourceRef::Topic(name),
+            GROUP => ResourceRef::Group(name),
+            _ => ResourceRef::Cluster,
+        };
+        self.session.check(operation, resource)
     }
 
     fn resource_configs(&self, image: &Image, resource_type: i8, name: &str) -> Result<Vec<DescribedConfig>, Refusal> {
@@ -158,6 +180,8 @@ impl Connection {
         let node_id = self.session.broker().node_id();
         match resource_type {
             TOPIC => Ok(topic_configs(image, &check_topic_name(name).and_then(|()| image.find_topic(name))?.overrides)),
+            GROUP if name.is_empty() => Err(convert::invalid_request("the group's name is empty")),
+            GROUP => Ok(group_configs(image, name)),
             BROKER if name.is_empty() => Ok(cluster_configs(image, None)
                 .extract_if(.., |config| config.source() == DYNAMIC_DEFAULT_BROKER_CONFIG)
                 .collect()),
@@ -230,6 +254,7 @@ impl Connection {
         let node = resource.resource_name.parse().ok().map(NodeId);
         let (scope, current) = match resource.resource_type {
             TOPIC => (Scope::Topic, topic_configs(&image, &image.find_topic(&resource.resource_name)?.overrides)),
+            GROUP => (Scope::Group, group_configs(&image, &resource.resource_name)),
             BROKER if resource.resource_name.is_empty() || node.is_some() => {
                 (Scope::Cluster, cluster_configs(&image, node))
             }
@@ -248,6 +273,10 @@ impl Connection {
             }
         }
         let change = match (scope, node) {
+            (Scope::Group, _) => {
+                let edits = GroupEdits { group: resource.resource_name.to_string(), settings, dry_run };
+                return self.session.alter_group_settings(edits, convert::duration(DEFAULT_TIMEOUT_MS)).await;
+            }
             (Scope::Topic, _) => AdminChange::AlterTopic {
                 name: resource.resource_name.to_string(),
                 partitions: None,

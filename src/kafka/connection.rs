@@ -116,7 +116,7 @@ pub(super) async fn serve(
 async fn serve_session(
     session: Rc<ClientSession>,
     permit: ConnectionPermit,
-    MemoryPools { produce: produce_memory, general: memory }: MemoryPools,
+    MemoryPools { produce: produce_memory, general: memory, session_partitions }: MemoryPools,
     (reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
 ) -> Result<(), ConnectionError> {
     if session.check_authenticated().is_ok() {
@@ -130,7 +130,7 @@ async fn serve_session(
         is_librdkafka: Cell::new(false),
         is_producer: Cell::new(false),
         refused_first_batches: RefCell::default(),
-        fetch_cache: RefCell::default(),
+        fetch_cache: RefCell::new(fetch::FetchCache::new(session_partitions)),
         response_memory: RefCell::new(memory.empty_reservation()),
         memory,
         produce_memory,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use abreast_net::access::Operation;
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{ClusterId, LeaderEpoch, NodeId, PartitionId, TopicId};
+use abreast_record::{ClusterId, LeaderEpoch, NodeId, PartitionId, ProducerEpoch, ProducerId, TopicId};
 use futures_util::future::join_all;
 use kafka_protocol::messages::{BrokerId, TopicName};
 use kafka_protocol::protocol::StrBytes;
@@ -15,6 +15,7 @@ use uuid::Uuid;
 
 use super::requests::Topic;
 use crate::metadata::{self, Image, NodeInfo};
+use crate::replication::IsolationLevel;
 
 /// The timeout for a metadata change whose request has no timeout field.
 pub(super) const DEFAULT_TIMEOUT_MS: i32 = 30_000;
@@ -77,6 +78,15 @@ pub(super) fn outcome_code(outcome: Result<(), ErrorCode>) -> i16 {
 
 pub(super) fn epoch(signed: i32) -> Option<LeaderEpoch> {
     signed.try_into().ok().map(LeaderEpoch)
+}
+
+/// A negative id or epoch becomes one that no producer has.
+pub(super) fn producer(id: i64, epoch: i16) -> ProducerEpoch {
+    ProducerEpoch { id: ProducerId(id as u64), epoch: epoch as u16 }
+}
+
+pub(super) fn isolation(level: i8) -> IsolationLevel {
+    if level == 1 { IsolationLevel::ReadCommitted } else { IsolationLevel::ReadUncommitted }
 }
 
 pub(super) fn signed_epoch(epoch: Option<LeaderEpoch>) -> i32 {

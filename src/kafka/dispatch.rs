@@ -54,13 +54,31 @@ impl Connection {
         let handling = async {
             // These requests collect their responses from other tasks. Without the lock, any number of them could pass
             // the memory check below before the first response is counted.
-            let collects = matches!(request, OffsetFetch(_) | DescribeGroups(_) | ListGroups(_) | DescribeLogDirs(_));
+            let collects = matches!(
+                request,
+                OffsetFetch(_)
+                    | DescribeGroups(_)
+                    | ConsumerGroupDescribe(_)
+                    | ListGroups(_)
+                    | DescribeLogDirs(_)
+                    | DescribeProducers(_)
+                    | DescribeTransactions(_)
+                    | ListTransactions(_)
+            );
             let _lock = if collects { memory.collect_lock.acquire().await.ok() } else { None };
             // A long request has already waited for memory. It must not wait again while it holds a reservation.
             if !reservation.holds_memory()
                 && !matches!(
                     request,
-                    Fetch(_) | Heartbeat(_) | OffsetCommit(_) | ApiVersions(_) | SaslHandshake(_) | SaslAuthenticate(_)
+                    Fetch(_)
+                        | Heartbeat(_)
+                        | ConsumerGroupHeartbeat(_)
+                        | OffsetCommit(_)
+                        | TxnOffsetCommit(_)
+                        | EndTxn(_)
+                        | ApiVersions(_)
+                        | SaslHandshake(_)
+                        | SaslAuthenticate(_)
                 )
             {
                 memory.empty_reservation().grow(RESPONSE_HEADROOM_BYTES).await;
@@ -84,7 +102,17 @@ impl Connection {
             Request::ListOffsets(request) => header.respond(&self.list_offsets(version, request).await),
             Request::OffsetForLeaderEpoch(request) => header.respond(&self.offset_for_leader_epoch(request).await),
             Request::DeleteRecords(request) => header.respond(&self.delete_records(request).await),
-            Request::InitProducerId(request) => header.respond(&self.init_producer_id(request)),
+            Request::InitProducerId(request) => header.respond(&self.init_producer_id(version, request).await),
+            Request::AddPartitionsToTxn(request) => {
+                header.respond(&self.add_partitions_to_txn(version, request).await?)
+            }
+            Request::AddOffsetsToTxn(request) => header.respond(&self.add_offsets_to_txn(version, request).await?),
+            Request::EndTxn(request) => header.respond(&self.end_txn(version, request).await?),
+            Request::TxnOffsetCommit(request) => header.respond(&self.commit_offsets_in_txn(version, request).await),
+            Request::WriteTxnMarkers(request) => header.respond(&self.write_txn_markers(request).await),
+            Request::DescribeProducers(request) => header.respond(&self.describe_producers(request).await),
+            Request::DescribeTransactions(request) => header.respond(&self.describe_transactions(request).await),
+            Request::ListTransactions(request) => header.respond(&self.list_transactions(request).await),
             Request::ApiVersions(request) => header.respond(&self.api_versions(version, request)),
             Request::Metadata(request) => header.respond(&self.metadata(version, request).await),
             Request::DescribeTopicPartitions(request) => header.respond(&self.describe_topic_partitions(request)),
@@ -113,8 +141,10 @@ impl Connection {
             Request::JoinGroup(request) => header.respond(&self.join_group(header, request).await),
             Request::SyncGroup(request) => header.respond(&self.sync_group(version, request).await),
             Request::Heartbeat(request) => header.respond(&self.heartbeat(request).await),
+            Request::ConsumerGroupHeartbeat(request) => header.respond(&self.consumer_heartbeat(header, request).await),
+            Request::ConsumerGroupDescribe(request) => header.respond(&self.describe_consumer_groups(request).await),
             Request::LeaveGroup(request) => header.respond(&self.leave_group(version, request).await),
-            Request::OffsetCommit(request) => header.respond(&self.commit_offsets(request).await),
+            Request::OffsetCommit(request) => header.respond(&self.commit_offsets(version, request).await),
             Request::OffsetFetch(request) => header.respond(&self.fetch_offsets(version, request).await),
             Request::OffsetDelete(request) => header.respond(&self.delete_offsets(request).await),
             Request::DescribeGroups(request) => header.respond(&self.describe_groups(request).await),

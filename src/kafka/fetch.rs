@@ -1,6 +1,6 @@
 //! Fetch: reading many partitions within one size limit, and waiting until any of them has records.
 //!
-//! There are no fetch sessions, so a client names all its partitions in every request. The connection remembers which
+//! A client without a fetch session names all its partitions in every request. The connection then remembers which
 //! partitions had no records, and does not probe their replicas again until a replica signals a change.
 //!
 //! Compaction leaves batches with no records, which several common clients cannot read past. A response leaves them out,
@@ -14,7 +14,7 @@ use abreast_record::{LeaderEpoch, NodeId, Offset, PartitionId};
 use abreast_storage::Batch;
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::oneshot::error::TryRecvError;
 use tokio::time::{Instant, sleep_until};
@@ -22,14 +22,16 @@ use tokio::time::{Instant, sleep_until};
 use super::connection::Connection;
 use super::convert;
 use super::fetch_order::FetchOrder;
-use super::fetch_response::{self, LogBounds, PartitionResponse};
+use super::fetch_response::{self, LogBounds, PartitionKey, PartitionResponse, TopicKey};
+use super::fetch_session::{FetchSession, SessionPartitionCount};
 use super::memory::UNTRACKED_BYTES;
-use super::requests::{Fetch, FetchPartition, FetchTopic, Header};
+use super::requests::{Fetch, FetchPartition, Header};
 use crate::broker::limit_wait;
 use crate::metadata::Image;
 use crate::replica::{
     FetchPosition, FetchRequest, Fetched, OffsetQuery, Probe, ReplyFuture, SendBudget, inspect_records,
 };
+use crate::replication::IsolationLevel;
 
 /// The limit on the records in one response, whatever the client allows. Only a single larger batch may exceed it.
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
@@ -37,6 +39,8 @@ const MAX_RESPONSE_BYTES: usize = 16 << 20;
 const FREE_MEMORY_DIVISOR: usize = 8;
 /// The least that is read at a time while batches with no records are skipped.
 const MIN_SKIPPING_BYTES: usize = 64 << 10;
+/// A session is closed when more of its partitions have errors, because each response would have to repeat them all.
+const MAX_SESSION_ERRORS: usize = 1000;
 /// Some clients of older versions cannot take a response whose only batch is empty. kafka-python 2.0.2 (version 4) fails,
 /// and kafka-go 0.4 (version 10) can go back to offset 1.
 const FIRST_VERSION_WITH_EMPTY_BATCH: i16 = 11;
@@ -52,6 +56,15 @@ pub(super) struct FetchCache {
     /// same offset again, and the read goes on after those batches.
     skipped: FxHashMap<PartitionId, (Offset, FetchPosition)>,
     order: FetchOrder,
+    /// `None` also while a request uses the session.
+    session: Option<FetchSession>,
+    session_partitions: SessionPartitionCount,
+}
+
+impl FetchCache {
+    pub fn new(session_partitions: SessionPartitionCount) -> FetchCache {
+        FetchCache { session_partitions, ..FetchCache::default() }
+    }
 }
 
 /// The progress of one partition within a Fetch request.
@@ -68,23 +81,22 @@ struct PartitionFetch {
     probe: Option<Probe>,
     /// Nothing more will be added to the partition's response.
     is_done: bool,
-    /// The position of the topic in the request.
-    topic_slot: usize,
-    /// The position of the partition within that topic of the request.
-    partition_slot: usize,
+    /// The position of the partition's response in [`PendingFetch::responses`].
+    slot: usize,
 }
 
 /// One Fetch request while its response is collected.
 ///
-/// After `new`, the caller repeats `probe`, `read` and `wait_for_change` until the response is large enough or is due.
+/// After `add`, the caller repeats `probe`, `read` and `wait_for_change` until the response is large enough or is due.
 struct PendingFetch<'a> {
     connection: &'a Connection,
     request: &'a Fetch,
     version: i16,
-    /// The partitions of the request that passed the checks in `new`.
+    /// The partitions of the request that passed the checks in `add`.
     partitions: Vec<PartitionFetch>,
-    /// One response for each partition, in the request's order of topics and partitions.
-    responses: Vec<Vec<PartitionResponse>>,
+    /// One response for each partition, in the order in which the partitions were added.
+    responses: Vec<(PartitionKey, PartitionResponse)>,
+    seen: FxHashSet<PartitionId>,
     /// The size of all batches in `responses`.
     bytes: usize,
     /// The response should be sent without waiting for `min_bytes`: it has an error or a redirect, or it is full.
@@ -103,19 +115,29 @@ enum ReadOutcome {
 
 impl Connection {
     pub(super) async fn fetch(&self, header: &Header, request: Fetch, holds_memory: bool) -> Vec<Bytes> {
-        // An epoch above 0 continues a fetch session, and this node never creates one.
-        if request.session_epoch > 0 {
-            return fetch_response::encode_error(header, ErrorCode::FetchSessionIdNotFound);
-        }
+        let session = {
+            let FetchCache { session, session_partitions, .. } = &mut *self.fetch_cache.borrow_mut();
+            FetchSession::for_request(
+                session,
+                &request,
+                header.version >= FIRST_VERSION_WITH_TOPIC_IDS,
+                session_partitions,
+            )
+        };
+        let mut session = match session {
+            Ok(session) => session,
+            Err(code) => return fetch_response::encode_error(header, code),
+        };
         let deadline = Instant::now() + limit_wait(convert::duration(request.max_wait_ms));
-        let mut pending = PendingFetch::new(self, &request, header.version);
+        let mut pending = PendingFetch::new(self, &request, header.version, session.as_mut());
         loop {
             pending.probe().await;
             if pending.read(holds_memory).await == ReadOutcome::SkippedBatches {
                 continue;
             }
             let is_enough = pending.bytes >= convert::non_negative(request.min_bytes) as usize;
-            if is_enough || pending.is_urgent || pending.partitions.iter().all(|partition| partition.is_done) {
+            let is_done = pending.partitions.iter().all(|partition| partition.is_done);
+            if is_enough || pending.is_urgent || (is_done && !session.as_ref().is_some_and(FetchSession::has_parked)) {
                 break;
             }
             let holds_memory = holds_memory || pending.bytes > UNTRACKED_BYTES;
@@ -123,16 +145,26 @@ impl Connection {
                 biased;
                 () = sleep_until(deadline) => break,
                 () = self.memory.wait_for_shortage(), if holds_memory => break,
+                Some((topic, requested)) = OptionFuture::from(session.as_mut().map(FetchSession::woken)) => {
+                    pending.add(&self.session.image(), &topic, [requested]);
+                    // Partitions often change together, and each round looks at all that have been added.
+                    while let Some((topic, requested)) = session.as_mut().and_then(|session| session.woken().now_or_never()) {
+                        pending.add(&self.session.image(), &topic, [requested]);
+                    }
+                }
                 () = pending.wait_for_change() => {}
             }
         }
         pending.finish();
-        let idle = pending
-            .partitions
-            .into_iter()
-            .filter_map(|partition| Some((partition.id, (partition.position, partition.probe?))));
-        self.fetch_cache.borrow_mut().idle.extend(idle.filter(|(_, (_, probe))| !probe.has_records));
-        fetch_response::encode(header, &request, pending.responses)
+        let responses = pending.into_responses(session.as_mut());
+        let errors = responses.iter().filter(|(_, response)| response.error_code != 0).count();
+        let session =
+            session.filter(|session| errors <= MAX_SESSION_ERRORS && (request.is_full() || !session.is_empty()));
+        let session_id = session.as_ref().map_or(0, |session| session.id);
+        if session.is_some() {
+            self.fetch_cache.borrow_mut().session = session;
+        }
+        fetch_response::encode(header, session_id, convert::isolation(request.isolation_level), responses)
     }
 }
 
@@ -156,70 +188,112 @@ async fn has_record_from(batch: &Batch, offset: Offset) -> bool {
 }
 
 impl<'a> PendingFetch<'a> {
-    fn new(connection: &'a Connection, request: &'a Fetch, version: i16) -> PendingFetch<'a> {
-        let image = connection.session.image();
-        let mut cache = connection.fetch_cache.borrow_mut();
+    /// Starts with the partitions of the request, or with the active partitions of its session.
+    fn new(
+        connection: &'a Connection,
+        request: &'a Fetch,
+        version: i16,
+        session: Option<&mut FetchSession>,
+    ) -> PendingFetch<'a> {
+        let mut pending = PendingFetch {
+            connection,
+            request,
+            version,
+            partitions: Vec::new(),
+            responses: Vec::new(),
+            seen: FxHashSet::default(),
+            bytes: 0,
+            is_urgent: false,
+            is_cut_by_node: false,
+        };
         // A follower that has lost the controller stops serving, and its replicas do not signal that change. So the
         // remembered probes are used only while there is a controller.
         let has_controller = connection.session.broker().active_controller().is_some();
-        let mut partitions = Vec::new();
-        let mut responses = Vec::new();
-        let mut seen = FxHashSet::default();
-        for FetchTopic { name, id, partitions: topic_partitions } in &request.topics {
-            let topic = match version {
-                FIRST_VERSION_WITH_TOPIC_IDS.. => connection.topic_with_id(&image, *id),
-                _ => connection.topic(&image, name),
-            };
-            let mut admit = |topic_slot, partition_slot, requested: &FetchPartition| {
-                let id = convert::partition_in(topic.clone()?, requested.index)?;
-                let offset =
-                    u64::try_from(requested.fetch_offset).or(Err(Refusal::new(ErrorCode::OffsetOutOfRange, "")))?;
-                if !seen.insert(id) {
-                    return Err(convert::invalid_request(""));
-                }
-                let current_leader_epoch = convert::epoch(requested.current_leader_epoch);
-                let last_epoch = convert::epoch(requested.last_fetched_epoch);
-                let position = FetchPosition { current_leader_epoch, offset: Offset(offset), last_epoch };
-                let first_offset = position.offset;
-                let position = match cache.skipped.remove(&id) {
-                    Some((asked, reached)) if asked == first_offset => {
-                        FetchPosition { current_leader_epoch, ..reached }
-                    }
-                    _ => position,
-                };
-                let probe = cache
-                    .idle
-                    .remove(&id)
-                    .filter(|(old, _)| *old == position && has_controller)
-                    .map(|(_, probe)| probe);
-                let bytes_left = convert::non_negative(requested.partition_max_bytes) as usize;
-                partitions.push(PartitionFetch {
-                    id,
-                    first_offset,
-                    position,
-                    bytes_left,
-                    had_records: false,
-                    probe,
-                    is_done: false,
-                    topic_slot,
-                    partition_slot,
-                });
-                Ok(())
-            };
-            let admitted =
-                topic_partitions.iter().enumerate().map(|(slot, requested)| admit(responses.len(), slot, requested));
-            let admitted = admitted
-                .map(|outcome| PartitionResponse {
-                    error_code: convert::error_code(&outcome),
-                    ..PartitionResponse::default()
-                })
-                .collect();
-            responses.push(admitted);
+        if !has_controller {
+            connection.fetch_cache.borrow_mut().idle.clear();
         }
+        let image = connection.session.image();
+        if let Some(session) = session {
+            if !has_controller {
+                session.wake_all();
+            }
+            session.active().for_each(|(topic, requested)| pending.add(&image, topic, [requested]));
+        } else {
+            for topic in &request.topics {
+                pending.add(&image, &TopicKey::of(topic), topic.partitions.iter().copied());
+            }
+        }
+        let mut cache = connection.fetch_cache.borrow_mut();
         cache.idle.clear();
         cache.skipped.clear();
-        let is_urgent = responses.iter().flatten().any(|response: &PartitionResponse| response.error_code != 0);
-        PendingFetch { connection, request, version, partitions, responses, bytes: 0, is_urgent, is_cut_by_node: false }
+        pending
+    }
+
+    /// Adds partitions of one topic. A partition that fails the checks only gets its error.
+    fn add(&mut self, image: &Image, key: &TopicKey, partitions: impl IntoIterator<Item = FetchPartition>) {
+        let topic = match self.version {
+            FIRST_VERSION_WITH_TOPIC_IDS.. => self.connection.topic_with_id(image, key.id),
+            _ => self.connection.topic(image, &key.name),
+        };
+        for requested in partitions {
+            let id = topic.clone().and_then(|topic| convert::partition_in(topic, requested.index));
+            let error_code = convert::error_code(&id.and_then(|id| self.admit(id, requested)));
+            self.is_urgent |= error_code != 0;
+            self.responses.push((
+                (key.clone(), requested.index),
+                PartitionResponse { error_code, ..PartitionResponse::default() },
+            ));
+        }
+    }
+
+    fn admit(&mut self, id: PartitionId, requested: FetchPartition) -> Result<(), Refusal> {
+        let offset = u64::try_from(requested.fetch_offset).or(Err(Refusal::new(ErrorCode::OffsetOutOfRange, "")))?;
+        if !self.seen.insert(id) {
+            return Err(convert::invalid_request(""));
+        }
+        let mut cache = self.connection.fetch_cache.borrow_mut();
+        let isolation = convert::isolation(self.request.isolation_level);
+        let current_leader_epoch = convert::epoch(requested.current_leader_epoch);
+        let last_epoch = convert::epoch(requested.last_fetched_epoch);
+        let first_offset = Offset(offset);
+        let position = match cache.skipped.remove(&id) {
+            Some((asked, reached)) if asked == first_offset => {
+                FetchPosition { current_leader_epoch, isolation, ..reached }
+            }
+            _ => FetchPosition { current_leader_epoch, offset: first_offset, last_epoch, isolation },
+        };
+        self.partitions.push(PartitionFetch {
+            id,
+            first_offset,
+            position,
+            bytes_left: convert::non_negative(requested.partition_max_bytes) as usize,
+            had_records: false,
+            probe: cache.idle.remove(&id).filter(|(old, _)| *old == position).map(|(_, probe)| probe),
+            is_done: false,
+            slot: self.responses.len(),
+        });
+        Ok(())
+    }
+
+    /// Keeps the probes of the partitions that have nothing to read. In a session, the response leaves out what the
+    /// client already knows.
+    fn into_responses(mut self, session: Option<&mut FetchSession>) -> Vec<(PartitionKey, PartitionResponse)> {
+        let idle = self.partitions.into_iter().filter_map(|mut partition| {
+            partition.probe.take().filter(|probe| !probe.has_records).map(|probe| (partition, probe))
+        });
+        let Some(session) = session else {
+            let idle = idle.map(|(partition, probe)| (partition.id, (partition.position, probe)));
+            self.connection.fetch_cache.borrow_mut().idle.extend(idle);
+            return self.responses;
+        };
+        let mut idle = idle.peekable();
+        let mut slots = 0..;
+        self.responses.retain(|(key, response)| {
+            let slot = slots.next();
+            let probe = idle.next_if(|(partition, _)| Some(partition.slot) == slot).map(|(_, probe)| probe);
+            session.record(key, response, probe) || self.request.is_full()
+        });
+        self.responses
     }
 
     /// Probes each replica that has no valid probe, to learn whether it has records.
@@ -240,8 +314,12 @@ impl<'a> PendingFetch<'a> {
             }
             let partition = &mut self.partitions[index];
             let Some(probe) = &partition.probe else { continue };
-            let response = &mut self.responses[partition.topic_slot][partition.partition_slot];
-            response.bounds = Some(LogBounds { log_start: probe.log_start, high_watermark: probe.high_watermark });
+            let response = &mut self.responses[partition.slot].1;
+            response.bounds = Some(LogBounds {
+                log_start: probe.log_start,
+                high_watermark: probe.high_watermark,
+                stable_end: probe.stable_end,
+            });
             if probe.is_leader && response.batches.is_empty() {
                 response.preferred_read_replica = session
                     .broker()
@@ -262,17 +340,24 @@ impl<'a> PendingFetch<'a> {
         partition.probe = None;
         partition.is_done = true;
         self.is_urgent = true;
-        let response = &mut self.responses[partition.topic_slot][partition.partition_slot];
+        let response = &mut self.responses[partition.slot].1;
         if !response.batches.is_empty() || refusal.code() == ErrorCode::OffsetNotAvailable {
             // No error is sent now. If the problem lasts, the client's next fetch meets it again.
             return;
         }
         if let (ErrorCode::LogTruncated, Some(last_epoch)) = (refusal.code(), partition.position.last_epoch) {
-            let find = |query| session.find_offset(partition.id, partition.position.current_leader_epoch, query);
-            let queries = [OffsetQuery::EndOfEpoch(last_epoch), OffsetQuery::Earliest, OffsetQuery::Latest];
-            if let [Ok(epoch_end), Ok(start), Ok(end)] = &join_all(queries.map(find)).await[..] {
+            let epoch = partition.position.current_leader_epoch;
+            let find = |(query, isolation)| session.find_offset(partition.id, epoch, query, isolation);
+            let queries = [
+                (OffsetQuery::EndOfEpoch(last_epoch), IsolationLevel::ReadUncommitted),
+                (OffsetQuery::Earliest, IsolationLevel::ReadUncommitted),
+                (OffsetQuery::Latest, IsolationLevel::ReadUncommitted),
+                (OffsetQuery::Latest, IsolationLevel::ReadCommitted),
+            ];
+            if let [Ok(epoch_end), Ok(start), Ok(end), Ok(stable)] = &join_all(queries.map(find)).await[..] {
                 response.diverging_epoch = Some((epoch_end.epoch.unwrap_or(LeaderEpoch(0)), epoch_end.offset));
-                response.bounds = Some(LogBounds { log_start: start.offset, high_watermark: end.offset });
+                let stable_end = stable.offset.min(end.offset);
+                response.bounds = Some(LogBounds { log_start: start.offset, high_watermark: end.offset, stable_end });
                 return;
             }
         }
@@ -348,8 +433,7 @@ impl<'a> PendingFetch<'a> {
     /// Whether batches of the partition have been skipped, and none has been added to the response.
     fn has_only_skipped(&self, index: usize) -> bool {
         let partition = &self.partitions[index];
-        partition.position.offset > partition.first_offset
-            && self.responses[partition.topic_slot][partition.partition_slot].batches.is_empty()
+        partition.position.offset > partition.first_offset && self.responses[partition.slot].1.batches.is_empty()
     }
 
     /// Completes the responses, and remembers which partitions have to be read first next time.
@@ -361,10 +445,10 @@ impl<'a> PendingFetch<'a> {
         let mut left_out = Vec::new();
         for index in 0..self.partitions.len() {
             let has_only_skipped = self.has_only_skipped(index);
-            let PartitionFetch { id, first_offset, position, had_records, topic_slot, partition_slot, .. } =
-                self.partitions[index];
-            let response = &mut self.responses[topic_slot][partition_slot];
-            let is_at_end = response.bounds.as_ref().is_some_and(|bounds| position.offset >= bounds.high_watermark);
+            let PartitionFetch { id, first_offset, position, had_records, slot, .. } = self.partitions[index];
+            let response = &mut self.responses[slot].1;
+            let is_at_end =
+                response.bounds.as_ref().is_some_and(|bounds| position.offset >= bounds.end(position.isolation));
             if had_records && !is_at_end && response.batches.is_empty() && self.is_cut_by_node {
                 left_out.push(id);
             }
@@ -390,8 +474,12 @@ impl<'a> PendingFetch<'a> {
     /// Adds fetched batches to a partition's response, as far as the limits allow.
     async fn add_batches(&mut self, index: usize, fetched: Fetched, limit: usize) {
         let partition = &mut self.partitions[index];
-        let response = &mut self.responses[partition.topic_slot][partition.partition_slot];
-        response.bounds = Some(LogBounds { log_start: fetched.log_start, high_watermark: fetched.high_watermark });
+        let response = &mut self.responses[partition.slot].1;
+        response.bounds = Some(LogBounds {
+            log_start: fetched.log_start,
+            high_watermark: fetched.high_watermark,
+            stable_end: fetched.stable_end,
+        });
         partition.probe = None;
         for batch in fetched.batches {
             if has_record_from(&batch, partition.position.offset).await {
@@ -405,6 +493,8 @@ impl<'a> PendingFetch<'a> {
                 }
                 self.bytes += len;
                 partition.bytes_left = partition.bytes_left.saturating_sub(len);
+                let aborted = fetched.aborted.transaction_of(&batch.header);
+                response.aborted.extend(aborted.map(|aborted| (aborted.first, aborted.producer)));
                 response.batches.push(batch.bytes);
             }
             partition.position.offset = batch.header.end_offset();

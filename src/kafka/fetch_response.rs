@@ -1,17 +1,34 @@
 //! Encoding a Fetch response. Its batches are not copied: they go to the socket in the buffers that came from the log.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use abreast_net::ErrorCode;
-use abreast_record::{LeaderEpoch, NodeId, Offset};
+use abreast_record::{LeaderEpoch, NodeId, Offset, ProducerId};
 use bytes::{BufMut, Bytes, BytesMut};
+use kafka_protocol::protocol::StrBytes;
+use uuid::Uuid;
 
 use super::convert::{self, Endpoint};
 use super::dispatch::response_header;
-use super::requests::{Fetch, Header};
+use super::requests::{FetchTopic, Header};
 use crate::metadata::NodeInfo;
+use crate::replication::IsolationLevel;
 
-const READ_COMMITTED: i8 = 1;
+/// A topic as a Fetch request names it. Depending on the version, either the name or the id is empty.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct TopicKey {
+    pub name: StrBytes,
+    pub id: Uuid,
+}
+
+impl TopicKey {
+    pub fn of<P>(topic: &FetchTopic<P>) -> TopicKey {
+        TopicKey { name: topic.name.clone(), id: topic.id }
+    }
+}
+
+/// A topic, and the index of one of its partitions.
+pub(super) type PartitionKey = (TopicKey, i32);
 
 /// One partition's part of a Fetch response.
 #[derive(Default)]
@@ -19,6 +36,9 @@ pub(super) struct PartitionResponse {
     pub error_code: i16,
     pub bounds: Option<LogBounds>,
     pub batches: Vec<Bytes>,
+    /// The first offset and the producer of each aborted transaction that has records in `batches`. One without records
+    /// there is not listed: compaction may have removed its marker, and the client would then drop later records.
+    pub aborted: BTreeSet<(Offset, ProducerId)>,
     /// The follower in the client's rack that the client should fetch from instead.
     pub preferred_read_replica: Option<NodeId>,
     /// Set if the client's position is not in this log: the last epoch that both share, and its end offset.
@@ -28,9 +48,20 @@ pub(super) struct PartitionResponse {
 }
 
 /// The range of offsets that a consumer can read.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct LogBounds {
     pub log_start: Offset,
     pub high_watermark: Offset,
+    pub stable_end: Offset,
+}
+
+impl LogBounds {
+    pub fn end(&self, isolation: IsolationLevel) -> Offset {
+        match isolation {
+            IsolationLevel::ReadUncommitted => self.high_watermark,
+            IsolationLevel::ReadCommitted => self.stable_end,
+        }
+    }
 }
 
 /// Builds a response as a list of buffers, in which encoded fields alternate with batches.
@@ -90,28 +121,32 @@ impl Writer {
         inner.out
     }
 
-    /// Writes the throttle time, the error code, and the session id 0, which means that there is no session.
-    fn top_level_fields(&mut self, error_code: i16) {
+    /// Writes the throttle time, the error code, and the session id, which is 0 if there is no session.
+    fn top_level_fields(&mut self, error_code: i16, session_id: i32) {
         self.out.put_i32(0);
         if self.version >= 7 {
             self.out.put_i16(error_code);
-            self.out.put_i32(0);
+            self.out.put_i32(session_id);
         }
     }
 
-    fn partition(&mut self, index: i32, response: PartitionResponse, isolation_level: i8) {
-        let (start, end) =
-            response.bounds.map_or((-1, -1), |bounds| (bounds.log_start.0 as i64, bounds.high_watermark.0 as i64));
+    fn partition(&mut self, index: i32, response: PartitionResponse, isolation: IsolationLevel) {
+        let bound =
+            |pick: fn(&LogBounds) -> Offset| response.bounds.as_ref().map_or(-1, |bounds| pick(bounds).0 as i64);
         self.out.put_i32(index);
         self.out.put_i16(response.error_code);
-        // Without transactions, the last stable offset is the high watermark, and the list of aborted transactions is
-        // empty.
-        self.out.put_i64(end);
-        self.out.put_i64(end);
+        self.out.put_i64(bound(|bounds| bounds.high_watermark));
+        self.out.put_i64(bound(|bounds| bounds.stable_end));
         if self.version >= 5 {
-            self.out.put_i64(start);
+            self.out.put_i64(bound(|bounds| bounds.log_start));
         }
-        self.length((isolation_level == READ_COMMITTED && response.error_code == 0).then_some(0));
+        let has_list = isolation == IsolationLevel::ReadCommitted && response.error_code == 0;
+        self.length(has_list.then_some(response.aborted.len()));
+        for (first, producer) in response.aborted {
+            self.out.put_u64(producer.0);
+            self.out.put_u64(first.0);
+            self.tags(&[]);
+        }
         if self.version >= 11 {
             self.out.put_i32(convert::broker(response.preferred_read_replica).0);
         }
@@ -161,27 +196,34 @@ impl Writer {
 /// Encodes a response that refuses the whole request.
 pub(super) fn encode_error(header: &Header, code: ErrorCode) -> Vec<Bytes> {
     let mut writer = Writer::new(header.version);
-    writer.top_level_fields(code.number());
+    writer.top_level_fields(code.number(), 0);
     writer.length(Some(0));
     writer.tags(&[]);
     writer.finish(header)
 }
 
-/// `responses` must have the same topics and partitions as the request, in the same order.
-pub(super) fn encode(header: &Header, request: &Fetch, responses: Vec<Vec<PartitionResponse>>) -> Vec<Bytes> {
-    let leaders = responses.iter().flatten().filter_map(|response| response.leader.as_ref());
+/// Neighbouring partitions of one topic are listed together.
+pub(super) fn encode(
+    header: &Header,
+    session_id: i32,
+    isolation: IsolationLevel,
+    mut responses: Vec<(PartitionKey, PartitionResponse)>,
+) -> Vec<Bytes> {
+    let leaders = responses.iter().filter_map(|(_, response)| response.leader.as_ref());
     let leaders: BTreeMap<_, _> = leaders.map(|(node, _)| (node.id, Endpoint::of(node))).collect();
     let mut writer = Writer::new(header.version);
-    writer.top_level_fields(0);
-    writer.length(Some(responses.len()));
-    for (topic, responses) in request.topics.iter().zip(responses) {
+    writer.top_level_fields(0, session_id);
+    let topics: Vec<_> = responses.chunk_by_mut(|((one, _), _), ((next, _), _)| one == next).collect();
+    writer.length(Some(topics.len()));
+    for responses in topics {
+        let ((topic, _), _) = &responses[0];
         match header.version {
             ..=12 => writer.text(Some(&topic.name)),
             _ => writer.out.put_slice(topic.id.as_bytes()),
         }
         writer.length(Some(responses.len()));
-        for (requested, response) in topic.partitions.iter().zip(responses) {
-            writer.partition(requested.index, response, request.isolation_level);
+        for ((_, index), response) in responses {
+            writer.partition(*index, std::mem::take(response), isolation);
         }
         writer.tags(&[]);
     }

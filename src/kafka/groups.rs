@@ -16,21 +16,19 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::connection::Connection;
 use super::convert::{self, Endpoint};
-use super::produce::NO_TRANSACTIONS;
 use super::requests::{
     DeleteGroups, DescribeGroups, FindCoordinator, Header, Heartbeat, JoinGroup, LeaveGroup, ListGroups, SyncGroup,
 };
 use crate::access::ResourceRef;
+use crate::coordinator::partition_for;
 use crate::groups::{
-    HeartbeatRequest, JoinRequest, JoinResponse, LeaveRequest, MemberIdentity, Protocol, SyncRequest, partition_of,
+    GroupType, HeartbeatRequest, JoinRequest, JoinResponse, LeaveRequest, MemberIdentity, Protocol, SyncRequest,
 };
+use crate::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 
 // The key types of FindCoordinator.
 const GROUP: i8 = 0;
 const TRANSACTION: i8 = 1;
-
-/// The only group type that is supported.
-const CLASSIC: &str = "classic";
 
 pub(super) fn member_identity(id: &StrBytes, instance: &Option<StrBytes>) -> MemberIdentity {
     MemberIdentity { id: id.to_string(), instance: instance.as_ref().map(ToString::to_string) }
@@ -40,11 +38,15 @@ impl Connection {
     async fn find_coordinator(&self, key_type: i8, key: StrBytes) -> Coordinator {
         let found = match key_type {
             GROUP => self.session.find_coordinator(&key).await,
-            // Kafka's Java client shows the message with any error except TRANSACTIONAL_ID_AUTHORIZATION_FAILED. Other
-            // clients stop retrying only at that error.
-            TRANSACTION if self.is_java.get() => Err(Refusal::new(ErrorCode::UnsupportedVersion, NO_TRANSACTIONS)),
-            TRANSACTION => Err(Refusal::new(ErrorCode::TransactionalIdAuthorizationFailed, NO_TRANSACTIONS)),
-            _ => Err(convert::invalid_request("only groups have coordinators")),
+            TRANSACTION => match self.session.find_transaction_coordinator(&key).await {
+                // The feature level is too low. Kafka's Java client shows the message with any error except
+                // TRANSACTIONAL_ID_AUTHORIZATION_FAILED. Other clients stop retrying only at that error.
+                Err(refusal) if refusal.code() == ErrorCode::UnsupportedVersion && !self.is_java.get() => {
+                    Err(Refusal::new(ErrorCode::TransactionalIdAuthorizationFailed, refusal.message))
+                }
+                found => found,
+            },
+            _ => Err(convert::invalid_request("only groups and transactional ids have coordinators")),
         };
         let response = Coordinator::default().with_key(key).with_error_code(convert::error_code(&found));
         let response = response.with_error_message(convert::error_message(&found));
@@ -55,12 +57,11 @@ impl Connection {
     }
 
     pub(super) async fn find_coordinators(&self, version: i16, request: FindCoordinator) -> FindCoordinatorResponse {
-        if request.key_type == GROUP {
-            let groups = request.coordinator_keys.iter().chain((version < 4).then_some(&request.key));
-            let image = self.session.image();
-            let leaders = groups.filter_map(|group| image.partition(partition_of(&image, group)?)?.leader);
-            self.session.broker().check_leaders(leaders.collect()).await;
-        }
+        let topic = if request.key_type == GROUP { OFFSETS_TOPIC } else { TRANSACTIONS_TOPIC };
+        let keys = request.coordinator_keys.iter().chain((version < 4).then_some(&request.key));
+        let image = self.session.image();
+        let leaders = keys.filter_map(|key| image.partition(partition_for(&image, topic, key)?)?.leader);
+        self.session.broker().check_leaders(leaders.collect()).await;
         let mut response = FindCoordinatorResponse::default();
         if version >= 4 {
             for key in request.coordinator_keys {
@@ -186,6 +187,10 @@ impl Connection {
             let response =
                 DescribedGroup::default().with_group_id(GroupId(name)).with_error_code(convert::error_code(&found));
             let Ok(group) = found else { return response };
+            // Kafka's clients ask ConsumerGroupDescribe about such a group.
+            if group.group_type == GroupType::Consumer {
+                return response.with_group_state("Dead".into()).with_authorized_operations(operations);
+            }
             let members = group.members.into_iter().map(|member| {
                 DescribedGroupMember::default()
                     .with_member_id(member.name.id.into())
@@ -207,23 +212,24 @@ impl Connection {
     }
 
     pub(super) async fn list_groups(&self, request: ListGroups) -> ListGroupsResponse {
-        if !request.types_filter.is_empty()
-            && !request.types_filter.iter().any(|group_type| group_type.eq_ignore_ascii_case(CLASSIC))
-        {
-            return ListGroupsResponse::default();
-        }
+        let type_name = |group_type: GroupType| format!("{group_type:?}").to_lowercase();
+        let has_wanted_type = |group: &crate::groups::ListedGroup| {
+            let name = type_name(group.group_type);
+            request.types_filter.is_empty()
+                || request.types_filter.iter().any(|wanted| wanted.eq_ignore_ascii_case(&name))
+        };
         let on_each_shard = (0..self.session.broker().shard_count()).map(|shard| {
             let states: Vec<_> = request.states_filter.iter().map(ToString::to_string).collect();
             self.session.on_shard(shard, async move |session| session.list_groups(&states))
         });
         let lists: Result<Vec<_>, _> = join_all(on_each_shard).await.into_iter().collect();
         let response = ListGroupsResponse::default().with_error_code(convert::error_code(&lists));
-        let groups = lists.into_iter().flatten().flat_map(|list| list.groups).map(|group| {
+        let groups = lists.into_iter().flatten().flat_map(|list| list.groups).filter(has_wanted_type).map(|group| {
             ListedGroup::default()
                 .with_group_id(GroupId(group.group.into()))
                 .with_protocol_type(group.protocol_type.into())
                 .with_group_state(format!("{:?}", group.state).into())
-                .with_group_type(CLASSIC.into())
+                .with_group_type(type_name(group.group_type).into())
         });
         response.with_groups(groups.collect())
     }

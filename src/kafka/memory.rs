@@ -12,6 +12,8 @@ use std::time::Duration;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep_until};
 
+use super::fetch_session::SessionPartitionCount;
+
 /// Each connection may use this much memory outside the pool, so that small requests never wait.
 pub(super) const UNTRACKED_BYTES: usize = 16 << 10;
 /// When memory is short, a transfer may take this long, plus the time that its bytes so far would need at
@@ -25,11 +27,17 @@ pub(super) struct MemoryPools {
     pub produce: Rc<MemoryPool>,
     /// For every other request, and for all responses.
     pub general: Rc<MemoryPool>,
+    /// Fetch sessions last long, so they have a limit of their own.
+    pub session_partitions: SessionPartitionCount,
 }
 
 impl MemoryPools {
     pub fn new(limit: usize) -> MemoryPools {
-        MemoryPools { produce: MemoryPool::new(limit / 2), general: MemoryPool::new(limit / 2) }
+        MemoryPools {
+            produce: MemoryPool::new(limit / 2),
+            general: MemoryPool::new(limit / 2),
+            session_partitions: Rc::default(),
+        }
     }
 }
 

@@ -19,7 +19,7 @@ use super::connection::Connection;
 use super::convert::{self, Endpoint};
 use super::requests::{DescribeTopicPartitions, Metadata, MetadataTopic};
 use crate::access::ResourceRef;
-use crate::metadata::{Image, NodeInfo, OFFSETS_TOPIC, PartitionState, Topic, check_topic_name};
+use crate::metadata::{Image, NodeInfo, PartitionState, Topic, check_topic_name, is_internal_topic};
 
 /// How many topics one request may create. The client's next Metadata request creates more.
 const MAX_AUTO_CREATED_TOPICS: usize = 100;
@@ -116,7 +116,7 @@ impl Connection {
             MetadataResponseTopic::default()
                 .with_name(Some(convert::topic_name(&topic.name)))
                 .with_topic_id(convert::topic_uuid(cluster, topic.id))
-                .with_is_internal(&*topic.name == OFFSETS_TOPIC)
+                .with_is_internal(is_internal_topic(&topic.name))
                 .with_partitions(partitions.collect())
                 .with_topic_authorized_operations(self.authorized_operations(
                     request.include_topic_authorized_operations,
@@ -206,7 +206,7 @@ impl Connection {
             });
             let described = described
                 .with_topic_id(convert::topic_uuid(self.session.broker().cluster_id(), topic.id))
-                .with_is_internal(name == OFFSETS_TOPIC)
+                .with_is_internal(is_internal_topic(name))
                 .with_partitions(partitions.collect());
             let until = from + described.partitions.len();
             remaining -= described.partitions.len();

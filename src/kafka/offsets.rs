@@ -13,6 +13,7 @@ use super::connection::Connection;
 use super::convert::{self, for_each_partition};
 use super::requests::{DeleteRecords, ListOffsets, OffsetForLeaderEpoch};
 use crate::replica::{FoundOffset, OffsetQuery};
+use crate::replication::IsolationLevel;
 
 /// Kafka uses negative timestamps for the queries that are not searches by time.
 fn query(version: i16, timestamp: i64) -> Result<OffsetQuery, Refusal> {
@@ -40,7 +41,8 @@ impl Connection {
                 if repeated.contains(&id) {
                     return Err(convert::invalid_request(""));
                 }
-                Ok((query, self.session.find_offset(id, convert::epoch(requested.current_leader_epoch), query)))
+                let epoch = convert::epoch(requested.current_leader_epoch);
+                Ok((query, self.session.find_offset(id, epoch, query, convert::isolation(request.isolation_level))))
             };
             let lookup = find();
             async move {
@@ -69,7 +71,8 @@ impl Connection {
             // A negative epoch is treated like an epoch in the future: the log knows neither.
             let query =
                 OffsetQuery::EndOfEpoch(convert::epoch(requested.leader_epoch).unwrap_or(LeaderEpoch(u32::MAX)));
-            let find = |id| self.session.find_offset(id, convert::epoch(requested.current_leader_epoch), query);
+            let epoch = convert::epoch(requested.current_leader_epoch);
+            let find = |id| self.session.find_offset(id, epoch, query, IsolationLevel::ReadUncommitted);
             let lookup = self.partition(&image, topic, requested.index).map(find);
             async move {
                 let found = async { lookup?.await }.await;

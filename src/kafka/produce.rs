@@ -1,25 +1,27 @@
-//! Produce and InitProducerId.
+//! Produce.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{BatchHeader, Compression, PartitionId, ProducerStamp};
+use abreast_record::{BatchHeader, BatchKind, Compression, PartitionId, ProducerStamp};
 use bytes::BytesMut;
 use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
-use kafka_protocol::messages::{InitProducerIdResponse, ProduceResponse, TopicName};
+use kafka_protocol::messages::{ProduceResponse, TopicName};
 use kafka_protocol::protocol::StrBytes;
 
 use super::connection::{Connection, ConnectionError, EncodedResponse};
 use super::convert::{self, Endpoint};
-use super::requests::{Header, InitProducerId, Produce, ProducePartition, Topic};
+use super::requests::{Header, Produce, ProducePartition, Topic};
 use crate::broker::ProduceRequest;
 use crate::metadata::MAX_NAME_LEN;
 use crate::replica::{AppendError, Appended, BadRecord, ReplyFuture};
-use crate::replication::Acks;
+use crate::replication::{Acks, TransactionVersion};
 
-pub(super) const NO_TRANSACTIONS: &str = "Abreast does not support transactions; unset transactional.id";
+const FIRST_VERSION_WITH_ABORTABLE: i16 = 11;
+const FIRST_VERSION_THAT_ADDS_PARTITIONS: i16 = 12;
 const FIRST_VERSION_WITH_ZSTD: i16 = 7;
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 4;
 
@@ -61,10 +63,19 @@ impl Connection {
     pub(super) async fn begin_produce(&self, header: Header, request: Produce, frame_len: usize) -> PendingProduce {
         let image = self.session.image();
         let timeout = convert::duration(request.timeout_ms);
+        let protocol = match header.version {
+            FIRST_VERSION_THAT_ADDS_PARTITIONS.. => TransactionVersion::V2,
+            _ => TransactionVersion::V1,
+        };
+        let context = LazyCell::new(|| {
+            let no_id = "the batch belongs to a transaction, but the request has no transactional id";
+            let id = request.transactional_id.as_deref();
+            let id = id.ok_or_else(|| Refusal::new(ErrorCode::TransactionalIdAuthorizationFailed, no_id))?;
+            self.session.transaction_context(id, protocol)
+        });
         let admit = |topic: &StrBytes, index: i32, batch: Option<BatchHeader>| {
-            if request.transactional_id.is_some() || batch.is_some_and(|batch| batch.transactional) {
-                return Err(Refusal::new(ErrorCode::TransactionalIdAuthorizationFailed, NO_TRANSACTIONS));
-            }
+            let is_transactional = batch.is_some_and(|batch| batch.kind == BatchKind::Transactional);
+            let transaction = is_transactional.then(|| Result::clone(&context)).transpose()?;
             if batch.is_some_and(|batch| batch.base_offset.0 != 0) {
                 return Err(Refusal::new(ErrorCode::InvalidRecord, "a batch from a producer has base offset 0"));
             }
@@ -73,7 +84,7 @@ impl Connection {
             {
                 return Err(Refusal::new(ErrorCode::UnsupportedCompressionType, "zstd needs Produce version 7"));
             }
-            Ok((self.partition(&image, topic, index)?, acks(request.acks)?))
+            Ok((self.partition(&image, topic, index)?, acks(request.acks)?, transaction))
         };
         let mut topics = Vec::new();
         let mut has_first_batch = false;
@@ -84,14 +95,14 @@ impl Connection {
                 let parsed = BatchHeader::parse(&batch).ok();
                 let stamp = parsed.and_then(|parsed| parsed.producer).filter(|_| name.len() <= MAX_NAME_LEN);
                 let write = match admit(&name, index, parsed) {
-                    Ok((id, acks)) => {
+                    Ok((id, acks, transaction)) => {
                         // A batch in the tail cache keeps its whole request in memory, so a batch that is a small part
                         // of its request is copied.
                         let batch = if batch.len() < frame_len / 4 { BytesMut::from(&batch[..]) } else { batch };
                         let (appended, reply) = ReplyFuture::with_reply();
                         let follows_refused_batch = stamp
                             .is_some_and(|stamp| self.refused_first_batches.borrow_mut().mark(&name, index, stamp));
-                        let request = ProduceRequest { batch, acks, timeout, follows_refused_batch };
+                        let request = ProduceRequest { batch, acks, timeout, follows_refused_batch, transaction };
                         self.session.produce(id, request, reply).await;
                         Ok((id, appended))
                     }
@@ -152,23 +163,6 @@ impl Connection {
         });
         header.respond(&response.with_node_endpoints(endpoints.collect()))
     }
-
-    /// Every call returns a new producer id, as Kafka does for a producer that is not transactional.
-    pub(super) fn init_producer_id(&self, request: InitProducerId) -> InitProducerIdResponse {
-        let granted = match request.transactional_id {
-            Some(name) if name.is_empty() => Err(ErrorCode::InvalidRequest),
-            Some(_) => Err(ErrorCode::TransactionalIdAuthorizationFailed),
-            None if (request.producer_id == -1) != (request.producer_epoch == -1) => Err(ErrorCode::InvalidRequest),
-            None => self.session.new_producer_id().map_err(|refusal| match refusal.code() {
-                ErrorCode::NotController => ErrorCode::CoordinatorLoadInProgress,
-                code => code,
-            }),
-        };
-        match granted {
-            Ok(id) => InitProducerIdResponse::default().with_producer_id((id.0 as i64).into()),
-            Err(code) => InitProducerIdResponse::default().with_error_code(code.number()).with_producer_epoch(-1),
-        }
-    }
 }
 
 fn partition_response(version: i16, index: i32, outcome: &Result<Appended, AppendError>) -> PartitionProduceResponse {
@@ -185,6 +179,9 @@ fn partition_response(version: i16, index: i32, outcome: &Result<Appended, Appen
     let code = match refusal.code() {
         ErrorCode::StorageError if version < FIRST_VERSION_WITH_STORAGE_ERROR => {
             ErrorCode::NotLeaderOrFollower.number()
+        }
+        ErrorCode::TransactionAbortable if version < FIRST_VERSION_WITH_ABORTABLE => {
+            ErrorCode::InvalidTxnState.number()
         }
         _ => convert::refusal_code(refusal),
     };

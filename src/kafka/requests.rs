@@ -13,6 +13,7 @@ use super::decode::{Decode, DecodeError, Nullable, Reader, structures};
 
 pub(super) const PRODUCE: i16 = 0;
 pub(super) const API_VERSIONS: i16 = 18;
+pub(super) const CONSUMER_GROUP_HEARTBEAT: i16 = 68;
 /// The first flexible version of an API that has no flexible version.
 const NEVER: i16 = i16::MAX;
 
@@ -58,13 +59,13 @@ macro_rules! supported_apis {
 }
 
 supported_apis! {
-    0: Produce, 3..=11, flexible from 9;
+    0: Produce, 3..=12, flexible from 9;
     1: Fetch, 4..=16, flexible from 12;
     2: ListOffsets, 1..=7, flexible from 6;
     3: Metadata, 0..=12, flexible from 9;
-    8: OffsetCommit, 2..=8, flexible from 8;
-    9: OffsetFetch, 1..=8, flexible from 6;
-    10: FindCoordinator, 0..=4, flexible from 3;
+    8: OffsetCommit, 2..=9, flexible from 8;
+    9: OffsetFetch, 1..=9, flexible from 6;
+    10: FindCoordinator, 0..=5, flexible from 3;
     11: JoinGroup, 0..=9, flexible from 6;
     12: Heartbeat, 0..=4, flexible from 4;
     13: LeaveGroup, 0..=5, flexible from 4;
@@ -76,8 +77,13 @@ supported_apis! {
     19: CreateTopics, 2..=7, flexible from 5;
     20: DeleteTopics, 1..=6, flexible from 4;
     21: DeleteRecords, 0..=2, flexible from 2;
-    22: InitProducerId, 0..=4, flexible from 2;
+    22: InitProducerId, 0..=5, flexible from 2;
     23: OffsetForLeaderEpoch, 2..=4, flexible from 4;
+    24: AddPartitionsToTxn, 0..=3, flexible from 3;
+    25: AddOffsetsToTxn, 0..=4, flexible from 3;
+    26: EndTxn, 0..=5, flexible from 3;
+    27: WriteTxnMarkers, 1..=1, flexible from 1;
+    28: TxnOffsetCommit, 0..=5, flexible from 3;
     29: DescribeAcls, 1..=3, flexible from 2;
     30: CreateAcls, 1..=3, flexible from 2;
     31: DeleteAcls, 1..=3, flexible from 2;
@@ -96,6 +102,11 @@ supported_apis! {
     50: DescribeUserScramCredentials, 0..=0, flexible from 0;
     51: AlterUserScramCredentials, 0..=0, flexible from 0;
     60: DescribeCluster, 0..=2, flexible from 0;
+    61: DescribeProducers, 0..=0, flexible from 0;
+    65: DescribeTransactions, 0..=0, flexible from 0;
+    66: ListTransactions, 0..=2, flexible from 0;
+    68: ConsumerGroupHeartbeat, 0..=1, flexible from 0;
+    69: ConsumerGroupDescribe, 0..=1, flexible from 0;
     75: DescribeTopicPartitions, 0..=0, flexible from 0;
 }
 
@@ -178,9 +189,39 @@ structures! {
     ProducePartition { index: i32, records: Option<BytesMut>, }
     InitProducerId {
         transactional_id: Option<Text>,
-        _transaction_timeout_ms: i32,
+        transaction_timeout_ms: i32,
         producer_id: i64 [3..] = -1,
         producer_epoch: i16 [3..] = -1,
+    }
+    AddPartitionsToTxn { transactional_id: Text, producer_id: i64, producer_epoch: i16, topics: Vec<Topic<i32>>, }
+    AddOffsetsToTxn { transactional_id: Text, producer_id: i64, producer_epoch: i16, group_id: Text, }
+    EndTxn { transactional_id: Text, producer_id: i64, producer_epoch: i16, committed: bool, }
+    TxnOffsetCommit {
+        transactional_id: Text,
+        group_id: Text,
+        producer_id: i64,
+        producer_epoch: i16,
+        generation_id: i32 [3..] = -1,
+        member_id: Text [3..],
+        group_instance_id: Option<Text> [3..],
+        topics: Vec<Topic<TxnOffsetCommitPartition>>,
+    }
+    TxnOffsetCommitPartition { index: i32, offset: i64, leader_epoch: i32 [2..] = -1, metadata: Option<Text>, }
+    WriteTxnMarkers { markers: Vec<WritableTxnMarker>, }
+    WritableTxnMarker {
+        producer_id: i64,
+        producer_epoch: i16,
+        committed: bool,
+        topics: Vec<Topic<i32>>,
+        coordinator_epoch: i32,
+    }
+    DescribeProducers { topics: Vec<Topic<i32>>, }
+    DescribeTransactions { transactional_ids: Vec<Text>, }
+    ListTransactions {
+        state_filters: Vec<Text>,
+        producer_id_filters: Vec<i64>,
+        duration_filter: i64 [1..] = -1,
+        transactional_id_pattern: Option<Text> [2..],
     }
 
     Fetch {
@@ -189,13 +230,14 @@ structures! {
         min_bytes: i32,
         max_bytes: i32,
         isolation_level: i8,
-        _session_id: i32 [7..],
+        session_id: i32 [7..],
         session_epoch: i32 [7..] = -1,
         topics: Vec<FetchTopic<FetchPartition>>,
-        _forgotten_topics: Vec<FetchTopic<i32>> [7..],
+        forgotten_topics: Vec<FetchTopic<i32>> [7..],
         rack_id: Text [11..],
     }
     FetchTopic<P> { name: Text [0..=12], id: Uuid [13..], partitions: Vec<P>, }
+    #[derive(Clone, Copy)]
     FetchPartition {
         index: i32,
         current_leader_epoch: i32 [9..] = -1,
@@ -204,7 +246,7 @@ structures! {
         _log_start_offset: i64 [5..],
         partition_max_bytes: i32,
     }
-    ListOffsets { _replica_id: i32, _isolation_level: i8 [2..], topics: Vec<Topic<ListOffsetsPartition>>, }
+    ListOffsets { _replica_id: i32, isolation_level: i8 [2..], topics: Vec<Topic<ListOffsetsPartition>>, }
     ListOffsetsPartition { index: i32, current_leader_epoch: i32 [4..] = -1, timestamp: i64, }
     OffsetForLeaderEpoch { _replica_id: i32 [3..], topics: Vec<Topic<OffsetForLeaderPartition>>, }
     OffsetForLeaderPartition { index: i32, current_leader_epoch: i32, leader_epoch: i32, }
@@ -264,6 +306,20 @@ structures! {
         member_id: Text,
         group_instance_id: Option<Text> [3..],
     }
+    ConsumerGroupHeartbeat {
+        group_id: Text,
+        member_id: Text,
+        member_epoch: i32,
+        instance_id: Option<Text>,
+        rack_id: Option<Text>,
+        rebalance_timeout_ms: i32,
+        subscribed_topic_names: Option<Vec<Text>>,
+        subscribed_topic_regex: Option<Text> [1..],
+        server_assignor: Option<Text>,
+        topic_partitions: Option<Vec<OwnedPartitions>>,
+    }
+    OwnedPartitions { topic_id: Uuid, partitions: Vec<i32>, }
+    ConsumerGroupDescribe { group_ids: Vec<Text>, include_authorized_operations: bool, }
     LeaveGroup { group_id: Text, member_id: Text [0..=2], members: Vec<LeavingMember> [3..], }
     LeavingMember { member_id: Text, group_instance_id: Option<Text>, _reason: Option<Text> [5..], }
     OffsetCommit {
@@ -279,9 +335,9 @@ structures! {
         group_id: Text [0..=7],
         topics: Option<Vec<Topic<i32>>> [0..=7],
         groups: Vec<OffsetFetchGroup> [8..],
-        _require_stable: bool [7..],
+        require_stable: bool [7..],
     }
-    OffsetFetchGroup { group_id: Text, topics: Option<Vec<Topic<i32>>>, }
+    OffsetFetchGroup { group_id: Text, member_id: Option<Text> [9..], member_epoch: i32 [9..] = -1, topics: Option<Vec<Topic<i32>>>, }
     OffsetDelete { group_id: Text, topics: Vec<Topic<i32>>, }
     DescribeGroups { groups: Vec<Text>, include_authorized_operations: bool [3..], }
     ListGroups { states_filter: Vec<Text> [4..], types_filter: Vec<Text> [5..], }

@@ -57,6 +57,8 @@ pub enum Change {
     Level(FeatureLevel),
     /// A node's disk has become full (`true`), or has free space again (`false`).
     DiskFull(NodeId, bool),
+    /// Replaces a group's own settings.
+    GroupSettings(Arc<str>, Overrides),
 }
 
 /// One entry of the Raft log.
@@ -153,6 +155,8 @@ impl Image {
                 self.node_settings.remove(&node);
                 self.removed.insert(node);
             }
+            Change::GroupSettings(group, settings) if settings.is_empty() => drop(self.group_overrides.remove(&group)),
+            Change::GroupSettings(group, settings) => drop(self.group_overrides.insert(group, settings)),
             Change::NodeSettings(node, settings) => drop(self.node_settings.insert(node, settings)),
             Change::Throttle(rate) => self.throttle = rate,
             Change::AddAcl(acl) => self.acls.insert(acl),

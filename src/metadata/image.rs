@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-use abreast_config::{ClusterSettings, Overrides, TopicSettings};
+use abreast_config::{ClusterSettings, GroupSettings, Overrides, TopicSettings};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{DirectoryId, NodeEpoch, NodeId, PartitionId, ProducerId, TopicId};
 use imbl::{OrdMap, OrdSet, Vector};
@@ -156,6 +156,9 @@ pub struct Image {
     /// Alarming events of partitions from before `events`, each with its number. Since level 2.
     #[serde(default, skip_serializing_if = "Vector::is_empty")]
     pub(super) older_alarms: Vector<(u64, Arc<Event>)>,
+    /// The groups that have settings of their own. The settings outlast the group, as in Kafka. Since level 2.
+    #[serde(default, skip_serializing_if = "OrdMap::is_empty")]
+    pub group_overrides: OrdMap<Arc<str>, Overrides>,
     #[serde(skip)]
     pub(super) resolved_settings: ResolvedSettings,
 }
@@ -257,6 +260,11 @@ impl Image {
             .0
             .get_or_init(|| ClusterSettings::resolve(&[&self.settings, &self.file_settings]))
             .clone()
+    }
+
+    pub fn group_settings(&self, group: &str) -> GroupSettings {
+        let own = self.group_overrides.get(group);
+        GroupSettings::resolve(&[own.unwrap_or(&Overrides::new()), &self.settings, &self.file_settings])
     }
 
     pub fn topic_settings(&self, overrides: &Overrides) -> TopicSettings {

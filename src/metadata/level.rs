@@ -5,16 +5,22 @@
 //! it.
 
 use abreast_config::{Overrides, Scope};
+use abreast_net::access::{Acl, ResourceKind};
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::NodeId;
 
-use super::{Change, EventKind, FeatureLevel, Image, Reason};
+use super::{Change, EventKind, FeatureLevel, Image, OFFSETS_TOPIC, Reason, TRANSACTIONS_TOPIC};
 
 const _: () = assert!(FeatureLevel::HIGHEST.0 as u32 == abreast_storage::NEWEST_FORMAT);
 
 /// The lowest level at which the metadata may hold a value for the cluster or topic setting with this name.
 pub fn setting_level(name: &str) -> FeatureLevel {
     FeatureLevel(Scope::Cluster.level_of(name))
+}
+
+/// The lowest level at which the metadata may hold this ACL.
+pub fn acl_level(acl: &Acl) -> FeatureLevel {
+    FeatureLevel(if acl.resource.kind == ResourceKind::TransactionalId { 2 } else { 1 })
 }
 
 fn settings_level(settings: &Overrides) -> FeatureLevel {
@@ -33,6 +39,7 @@ impl Change {
             Change::Partition(_, state) if !state.intact.is_empty() || state.possible_loss_epoch.is_some() => {
                 FeatureLevel(2)
             }
+            Change::AddAcl(acl) | Change::RemoveAcl(acl) => acl_level(acl),
             Change::Node(_)
             | Change::DeleteTopic(_)
             | Change::Partition(..)
@@ -42,11 +49,9 @@ impl Change {
             | Change::Draining(..)
             | Change::RemoveNode(_)
             | Change::Throttle(_)
-            | Change::AddAcl(_)
-            | Change::RemoveAcl(_)
             | Change::User(..)
             | Change::DecoySecret(_) => FeatureLevel(1),
-            Change::Level(_) | Change::DiskFull(..) => FeatureLevel(2),
+            Change::Level(_) | Change::DiskFull(..) | Change::GroupSettings(..) => FeatureLevel(2),
         }
     }
 }
@@ -75,10 +80,19 @@ impl Reason {
 }
 
 impl Image {
+    /// Whether only coordinators may write to the topic. Below level 2, `__transaction_state` is a name like any other.
+    pub fn is_internal_topic(&self, name: &str) -> bool {
+        name == OFFSETS_TOPIC || (name == TRANSACTIONS_TOPIC && !self.level.is_first())
+    }
+
     /// Fails, with the command to run, if `feature` needs a higher level than the cluster has.
     pub fn require_level(&self, needed: FeatureLevel, feature: &str) -> Result<(), Refusal> {
         if needed <= self.level {
             return Ok(());
+        }
+        // A node that has just started knows no level yet. The client must try again, and not give up.
+        if self.version == 0 {
+            return Err(Refusal::new(ErrorCode::NotController, "the node has not yet reached a controller"));
         }
         let message = format!(
             "{feature} needs feature level {needed}, and the cluster is at level {}; once every node runs the new \

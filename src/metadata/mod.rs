@@ -15,12 +15,16 @@ mod users;
 
 pub use abreast_net::groups::OFFSETS_TOPIC;
 pub use abreast_net::level::{FeatureLevel, Release};
+pub use abreast_net::transactions::{TRANSACTIONS_TOPIC, is_internal_topic};
 pub use acls::{Acls, describe_acl};
 pub use change::{Change, ChangeSet};
 pub use events::{Event, EventKind, Reason, json_name};
 pub(crate) use events::{records_behind, with_commas};
 pub use image::{Image, NodeInfo, NodeStatus, Nodes, Topic, VoterInfo, Voters, node_removed};
-pub use level::{check_node_supports, setting_level};
-pub use names::{ANONYMOUS, MAX_NAME_LEN, check_topic_name, check_user_name, quoted};
+pub use level::{acl_level, check_node_supports, setting_level};
+pub use names::{
+    ANONYMOUS, MAX_GROUP_NAME_LEN, MAX_NAME_LEN, MAX_TRANSACTIONAL_ID_LEN, NamePattern, check_topic_name,
+    check_user_name, quoted,
+};
 pub use partition::PartitionState;
 pub use users::Users;

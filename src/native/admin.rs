@@ -7,7 +7,7 @@ use abreast_net::{Refusal, admin as wire, api, level};
 use super::duration;
 use crate::broker::ClientSession;
 use crate::controller::moves_under_way;
-use crate::metadata::Release;
+use crate::metadata::{Release, acl_level};
 
 pub(super) async fn administer(
     session: Rc<ClientSession>,
@@ -25,9 +25,11 @@ pub(super) async fn moves(session: Rc<ClientSession>, _: wire::GetMoves) -> Resu
     Ok(wire::Moves { version: image.version, moves: moves_under_way(&image).into_iter().map(Into::into).collect() })
 }
 
-pub(super) async fn acls(session: Rc<ClientSession>, _: wire::ListAcls) -> Result<wire::Acls, Refusal> {
+/// A client is not sent the ACLs that its protocol version cannot read.
+pub(super) async fn acls(session: Rc<ClientSession>, _: wire::ListAcls, protocol: u16) -> Result<wire::Acls, Refusal> {
     let image = session.describe_cluster()?;
-    Ok(wire::Acls { version: image.version, acls: image.acls.iter().cloned().collect() })
+    let readable = image.acls.iter().filter(|acl| acl_level(acl).0 <= protocol);
+    Ok(wire::Acls { version: image.version, acls: readable.cloned().collect() })
 }
 
 pub(super) async fn users(session: Rc<ClientSession>, _: wire::ListUsers) -> Result<wire::Users, Refusal> {

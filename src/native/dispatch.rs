@@ -5,13 +5,15 @@ use std::rc::Rc;
 use abreast_net::frame::{Frame, Message};
 use abreast_net::hello::Stream;
 use abreast_net::rpc::{Request, Requests, Responder};
-use abreast_net::{Refusal, admin as admin_wire, api, groups as groups_wire, level};
+use abreast_net::{
+    Refusal, admin as admin_wire, api, coordination, groups as groups_wire, level, transactions as transactions_wire,
+};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::spawn_local;
 
-use super::{admin, groups, metadata, records};
+use super::{admin, groups, metadata, records, transactions};
 use crate::broker::ClientSession;
 use crate::controller::protocol::{self, Json};
 use crate::replica::SendBudget;
@@ -32,6 +34,8 @@ pub(super) async fn serve_requests(session: &Rc<ClientSession>, stream: Stream) 
         if frame.is::<api::Produce>() {
             // The next frame is not read until this batch is on its way, which keeps the order of a producer's batches.
             records::produce(session, frame, responder).await;
+        } else if frame.is::<transactions_wire::ProduceInTransaction>() && responder.version() >= 2 {
+            records::produce_in_transaction(session, frame, responder).await;
         } else {
             dispatch(Call { session: session.clone(), budget: budget.clone(), responder }, frame);
         }
@@ -67,7 +71,7 @@ fn dispatch(call: Call, frame: Frame) {
         admin_wire::Administer => large(admin::administer),
         admin_wire::GetHealth => large(admin::health),
         admin_wire::GetMoves => large(admin::moves),
-        admin_wire::ListAcls => large(admin::acls),
+        admin_wire::ListAcls => large_for_version(admin::acls),
         admin_wire::ListUsers => large(admin::users),
         level::GetRelease => small(admin::release),
         level::GetReleases => large(admin::releases),
@@ -83,6 +87,19 @@ fn dispatch(call: Call, frame: Frame) {
         groups_wire::ListGroups => large(groups::list),
         groups_wire::DeleteGroup => large(groups::delete),
         groups_wire::DeleteOffsets => large(groups::delete_offsets),
+        transactions_wire::FindTransactionCoordinator => small(transactions::find_coordinator),
+        transactions_wire::InitTransactions => small(transactions::init),
+        transactions_wire::EndTransaction => small(transactions::end),
+        transactions_wire::CommitOffsetsInTransaction => large(groups::commit_offsets_in_transaction),
+        transactions_wire::FetchCommitted => own_response(records::fetch_committed),
+        transactions_wire::FindStableOffset => small(records::find_stable_offset),
+        transactions_wire::FetchStableOffsets => large(groups::fetch_stable_offsets),
+        transactions_wire::ListTransactions => large(transactions::list),
+        transactions_wire::DescribeTransaction => large(transactions::describe),
+        transactions_wire::DescribeProducers => large(transactions::describe_producers),
+        transactions_wire::AbortInPartition => small(transactions::abort_in_partition),
+        coordination::WriteMarker => small(ClientSession::serve_node),
+        coordination::VerifyTransaction => small(ClientSession::serve_node),
     }
 }
 
@@ -117,6 +134,15 @@ impl Call {
         F: Future<Output = Result<R::Reply, Refusal>> + 'static,
     {
         spawn_local(start_within_budget(self.responder, handling(handler(self.session, request)), self.budget));
+    }
+
+    /// Like [`large`](Self::large), for a response whose contents depend on the stream's protocol version.
+    fn large_for_version<R: Request<Reply: 'static>, F>(self, request: R, handler: fn(Rc<ClientSession>, R, u16) -> F)
+    where
+        F: Future<Output = Result<R::Reply, Refusal>> + 'static,
+    {
+        let handling = handling(handler(self.session, request, self.responder.version()));
+        spawn_local(start_within_budget(self.responder, handling, self.budget));
     }
 
     /// For a request that waits for the metadata to change. The handler returns a function that builds the response, and

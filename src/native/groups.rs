@@ -2,7 +2,11 @@
 
 use std::rc::Rc;
 
-use abreast_net::{Refusal, groups as wire};
+use abreast_net::transactions::{
+    CommitOffsetsInTransaction, FetchStableOffsets, FetchedStableOffsets, OffsetsInTransaction,
+};
+use abreast_net::{ErrorCode, Refusal, groups as wire};
+use abreast_record::ProducerEpoch;
 
 use crate::broker::ClientSession;
 use crate::groups::{
@@ -10,6 +14,7 @@ use crate::groups::{
     JoinRequest, JoinResponse, LeaveRequest, MemberIdentity, Outcome, PartitionOffset, PartitionOutcomes, Protocol,
     SyncRequest, SyncResponse, map_by_topic,
 };
+use crate::replication::{TransactionContext, TransactionVersion};
 
 fn member_from_wire(wire::MemberIdentity { id, instance }: wire::MemberIdentity) -> MemberIdentity {
     MemberIdentity { id, instance }
@@ -30,8 +35,8 @@ fn outcomes_to_wire(outcomes: PartitionOutcomes) -> wire::ByTopic<(i32, wire::Ou
 fn state_to_wire(state: GroupState) -> wire::GroupState {
     match state {
         GroupState::Empty => wire::GroupState::Empty,
-        GroupState::PreparingRebalance => wire::GroupState::PreparingRebalance,
-        GroupState::CompletingRebalance => wire::GroupState::CompletingRebalance,
+        GroupState::PreparingRebalance | GroupState::Assigning => wire::GroupState::PreparingRebalance,
+        GroupState::CompletingRebalance | GroupState::Reconciling => wire::GroupState::CompletingRebalance,
         GroupState::Stable => wire::GroupState::Stable,
         GroupState::Dead => wire::GroupState::Dead,
     }
@@ -101,10 +106,28 @@ pub(super) async fn commit_offsets(
     session: Rc<ClientSession>,
     request: wire::CommitOffsets,
 ) -> Result<wire::OffsetsCommitted, Refusal> {
+    commit(&session, request, None).await
+}
+
+pub(super) async fn commit_offsets_in_transaction(
+    session: Rc<ClientSession>,
+    request: CommitOffsetsInTransaction,
+) -> Result<OffsetsInTransaction, Refusal> {
+    let transaction = session.transaction_context(&request.id, TransactionVersion::V2)?;
+    commit(&session, request.offsets, Some((request.producer, transaction))).await.map(OffsetsInTransaction)
+}
+
+async fn commit(
+    session: &ClientSession,
+    request: wire::CommitOffsets,
+    transaction: Option<(ProducerEpoch, TransactionContext)>,
+) -> Result<wire::OffsetsCommitted, Refusal> {
     let request = CommitRequest {
+        transaction,
         group: request.group,
         generation: request.generation,
         member: member_from_wire(request.member),
+        knows_member_epochs: false,
         retention_ms: request.retention,
         topics: map_by_topic(
             request.topics,
@@ -123,8 +146,27 @@ pub(super) async fn fetch_offsets(
     session: Rc<ClientSession>,
     request: wire::FetchOffsets,
 ) -> Result<wire::FetchedOffsets, Refusal> {
-    let FetchedOffsets { topics, denied } =
-        session.fetch_offsets(FetchOffsetsRequest { group: request.group, topics: request.topics })?;
+    fetch(&session, request, false)
+}
+
+pub(super) async fn fetch_stable_offsets(
+    session: Rc<ClientSession>,
+    FetchStableOffsets(request): FetchStableOffsets,
+) -> Result<FetchedStableOffsets, Refusal> {
+    fetch(&session, request, true).map(FetchedStableOffsets)
+}
+
+fn fetch(
+    session: &ClientSession,
+    wire::FetchOffsets { group, topics }: wire::FetchOffsets,
+    requires_stable: bool,
+) -> Result<wire::FetchedOffsets, Refusal> {
+    let FetchedOffsets { topics, denied, unstable } =
+        session.fetch_offsets(FetchOffsetsRequest { group, member: None, topics, requires_stable })?;
+    if let Some((topic, _)) = unstable.first() {
+        let message = format!("an open transaction has an offset in topic {topic:?}");
+        return Err(Refusal::new(ErrorCode::UnstableOffsetCommit, message));
+    }
     let topics = map_by_topic(topics, |_, PartitionOffset { partition, offset, leader_epoch, metadata }| {
         wire::PartitionOffset { partition, offset, leader_epoch, metadata }
     });

@@ -10,7 +10,7 @@ use abreast_net::{Refusal, api};
 use super::duration;
 use crate::access::ResourceRef;
 use crate::broker::ClientSession;
-use crate::metadata::{Event, Image, NodeInfo, OFFSETS_TOPIC, Topic, json_name};
+use crate::metadata::{Event, Image, NodeInfo, Topic, is_internal_topic, json_name};
 
 /// Waits for the requested version, and then returns a function that builds the response.
 pub(super) async fn metadata(
@@ -63,7 +63,7 @@ fn describe(session: &ClientSession, image: &Image, request: api::GetMetadata) -
             // Every client may see the offsets topic, because a native client finds its group's coordinator from that
             // topic's leaders.
             let is_shown = |name: &String| {
-                name == OFFSETS_TOPIC || session.check(Operation::Describe, ResourceRef::Topic(name)).is_ok()
+                image.is_internal_topic(name) || session.check(Operation::Describe, ResourceRef::Topic(name)).is_ok()
             };
             let shown: Vec<String>;
             (shown, metadata.denied) = names.into_iter().collect::<BTreeSet<_>>().into_iter().partition(is_shown);
@@ -96,7 +96,7 @@ fn describe_topic(image: &Image, topic: &Topic, with_settings: bool) -> api::Top
         max_batch_bytes: settings.max_batch_bytes as u32,
         // The offsets topic refuses every write. A client should get that error from the node, and not a local error
         // about missing keys.
-        needs_keys: settings.cleanup.compact && &*topic.name != OFFSETS_TOPIC,
+        needs_keys: settings.cleanup.compact && !is_internal_topic(&topic.name),
         partitions: partitions.collect(),
     }
 }

@@ -9,6 +9,7 @@ mod groups;
 mod listener;
 mod metadata;
 mod records;
+mod transactions;
 
 use std::time::Duration;
 

@@ -19,6 +19,7 @@ use crate::broker::{Broker, JobQueue, NodeShared, ShardParts, ShardSenders};
 use crate::controller::client::{ControllerHandle, MetadataView};
 use crate::groups::GroupCoordinators;
 use crate::replica::{self, FoundLog, LogEnds, ReplicaLifecycle, ReplicaManager};
+use crate::transactions::TransactionCoordinators;
 use crate::{kafka, native};
 
 const MAX_QUIC_CONNECTIONS: usize = 16_384;
@@ -114,7 +115,7 @@ impl ShardConfig {
         let ShardConfig { index, count, shared, controller, senders, .. } = self;
         let settings = &shared.config.node;
         let metrics = shared.metrics.for_shard();
-        let replicas = ReplicaManager::new(
+        let (replicas, verifications) = ReplicaManager::new(
             shared.identity(),
             shared.dialer(),
             settings.replication_transport,
@@ -123,8 +124,16 @@ impl ShardConfig {
             shared.throttles.clone(),
             controller.clone(),
         );
-        let groups = GroupCoordinators::new(replicas.clone());
-        let parts = ShardParts { index, senders, replicas: replicas.clone(), groups: groups.clone(), disk_engine };
+        let (groups, _) = GroupCoordinators::new(replicas.clone());
+        let (transactions, marker_tasks) = TransactionCoordinators::new(replicas.clone());
+        let parts = ShardParts {
+            index,
+            senders,
+            replicas: replicas.clone(),
+            groups: groups.clone(),
+            transactions: transactions.clone(),
+            disk_engine,
+        };
         let broker = Broker::new(shared.clone(), controller.clone(), parts);
 
         let listener = Listener::new(self.socket, &shared.credentials, MAX_QUIC_CONNECTIONS)?;
@@ -133,6 +142,8 @@ impl ShardConfig {
             acceptor.start(shared.clone(), settings.max_connections.min(half_the_files(count)))?;
         }
         spawn_local(self.jobs.run(broker.clone()));
+        spawn_local(broker.clone().run_verifications(verifications));
+        spawn_local(broker.clone().run_marker_tasks(marker_tasks));
         spawn_local(self.kafka_connections.run(broker.clone(), native::serve_tcp));
         spawn_local(native::accept(listener, broker));
         spawn_local(replicas.clone().run_reporting(index));
@@ -144,12 +155,13 @@ impl ShardConfig {
         let _ = report_recovery.send(lifecycle.recover(&shared.recovery).await?);
         let done = tokio::select! {
             done = stop_requested => done.ok(),
-            () = follow_metadata(controller, &mut lifecycle, &groups) => None,
+            () = follow_metadata(controller, &mut lifecycle, &groups, &transactions) => None,
         };
         // Without a request to stop, the main thread has failed and is ending the process. This shard returns quietly, so
         // that the last line of the log is the main thread's error.
         let Some(done) = done else { return Ok(()) };
         groups.close();
+        transactions.close();
         let log_ends = lifecycle.close().await?;
         // The last responses to producers and consumers get time to leave before their connections are closed.
         tokio::time::sleep(Duration::from_millis(20)).await;
@@ -166,6 +178,7 @@ async fn follow_metadata(
     mut controller: ControllerHandle,
     lifecycle: &mut ReplicaLifecycle,
     groups: &Rc<GroupCoordinators>,
+    transactions: &Rc<TransactionCoordinators>,
 ) {
     let mut last_retention = Instant::now();
     loop {
@@ -173,7 +186,8 @@ async fn follow_metadata(
         let retention_due = last_retention + image.cluster_settings().retention_interval;
         if let Some(epoch) = epoch {
             lifecycle.apply(&image, epoch);
-            groups.apply(image);
+            groups.apply(image.clone());
+            transactions.apply(image);
         }
         tokio::select! {
             changed = controller.view.changed() => if changed.is_err() { return },

@@ -23,10 +23,13 @@ use super::follower_link::FollowerLink;
 use super::latency::ProduceLatency;
 use super::producer_expiry::PastLogEnds;
 use super::{
-    Append, AppendError, AppendReply, Appended, Checksum, ChecksumRequest, FetchPosition, FoundOffset, OffsetQuery,
-    Probe, ReplicaHandle, ReplicaManager, ReplicaStatus, Reply, intake,
+    ActiveProducer, Append, AppendError, AppendReply, Appended, BlockingTransaction, Checksum, ChecksumRequest,
+    FetchPosition, FoundOffset, OffsetQuery, PendingVerification, Probe, ReplicaHandle, ReplicaManager, ReplicaStatus,
+    Reply, intake,
 };
-use crate::replication::{Acks, Assignment, Effect, LinkId, Peer, ReadRequest, Replica, Route, Write};
+use crate::replication::{
+    Acks, Assignment, Effect, IsolationLevel, LinkId, Peer, ReadRequest, Replica, Route, Verification, Verified, Write,
+};
 
 /// Beside live writes, a follower that catches up is sent its backlog in pieces of this size.
 const CATCH_UP_SLICE_BYTES: usize = 256 << 10;
@@ -50,6 +53,7 @@ pub(super) enum Command {
     FindOffset {
         current_leader_epoch: Option<LeaderEpoch>,
         query: OffsetQuery,
+        isolation: IsolationLevel,
         reply: Reply<FoundOffset>,
     },
     DeleteRecords {
@@ -59,6 +63,9 @@ pub(super) enum Command {
     },
     Checksum(ChecksumRequest, Reply<Checksum>),
     Status(Reply<ReplicaStatus>),
+    DescribeProducers(Reply<Vec<ActiveProducer>>),
+    SettleAppends(Reply<Offset>),
+    Verified(Verification, Result<Verified, Refusal>),
     Configure(Setup),
     Link(LinkEvent),
     ApplyRetention,
@@ -141,6 +148,7 @@ impl RecoveredReplica {
         context.run(ReplicaActor {
             id,
             topic,
+            announced_start: Offset(0),
             stored_high_watermark: recovered.high_watermark,
             protocol: Replica::new(Instant::now(), manager.node, manager.shard_health.clone(), recovered, assignment),
             manager,
@@ -153,6 +161,7 @@ impl RecoveredReplica {
             timer: None,
             latency: ProduceLatency::default(),
             past_log_ends: PastLogEnds::default(),
+            blocked_since: None,
         });
     }
 }
@@ -171,6 +180,8 @@ pub(super) struct ReplicaActor {
     effects: Vec<Effect<AppendReply>>,
     /// The high watermark that was last passed to the log.
     stored_high_watermark: Offset,
+    /// The start of the log when the waiting consumers were last looked at.
+    announced_start: Offset,
     /// Set while this replica follows a leader.
     follower_link: Option<FollowerLink>,
     /// The permits of the reads that have been given to the protocol, in order. Each goes to the link with its batches.
@@ -178,6 +189,8 @@ pub(super) struct ReplicaActor {
     timer: Option<(Instant, SpawnHandle)>,
     latency: ProduceLatency,
     past_log_ends: PastLogEnds,
+    /// The first offset of the oldest open transaction, and when a status first showed it.
+    blocked_since: Option<(Offset, Instant)>,
 }
 
 fn log_config(settings: &TopicSettings) -> LogConfig {
@@ -213,8 +226,8 @@ impl Handler<Command> for ReplicaActor {
             Command::Append(request, reply) => self.append(now, request, reply),
             Command::Fetch(fetch) => self.consumers.fetch(fetch, &self.protocol, &self.log, context.address(), now),
             Command::Probe(position, reply) => return reply(self.consumers.probe(&self.protocol, position, now)),
-            Command::FindOffset { current_leader_epoch, query, reply } => {
-                consumers::find_offset(&self.protocol, &self.log, current_leader_epoch, query, reply)
+            Command::FindOffset { current_leader_epoch, query, isolation, reply } => {
+                consumers::find_offset(&self.protocol, &self.log, current_leader_epoch, query, isolation, reply)
             }
             Command::DeleteRecords { reply, .. } if !self.settings.cleanup.delete => {
                 return reply(Err(Refusal::new(ErrorCode::PolicyViolation, "the topic's cleanup.policy lacks delete")));
@@ -227,7 +240,18 @@ impl Handler<Command> for ReplicaActor {
             Command::Checksum(request, reply) => {
                 drop(spawn_local(consumers::checksum(self.log.clone(), request, reply)))
             }
-            Command::Status(reply) => reply(Ok(self.status())),
+            Command::Status(reply) => reply(Ok(self.status(now))),
+            Command::DescribeProducers(reply) => {
+                let describing = consumers::describe_producers(self.log.clone(), self.protocol.log_metadata());
+                drop(spawn_local(describing.map(|producers| reply(Ok(producers)))))
+            }
+            Command::SettleAppends(reply) => {
+                self.protocol.refuse_unverified();
+                reply(Ok(self.protocol.log_metadata().end));
+            }
+            Command::Verified(request, outcome) => {
+                self.counting_appends(now, now, true, |protocol| protocol.on_verified(now, &request, outcome))
+            }
             Command::Configure(setup) => {
                 self.log.configure(log_config(&setup.settings));
                 self.settings = setup.settings;
@@ -251,13 +275,14 @@ impl Handler<Command> for ReplicaActor {
             }
             Command::Compact(_) if !self.settings.cleanup.compact => return,
             Command::Compact(turn) => {
+                self.protocol.forget_aborted(self.log.cleaned());
                 let all_cleaned = self.protocol.share_cleaned(self.log.cleaned());
                 turn.compact(
                     self.topic.clone(),
                     self.id,
                     &self.log,
                     &self.settings,
-                    self.protocol.high_watermark(),
+                    self.protocol.stable_end(),
                     all_cleaned,
                 );
             }
@@ -302,24 +327,31 @@ impl ReplicaActor {
             let message = format!("node {}'s disk is full; writes resume when space is free", self.manager.node);
             return reply(Err(Refusal::new(ErrorCode::StorageError, message).into()));
         }
-        let Append { checked: CheckedBatch { header, keyless }, bytes, acks, follows_refused_batch, arrived, deadline } =
-            request;
-        let len = bytes.len();
-        self.manager.store.background.on_live_write(len);
+        let Append { checked, bytes, acks, follows_refused_batch, transaction, arrived, deadline } = request;
+        let CheckedBatch { header, keyless } = checked;
+        self.manager.store.background.on_live_write(bytes.len());
         self.manager.watch_for_pauses();
-        let write = Write { header, keyless, follows_refused_batch, bytes, acks, deadline, waiter: reply };
-        let Some(write) = intake::apply_record_settings(&self.settings, self.protocol.log_metadata().start, write)
-        else {
-            return;
-        };
+        let write = Write { header, keyless, follows_refused_batch, transaction, bytes, acks, deadline, waiter: reply };
+        if let Some(write) = intake::apply_record_settings(&self.settings, self.protocol.log_metadata().start, write) {
+            self.counting_appends(arrived, now, acks == Acks::All, |protocol| protocol.on_write(now, write));
+        }
+    }
+
+    /// Gives the protocol an input that may append batches which `arrived` at that time, and counts their records.
+    fn counting_appends(
+        &mut self,
+        arrived: Instant,
+        now: Instant,
+        waits_for_commit: bool,
+        input: impl FnOnce(&mut Replica<AppendReply>),
+    ) {
         let old_end = self.protocol.log_metadata().end;
-        self.protocol.on_write(now, write);
+        input(&mut self.protocol);
         let new_end = self.protocol.log_metadata().end;
         if new_end > old_end {
             let metrics = &self.manager.metrics;
             metrics.records_produced.inc_by(new_end.past(old_end));
-            metrics.bytes_produced.inc_by(len as u64);
-            self.latency.start(metrics, new_end, arrived, now, acks == Acks::All);
+            self.latency.start(metrics, new_end, arrived, now, waits_for_commit);
         }
     }
 
@@ -346,7 +378,13 @@ impl ReplicaActor {
         }
     }
 
-    fn status(&self) -> ReplicaStatus {
+    fn status(&mut self, now: Instant) -> ReplicaStatus {
+        let oldest = self.protocol.log_metadata().producers.transactions.oldest_open();
+        let blocker = oldest.map(|(producer, open)| {
+            self.blocked_since.take_if(|(offset, _)| *offset != open.first);
+            let (_, since) = *self.blocked_since.get_or_insert((open.first, now));
+            BlockingTransaction { producer, first_offset: open.first, seen_for_ms: (now - since).as_millis() as u64 }
+        });
         ReplicaStatus {
             partition: self.id,
             start: self.protocol.log_metadata().start,
@@ -354,6 +392,7 @@ impl ReplicaActor {
             end: self.protocol.log_metadata().end,
             size_bytes: self.log.size_bytes(),
             follower_lags: self.protocol.lags(),
+            blocker,
         }
     }
 
@@ -372,7 +411,7 @@ impl ReplicaActor {
     }
 
     /// Call this after each input to the protocol. It updates the link to the leader, carries out the effects, wakes
-    /// the consumers if the high watermark has changed, and sets the timer.
+    /// the consumers if the high watermark or the log's start has changed, and sets the timer.
     fn carry_out(&mut self, context: &mut Context<Self>) {
         if self.follower_link.as_ref().map(FollowerLink::route) != self.protocol.route() {
             let join = |route| {
@@ -388,6 +427,10 @@ impl ReplicaActor {
         }
         self.effects = effects;
         self.read_permits.clear();
+        let start = self.protocol.log_metadata().start;
+        if std::mem::replace(&mut self.announced_start, start) != start {
+            self.consumers.recheck(&self.protocol, &self.log, context.address(), Instant::now());
+        }
         if self.stored_high_watermark != self.protocol.high_watermark() {
             self.stored_high_watermark = self.protocol.high_watermark();
             let now = Instant::now();
@@ -403,7 +446,12 @@ impl ReplicaActor {
 
     fn perform(&mut self, effect: Effect<AppendReply>, context: &mut Context<Self>) {
         match effect {
-            Effect::Append(batch) => self.log.append(batch),
+            Effect::Append(batch) => {
+                if self.protocol.is_leader() {
+                    self.manager.metrics.bytes_produced.inc_by(batch.bytes.len() as u64);
+                }
+                self.log.append(batch);
+            }
             Effect::Truncate(end) => {
                 self.past_log_ends = PastLogEnds::default();
                 self.log.truncate(end);
@@ -444,6 +492,12 @@ impl ReplicaActor {
             }
             Effect::ToController(request) => {
                 drop(self.manager.controller.replica_requests.try_send((self.id, request)))
+            }
+            Effect::Verify(request) => {
+                let actor = context.address();
+                let asked = request.clone();
+                let reply = Box::new(move |outcome| actor.do_send(Command::Verified(asked, outcome)));
+                let _ = self.manager.verifications.send(PendingVerification { partition: self.id, request, reply });
             }
             Effect::Respond(reply, outcome) => {
                 let log_start = self.protocol.log_metadata().start;

@@ -1,25 +1,32 @@
 //! Serves consumers. A fetch that has nothing to read waits here until the high watermark advances or its deadline
 //! passes.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::LeaderEpoch;
-use abreast_storage::{Batch, Log, ReadError};
+use abreast_record::{LeaderEpoch, Offset};
+use abreast_storage::{AbortedBatches, Batch, Log, LogMetadata, ReadError};
 use actix::Addr;
 use futures_util::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::task::spawn_local;
 
 use super::actor::{Command, ReplicaActor};
-use super::{Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery, Probe, Reply};
-use crate::replication::Replica;
+use super::{
+    ActiveProducer, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery, Probe,
+    Reply,
+};
+use crate::replication::{IsolationLevel, Replica};
 
 /// If this many fetches are waiting on one partition, a further fetch gets an empty response at once.
 const MAX_WAITING_FETCHES: usize = 65_536;
 /// Beside live writes, one fetch of a backlog gets at most this much of a partition. That is half of what Kafka's
 /// clients ask for, so a consumer that is limited by its round trips keeps half of its speed.
 const BACKLOG_SLICE_BYTES: usize = 512 << 10;
+
+/// One fetch covers about this many aborted transactions at most, so that its cost does not grow with the backlog.
+const MAX_ABORTED_PER_FETCH: usize = 500;
 
 /// How much of the log one checksum request reads.
 const CHECKSUM_STEP_BYTES: usize = 1 << 20;
@@ -76,8 +83,8 @@ impl Consumers {
     }
 
     pub fn probe<W>(&mut self, protocol: &Replica<W>, position: FetchPosition, now: Instant) -> Result<Probe, Refusal> {
-        let has_records =
-            !protocol.readable(position.current_leader_epoch, position.offset, position.last_epoch)?.is_empty();
+        let FetchPosition { current_leader_epoch, offset, last_epoch, isolation } = position;
+        let has_records = !protocol.readable(current_leader_epoch, offset, last_epoch, isolation)?.is_empty();
         self.last_fetch = Some(now);
         let (watcher, changed) = oneshot::channel();
         if !has_records {
@@ -93,6 +100,7 @@ impl Consumers {
         let followers_starting_later = protocol.followers_starting_after(position.offset);
         Ok(Probe {
             high_watermark,
+            stable_end: protocol.stable_end(),
             log_start,
             has_records,
             is_leader,
@@ -112,15 +120,21 @@ impl Consumers {
         now: Instant,
     ) {
         let permit = fetch.permit.take();
-        let FetchPosition { current_leader_epoch, offset, last_epoch } = fetch.request.position;
-        let offsets = match protocol.readable(current_leader_epoch, offset, last_epoch) {
+        let FetchPosition { current_leader_epoch, offset, last_epoch, isolation } = fetch.request.position;
+        let mut offsets = match protocol.readable(current_leader_epoch, offset, last_epoch, isolation) {
             Ok(offsets) => offsets,
             Err(refusal) => return (fetch.reply)(Err(refusal)),
         };
         self.last_fetch = Some(now);
         let high_watermark = protocol.high_watermark();
         let log_start = protocol.log_metadata().start;
-        let fetched = move |batches, permit| Fetched { high_watermark, log_start, batches, permit };
+        let stable_end = protocol.stable_end();
+        let aborted = match isolation {
+            IsolationLevel::ReadCommitted if !offsets.is_empty() => find_aborted(protocol, &mut offsets),
+            _ => AbortedBatches::default(),
+        };
+        let fetched =
+            move |batches, permit| Fetched { high_watermark, stable_end, log_start, batches, aborted, permit };
         if offsets.is_empty() {
             if now >= fetch.request.deadline || self.waiting.len() >= MAX_WAITING_FETCHES {
                 return (fetch.reply)(Ok(fetched(Vec::new(), None)));
@@ -153,15 +167,26 @@ impl Consumers {
     }
 }
 
+/// The aborted transactions that have records in `offsets`. If there are many, the range is shortened.
+fn find_aborted<W>(protocol: &Replica<W>, offsets: &mut Range<Offset>) -> AbortedBatches {
+    let transactions = &protocol.log_metadata().producers.transactions;
+    if let Some(too_far) = transactions.aborted_between(offsets.start, offsets.end).nth(MAX_ABORTED_PER_FETCH) {
+        offsets.end = offsets.end.min(too_far.marker);
+    }
+    transactions.aborted_between(offsets.start, offsets.end).collect()
+}
+
 pub(super) fn find_offset<W>(
     protocol: &Replica<W>,
     log: &Log,
     current_leader_epoch: Option<LeaderEpoch>,
     query: OffsetQuery,
+    isolation: IsolationLevel,
     reply: Reply<FoundOffset>,
 ) {
     let found_at = |offset| FoundOffset { offset, timestamp: None, epoch: protocol.log_metadata().epochs.at(offset) };
-    let latest = protocol.latest(current_leader_epoch).map(found_at);
+    let limit = protocol.readable_end(isolation);
+    let latest = protocol.latest(current_leader_epoch).map(|_| found_at(limit));
     match (query, protocol.earliest(current_leader_epoch).map(found_at)) {
         (OffsetQuery::Earliest, earliest) | (_, earliest @ Err(_)) => reply(earliest),
         (OffsetQuery::Latest, _) => reply(latest),
@@ -176,7 +201,6 @@ pub(super) fn find_offset<W>(
         (OffsetQuery::MaxTime, _) if latest.is_err() => reply(latest),
         (OffsetQuery::Time(_) | OffsetQuery::MaxTime, _) => {
             let log = log.clone();
-            let limit = protocol.high_watermark();
             spawn_local(async move {
                 let found = match query {
                     OffsetQuery::Time(time) => log.find_timestamp(time, limit).await,
@@ -187,6 +211,24 @@ pub(super) fn find_offset<W>(
                 reply(found.map_err(to_refusal).and_then(|found| found.map_or(latest, record)));
             });
         }
+    }
+}
+
+/// The producers' state has no timestamps, so each producer's last batch is read.
+pub(super) fn describe_producers(
+    log: Log,
+    metadata: &LogMetadata,
+) -> impl Future<Output = Vec<ActiveProducer>> + use<> {
+    let states = metadata.producers.describe();
+    let end = metadata.end;
+    async move {
+        let mut producers = Vec::new();
+        for state in states {
+            let last = log.read_in_background(state.last_offset..end, 1, 1).await.unwrap_or_default();
+            let last_timestamp = last.first().map(|batch| batch.header.max_timestamp).filter(|&time| time >= 0);
+            producers.push(ActiveProducer { state, last_timestamp });
+        }
+        producers
     }
 }
 

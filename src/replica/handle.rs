@@ -11,9 +11,10 @@ use super::actor::{Command, LinkEvent, ReplicaActor, Setup};
 use super::cleaner::CleanerTurn;
 use super::consumers::PendingFetch;
 use super::{
-    Append, AppendReply, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery,
-    Probe, ReplicaStatus, Reply,
+    ActiveProducer, Append, AppendReply, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset,
+    OffsetQuery, Probe, ReplicaStatus, Reply,
 };
+use crate::replication::IsolationLevel;
 
 /// Sends requests to one replica's actor, from the thread of that replica's shard. It is cheap to clone.
 ///
@@ -43,9 +44,10 @@ impl ReplicaHandle {
         &self,
         current_leader_epoch: Option<LeaderEpoch>,
         query: OffsetQuery,
+        isolation: IsolationLevel,
         reply: Reply<FoundOffset>,
     ) {
-        self.0.do_send(Command::FindOffset { current_leader_epoch, query, reply });
+        self.0.do_send(Command::FindOffset { current_leader_epoch, query, isolation, reply });
     }
 
     /// Deletes the records below an offset, or all committed records. The reply is the new start of the log, and comes
@@ -60,6 +62,15 @@ impl ReplicaHandle {
 
     pub fn status(&self, reply: Reply<ReplicaStatus>) {
         self.0.do_send(Command::Status(reply));
+    }
+
+    pub fn describe_producers(&self, reply: Reply<Vec<ActiveProducer>>) {
+        self.0.do_send(Command::DescribeProducers(reply));
+    }
+
+    /// The reply is the end of the log. Each earlier append is below that offset, or will never be in the log.
+    pub fn settle_appends(&self, reply: Reply<Offset>) {
+        self.0.do_send(Command::SettleAppends(reply));
     }
 
     pub(super) fn configure(&self, setup: Setup) {

@@ -76,6 +76,10 @@ pub(super) fn apply_record_settings(
     log_start: Offset,
     mut write: Write<AppendReply>,
 ) -> Option<Write<AppendReply>> {
+    // A marker's timestamp identifies the coordinator's decision.
+    if write.header.marker().is_some() {
+        return Some(write);
+    }
     let now = abreast_record::unix_millis(SystemTime::now());
     let allowed = settings.max_timestamp_ahead.as_millis();
     let mut latest = now.saturating_add(allowed.try_into().unwrap_or(i64::MAX));

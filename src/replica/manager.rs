@@ -11,12 +11,13 @@ use abreast_net::hello::{NodeIdentity, Purpose, Stream};
 use abreast_record::{NodeId, PartitionId};
 use abreast_storage::Store;
 use rustc_hash::FxHashMap;
+use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::actor::LinkEvent;
 use super::follower_link::FollowerLinks;
 use super::leader_link::LeaderLinks;
-use super::{ReplicaHandle, Throttles};
+use super::{PendingVerification, ReplicaHandle, Throttles, VerificationQueue};
 use crate::controller::client::ControllerHandle;
 use crate::metrics::ShardMetrics;
 use crate::replication::ShardHealth;
@@ -40,6 +41,7 @@ pub struct ReplicaManager {
     is_watching_for_pauses: Cell<bool>,
     pub(super) throttles: Arc<Throttles>,
     pub(super) controller: ControllerHandle,
+    pub(super) verifications: mpsc::UnboundedSender<PendingVerification>,
 }
 
 impl ReplicaManager {
@@ -52,8 +54,9 @@ impl ReplicaManager {
         metrics: ShardMetrics,
         throttles: Arc<Throttles>,
         controller: ControllerHandle,
-    ) -> Rc<ReplicaManager> {
-        Rc::new(ReplicaManager {
+    ) -> (Rc<ReplicaManager>, VerificationQueue) {
+        let (verifications, queue) = mpsc::unbounded_channel();
+        let manager = Rc::new(ReplicaManager {
             node: identity.node,
             metrics,
             store,
@@ -64,7 +67,9 @@ impl ReplicaManager {
             is_watching_for_pauses: Cell::new(false),
             throttles,
             controller,
-        })
+            verifications,
+        });
+        (manager, queue)
     }
 
     /// `None` if this shard holds no replica of the partition.

@@ -20,6 +20,7 @@ mod requests;
 mod scrub;
 mod send_budget;
 mod throttle;
+mod verification;
 
 pub use cleaner::run_cleaner;
 pub use handle::ReplicaHandle;
@@ -29,9 +30,10 @@ pub use manager::ReplicaManager;
 pub use producer_expiry::run_producer_expiry;
 pub use reply::{Reply, ReplyFuture};
 pub use requests::{
-    Append, AppendError, AppendReply, Appended, BadRecord, Checksum, ChecksumRequest, FetchPosition, FetchRequest,
-    Fetched, FoundOffset, OffsetQuery, Probe, RecordFault, ReplicaStatus,
+    ActiveProducer, Append, AppendError, AppendReply, Appended, BadRecord, BlockingTransaction, Checksum,
+    ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery, Probe, RecordFault, ReplicaStatus,
 };
 pub use scrub::run_scrubber;
 pub use send_budget::SendBudget;
 pub use throttle::Throttles;
+pub use verification::{PendingVerification, VerificationQueue};

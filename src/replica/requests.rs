@@ -1,15 +1,15 @@
 //! What can be asked of a replica, and what it answers.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use abreast_net::Refusal;
-use abreast_record::{CheckedBatch, LeaderEpoch, NodeId, Offset, PartitionId};
-use abreast_storage::Batch;
+use abreast_record::{BatchHeader, CheckedBatch, LeaderEpoch, NodeId, Offset, PartitionId, ProducerId};
+use abreast_storage::{AbortedBatches, Batch, ProducerDescription};
 use bytes::BytesMut;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::{Reply, SendBudget};
-use crate::replication::Acks;
+use crate::replication::{Acks, IsolationLevel, TransactionContext};
 
 /// One batch to append, which has passed [`check_batch`](super::check_batch).
 pub struct Append {
@@ -18,9 +18,27 @@ pub struct Append {
     pub acks: Acks,
     /// See [`Write::follows_refused_batch`](crate::replication::Write::follows_refused_batch).
     pub follows_refused_batch: bool,
+    /// Set if the batch holds records of a transaction.
+    pub transaction: Option<TransactionContext>,
     /// When the batch reached this node, for the latency metrics.
     pub arrived: Instant,
     pub deadline: Instant,
+}
+
+impl Append {
+    /// A batch that this node has made itself. It is answered once it is committed.
+    pub fn internal(header: BatchHeader, bytes: BytesMut, timeout: Duration) -> Append {
+        let arrived = Instant::now();
+        Append {
+            checked: CheckedBatch { header, keyless: false },
+            bytes,
+            acks: Acks::All,
+            follows_refused_batch: false,
+            transaction: None,
+            arrived,
+            deadline: arrived + timeout,
+        }
+    }
 }
 
 /// Where a batch is in the log.
@@ -73,6 +91,7 @@ pub struct FetchPosition {
     pub offset: Offset,
     /// The epoch of the last batch that the consumer read. It shows whether the log has been truncated since.
     pub last_epoch: Option<LeaderEpoch>,
+    pub isolation: IsolationLevel,
 }
 
 /// A read of committed batches. If there are none yet, it waits for some until the deadline.
@@ -89,8 +108,12 @@ pub struct FetchRequest {
 /// The batches that a fetch found.
 pub struct Fetched {
     pub high_watermark: Offset,
+    /// The last stable offset.
+    pub stable_end: Offset,
     pub log_start: Offset,
     pub batches: Vec<Batch>,
+    /// Under `ReadCommitted`, this covers every batch that belongs to an aborted transaction.
+    pub aborted: AbortedBatches,
     /// The batches' share of the send budget. Hold it until they have been sent.
     pub permit: Option<OwnedSemaphorePermit>,
 }
@@ -98,6 +121,8 @@ pub struct Fetched {
 /// What a fetch would find. A consumer that waits on many partitions at once probes them all, and reads only some.
 pub struct Probe {
     pub high_watermark: Offset,
+    /// The last stable offset.
+    pub stable_end: Offset,
     pub log_start: Offset,
     pub has_records: bool,
     pub is_leader: bool,
@@ -108,7 +133,8 @@ pub struct Probe {
     pub changed: oneshot::Receiver<()>,
 }
 
-/// Which offset of a partition to look up.
+/// Which offset of a partition to look up. Under `ReadCommitted`, the last stable offset takes the place of the high
+/// watermark.
 #[derive(Clone, Copy)]
 pub enum OffsetQuery {
     Earliest,
@@ -149,6 +175,13 @@ pub struct Checksum {
     pub sum: u32,
 }
 
+/// A producer that a replica knows.
+pub struct ActiveProducer {
+    pub state: ProducerDescription,
+    /// The greatest timestamp in the producer's last batch or marker, unless that has been deleted.
+    pub last_timestamp: Option<i64>,
+}
+
 /// How far one replica has got.
 pub struct ReplicaStatus {
     pub partition: PartitionId,
@@ -158,4 +191,16 @@ pub struct ReplicaStatus {
     pub size_bytes: u64,
     /// On a leader, how many records each follower is behind.
     pub follower_lags: Vec<(NodeId, u64)>,
+    /// The open transaction that holds back the last stable offset.
+    pub blocker: Option<BlockingTransaction>,
+}
+
+/// The open transaction at which a partition's `ReadCommitted` consumers wait.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub struct BlockingTransaction {
+    pub producer: ProducerId,
+    pub first_offset: Offset,
+    /// The time since a status first showed this transaction. Its records' timestamps would not do, because the producer
+    /// chooses them.
+    pub seen_for_ms: u64,
 }

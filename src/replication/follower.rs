@@ -195,7 +195,7 @@ impl FollowerState {
             LeaderMessage::AllCleaned(offset) => self.all_cleaned = offset,
             LeaderMessage::Restart { log_start } => {
                 if self.prepare_to_remove(local, now, log_start) {
-                    local.reset(log_start, ProducerStates::from_markers(&batches));
+                    local.reset(log_start, ProducerStates::from_batches(&batches));
                     self.just_reset = true;
                 }
             }

@@ -227,7 +227,7 @@ fn reply<W>(local: &mut LocalReplica<W>, peer: Peer, cursor: Cursor, message: Le
     // A follower that restarts its log never sees the deleted batches. It needs their producer state, because it may
     // later be the leader and receive retries of those batches.
     let batches = match message {
-        LeaderMessage::Restart { log_start } => local.log.producers.before(log_start).to_markers(),
+        LeaderMessage::Restart { log_start } => local.log.producers.before(log_start).to_batches(),
         _ => Vec::new(),
     };
     local.effects.push(Effect::ToFollower { peer, cursor, message, batches });

@@ -8,6 +8,8 @@ use abreast_record::{LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionEpoch};
 use abreast_storage::{Batch, ProducerStates};
 use serde::{Deserialize, Serialize};
 
+use super::Verification;
+
 /// Work that a [`Replica`](super::Replica) hands to its owner. The owner must carry out the effects in order.
 #[derive(Debug)]
 pub enum Effect<W> {
@@ -38,6 +40,8 @@ pub enum Effect<W> {
     },
     /// The request may be lost. The replica repeats it until the metadata shows an outcome.
     ToController(ReplicaRequest),
+    /// Pass the outcome to `Replica::on_verified`.
+    Verify(Verification),
     /// The response to a waiting producer: the offset of the batch's first record, or the reason for the failure.
     Respond(W, Result<Offset, Refusal>),
 }

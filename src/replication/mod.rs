@@ -18,6 +18,7 @@ mod shard_health;
 mod stalls;
 mod timeline;
 mod tombstones;
+mod transactions;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -33,7 +34,9 @@ pub use messages::{
     TrafficClass,
 };
 pub use produce::{Acks, Write};
+pub use reads::IsolationLevel;
 pub use shard_health::ShardHealth;
+pub use transactions::{TransactionContext, TransactionVersion, Verification, Verified};
 
 use self::follower::FollowerState;
 use self::leader::LeaderState;
@@ -95,6 +98,8 @@ struct LocalReplica<W> {
     high_watermark: Offset,
     /// The generation of the last cursor that this replica opened as a follower.
     generation: u64,
+    /// The number of the last [`Verification`].
+    verifications: u64,
     effects: Vec<Effect<W>>,
 }
 
@@ -201,6 +206,7 @@ impl<W> Replica<W> {
             truncations_requested: 0,
             high_watermark: recovered.high_watermark,
             generation: 0,
+            verifications: 0,
             effects: Vec::new(),
         };
         local.discard_stale_log();

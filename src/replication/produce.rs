@@ -9,7 +9,8 @@ use abreast_storage::{Batch, SequenceCheck};
 use bytes::BytesMut;
 
 use super::leader::LeaderState;
-use super::{Effect, LocalReplica, Replica, Role};
+use super::transactions::{UnverifiedWrites, check_transaction, needs_verification};
+use super::{Effect, LocalReplica, Replica, Role, TransactionContext};
 
 /// The maximum number of writes that may wait on one partition.
 const MAX_WAITERS: usize = 65_536;
@@ -25,7 +26,7 @@ pub enum Acks {
     All,
 }
 
-/// A batch from a producer. Its format and CRC have been checked.
+/// A batch from a producer or a coordinator. Its format and CRC have been checked.
 pub struct Write<W> {
     pub header: BatchHeader,
     /// Some record has no key.
@@ -33,6 +34,8 @@ pub struct Write<W> {
     /// The producer's first batch was refused while this one was in flight behind it. Any sequence number is accepted
     /// from an unknown producer, so this batch would otherwise be written before the first.
     pub follows_refused_batch: bool,
+    /// Set if the batch holds records of a transaction.
+    pub transaction: Option<TransactionContext>,
     pub bytes: BytesMut,
     pub acks: Acks,
     pub deadline: Instant,
@@ -55,6 +58,7 @@ pub(super) struct Waiters<W> {
     for_commit: VecDeque<Waiter<W>>,
     /// These wait until the log's start offset has reached their `end`.
     for_deletion: VecDeque<Waiter<W>>,
+    pub unverified: UnverifiedWrites<W>,
     /// A lower bound on the deadlines of all waiters.
     earliest_deadline: Option<Instant>,
     /// The pacing delay: no write is acknowledged sooner than this after it arrived.
@@ -67,6 +71,7 @@ impl<W> Default for Waiters<W> {
             for_disk: VecDeque::new(),
             for_commit: VecDeque::new(),
             for_deletion: VecDeque::new(),
+            unverified: UnverifiedWrites::default(),
             earliest_deadline: None,
             delay: Duration::ZERO,
         }
@@ -142,6 +147,7 @@ impl<W> Waiters<W> {
     }
 
     pub fn lose_leadership(&mut self, local: &mut LocalReplica<W>) {
+        self.unverified.refuse_all(local);
         let message = format!("node {} stopped leading before the batch was committed", local.me);
         refuse(
             local,
@@ -161,11 +167,17 @@ impl<W> LeaderState<W> {
         let len = write.header.len;
         let max_batch_bytes = local.assignment.policy.max_batch_bytes;
         let is_unknown_producer = || write.header.producer.is_some_and(|stamp| !local.log.producers.contains(stamp.id));
-        let (code, message) = match local.log.producers.check(&write.header) {
+        let is_marker = write.header.marker().is_some();
+        let has_sequence = !is_marker && write.transaction.as_ref().is_none_or(|transaction| transaction.has_sequence);
+        let sequence = match local.log.producers.check(&write.header) {
+            SequenceCheck::Duplicate(_) | SequenceCheck::OutOfOrder { .. } if !has_sequence => SequenceCheck::Next,
+            sequence => sequence,
+        };
+        let (code, message) = match sequence {
             _ if write.follows_refused_batch && is_unknown_producer() => {
                 (ErrorCode::NotLeaderOrFollower, "the batch before this one was refused".into())
             }
-            SequenceCheck::Next if len > max_batch_bytes => (
+            SequenceCheck::Next if len > max_batch_bytes && !is_marker => (
                 ErrorCode::MessageTooLarge,
                 format!("the batch has {len} bytes, and the topic's max.message.bytes is {max_batch_bytes}"),
             ),
@@ -180,7 +192,7 @@ impl<W> LeaderState<W> {
                 (ErrorCode::NotEnoughReplicas, describe_small_isr(local))
             }
             _ if self.waiters.len() >= MAX_WAITERS => return Err(too_many_waiters()),
-            SequenceCheck::Next => return Ok(None),
+            SequenceCheck::Next => return check_transaction(&local.log.producers, write).map(|()| None),
             SequenceCheck::Duplicate(offset) => return Ok(Some(offset)),
             SequenceCheck::OutOfOrder { expected } => {
                 (ErrorCode::OutOfOrderSequenceNumber, format!("this producer's next sequence number is {expected}"))
@@ -192,8 +204,15 @@ impl<W> LeaderState<W> {
         Err(Refusal::new(code, message))
     }
 
-    fn on_write(&mut self, local: &mut LocalReplica<W>, now: Instant, write: Write<W>) {
+    /// `is_verified` says that the coordinator has just confirmed the batch's transaction.
+    pub fn on_write(&mut self, local: &mut LocalReplica<W>, now: Instant, write: Write<W>, is_verified: bool) {
+        if self.waiters.unverified.must_follow(&write.header) {
+            return self.waiters.unverified.add(local, write);
+        }
         let original = match self.check_write(local, &write) {
+            Ok(None) if !is_verified && needs_verification(&local.log.producers, &write.header) => {
+                return self.waiters.unverified.add(local, write);
+            }
             Ok(original) => original,
             Err(refusal) => return local.effects.push(Effect::Respond(write.waiter, Err(refusal))),
         };
@@ -236,7 +255,7 @@ impl<W> LeaderState<W> {
 impl<W> Replica<W> {
     pub fn on_write(&mut self, now: Instant, write: Write<W>) {
         match &mut self.role {
-            Role::Leader(leader_state) => leader_state.on_write(&mut self.local, now, write),
+            Role::Leader(leader_state) => leader_state.on_write(&mut self.local, now, write, false),
             _ => self.local.effects.push(Effect::Respond(write.waiter, Err(self.not_leader()))),
         }
     }

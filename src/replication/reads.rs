@@ -10,7 +10,25 @@ use abreast_storage::{EpochEnd, LogMetadata};
 use super::leader::LeaderState;
 use super::{Replica, Role};
 
+/// Which records of transactions a consumer wants.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IsolationLevel {
+    /// All records below the high watermark.
+    #[default]
+    ReadUncommitted,
+    /// Only the records below the last stable offset, with the list of the aborted transactions among them.
+    ReadCommitted,
+}
+
 impl<W> Replica<W> {
+    /// The offset below which a consumer with this isolation level may read.
+    pub fn readable_end(&self, isolation: IsolationLevel) -> Offset {
+        match isolation {
+            IsolationLevel::ReadUncommitted => self.local.high_watermark,
+            IsolationLevel::ReadCommitted => self.stable_end(),
+        }
+    }
+
     fn check_epoch(&self, current_leader_epoch: Option<LeaderEpoch>) -> Result<(), Refusal> {
         let current = self.local.state().leader_epoch;
         let code = match current_leader_epoch.unwrap_or(current).cmp(&current) {
@@ -42,10 +60,11 @@ impl<W> Replica<W> {
         current_leader_epoch: Option<LeaderEpoch>,
         offset: Offset,
         last_epoch: Option<LeaderEpoch>,
+        isolation: IsolationLevel,
     ) -> Result<Range<Offset>, Refusal> {
         self.check_epoch(current_leader_epoch)?;
         let local = &self.local;
-        let committed = offset..local.high_watermark.max(offset);
+        let committed = offset..self.readable_end(isolation).max(offset);
         let is_known_in_sync = local.state().isr.contains(&local.me) && !local.shard_health.is_controller_lost();
         match &self.role {
             Role::Leader(_) => self.check_position(offset, last_epoch).map(|()| committed),

@@ -18,7 +18,10 @@ pub use error::{Damage, StorageError};
 pub use log::{
     Batch, CompactError, CompactionParams, Log, LogConfig, Progress, ReadError, RecoveredLog, Report, Retention,
 };
-pub use log_metadata::{EpochEnd, EpochTable, LogMetadata, ProducerStates, SequenceCheck};
+pub use log_metadata::{
+    AbortedBatches, AbortedTransaction, EpochEnd, EpochTable, LogMetadata, OpenTransaction, ProducerDescription,
+    ProducerStates, RecentMarker, SequenceCheck, Transactions,
+};
 pub use reserve::Reserve;
 pub use store::{Store, StoreLimits};
 

@@ -9,8 +9,8 @@ use abreast_net::hello::{self, NodeIdentity, Purpose};
 use abreast_net::rpc::Caller;
 use abreast_net::scram::{Mechanism, Password, Verifier};
 use abreast_net::tls::ClientTls;
-use abreast_net::{Dialer, NetError, Refusal, api, groups, level};
-use abreast_record::{BatchBuilder, LeaderEpoch, NodeEpoch, PartitionId, TopicId};
+use abreast_net::{Dialer, NetError, Refusal, api, coordination, groups, level, transactions};
+use abreast_record::{BatchBuilder, LeaderEpoch, NodeEpoch, PartitionId, ProducerEpoch, ProducerId, TopicId};
 use futures_util::TryStreamExt;
 
 use crate::credentials::Pem;
@@ -25,13 +25,80 @@ struct Case {
 fn case<M: Message>(request: M, needs: &[(Operation, &Resource)]) -> Case {
     let mut builder = BatchBuilder::with_capacity(0);
     builder.push(1000, None, Some(b"forged"), &[]);
-    let payload = (M::KIND == api::Produce::KIND).then(|| builder.finish(Compression::None, None).freeze());
+    let payload = [api::Produce::KIND, transactions::ProduceInTransaction::KIND]
+        .contains(&M::KIND)
+        .then(|| builder.finish(Compression::None, None).freeze());
     let needs = needs.iter().map(|&(operation, resource)| (operation, resource.clone())).collect();
     Case { kind: M::KIND, request: OutgoingFrame::new(&request, payload.into_iter().collect()), needs }
 }
 
-/// One of each kind of request, and of each kind of change.
+const PRODUCER: ProducerEpoch = ProducerEpoch { id: ProducerId(1), epoch: 0 };
+
+fn transaction_cases() -> Vec<Case> {
+    use Operation::*;
+    use transactions::*;
+    let (topic, group, cluster) = (&Resource::topic("secret"), &Resource::group("secret"), &Resource::cluster());
+    let (id, name) = (&Resource::transactional_id("secret"), || "secret".to_owned());
+    let (partition, leader_epoch) = (PartitionId { topic: TopicId(1), index: 0 }, LeaderEpoch(0));
+    let offset = groups::PartitionOffset { partition: 0, offset: 0, leader_epoch: -1, metadata: String::new() };
+    let offsets = groups::CommitOffsets {
+        group: name(),
+        generation: groups::NO_GENERATION,
+        member: groups::MemberIdentity::NON_MEMBER,
+        retention: None,
+        topics: vec![(name(), vec![offset])],
+    };
+    let fetch =
+        api::Fetch { partition, leader_epoch, offset: Offset(0), last_epoch: None, max_bytes: 1000, max_wait: 0 };
+    vec![
+        case(FindTransactionCoordinator { id: name() }, &[(Describe, id)]),
+        case(InitTransactions { id: name(), timeout: 30_000, current: None }, &[(Write, id)]),
+        case(EndTransaction { id: name(), producer: PRODUCER, commits: true }, &[(Write, id)]),
+        case(ProduceInTransaction { id: name(), partition, timeout: 30_000 }, &[(Write, id), (Write, topic)]),
+        case(
+            CommitOffsetsInTransaction { id: name(), producer: PRODUCER, offsets },
+            &[(Write, id), (Read, group), (Read, topic)],
+        ),
+        case(FetchCommitted(fetch), &[(Read, topic)]),
+        case(
+            FindStableOffset(api::FindOffset { partition, leader_epoch, query: api::OffsetQuery::Latest }),
+            &[(Describe, topic)],
+        ),
+        case(
+            FetchStableOffsets(groups::FetchOffsets { group: name(), topics: None }),
+            &[(Describe, group), (Describe, topic)],
+        ),
+        case(ListTransactions { only_open: false }, &[(Describe, id)]),
+        case(DescribeTransaction { id: name() }, &[(Describe, id)]),
+        case(DescribeProducers { partition }, &[(Read, topic)]),
+        case(AbortInPartition { partition, producer: PRODUCER, coordinator_epoch: leader_epoch }, &[(Alter, cluster)]),
+    ]
+}
+
+/// The requests that only a node may send.
+fn node_cases() -> Vec<Case> {
+    let (partition, producer) = (PartitionId { topic: TopicId(1), index: 0 }, PRODUCER);
+    vec![
+        case(
+            coordination::WriteMarker {
+                partition,
+                producer,
+                commits: true,
+                coordinator_epoch: LeaderEpoch(0),
+                decided_at: 1,
+            },
+            &[],
+        ),
+        case(coordination::VerifyTransaction { id: "secret".into(), producer, partition, adds: true }, &[]),
+    ]
+}
+
+/// One of each kind of request that a client may send, and of each kind of change.
 fn cases() -> Vec<Case> {
+    transaction_cases().into_iter().chain(other_cases()).collect()
+}
+
+fn other_cases() -> Vec<Case> {
     use Operation::*;
     let (topic, group, cluster) = (&Resource::topic("secret"), &Resource::group("secret"), &Resource::cluster());
     let (partition, leader_epoch) = (PartitionId { topic: TopicId(1), index: 0 }, LeaderEpoch(0));
@@ -191,7 +258,10 @@ fn is_denied(outcome: Result<Frame, NetError>) -> bool {
     let Ok(frame) = outcome else {
         return matches!(
             code(&outcome).unwrap(),
-            TopicAuthorizationFailed | GroupAuthorizationFailed | ClusterAuthorizationFailed
+            TopicAuthorizationFailed
+                | GroupAuthorizationFailed
+                | ClusterAuthorizationFailed
+                | TransactionalIdAuthorizationFailed
         );
     };
     let is_refused =
@@ -200,6 +270,9 @@ fn is_denied(outcome: Result<Frame, NetError>) -> bool {
         || frame.decode().is_ok_and(|it: groups::ListedGroups| it.groups.is_empty())
         || frame.decode().is_ok_and(|it: groups::FetchedOffsets| it.topics.is_empty())
         || frame.decode().is_ok_and(|it: groups::OffsetsCommitted| is_refused(it.topics))
+        || frame.decode().is_ok_and(|it: transactions::OffsetsInTransaction| is_refused(it.0.topics))
+        || frame.decode().is_ok_and(|it: transactions::FetchedStableOffsets| it.0.topics.is_empty())
+        || frame.decode().is_ok_and(|it: transactions::ListedTransactions| it.transactions.is_empty())
         || frame.decode().is_ok_and(|it: groups::OffsetsDeleted| is_refused(it.topics))
 }
 
@@ -215,7 +288,7 @@ async fn the_cases_cover_every_kind_that_a_node_serves() {
             served.insert(kind);
         }
     }
-    assert_eq!(served, cases().iter().map(|case| case.kind).chain([Json::KIND]).collect());
+    assert_eq!(served, cases().iter().chain(&node_cases()).map(|case| case.kind).chain([Json::KIND]).collect());
 }
 
 #[tokio::test]
@@ -289,6 +362,9 @@ async fn a_client_certificate_gives_no_nodes_rights_whatever_its_name() {
                 code(&ask(&dial(&cluster, &controller, Some(&pem)).await.unwrap(), &case.request).await),
                 refused
             );
+        }
+        for case in node_cases() {
+            assert_eq!(code(&ask(&dial(&cluster, &shard, Some(&pem)).await.unwrap(), &case.request).await), refused);
         }
         let survey = OutgoingFrame::new(&Json, vec![r#"{"logs": [], "groups": true}"#.into()]);
         assert_eq!(code(&ask(&dial(&cluster, &shard, Some(&pem)).await.unwrap(), &survey).await), refused);

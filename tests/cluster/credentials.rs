@@ -78,7 +78,8 @@ impl Cluster {
         let (mut acls, mut lacking) = (Vec::new(), Vec::new());
         for (at, (operation, resource)) in needed.iter().enumerate() {
             let user = format!("{name}-lacking-{at}");
-            let everything = [Resource::topic("*"), Resource::group("*"), Resource::cluster()];
+            let everything =
+                [Resource::topic("*"), Resource::group("*"), Resource::transactional_id("*"), Resource::cluster()];
             acls.extend(everything.map(|it| Acl::allow(&user, Operation::All, it)));
             // For some requests a right on the cluster will do instead of one on a topic.
             let stand_in = match operation {
@@ -94,15 +95,17 @@ impl Cluster {
         (lacking, self.certificate(name))
     }
 
-    /// Topics `secret`, with a record, and `doomed`; a group `secret` with an offset; and a user `ann`.
+    /// Topics `secret`, with a record, and `doomed`; a group `secret` with an offset; a transactional id `secret`; and a
+    /// user `ann`.
     pub async fn with_secrets() -> Cluster {
         let cluster =
             nodes(1).secure().set(("offsets.topic.num.partitions", "1")).set(("group.initial.rebalance.delay.ms", "0"));
-        let cluster = cluster.set(ONE_SHARD).start().await;
+        let cluster = cluster.set(ONE_SHARD).set(("transaction.state.log.num.partitions", "1")).start().await;
         cluster.topic("secret", [1], &[]).await;
         cluster.topic("doomed", [1], &[]).await;
         cluster.write("secret", 0..1).await;
         cluster.admin.reset_group_offsets("secret", vec![("secret".into(), 0, Offset(1))]).await.unwrap();
+        cluster.client.producer().build_transactional("secret").await.unwrap();
         cluster.admin.set_password("ann", "right").await.unwrap();
         cluster
     }
@@ -113,6 +116,7 @@ impl Cluster {
         let (topics, users) = (self.admin.describe_topics().await.unwrap(), self.admin.list_users().await.unwrap());
         let (group, settings) =
             (self.admin.describe_group("secret").await, self.admin.describe_cluster().await.unwrap().settings);
-        format!("{:?}", (acls, topics, users, group, settings))
+        let transactions = self.admin.list_transactions(false).await.unwrap();
+        format!("{:?}", (acls, topics, users, group, settings, transactions))
     }
 }

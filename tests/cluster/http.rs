@@ -29,7 +29,7 @@ impl Cluster {
     }
 
     /// By name and labels, as they are written.
-    fn metrics(&self, node: u32) -> BTreeMap<String, f64> {
+    pub fn metrics(&self, node: u32) -> BTreeMap<String, f64> {
         let page = self.get(node, "/metrics").1;
         let samples = page
             .split_terminator('\n')

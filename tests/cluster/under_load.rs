@@ -51,6 +51,10 @@ fn a_short_chaos_run_fires_every_fault_and_loses_nothing() {
         let fired = report["faults"].as_object().unwrap().values().filter(|count| count.as_u64() > Some(0)).count();
         assert_eq!((fired, &report["records"]["lost"]), (kinds, &0.into()));
         assert!(
+            ["committed", "aborted"].iter().all(|outcome| report["transfers"][outcome].as_u64() > Some(0)),
+            "{report}"
+        );
+        assert!(
             report["records"]["acked"].as_u64() > Some(0)
                 && (report["discarded_bytes"].as_u64() > Some(0) || !option.is_empty())
         );

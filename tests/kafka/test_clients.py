@@ -1,12 +1,9 @@
 """Each client, on a cluster that is well."""
 
-import json
-
 import pytest
 
 from harness.admin import place
 from harness.clients import CLIENTS, SIMPLE_CLIENTS
-from harness.cluster import Abreast
 
 
 def numbered(numbers):
@@ -30,12 +27,6 @@ def test_defaults(client, clients, admin, topic, group):
         # The second member begins where the first one committed.
         assert contents(member.records) == contents(records)
     assert sum(admin.committed(group, topic)) == 600
-
-
-@pytest.mark.parametrize("client", ["java", "librdkafka"])
-def test_transactions_are_refused(client, clients, cluster, topic):
-    (line,) = clients.start(client, "transact", topic).succeed()
-    assert json.loads(line)["outcome"] == ("refused" if isinstance(cluster, Abreast) else "accepted"), line
 
 
 @pytest.mark.parametrize("client", ["java", "librdkafka"])

@@ -91,3 +91,48 @@ def test_mixed_group(leader, later, clients, admin, topic, group):
     # Each committed before it gave a partition up, so nothing was read twice.
     assert len(first.records) + len(second.records) == 12
     assert admin.committed(group, topic) == [3, 3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("classic", "newer"),
+    [("java", "librdkafka"), ("librdkafka", "franz-go"), pytest.param("native", "java", marks=pytest.mark.native)],
+)
+def test_live_group_changes_its_protocol_and_back(classic, newer, clients, admin, topic, group):
+    def has_type(name):
+        wait_for(f"a group of type {name}", lambda: admin.group_type(group) == name)
+
+    admin.create(topic, 4)
+    first = clients.join(classic, topic, group)
+    assert who_reads(admin, topic, "alone", first) == [PARTITIONS]
+    second = clients.join(newer, topic, group, protocol="consumer")
+    has_type("CONSUMER")
+    moved = second.await_partitions(2)
+    assert who_reads(admin, topic, "shared", first, second) == [PARTITIONS - moved, moved]
+    second.process.succeed()
+    has_type("CLASSIC")
+    await_shares(admin, group, 4)
+    assert who_reads(admin, topic, "back", first) == [PARTITIONS]
+    assert len(first.records) + len(second.records) == 12
+
+
+def test_consumer_protocol_keeps_shares_through_a_kill(clients, cluster, admin, tools, topic, group):
+    admin.create(topic, 4)
+    members = [
+        clients.join(client, f"^{topic}(-more)?", group, protocol="consumer") for client in ("java", "librdkafka")
+    ]
+    await_shares(admin, group, 2, 2)
+    shares = [member.await_partitions(2) for member in members]
+    assert who_reads(admin, topic, "before", *members) == shares
+    changes = [member.changes for member in members]
+    cluster.kill(admin.coordinator(group))
+    assert who_reads(admin, topic, "after", *members) == shares
+    cluster.revive()
+    admin.await_health()
+    assert [member.changes for member in members] == changes
+
+    admin.create(f"{topic}-more", 2)
+    await_shares(admin, group, 3, 3)
+    described = tools.run(f"consumer-groups --describe --group {group} --state --verbose")
+    assert "uniform" in described and "Stable" in described
+    tools.run(f"configs --alter --group {group} --add-config consumer.session.timeout.ms=50000")
+    wait_for("the setting", lambda: "timeout.ms=50000" in tools.run(f"configs --describe --group {group}"))

@@ -3,6 +3,8 @@
 import json
 import re
 
+from confluent_kafka import Producer
+
 from harness.waiting import wait_for
 
 TIME = 1_700_000_000_000
@@ -191,3 +193,30 @@ def test_perf_tests(tools, admin, topic):
     assert produced.splitlines()[-1].startswith("20000 records sent")
     heading, figures = tools.run(f"consumer-perf-test --topic {topic} --num-records 20000 --timeout 60000").splitlines()
     assert dict(zip(heading.split(", "), figures.split(", "), strict=True))["data.consumed.in.nMsg"] == "20000"
+
+
+def test_transactions(tools, cluster, admin, topic):
+    def rows(command):
+        return [line.split() for line in tools.run(f"transactions {command}").splitlines()[1:]]
+
+    def begin():
+        producer = Producer({"bootstrap.servers": cluster.bootstrap, "transactional.id": topic, "log_level": 0})
+        producer.init_transactions()
+        producer.begin_transaction()
+        producer.produce(topic, "open")
+        producer.flush()
+        return producer
+
+    admin.create(topic, 1)
+    partition = f"--topic {topic} --partition 0"
+    _first = begin()
+    assert [(row[0], row[-1]) for row in rows(f"list --transactional-id-pattern {topic}")] == [(topic, "Ongoing")]
+    assert [row[-1] for row in rows(f"describe --transactional-id {topic}")] == [f"{topic}-0"]
+    assert [row[-1] for row in rows(f"describe-producers {partition}")] == ["0"]
+    assert rows(f"find-hanging {partition} --max-transaction-timeout 0") == []
+    tools.run(f"transactions abort {partition} --start-offset 0")
+    assert [row[-1] for row in rows(f"describe-producers {partition}")] == ["None"]
+    _second = begin()
+    tools.run(f"transactions forceTerminateTransaction --transactionalId {topic}")
+    admin.write(topic, 0, ["plain"])
+    assert [record["value"] for record in admin.read(topic, 1)] == ["plain"]

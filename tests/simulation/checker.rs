@@ -7,19 +7,25 @@
 //! 4. A replica that lost data is not electable, from the moment that the controller learns of its restart.
 //! 5. No response to a client is based on a stale high watermark.
 //! 6. In a compacted topic, every electable replica has the latest value of each key, and no deleted key.
+//!
+//! `transaction_checker.rs` has the invariants of transactions.
 
 use std::collections::BTreeMap;
 
 use abreast::metadata::Image;
-use abreast::replication::{Acks, Replica};
+use abreast::replication::{Acks, IsolationLevel, Replica};
 use abreast_record::{BatchHeader, LeaderEpoch, NodeId, Offset, ProducerId};
 use abreast_storage::Batch;
 
 use crate::key_values::{KeyValues, Replay};
 use crate::model_log::{ModelLog, Operation, is_filler};
 use crate::node::Node;
-use crate::producers::Ticket;
+use crate::producers::{Part, Ticket};
+use crate::transaction_checker::TransactionHistory;
 use crate::world::{Partition, World, partition_id};
+
+/// After each step, the last so many transactional batches that a replica shows are checked. In the end all are.
+const RECENT_BATCHES: usize = 6;
 
 /// The history of one partition, against which its replicas are checked.
 #[derive(Default)]
@@ -33,7 +39,9 @@ pub struct Checker {
     replays: BTreeMap<NodeId, Replay>,
     /// Every batch that was ever appended, by epoch and base offset.
     appended: BTreeMap<(LeaderEpoch, Offset), AppendedBatch>,
-    next_sequence: BTreeMap<ProducerId, u32>,
+    /// By producer and epoch.
+    next_sequence: BTreeMap<(ProducerId, u16), u32>,
+    pub transactions: TransactionHistory,
     /// The replicas that have lost data and are not refilled yet. A process knows of the loss if its incarnation is
     /// greater than the number here.
     pub lost: BTreeMap<NodeId, u64>,
@@ -62,8 +70,10 @@ impl Checker {
     fn commit(&mut self, batch: BatchHeader) {
         assert_eq!(batch.base_offset, self.end(), "the committed log has a gap");
         assert_eq!(batch.record_count, batch.span, "a batch was compacted before it was committed");
-        if let Some(stamp) = batch.producer {
-            let expected = self.next_sequence.insert(stamp.id, stamp.first_sequence + batch.span).unwrap_or(0);
+        self.transactions.record(&batch);
+        if let Some(stamp) = batch.producer.filter(|_| batch.marker().is_none()) {
+            let expected =
+                self.next_sequence.insert((stamp.id, stamp.epoch), stamp.first_sequence + batch.span).unwrap_or(0);
             assert_eq!(
                 stamp.first_sequence, expected,
                 "producer {} is repeated or out of order at {}",
@@ -130,6 +140,7 @@ impl Checker {
             }
             if let Some(replica) = node.replica(partition) {
                 self.check_reads(id, replica, log);
+                self.transactions.check_reader(id, replica, RECENT_BATCHES);
             }
         }
     }
@@ -145,7 +156,7 @@ impl Checker {
         if !log.is_truncating() {
             assert!(self.is_held_by(log, high_watermark), "node {id} would show other records than the committed ones");
         }
-        if let Ok(shown) = replica.readable(None, log_metadata.start, None) {
+        if let Ok(shown) = replica.readable(None, log_metadata.start, None, IsolationLevel::ReadUncommitted) {
             assert!(
                 shown.end <= high_watermark && self.is_held_by(log, shown.end),
                 "node {id} shows a consumer too much"
@@ -196,7 +207,13 @@ impl World {
     pub fn check_ack(&self, ticket: Ticket, offset: Offset) {
         let sent = &self.writes.sent[ticket.0];
         let checker = &self.checkers[sent.partition];
-        if sent.acks == Acks::All && !checker.is_disabled {
+        if let Part::Marker(marker) = sent.part {
+            assert_eq!(
+                checker.batch_at(offset).and_then(BatchHeader::marker),
+                Some(marker),
+                "a marker is not committed"
+            );
+        } else if sent.acks == Acks::All && !checker.is_disabled {
             let found = checker.batch_at(offset).map(|batch| (Ticket::of(batch), batch.base_offset));
             assert_eq!(found, Some((ticket, offset)), "an ack names an offset at which the batch is not committed");
         }

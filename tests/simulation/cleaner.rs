@@ -65,7 +65,7 @@ impl ModelLog {
             return false;
         }
         let dirty = batches[self.index_of(self.cleaned)..].iter().flat_map(records);
-        let producer_markers = self.metadata_of_first(self.written.len()).producers.to_markers();
+        let producer_markers = self.metadata_of_first(self.written.len()).producers.to_batches();
         self.compaction = Some(CompactionPass {
             offset_map: dirty.filter_map(|record| Some((record.key?, record.offset))).collect(),
             delete_horizon: self.cleaned.min(all_cleaned),

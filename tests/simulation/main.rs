@@ -4,6 +4,7 @@
 
 // The simulated cluster.
 mod cleaner;
+mod coordinators;
 mod faults;
 mod links;
 mod model_log;
@@ -12,11 +13,13 @@ mod node;
 mod producers;
 mod quorum;
 mod replicas;
+mod transactional_producers;
 mod world;
 
 // The invariants.
 mod checker;
 mod key_values;
+mod transaction_checker;
 
 // The tests, and the steps that the scripts share.
 mod compaction;
@@ -25,5 +28,7 @@ mod partitions;
 mod random;
 mod restores;
 mod scripts;
+mod seeded_bugs;
 mod stalls;
 mod steps;
+mod transactions;

@@ -3,9 +3,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use abreast::replication::{Acks, Write};
+use abreast::replication::{Acks, TransactionContext, Write};
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{BatchBuilder, BatchHeader, Compression, NodeId, Offset, ProducerId, ProducerStamp};
+use abreast_record::{
+    BatchBuilder, BatchHeader, BatchKind, Compression, Marker, NodeId, Offset, ProducerId, ProducerStamp,
+};
 
 use crate::network::Message;
 use crate::world::{CLIENT, Event, Partition, World, partition_id};
@@ -35,10 +37,19 @@ pub enum Content {
     Tombstone(usize),
 }
 
-/// A batch that a client has made, and what has become of it.
+/// What a batch has to do with transactions.
+#[derive(Clone)]
+pub enum Part {
+    None,
+    Records(TransactionContext),
+    Marker(Marker),
+}
+
+/// A batch that a client or a coordinator has made, and what has become of it.
 pub struct Sent {
     pub partition: Partition,
     pub acks: Acks,
+    pub part: Part,
     records: Vec<Content>,
     stamp: Option<ProducerStamp>,
     /// The first success, or else the latest refusal.
@@ -88,11 +99,18 @@ impl Writes {
                 Content::Tombstone(key) => builder.push(timestamp, Some(&text(key)), None, &[]),
             }
         }
-        let bytes = builder.finish(Compression::None, sent.stamp);
+        let ((header, bytes), transaction) = match &sent.part {
+            Part::None => (builder.finish_as(BatchKind::Plain, Compression::None, sent.stamp), None),
+            Part::Records(transaction) => {
+                (builder.finish_as(BatchKind::Transactional, Compression::None, sent.stamp), Some(transaction.clone()))
+            }
+            Part::Marker(marker) => (marker.encode(), None),
+        };
         Write {
+            transaction,
             follows_refused_batch: false,
             keyless: sent.records.iter().any(|record| matches!(record, Content::Empty)),
-            header: BatchHeader::parse(&bytes).unwrap(),
+            header,
             bytes,
             acks: sent.acks,
             deadline: now + WRITE_TIMEOUT,
@@ -132,13 +150,22 @@ impl World {
         stamp: Option<ProducerStamp>,
     ) -> Ticket {
         let last_sent = self.now - RESEND_INTERVAL;
-        self.writes.sent.push(Sent { partition, acks, records, stamp, outcome: None, last_sent });
+        self.writes.sent.push(Sent { partition, acks, part: Part::None, records, stamp, outcome: None, last_sent });
         Ticket(self.writes.sent.len() - 1)
     }
 
     pub fn submit(&mut self, node: NodeId, ticket: Ticket) {
         self.writes.sent[ticket.0].last_sent = self.now;
         self.send(CLIENT, node, Message::Write(ticket));
+    }
+
+    /// Sends the batch to its partition's leader, unless it was sent a moment ago.
+    pub fn resend(&mut self, ticket: Ticket) {
+        let Sent { partition, last_sent, .. } = self.writes.sent[ticket.0];
+        if let Some(leader) = self.leader_known_to_client(partition).filter(|_| self.now >= last_sent + RESEND_INTERVAL)
+        {
+            self.submit(leader, ticket);
+        }
     }
 
     pub fn outcome(&self, ticket: Ticket) -> Option<Result<u64, ErrorCode>> {

@@ -8,9 +8,10 @@ use std::panic::catch_unwind;
 use std::time::Duration;
 
 use abreast::controller::AdminChange;
-use abreast::replication::Acks;
+use abreast::replication::{Acks, TransactionVersion};
 use abreast_record::{NodeId, Offset};
 
+use crate::coordinators::Bug;
 use crate::key_values::records;
 use crate::model_log::ModelLog;
 use crate::node::NodeEvent;
@@ -18,11 +19,12 @@ use crate::quorum::Confirmations;
 use crate::replicas::ReplicaEvent;
 use crate::world::{CONTROLLER, Partition, World};
 
-const DEFAULT_SEEDS: std::ops::Range<u64> = 0..1000;
 const FAULT_KINDS: u8 = 22;
 
-fn seeds() -> std::ops::Range<u64> {
-    let Ok(text) = std::env::var("SEEDS") else { return DEFAULT_SEEDS };
+fn seeds(extra: Extra) -> std::ops::Range<u64> {
+    // A run with transactions takes longer.
+    let default = if matches!(extra, Extra::Transactions(_)) { 0..300 } else { 0..1000 };
+    let Ok(text) = std::env::var("SEEDS") else { return default };
     let number = |text: &str| text.parse::<u64>().expect("SEEDS is N or FIRST..END");
     text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(first, end)| number(first)..number(end))
 }
@@ -37,8 +39,21 @@ fn shuffled_nodes(random: &mut fastrand::Rng, count: u32) -> Vec<NodeId> {
     nodes
 }
 
-/// With `moves`, the partitions are also moved between the nodes. They always keep `min.insync.replicas` replicas.
-fn run(seed: u64, moves: bool) -> World {
+/// What a run has besides its faults and idempotent producers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Extra {
+    Nothing,
+    /// The partitions are moved between the nodes. They always keep `min.insync.replicas` replicas.
+    Moves,
+    /// Transactions, with moves in every other run. The topic is not compacted, because the model of the cleaner knows
+    /// nothing of transactions.
+    Transactions(Option<Bug>),
+}
+
+pub fn run(seed: u64, extra: Extra) -> World {
+    let has_transactions = matches!(extra, Extra::Transactions(_));
+    let moves = extra == Extra::Moves || (has_transactions && seed % 2 == 1);
+    let policies = ["delete", "delete", "delete", "compact", "compact,delete"];
     let mut random = fastrand::Rng::with_seed(!seed);
     let nodes = one_of(&mut random, &[2, 3, 3, 3, 3, 4, 5]);
     let min_isr = one_of(&mut random, &[1, 2, 2, 2, 3]).min(nodes);
@@ -48,7 +63,7 @@ fn run(seed: u64, moves: bool) -> World {
         ("replica.lag.time.max.ms", one_of(&mut random, &["150", "800", "30000"]).into()),
         ("replica.stall.time.max.ms", one_of(&mut random, &["-1", "30", "250"]).into()),
         ("broker.session.timeout.ms", one_of(&mut random, &["300", "700", "5000"]).into()),
-        ("cleanup.policy", one_of(&mut random, &["delete", "delete", "delete", "compact", "compact,delete"]).into()),
+        ("cleanup.policy", one_of(&mut random, &policies[..if has_transactions { 1 } else { 5 }]).into()),
     ];
     let partitions = random.usize(1..=3);
     let assignment: Vec<_> = (0..partitions).map(|_| shuffled_nodes(&mut random, nodes)).collect();
@@ -61,6 +76,13 @@ fn run(seed: u64, moves: bool) -> World {
     world.partitions().chain(world.partitions()).for_each(|partition| world.add_producer_for(partition));
     if world.quorum.is_compacted() {
         world.start_cleaners(Duration::from_millis(one_of(&mut random, &[200, 1000])));
+    }
+
+    if let Extra::Transactions(bug) = extra {
+        world.coordinators.bug = bug;
+        let ignores_aborts = bug == Some(Bug::ReadsAborted);
+        world.checkers.iter_mut().for_each(|checker| checker.transactions.reader_ignores_aborts = ignores_aborts);
+        world.start_transactions(&[TransactionVersion::V1, TransactionVersion::V2, TransactionVersion::V2]);
     }
 
     // Each run leaves out some kinds of fault, so that the other kinds are combined more often.
@@ -79,6 +101,9 @@ fn run(seed: u64, moves: bool) -> World {
                 world.move_partition(partition, &targets[..random.usize(min_isr as usize..=targets.len())]);
             }
             _ => {}
+        }
+        if has_transactions && random.u8(..4) == 0 {
+            world.change_coordinator();
         }
         world.check();
         world.run(random.u64(..max_gap_millis));
@@ -107,6 +132,12 @@ fn converge(world: &mut World) {
         });
         assert!(is_done, "a tombstone or a superseded record is never removed");
         world.recover();
+    }
+    if !world.transactional.attempts.is_empty() {
+        // The last late copies arrive.
+        world.run(1000);
+        world.recover();
+        world.check_transactions();
     }
     world.check_logs();
 }
@@ -215,17 +246,23 @@ fn can_restore(world: &World, id: NodeId) -> bool {
 
 #[test]
 fn no_committed_record_is_lost_under_random_faults() {
-    check_seeds(false);
+    check_seeds(Extra::Nothing);
 }
 
 #[test]
 fn no_committed_record_is_lost_while_replicas_move() {
-    check_seeds(true);
+    check_seeds(Extra::Moves);
+}
+
+#[test]
+fn no_transaction_is_torn_lost_or_left_hanging_under_random_faults() {
+    check_seeds(Extra::Transactions(None));
 }
 
 /// Goes on after a failure, so that one long run reports several failing seeds.
-fn check_seeds(moves: bool) {
-    let failed: Vec<_> = seeds().filter(|&seed| catch_unwind(|| drop(run(seed, moves))).is_err()).take(10).collect();
+fn check_seeds(extra: Extra) {
+    let failed: Vec<_> =
+        seeds(extra).filter(|&seed| catch_unwind(|| drop(run(seed, extra))).is_err()).take(10).collect();
     if let Some(first) = failed.first() {
         panic!("seeds {failed:?} fail; replay with: SEEDS={first} cargo test --test simulation random -- --nocapture");
     }
@@ -234,7 +271,7 @@ fn check_seeds(moves: bool) {
 #[test]
 fn a_seed_replays_exactly() {
     let outcome = |seed| {
-        let world = run(seed, true);
+        let world = run(seed, if seed < 6 { Extra::Moves } else { Extra::Transactions(None) });
         let committed: Vec<_> = world.checkers.iter().map(|checker| checker.committed.clone()).collect();
         assert!(committed.iter().all(|batches| !batches.is_empty()));
         (committed, world.quorum.image().clone())

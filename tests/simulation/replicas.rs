@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use abreast::replication::{Assignment, Effect, Policy, ReadRequest, Replica, Route};
+use abreast::replication::{Assignment, Effect, Policy, ReadRequest, Replica, Route, Verification, Verified};
+use abreast_net::Refusal;
 use abreast_record::{NodeId, Offset};
 use abreast_storage::RecoveredLog;
 
@@ -31,6 +32,7 @@ pub enum ReplicaEvent {
     Retention(Offset),
     /// The cleaner rewrites the next part of the log.
     CompactionStep,
+    Verified(Verification, Result<Verified, Refusal>),
 }
 
 impl ReplicaEvent {
@@ -156,6 +158,9 @@ impl World {
             ReplicaEvent::Retention(start) => {
                 self.with_replica(id, partition, |replica, _| replica.on_retention(now, start));
             }
+            ReplicaEvent::Verified(request, outcome) => {
+                self.with_replica(id, partition, |replica, _| replica.on_verified(now, &request, outcome));
+            }
             ReplicaEvent::CompactionStep => self.continue_compaction(id, partition),
         }
     }
@@ -214,6 +219,7 @@ impl World {
                 let epoch = self.process(id).epoch.unwrap();
                 self.send(id, CONTROLLER, Message::Request(epoch, partition, request));
             }
+            Effect::Verify(request) => self.verify(id, partition, request),
             Effect::Respond(ticket, outcome) => self.send(id, CLIENT, Message::Response(ticket, outcome)),
         }
     }

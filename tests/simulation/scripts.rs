@@ -5,8 +5,8 @@
 
 use abreast::controller::AdminChange;
 use abreast::metadata::Reason;
-use abreast::replication::Acks;
 use abreast::replication::ReplicaRequest;
+use abreast::replication::{Acks, IsolationLevel};
 use abreast_net::ErrorCode;
 use abreast_net::peer::LeaderMessage;
 use abreast_record::{LeaderEpoch, NodeId, Offset, ProducerId, ProducerStamp};
@@ -187,7 +187,10 @@ fn b8_a_leader_left_alone_commits_nothing_and_is_succeeded_from_the_eligible() {
     let all = world.write(A);
     let one = world.write_with(A, Acks::Leader, 1);
     assert_eq!((world.outcome(all), world.outcome(one)), (Some(Err(ErrorCode::NotEnoughReplicas)), Some(Ok(1))));
-    assert_eq!(world.replica(A).readable(None, Offset(0), None), Ok(Offset(0)..Offset(1)));
+    assert_eq!(
+        world.replica(A).readable(None, Offset(0), None, IsolationLevel::ReadUncommitted),
+        Ok(Offset(0)..Offset(1))
+    );
     world.wipe(A);
     world.until_leader(B);
     assert_eq!(world.log(B)[0], before);
@@ -466,7 +469,10 @@ fn b20_a_consumer_learns_that_an_unclean_election_truncated_records_that_it_read
     world.administer(AdminChange::Elect { topic: None, partition: None, unclean: true });
     world.until_leader(C);
     world.write_with(C, Acks::Leader, 40);
-    let refusal = world.replica(C).readable(None, Offset(100), Some(LeaderEpoch(0))).unwrap_err();
+    let refusal = world
+        .replica(C)
+        .readable(None, Offset(100), Some(LeaderEpoch(0)), IsolationLevel::ReadUncommitted)
+        .unwrap_err();
     assert!(refusal.code() == ErrorCode::LogTruncated && refusal.message.contains("offset 80"), "{refusal}");
 }
 

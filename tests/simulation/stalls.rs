@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use abreast::controller::AdminChange;
 use abreast::metadata::Reason;
-use abreast::replication::Acks;
+use abreast::replication::{Acks, IsolationLevel};
 use abreast_record::NodeId;
 
 use crate::steps::{A, B, C, merge_settings};
@@ -327,7 +327,9 @@ fn where_every_link_is_slow_the_slowest_follower_is_allowed_more_than_two_second
 #[test]
 fn a_follower_that_is_isolated_sends_its_consumers_back_to_the_leader() {
     let mut world = with(3, &[]);
-    let serves = |world: &World| world.replica(C).readable(None, abreast_record::Offset(0), None).is_ok();
+    let serves = |world: &World| {
+        world.replica(C).readable(None, abreast_record::Offset(0), None, IsolationLevel::ReadUncommitted).is_ok()
+    };
     assert!(serves(&world));
     world.isolate(C);
     world.run(1000);

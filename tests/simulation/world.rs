@@ -9,10 +9,12 @@ use abreast::replication::Replica;
 use abreast_record::{NodeId, PartitionId, TopicId};
 
 use crate::checker::Checker;
+use crate::coordinators::Coordinators;
 use crate::network::{Network, Packet};
 use crate::node::{Node, NodeEvent};
 use crate::producers::{Ticket, Writes};
 use crate::quorum::{Quorum, QuorumEvent};
+use crate::transactional_producers::TransactionalProducers;
 
 /// The controller's address in a packet.
 pub const CONTROLLER: NodeId = NodeId(0);
@@ -34,6 +36,10 @@ pub enum Event {
     Node(NodeId, u64, NodeEvent),
     Quorum(QuorumEvent),
     ProducerTick(usize),
+    /// The transactional producers and their coordinator take their next steps.
+    TransactionTick,
+    /// A copy of this batch has been held up somewhere, and now reaches its partition's leader.
+    LateCopy(Ticket),
 }
 
 /// One simulation. It owns the clock, the source of randomness and every part of the cluster.
@@ -51,6 +57,8 @@ pub struct World {
     pub nodes: BTreeMap<NodeId, Node>,
     pub quorum: Quorum,
     pub writes: Writes,
+    pub coordinators: Coordinators,
+    pub transactional: TransactionalProducers,
     /// One for each partition.
     pub checkers: Vec<Checker>,
     /// The longest pause between two sweeps of a node's cleaner. If it is `None`, only a script starts a compaction.
@@ -77,6 +85,8 @@ impl World {
             nodes: (1..=nodes).map(|id| (NodeId(id), Node::new(assignment.len()))).collect(),
             quorum: Quorum::new(settings),
             writes: Writes::default(),
+            coordinators: Coordinators::default(),
+            transactional: TransactionalProducers::default(),
             checkers: assignment.iter().map(|_| Checker::default()).collect(),
             cleaner_interval: None,
         };
@@ -89,6 +99,11 @@ impl World {
         }
         world.run(20);
         world
+    }
+
+    /// The wall clock, in milliseconds. It jumps back a little with each new coordinator, as if that had its own clock.
+    pub fn clock(&self, coordinator_epoch: usize) -> i64 {
+        1_000_000 + (self.now - self.origin).as_millis() as i64 - coordinator_epoch as i64 % 3 * 400
     }
 
     pub fn ids(&self) -> Vec<NodeId> {
@@ -152,6 +167,11 @@ impl World {
                 Event::Node(id, incarnation, event) => self.on_node_event(id, incarnation, event),
                 Event::Quorum(event) => self.on_quorum_event(event),
                 Event::ProducerTick(producer) => self.tick_producer(producer),
+                Event::TransactionTick => self.tick_transactions(),
+                Event::LateCopy(ticket) => {
+                    let leader = self.leader_known_to_client(self.writes.sent[ticket.0].partition);
+                    leader.into_iter().for_each(|leader| self.submit(leader, ticket));
+                }
             }
             self.check();
         }
@@ -185,6 +205,6 @@ impl World {
         }
         self.run_until(|world| world.nodes.values().all(|node| !node.is_leaving()));
         self.ids().into_iter().for_each(|id| self.start(id));
-        self.run_until(|world| world.writes.all_acked() && world.has_converged());
+        self.run_until(|world| world.writes.all_acked() && world.transactions_have_ended() && world.has_converged());
     }
 }

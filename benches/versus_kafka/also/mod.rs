@@ -1,17 +1,19 @@
 //! The further measurements.
 
+mod fetch_sessions;
 mod growth;
 mod limit;
 mod replicas;
 mod staying_fast;
+mod transactions;
 
 use crate::rig::Rig;
 use crate::rows::Name;
 
-type Part = fn(&Rig) -> anyhow::Result<()>;
+type Part = for<'a> fn(&'a Rig<'a>) -> anyhow::Result<()>;
 
-pub fn run(rig: &Rig) -> anyhow::Result<()> {
-    let parts: [(Name, Part); 8] = [
+pub fn run<'a>(rig: &'a Rig<'a>) -> anyhow::Result<()> {
+    let parts: [(Name, Part); 11] = [
         (Name::Limit, limit::run),
         (Name::Replicas, replicas::run),
         (Name::Partitions, growth::partitions),
@@ -20,6 +22,9 @@ pub fn run(rig: &Rig) -> anyhow::Result<()> {
         (Name::Shards, growth::shards),
         (Name::Idle, growth::idle),
         (Name::StayingFast, staying_fast::run),
+        (Name::Transactions, transactions::run),
+        (Name::TransactionalIds, transactions::many_ids),
+        (Name::FetchSessions, fetch_sessions::run),
     ];
     let mut wanted = parts.into_iter().filter(|&(name, _)| rig.options.wants(name));
     wanted.try_for_each(|(name, part)| rig.attempt(name.to_string(), || part(rig)))

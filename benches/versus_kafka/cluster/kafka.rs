@@ -227,6 +227,11 @@ impl Cluster for Kafka<'_> {
         wait_for("Kafka's node to stop", || Ok(process.try_wait()?.is_some()))
     }
 
+    fn kill_node(&self, node: u32) -> anyhow::Result<()> {
+        let process = &mut self.nodes.borrow_mut()[node as usize - 1].0;
+        Ok(process.kill().and_then(|()| process.wait().map(drop))?)
+    }
+
     fn start_node(&self, node: u32) -> anyhow::Result<()> {
         self.nodes.borrow_mut()[node as usize - 1] = self.start(node)?;
         wait_for("Kafka to listen", || self.all_listen())

@@ -109,7 +109,8 @@ pub trait Cluster {
     fn raise_factor(&self, topic: &str) -> anyhow::Result<()>;
     /// Stops one node cleanly.
     fn stop_node(&self, node: u32) -> anyhow::Result<()>;
-    /// Starts the node that was stopped.
+    fn kill_node(&self, node: u32) -> anyhow::Result<()>;
+    /// Starts the node that was stopped or killed.
     fn start_node(&self, node: u32) -> anyhow::Result<()>;
     /// The directory in which a node has one directory for each partition.
     fn logs_directory(&self, node: u32) -> PathBuf;

@@ -180,6 +180,11 @@ impl Cluster for Native {
         self.stop(&[node])
     }
 
+    fn kill_node(&self, node: u32) -> anyhow::Result<()> {
+        self.nodes.borrow_mut().kill(&[NodeId(node)]);
+        Ok(())
+    }
+
     fn start_node(&self, _: u32) -> anyhow::Result<()> {
         self.revive()
     }

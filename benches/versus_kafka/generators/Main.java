@@ -58,6 +58,9 @@ public final class Main {
             case "produce" -> new Load(options).produce();
             case "consume" -> new Load(options).consume();
             case "e2e" -> new Load(options).endToEnd();
+            case "transact" -> new Transactions(options).produce();
+            case "read-committed" -> new Transactions(options).readCommitted();
+            case "follow" -> Follower.run(options);
             case "version" -> Map.of("version", kafkaVersion() + ", on Java " + Runtime.version());
             case "format" -> format(options.text("config"));
             default -> administer(command, options);
@@ -85,6 +88,10 @@ public final class Main {
             switch (command) {
                 case "controller" -> {
                     return Map.of("controller", admin.describeMetadataQuorum().quorumInfo().get().leaderId());
+                }
+                case "coordinator" -> {
+                    String id = Transactions.id(0);
+                    return Map.of("node", admin.describeTransactions(List.of(id)).all().get().get(id).coordinatorId());
                 }
                 case "create" -> {
                     await(options, () -> admin.describeCluster().nodes().get().size() == NODES);

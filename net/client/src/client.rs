@@ -9,6 +9,7 @@ use abreast_net::tls::ClientTls;
 use abreast_net::transport::Transport;
 
 use crate::cluster::Cluster;
+use crate::consumer::Selection;
 use crate::streams::Connections;
 use crate::{Admin, ConsumerBuilder, Error, ErrorKind, ProducerBuilder};
 
@@ -59,7 +60,19 @@ impl Client {
 
     /// Starts building a [`Consumer`](crate::Consumer) of one topic.
     pub fn consumer(&self, topic: impl Into<String>) -> ConsumerBuilder {
-        ConsumerBuilder::new(self.cluster.clone(), topic.into())
+        self.consumer_of_topics([topic])
+    }
+
+    /// Returns a builder for a consumer of several topics. All of them must exist.
+    pub fn consumer_of_topics(&self, topics: impl IntoIterator<Item: Into<String>>) -> ConsumerBuilder {
+        ConsumerBuilder::new(self.cluster.clone(), Selection::Names(topics.into_iter().map(Into::into).collect()))
+    }
+
+    /// Returns a builder for a consumer of all the topics whose whole name matches a regular expression, except the
+    /// internal ones. The consumer looks for new topics every five seconds, and reads them from their beginning. It
+    /// drops a deleted topic with no error.
+    pub fn consumer_of_pattern(&self, pattern: impl Into<String>) -> ConsumerBuilder {
+        ConsumerBuilder::new(self.cluster.clone(), Selection::Pattern(pattern.into()))
     }
 
     /// Returns a handle for managing topics and settings, and for inspecting the cluster.

@@ -93,6 +93,8 @@ impl Error {
                         | CoordinatorLoadInProgress
                         | CoordinatorNotAvailable
                         | NotCoordinator
+                        | ConcurrentTransactions
+                        | UnstableOffsetCommit
                 )
         )
     }

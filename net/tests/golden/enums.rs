@@ -6,6 +6,7 @@
 use std::any::type_name;
 use std::collections::BTreeSet;
 
+use abreast_net::access::ResourceKind;
 use rkyv::api::high::{HighSerializer, HighValidator};
 use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor::BoxedError;
@@ -54,7 +55,9 @@ fn no_released_enum_gains_a_variant() {
         assert_variants(6, admin::plans()),
         assert_variants(4, admin::node_states()),
         assert_variants(11, admin::operations()),
-        assert_variants(3, admin::resource_kinds()),
+        // The fourth kind came with protocol 2. A node leaves such ACLs out of its replies in protocol 1, and takes them
+        // only once every node can read them.
+        assert_variants(4, [admin::resource_kinds(), vec![("id", ResourceKind::TransactionalId)]].concat()),
         assert_variants(5, groups::group_states()),
         assert_variants(2, groups::join_replies()),
     ];

@@ -78,6 +78,23 @@ const ERROR_CODES: &[(ErrorCode, i16)] = &[
     (ErrorCode::LogTruncated, 1001),
     // Added in protocol 2.
     (ErrorCode::FeatureUpdateFailed, 96),
+    (ErrorCode::InvalidTxnState, 48),
+    (ErrorCode::InvalidProducerIdMapping, 49),
+    (ErrorCode::InvalidTransactionTimeout, 50),
+    (ErrorCode::ConcurrentTransactions, 51),
+    (ErrorCode::TransactionCoordinatorFenced, 52),
+    (ErrorCode::OperationNotAttempted, 55),
+    (ErrorCode::UnstableOffsetCommit, 88),
+    (ErrorCode::ProducerFenced, 90),
+    (ErrorCode::TransactionalIdNotFound, 105),
+    (ErrorCode::TransactionAbortable, 120),
+    (ErrorCode::InvalidRegularExpression, 128),
+    (ErrorCode::InvalidFetchSessionEpoch, 71),
+    (ErrorCode::FetchSessionTopicIdError, 106),
+    (ErrorCode::FencedMemberEpoch, 110),
+    (ErrorCode::UnreleasedInstanceId, 111),
+    (ErrorCode::UnsupportedAssignor, 112),
+    (ErrorCode::StaleMemberEpoch, 113),
 ];
 
 #[test]

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::RETRY_DELAY;
 use crate::controller::quorum::Contact;
-use crate::controller::{AdminOutcome, AdminRequest, Health, protocol, wire};
+use crate::controller::{AdminOutcome, AdminRequest, GroupEdits, Health, protocol, wire};
 use crate::metadata::{FeatureLevel, Image};
 use crate::replication::ReplicaRequest;
 
@@ -108,6 +108,12 @@ impl ControllerHandle {
         self.forward(request.timeout, Administer::from(request)).await.map(Into::into)
     }
 
+    /// Returns the version of the metadata that shows the change.
+    pub async fn alter_group(&self, edits: GroupEdits, limit: Duration) -> Result<u64, Refusal> {
+        let frame = protocol::encode(&protocol::Control::AlterGroup(edits));
+        Ok(self.forward_frame::<Administer>(limit, frame).await?.version)
+    }
+
     /// With `stopping`, the result also says why that node should not be stopped now.
     pub async fn health(&self, stopping: Option<NodeId>, limit: Duration) -> Result<Health, Refusal> {
         self.forward(limit, GetHealth { stopping }).await.map(Into::into)
@@ -118,9 +124,13 @@ impl ControllerHandle {
         Ok(self.forward(limit, RaiseLevel { level, timeout: wire::millis(limit) }).await?.version)
     }
 
-    /// Fails with `RequestTimedOut` if no active controller has answered within `limit`.
     async fn forward<R: Request>(&self, limit: Duration, request: R) -> Result<R::Reply, Refusal> {
-        let Ok(response) = timeout(limit, self.call(OutgoingFrame::of(&request))).await else {
+        self.forward_frame::<R>(limit, OutgoingFrame::of(&request)).await
+    }
+
+    /// Expects the same reply as `R` has. Fails with `RequestTimedOut` if no active controller has answered within `limit`.
+    async fn forward_frame<R: Request>(&self, limit: Duration, request: OutgoingFrame) -> Result<R::Reply, Refusal> {
+        let Ok(response) = timeout(limit, self.call(request)).await else {
             let message = "no active controller answered in time; a majority of the controller voters must be running";
             return Err(Refusal::new(ErrorCode::RequestTimedOut, message));
         };

@@ -89,9 +89,18 @@ impl Active {
 }
 
 fn create_topic() -> Request {
+    create_topic_named("t")
+}
+
+fn create_topic_named(name: &str) -> Request {
     let (assignment, settings) = Default::default();
-    let change =
-        AdminChange::CreateTopic { name: "t".into(), partitions: None, replication_factor: None, assignment, settings };
+    let change = AdminChange::CreateTopic {
+        name: name.into(),
+        partitions: None,
+        replication_factor: None,
+        assignment,
+        settings,
+    };
     Request::Admin(AdminRequest::new(change, Duration::MAX))
 }
 
@@ -121,6 +130,19 @@ fn the_level_is_raised_only_when_every_node_runs_and_supports_it() {
     active.raise().unwrap();
     active.request(1, Request::RaiseLevel(FeatureLevel::FIRST)).unwrap();
     assert_eq!(*active.pipeline.image(), raised);
+}
+
+#[test]
+fn a_users_topic_never_becomes_the_transaction_log() {
+    let mut active = Active::with_nodes();
+    active.request(1, create_topic_named(TRANSACTIONS_TOPIC)).unwrap();
+    assert!(!active.pipeline.image().is_internal_topic(TRANSACTIONS_TOPIC));
+    assert!(active.raise().unwrap_err().message.contains(TRANSACTIONS_TOPIC));
+}
+
+#[test]
+fn a_node_without_metadata_does_not_take_the_level_to_be_too_low() {
+    assert_eq!(Image::default().require_level(FeatureLevel(2), "it").unwrap_err().code(), ErrorCode::NotController);
 }
 
 #[test]

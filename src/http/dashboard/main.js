@@ -5,6 +5,7 @@ import { showGroups } from "./groups.js";
 import { fill, find, grouped, make, showNote } from "./page.js";
 import { showPlots } from "./plots.js";
 import { showFailure, showStatus } from "./status.js";
+import { showTransactions } from "./transactions.js";
 
 /** @import { Overview } from "./page.js" */
 
@@ -99,6 +100,7 @@ async function refresh() {
   showPlots(overview);
   showPartitions(overview);
   showGroups(overview, choices.get("group"));
+  showTransactions(overview);
   showEvents(overview);
   return REFRESH_INTERVAL_MILLIS;
 }

@@ -18,6 +18,8 @@
  *   member: string | null, lag: number | null, expired: number | null }} GroupPartition
  * @typedef {{ id: string, client: string, host: string, partitions: number, lag: number | null }} Member
  * @typedef {{ partitions: GroupPartition[], partitionCount: number, members: Member[], memberCount: number }} GroupDetails
+ * @typedef {{ id: string | null, state: string | null, producer: string, seconds: number,
+ *   heldBack: { topic: string, index: number, records: number }[] }} Transaction
  * @typedef {{ time: number, text: string, isAlarming: boolean, more: number }} EventLine
  * @typedef {{ total: number, offline: number, under_replicated: number, moving: number }} Counts
  * @typedef {{ cluster: string, me: number, time: number, controller: number | null, problems: string[],
@@ -25,7 +27,8 @@
  *   releases: Record<string, { version: string } | null>, dashboards: Record<string, string>,
  *   readings: Record<string, NodeMetrics>, bounds: number[], page: number, pageLength: number, matching: number,
  *   partitions: Partition[], groupCount: number, silentCoordinators: number, groups: Group[],
- *   group: GroupDetails | null, events: { lines: EventLine[], leftOut: number } }} Overview
+ *   group: GroupDetails | null, transactions: Transaction[],
+ *   events: { lines: EventLine[], leftOut: number } }} Overview
  */
 
 /**

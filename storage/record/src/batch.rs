@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use crate::crc::crc32c;
-use crate::{BatchError, Compression, LeaderEpoch, Offset, ProducerId};
+use crate::{BatchError, Compression, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TransactionOutcome, marker};
 
 pub const HEADER_LEN: usize = 61;
 /// No setting allows a larger batch.
@@ -29,7 +29,8 @@ const RECORD_COUNT: Range<usize> = 57..61;
 
 const CODEC_BITS: u16 = 0x07;
 const APPEND_TIME_BIT: u16 = 0x08;
-const TRANSACTION_BITS: u16 = 0x30;
+const TRANSACTIONAL_BIT: u16 = 0x10;
+const CONTROL_BIT: u16 = 0x20;
 
 /// The idempotent producer that wrote a batch, and the sequence number of the batch's first record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,11 +40,39 @@ pub struct ProducerStamp {
     pub first_sequence: u32,
 }
 
+impl ProducerEpoch {
+    /// Whether the id and the epoch fit into a batch's signed fields.
+    pub fn is_valid(self) -> bool {
+        i64::try_from(self.id.0).is_ok() && i16::try_from(self.epoch).is_ok()
+    }
+
+    pub fn at_sequence(self, first_sequence: u32) -> ProducerStamp {
+        ProducerStamp { id: self.id, epoch: self.epoch, first_sequence }
+    }
+}
+
 impl ProducerStamp {
+    pub fn producer(&self) -> ProducerEpoch {
+        ProducerEpoch { id: self.id, epoch: self.epoch }
+    }
+
     /// The sequence number `count` records after `sequence`. Sequences wrap from 2^31 - 1 to 0.
     pub fn advance(sequence: u32, count: u32) -> u32 {
         sequence.wrapping_add(count) & i32::MAX as u32
     }
+}
+
+/// What a batch has to do with transactions. Every kind except `Plain` has a producer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BatchKind {
+    Plain,
+    /// The records belong to a transaction, which the producer's next marker commits or aborts.
+    Transactional,
+    /// A [`Marker`](crate::Marker). It has no sequence number, and its stamp shows 0.
+    Marker {
+        outcome: TransactionOutcome,
+        coordinator_epoch: LeaderEpoch,
+    },
 }
 
 /// The parsed header of a record batch.
@@ -56,7 +85,7 @@ pub struct BatchHeader {
     pub compression: Compression,
     /// The timestamp type is `LogAppendTime`: every record has the timestamp `max_timestamp`, and its own is ignored.
     pub append_time: bool,
-    pub transactional: bool,
+    pub kind: BatchKind,
     /// How many offsets the batch covers. After compaction, it can have fewer records than offsets.
     pub span: u32,
     pub base_timestamp: i64,
@@ -70,7 +99,7 @@ fn field<const N: usize>(header: &[u8; HEADER_LEN], at: Range<usize>) -> [u8; N]
 }
 
 impl BatchHeader {
-    /// Parses the header at the start of `bytes`. The rest of the batch may be missing.
+    /// Parses the header at the start of `bytes`. The rest of the batch may be missing, unless it is a marker.
     pub fn parse(bytes: &[u8]) -> Result<BatchHeader, BatchError> {
         if let Some(&version) = bytes.get(MAGIC).filter(|&&version| version != 2) {
             return Err(BatchError::Version(version));
@@ -87,17 +116,22 @@ impl BatchHeader {
             return Err(BatchError::Malformed("it has more records than offsets"));
         }
         let attributes = u16::from_be_bytes(field(raw, ATTRIBUTES));
+        let kind = match attributes & (TRANSACTIONAL_BIT | CONTROL_BIT) {
+            0 => BatchKind::Plain,
+            TRANSACTIONAL_BIT => BatchKind::Transactional,
+            _ => marker::parse_kind(bytes, len)?,
+        };
         Ok(BatchHeader {
             base_offset: Offset(u64::from_be_bytes(field(raw, BASE_OFFSET))),
             len,
             leader_epoch: LeaderEpoch(u32::from_be_bytes(field(raw, LEADER_EPOCH))),
             compression: Compression::from_code(attributes & CODEC_BITS)?,
             append_time: attributes & APPEND_TIME_BIT != 0,
-            transactional: attributes & TRANSACTION_BITS != 0,
+            kind,
             span: last_delta + 1,
             base_timestamp: i64::from_be_bytes(field(raw, BASE_TIMESTAMP)),
             max_timestamp: i64::from_be_bytes(field(raw, MAX_TIMESTAMP)),
-            producer: parse_producer(raw)?,
+            producer: parse_producer(raw, kind)?,
             record_count,
         })
     }
@@ -126,7 +160,12 @@ impl BatchHeader {
             Some(producer) => (producer.id.0, producer.epoch, producer.first_sequence),
             None => (u64::MAX, u16::MAX, u32::MAX),
         };
-        let attributes = self.compression.code() | if self.append_time { APPEND_TIME_BIT } else { 0 };
+        let (kind_bits, sequence) = match self.kind {
+            BatchKind::Plain => (0, sequence),
+            BatchKind::Transactional => (TRANSACTIONAL_BIT, sequence),
+            BatchKind::Marker { .. } => (TRANSACTIONAL_BIT | CONTROL_BIT, u32::MAX),
+        };
+        let attributes = self.compression.code() | kind_bits | if self.append_time { APPEND_TIME_BIT } else { 0 };
         stamp(batch, self.base_offset, self.leader_epoch);
         batch[LENGTH].copy_from_slice(&((self.len - LENGTH.end) as u32).to_be_bytes());
         batch[MAGIC] = 2;
@@ -143,10 +182,17 @@ impl BatchHeader {
     }
 }
 
-fn parse_producer(raw: &[u8; HEADER_LEN]) -> Result<Option<ProducerStamp>, BatchError> {
-    let Ok(id) = u64::try_from(i64::from_be_bytes(field(raw, PRODUCER_ID))) else { return Ok(None) };
+fn parse_producer(raw: &[u8; HEADER_LEN], kind: BatchKind) -> Result<Option<ProducerStamp>, BatchError> {
+    let id = match u64::try_from(i64::from_be_bytes(field(raw, PRODUCER_ID))) {
+        Ok(id) => id,
+        Err(_) if kind == BatchKind::Plain => return Ok(None),
+        Err(_) => return Err(BatchError::Malformed("it belongs to a transaction, but has no producer id")),
+    };
     let epoch = u16::try_from(i16::from_be_bytes(field(raw, PRODUCER_EPOCH)));
-    let sequence = u32::try_from(i32::from_be_bytes(field(raw, BASE_SEQUENCE)));
+    let sequence = match kind {
+        BatchKind::Marker { .. } => Ok(0),
+        _ => u32::try_from(i32::from_be_bytes(field(raw, BASE_SEQUENCE))),
+    };
     match (epoch, sequence) {
         (Ok(epoch), Ok(first_sequence)) => Ok(Some(ProducerStamp { id: ProducerId(id), epoch, first_sequence })),
         _ => Err(BatchError::Malformed("it has a producer id, but no producer epoch or no sequence number")),

@@ -2,7 +2,7 @@
 
 use bytes::{BufMut, BytesMut};
 
-use crate::{BatchHeader, Compression, HEADER_LEN, Header, LeaderEpoch, Offset, ProducerStamp, varint};
+use crate::{BatchHeader, BatchKind, Compression, HEADER_LEN, Header, LeaderEpoch, Offset, ProducerStamp, varint};
 
 /// The maximum encoded size of a record's length, attributes, timestamp delta and offset delta.
 const MAX_RECORD_OVERHEAD: usize = 5 + 1 + 10 + 5;
@@ -84,6 +84,16 @@ impl BatchBuilder {
     /// Finishes the batch, which must have at least one record. If compression does not make the records smaller, they
     /// stay uncompressed, so the result is never longer than [`size`](Self::size).
     pub fn finish(self, wanted: Compression, producer: Option<ProducerStamp>) -> BytesMut {
+        self.finish_as(BatchKind::Plain, wanted, producer).1
+    }
+
+    /// Like [`finish`](Self::finish), for a batch of any kind. It also returns the batch's header.
+    pub fn finish_as(
+        self,
+        kind: BatchKind,
+        wanted: Compression,
+        producer: Option<ProducerStamp>,
+    ) -> (BatchHeader, BytesMut) {
         let mut batch = self.buffer;
         let mut compression = Compression::None;
         if wanted != Compression::None {
@@ -99,7 +109,7 @@ impl BatchBuilder {
             leader_epoch: LeaderEpoch(u32::MAX),
             compression,
             append_time: false,
-            transactional: false,
+            kind,
             span: self.count,
             base_timestamp: self.base_timestamp,
             max_timestamp: self.max_timestamp,
@@ -107,6 +117,6 @@ impl BatchBuilder {
             record_count: self.count,
         };
         header.write(&mut batch);
-        batch
+        (header, batch)
     }
 }

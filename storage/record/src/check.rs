@@ -38,8 +38,8 @@ pub fn check_within(batch: &mut [u8], limit: usize) -> Result<CheckedBatch, Batc
     if header.len != batch.len() {
         return Err(BatchError::Malformed("there are extra bytes after the batch"));
     }
-    if header.transactional {
-        return Err(BatchError::Transactional);
+    if header.marker().is_some() {
+        return Err(BatchError::Marker);
     }
     if header.record_count != header.span {
         return Err(BatchError::Malformed("it has fewer records than offsets"));

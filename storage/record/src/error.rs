@@ -16,8 +16,8 @@ pub enum BatchError {
     Decompress(String),
     #[error("the batch expands to more than {} bytes", crate::MAX_EXPANDED_LEN)]
     ExpandsTooFar,
-    #[error("the batch belongs to a transaction, and transactions are not supported")]
-    Transactional,
+    #[error("the batch is a transaction marker, which only a coordinator may write")]
+    Marker,
     #[error("the batch has the timestamp type LogAppendTime, but a producer must set its own timestamps")]
     AppendTime,
 }

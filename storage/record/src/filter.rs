@@ -4,7 +4,7 @@
 use bytes::{Bytes, BytesMut};
 
 use crate::record::take_record;
-use crate::{BatchError, BatchHeader, Compression, HEADER_LEN, MAX_BATCH_LEN, Offset, Records};
+use crate::{BatchError, BatchHeader, BatchKind, Compression, HEADER_LEN, MAX_BATCH_LEN, Offset, Records};
 
 /// A record that is borrowed from its batch, with the fields that compaction needs.
 #[derive(Clone, Copy, Debug)]
@@ -45,6 +45,8 @@ impl Records {
             return Ok(None);
         }
         if header.record_count == 0 {
+            // A batch with no records must not open a transaction, because its marker may be removed later.
+            header.kind = BatchKind::Plain;
             header.compression = Compression::None;
             header.base_timestamp = -1;
             header.max_timestamp = -1;

@@ -75,6 +75,13 @@ impl Offset {
     }
 }
 
+/// A producer id, and one epoch of it. A producer with a later epoch fences those with earlier epochs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct ProducerEpoch {
+    pub id: ProducerId,
+    pub epoch: u16,
+}
+
 /// One partition of one topic.
 #[derive(
     Clone,

@@ -11,10 +11,11 @@ mod crc;
 mod error;
 mod filter;
 mod ids;
+mod marker;
 mod record;
 mod varint;
 
-pub use batch::{BatchHeader, HEADER_LEN, MAX_BATCH_LEN, ProducerStamp, batches, stamp};
+pub use batch::{BatchHeader, BatchKind, HEADER_LEN, MAX_BATCH_LEN, ProducerStamp, batches, stamp};
 pub use builder::BatchBuilder;
 pub use check::{CheckedBatch, check_produced, check_within};
 pub use compression::{Compression, MAX_EXPANDED_LEN};
@@ -22,8 +23,10 @@ pub use crc::{crc32c, crc32c_append};
 pub use error::BatchError;
 pub use filter::RecordRef;
 pub use ids::{
-    ClusterId, DirectoryId, LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionEpoch, PartitionId, ProducerId, TopicId,
+    ClusterId, DirectoryId, LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionEpoch, PartitionId, ProducerEpoch,
+    ProducerId, TopicId,
 };
+pub use marker::{MARKER_LEN, Marker, TransactionOutcome};
 pub use record::{Header, Record, Records};
 
 /// Milliseconds since the Unix epoch, the unit of record timestamps.

@@ -150,7 +150,7 @@ impl Summary {
 
     /// Replaces the summary atomically. Until the directory is synced, a power cut can bring back the previous summary.
     pub async fn write(&self, log: &LogInner) -> Result<(), StorageError> {
-        replace_file(log, SUMMARY_FILE, sealed::encode(FIRST_FORMAT, self).into()).await
+        replace_file(log, SUMMARY_FILE, sealed::encode(self.log_metadata.format(), self).into()).await
     }
 
     pub async fn remove(log: &LogInner) -> Result<(), StorageError> {

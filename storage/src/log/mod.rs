@@ -24,7 +24,9 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use abreast_record::{BatchHeader, Compression, HEADER_LEN, LeaderEpoch, Offset, PartitionId, ProducerStamp};
+use abreast_record::{
+    BatchHeader, BatchKind, Compression, HEADER_LEN, LeaderEpoch, Offset, PartitionId, ProducerStamp,
+};
 use bytes::Bytes;
 pub use compaction::{CompactError, CompactionParams};
 pub(crate) use direct::DirectIoBreaker;
@@ -61,16 +63,26 @@ impl Batch {
             leader_epoch,
             compression: Compression::None,
             append_time: false,
-            transactional: false,
+            kind: BatchKind::Plain,
             span,
             base_timestamp: -1,
             max_timestamp: -1,
             producer,
             record_count: 0,
         };
-        let mut bytes = vec![0; HEADER_LEN];
+        Batch::with_header(header, &[0; HEADER_LEN])
+    }
+
+    /// Returns a copy of the batch in `bytes` that has another header.
+    pub(crate) fn with_header(header: BatchHeader, bytes: &[u8]) -> Batch {
+        let mut bytes = bytes.to_vec();
         header.write(&mut bytes);
         Batch { header, bytes: bytes.into() }
+    }
+
+    /// Returns a batch that covers the same offsets, and has no records and no producer.
+    pub fn emptied(&self) -> Batch {
+        Batch::empty(self.header.base_offset, self.header.span, self.header.leader_epoch, None)
     }
 
     /// If this batch is a filler, returns the part of it that is within `offsets`. Other batches are returned

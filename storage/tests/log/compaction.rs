@@ -18,7 +18,7 @@ const CODECS: [Compression; 5] =
 const EVERYTHING: Offset = Offset(u64::MAX);
 const HOUR: Duration = Duration::from_secs(3600);
 
-const EAGER: CompactionParams = CompactionParams {
+pub const EAGER: CompactionParams = CompactionParams {
     committed: EVERYTHING,
     all_cleaned: EVERYTHING,
     tombstone_retention: Duration::ZERO,
@@ -29,7 +29,7 @@ const EAGER: CompactionParams = CompactionParams {
     memory_bytes: 1 << 20,
 };
 
-fn from_now(wait: Duration) -> i64 {
+pub fn from_now(wait: Duration) -> i64 {
     unix_millis(SystemTime::now() + wait)
 }
 

@@ -252,7 +252,7 @@ fn producers_are_remembered_after_their_batches_are_deleted_or_the_log_is_reset(
 
         let other = FaultyDisk::default();
         let test_log = TestLog::on(&other).await;
-        test_log.log.reset(Offset(60), ProducerStates::from_markers(&producers.to_markers()));
+        test_log.log.reset(Offset(60), ProducerStates::from_batches(&producers.to_batches()));
         assert!(test_log.wait_for(|progress| progress.truncations == 1).await);
         assert_eq!(TestLog::on(&other.after_power_cut(0)).await.recovered.log_metadata.producers, producers);
     });

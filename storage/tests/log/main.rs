@@ -5,3 +5,4 @@ mod faults;
 mod harness;
 mod model;
 mod real_disk;
+mod transactions;

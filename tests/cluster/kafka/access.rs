@@ -43,6 +43,79 @@ fn case<R: Request<Response: std::fmt::Debug> + 'static>(
 }
 
 fn cases() -> Vec<Case> {
+    transaction_cases().into_iter().chain(other_cases()).collect()
+}
+
+fn transaction_cases() -> Vec<Case> {
+    use Operation::*;
+    let (topic, group, cluster) = (&Resource::topic("secret"), &Resource::group("secret"), &Resource::cluster());
+    let (transactional, id) = (&Resource::transactional_id("secret"), || TransactionalId("secret".into()));
+    let group_id = || GroupId("secret".into());
+    let added = add_partitions_to_txn_request::AddPartitionsToTxnTopic::default()
+        .with_name(name("secret"))
+        .with_partitions(vec![0]);
+    let offsets = txn_offset_commit_request::TxnOffsetCommitRequestTopic::default()
+        .with_name(name("secret"))
+        .with_partitions(vec![Default::default()]);
+    let marked = write_txn_markers_request::WritableTxnMarkerTopic::default()
+        .with_name(name("secret"))
+        .with_partition_indexes(vec![0]);
+    let marker = write_txn_markers_request::WritableTxnMarker::default().with_topics(vec![marked]);
+    let described =
+        describe_producers_request::TopicRequest::default().with_name(name("secret")).with_partition_indexes(vec![0]);
+    let mut builder = BatchBuilder::with_capacity(0);
+    builder.push(1000, None, Some(b"forged"), &[]);
+    let stamp = ProducerStamp { id: abreast_record::ProducerId(1), epoch: 0, first_sequence: 0 };
+    let batch = builder.finish_as(abreast_record::BatchKind::Transactional, Compression::None, Some(stamp)).1.freeze();
+    vec![
+        case(
+            4,
+            FindCoordinatorRequest::default().with_key_type(1).with_coordinator_keys(vec!["secret".into()]),
+            &[(Describe, transactional)],
+        ),
+        case(
+            4,
+            InitProducerIdRequest::default().with_transactional_id(Some(id())).with_transaction_timeout_ms(30_000),
+            &[(Write, transactional)],
+        ),
+        case(
+            3,
+            AddPartitionsToTxnRequest::default()
+                .with_v3_and_below_transactional_id(id())
+                .with_v3_and_below_topics(vec![added]),
+            &[(Write, transactional), (Write, topic)],
+        ),
+        case(
+            3,
+            AddOffsetsToTxnRequest::default().with_transactional_id(id()).with_group_id(group_id()),
+            &[(Write, transactional), (Read, group)],
+        ),
+        case(
+            12,
+            produce("secret", 0, batch).with_transactional_id(Some(id())),
+            &[(Write, transactional), (Write, topic)],
+        ),
+        case(
+            5,
+            TxnOffsetCommitRequest::default()
+                .with_transactional_id(id())
+                .with_group_id(group_id())
+                .with_topics(vec![offsets]),
+            &[(Write, transactional), (Read, group), (Read, topic)],
+        ),
+        case(5, EndTxnRequest::default().with_transactional_id(id()), &[(Write, transactional)]),
+        case(1, WriteTxnMarkersRequest::default().with_markers(vec![marker]), &[(Alter, cluster)]),
+        case(0, DescribeProducersRequest::default().with_topics(vec![described]), &[(Read, topic)]),
+        case(
+            0,
+            DescribeTransactionsRequest::default().with_transactional_ids(vec![id()]),
+            &[(Describe, transactional)],
+        ),
+        case(2, ListTransactionsRequest::default(), &[(Describe, transactional)]),
+    ]
+}
+
+fn other_cases() -> Vec<Case> {
     use Operation::*;
     let (topic, group, cluster) = (&Resource::topic("secret"), &Resource::group("secret"), &Resource::cluster());
     let (secret, id) = (|| name("secret"), || GroupId("secret".into()));
@@ -113,6 +186,16 @@ fn cases() -> Vec<Case> {
         case(9, JoinGroupRequest::default().with_group_id(id()), &[(Read, group)]),
         case(4, SyncGroupRequest::default().with_group_id(id()), &[(Read, group)]),
         case(4, HeartbeatRequest::default().with_group_id(id()), &[(Read, group)]),
+        case(
+            1,
+            ConsumerGroupHeartbeatRequest::default()
+                .with_group_id(id())
+                .with_subscribed_topic_names(Some(vec![secret()])),
+            &[(Read, group), (Describe, topic)],
+        ),
+        case(1, ConsumerGroupDescribeRequest::default().with_group_ids(vec![id()]), &[(Describe, group)]),
+        case(4, describe(32, "secret"), &[(DescribeConfigs, group)]),
+        case(1, edit(32, "secret"), &[(AlterConfigs, group)]),
         case(5, LeaveGroupRequest::default().with_group_id(id()), &[(Read, group)]),
         case(
             7,
@@ -239,13 +322,20 @@ impl Secured {
         outcome.map_or_else(|error| error.kind() != std::io::ErrorKind::WouldBlock, |len| len == 0)
     }
 
-    /// Two responses leave out what the user has no right to, and have no error for it.
+    /// Some responses leave out what the user has no right to, and have no error for it.
     fn is_denied(&mut self, case: &Case) -> bool {
         self.0.write_all(&case.frame).unwrap();
         let response = (case.receive)(self);
-        let signs = [" error_code: 29", " error_code: 30", " error_code: 31", "cluster_authorized_operations: 0,"];
+        let signs = [
+            "error_code: 29",
+            "error_code: 30",
+            "error_code: 31",
+            "error_code: 53",
+            "cluster_authorized_operations: 0,",
+        ];
         signs.iter().any(|sign| response.contains(sign))
-            || (case.key == ListGroupsRequest::KEY && !response.contains("secret"))
+            || ([ListGroupsRequest::KEY, ListTransactionsRequest::KEY].contains(&case.key)
+                && !response.contains("secret"))
     }
 }
 

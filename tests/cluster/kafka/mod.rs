@@ -4,9 +4,11 @@ mod access;
 mod compacted;
 mod failover;
 mod fairness;
+mod fetch_sessions;
 mod hostile;
 mod producers;
 mod replicas;
+mod transactions;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;

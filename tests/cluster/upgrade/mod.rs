@@ -54,7 +54,7 @@ async fn a_loaded_cluster_is_upgraded_taken_back_and_upgraded_again() {
     let backup = mixed.cluster.file("backup");
     copy_data(&mixed.cluster.data(3), &backup);
     mixed.start(3, Binary::New).await;
-    workloads.assert_level_2_is_refused(&mixed);
+    workloads.assert_level_2_is_refused(&mixed).await;
     assert_eq!(mixed.cluster.json("cluster upgrade"), json!({"previous_feature_level": 1, "feature_level": 2}));
     assert_eq!(mixed.cluster.json("cluster upgrade"), json!({"previous_feature_level": 2, "feature_level": 2}));
 
@@ -76,7 +76,7 @@ async fn a_loaded_cluster_is_upgraded_taken_back_and_upgraded_again() {
 
     // The new binary takes that directory as what it is: a disk that was restored from an older copy.
     mixed.start(3, Binary::New).await;
-    workloads.use_level_2(&mixed);
+    workloads.use_level_2(&mixed).await;
     workloads.exercise(&mixed).await;
     for node in [1, 2] {
         mixed.restart(node, Binary::New).await;

@@ -12,7 +12,11 @@ use crate::under_load::{acks_resume, assert_nothing_amiss, loaded};
 
 const REPLICATED: &str = "--replication-factor 3 --config min.insync.replicas=2";
 /// Commands that need feature level 2.
-const OF_LEVEL_2: [&str; 1] = ["configs alter --config producer.id.expiration.ms=600000 --transport tcp"];
+const OF_LEVEL_2: [&str; 3] = [
+    "configs alter --config producer.id.expiration.ms=600000 --transport tcp",
+    "acls add --user ann --operation write --transactional-id upgraded",
+    "consume --topic rounds --from-beginning --until-end --isolation-level read_committed",
+];
 
 pub struct Workloads {
     /// Today's client, writing and reading without a pause.
@@ -113,16 +117,36 @@ impl Workloads {
         .await;
     }
 
-    pub fn assert_level_2_is_refused(&self, mixed: &MixedCluster) {
+    pub async fn assert_level_2_is_refused(&self, mixed: &MixedCluster) {
         for line in OF_LEVEL_2 {
             assert_fails(mixed.cluster.run(line, b""), &["abreast cluster upgrade"]);
         }
+        let refusal = mixed.cluster.client.producer().build_transactional("upgraded").await.err().unwrap();
+        assert!(refusal.to_string().contains("abreast cluster upgrade"), "{refusal}");
     }
 
-    pub fn use_level_2(&self, mixed: &MixedCluster) {
+    pub async fn use_level_2(&self, mixed: &MixedCluster) {
         for line in OF_LEVEL_2 {
             mixed.run(Binary::New, line, "");
         }
+        // The first release's client is not shown the ACL, which it could not read, nor the markers.
+        assert!(!mixed.run(Binary::Old, "acls list", "").contains("upgraded"));
+        mixed.run(Binary::New, "acls remove --user ann --operation write --transactional-id upgraded", "");
+        mixed.run(Binary::Old, &format!("topics create --topic transacted {REPLICATED}"), "");
+        let mut producer = mixed.cluster.client.producer().build_transactional("upgraded").await.unwrap();
+        for (value, commits) in [("first", true), ("aborted", false), ("last", true)] {
+            let transaction = producer.begin().await.unwrap();
+            transaction.send("transacted", Record::new(value)).await.unwrap().await.unwrap();
+            if commits { transaction.commit().await } else { transaction.abort().await }.unwrap();
+        }
+        eventually(async || {
+            holds(mixed.cluster.partition("transacted").await.high_watermark, |end| *end == Some(Offset(6)))
+        })
+        .await;
+        let consume = "consume --topic transacted --from-beginning --until-end";
+        assert_eq!(mixed.run(Binary::Old, consume, ""), "first\naborted\nlast\n");
+        assert_eq!(mixed.run(Binary::New, &format!("{consume} --isolation-level read_committed"), ""), "first\nlast\n");
+        mixed.run(Binary::Old, "verify --topic transacted", "");
     }
 
     /// Makes enough changes that the voters write a snapshot, and drop the Raft entries that a stopped voter lacks.

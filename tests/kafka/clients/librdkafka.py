@@ -1,5 +1,6 @@
 """confluent-kafka, behind the command line that README.md describes."""
 
+import itertools
 import json
 import sys
 import threading
@@ -14,6 +15,7 @@ OPTIONS = {
     "idempotent": "enable.idempotence",
     "group": "group.id",
     "instance": "group.instance.id",
+    "protocol": "group.protocol",
     "rack": "client.rack",
 }
 
@@ -38,13 +40,35 @@ def produce(settings: Settings, topic: str) -> None:
     producer.flush()
 
 
-def transact(settings: Settings, topic: str) -> None:
-    try:
-        Producer({**settings, "transactional.id": topic}).init_transactions(60)
-        emit(outcome="accepted")
-    except KafkaException as exception:
-        error = exception.args[0]
-        emit(outcome="timed out" if error.retriable() else "refused", error=str(error))
+def transform(settings: Settings, topic: str) -> None:
+    reading = {"group.id": topic, "auto.offset.reset": "earliest", "enable.auto.commit": False}
+    while True:
+        consumer = Consumer({**settings, **reading})
+        try:
+            producer = Producer({**settings, "transactional.id": topic})
+            producer.init_transactions()
+            consumer.subscribe([topic])
+            _copy(consumer, producer, f"{topic}-out")
+        except KafkaException as error:
+            print("restarting after", error, flush=True)
+        consumer.close()
+
+
+def _copy(consumer: Consumer, producer: Producer, output: str) -> None:
+    for round_ in itertools.count(1):
+        while not (messages := [each for each in consumer.consume(100, 0.1) if not each.error()]):
+            pass
+        if round_ % 5 == 0:
+            producer.begin_transaction()
+            producer.produce(output, "aborted")
+            producer.flush()
+            producer.abort_transaction()
+        producer.begin_transaction()
+        for message in messages:
+            producer.produce(output, message.value(), message.key())
+        positions = consumer.position(consumer.assignment())
+        producer.send_offsets_to_transaction(positions, consumer.consumer_group_metadata())
+        producer.commit_transaction()
 
 
 def consume(settings: Settings, topic: str) -> None:
@@ -102,7 +126,7 @@ def main(mode: str, bootstrap: str, topic: str, *options: str) -> None:
             settings["partition.assignment.strategy"] = "cooperative-sticky"
         else:
             settings[OPTIONS.get(name, name)] = value
-    {"produce": produce, "consume": consume, "transact": transact}[mode](settings, topic)
+    {"produce": produce, "consume": consume, "transform": transform}[mode](settings, topic)
 
 
 if __name__ == "__main__":

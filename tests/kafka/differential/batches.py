@@ -57,6 +57,9 @@ def describe(data: bytes) -> list[str]:
             break
         checked, data = data[_FRONT.size : 12 + length], data[12 + length :]
         flags, last_delta, _, max_time, _, producer_epoch, sequence, count = _CHECKED.unpack_from(checked)
+        if flags & CONTROL:
+            # A marker has the broker's own time.
+            max_time = 0
         lines.append(
             f"offsets={offset}..{offset + last_delta} count={count} epoch={epoch} flags={flags} max_time={max_time}"
             f" payload={zlib.crc32(checked[_CHECKED.size :]):08x}"

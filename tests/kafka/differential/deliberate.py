@@ -31,6 +31,8 @@ MALFORMED_BATCHES = [
     "control batch",
     "producer without a sequence",
 ]
+# The scripts in which a transaction's batch fails its verification.
+UNVERIFIED_BATCHES = ["starting_a_producer", "first_transaction_protocol", "second_transaction_protocol"]
 
 # An entry that covers no difference is a failure too.
 DELIBERATE = [
@@ -47,14 +49,16 @@ DELIBERATE = [
     Deliberate("producing_wrongly", "*: unknown codec", {"*.errorCode": 87}),
     Deliberate("producing_wrongly", "*: not *", {"*.errorCode": 87}),
     # Batches
-    Deliberate("producing_wrongly", "*: control batch", {"*.errorCode": 53}),
     Deliberate("producing_oddities", "*: offsets out of order", {"*.errorCode": 87, "*.baseOffset": -1}),
     Deliberate("idempotence", "*: duplicate six batches back", {"*.errorCode": 0, "*.baseOffset": 2}),
     Deliberate("idempotence", "*", {"*.logAppendTimeMs": -1}),
+    Deliberate("first_transaction_protocol", "*: repeated *", {"*.logAppendTimeMs": -1}),
     # What comes with an error
     *[Deliberate("producing_wrongly", f"*: {step}", {"*.logStartOffset": -1}) for step in MALFORMED_BATCHES],
     Deliberate("producing_oddities", "*: offsets out of order", {"*.logStartOffset": -1}),
+    *[Deliberate(script, "Produce *", {"*.logStartOffset": 0}) for script in UNVERIFIED_BATCHES],
     Deliberate("fetching", "*: unknown *", {"*.abortedTransactions": None}),
+    Deliberate("fetch_sessions", "*: adds an unknown partition", {"*.abortedTransactions": None}),
     Deliberate("deleting", "*: by the old id", {"*.abortedTransactions": None}),
     Deliberate("topic_metadata", "*: by id too early", {"brokers": [ANY], "clusterId": ANY, "controllerId": 1}),
     Deliberate("changing_settings", "*: a topic twice", {"responses": [ANY]}),

@@ -13,7 +13,7 @@ TEXT = {"errorMessage", "batchIndexErrorMessage", "documentation"}
 _OFFERS = {"apiKeys", "supportedFeatures", "finalizedFeatures", "finalizedFeaturesEpoch", "zkMigrationReady"}
 # Made up by the broker. Only whether there is one can be compared, unless the script has given it a name.
 _IDS = {"topicId", "memberId", "leader", "producerId"}
-_LOCAL = {"clusterId", "port", "logDir", "totalBytes", "usableBytes"}
+_LOCAL = {"clusterId", "port", "logDir", "totalBytes", "usableBytes", "transactionStartTimeMs", "lastTimestamp"}
 _ABSENT = [None, "", -1, NO_ID]
 _BYTES = {"assignment", "memberMetadata", "memberAssignment"}
 # Settings that both brokers have, with the same default. Each has others.
@@ -21,8 +21,20 @@ _SHARED_SETTINGS = {
     *["cleanup.policy", "flush.messages", "flush.ms", "index.interval.bytes", "max.message.bytes"],
     *["min.insync.replicas", "retention.bytes", "retention.ms", "segment.bytes", "segment.ms"],
     *["unclean.leader.election.enable", "log.retention.bytes", "message.max.bytes", "num.partitions"],
+    *["consumer.heartbeat.interval.ms", "consumer.session.timeout.ms"],
 }
-_NAMES = ["name", "topic", "topicId", "groupId", "key", "resourceType", "resourceName", "memberId"]
+_NAMES = [
+    "name",
+    "topic",
+    "topicId",
+    "groupId",
+    "key",
+    "resourceType",
+    "resourceName",
+    "memberId",
+    "transactionalId",
+    "producerId",
+]
 _NUMBERS = ["partitionIndex", "partition", "partitionId", "index"]
 
 
@@ -40,11 +52,15 @@ def mask(message: Json, aliases: dict[object, str], *, keep_text: bool = False) 
         if name == "records" and value is not None:
             return batches.describe(value if isinstance(value, bytes) else base64.b64decode(value))
         if isinstance(value, bytes):
-            return value.decode()
-        if name in _BYTES or (name == "metadata" and "memberId" in message):
+            return value.decode(errors="replace")
+        if value is not None and (name in _BYTES or (name == "metadata" and "memberId" in message)):
             return base64.b64decode(value).decode(errors="replace")
         if name in _IDS and value not in _ABSENT:
             return aliases.get(value, f"<{name}>")
+        if name == "sessionId":
+            return value != 0
+        if name == "partitions" and isinstance(value, list):
+            return sorted(value)
         if name in _LOCAL and value not in _ABSENT:
             return f"<{name}>"
         return value

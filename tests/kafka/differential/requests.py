@@ -56,7 +56,7 @@ def list_offsets(topic: str, timestamp: int, partitions: Iterable[int] = (0,), e
 def error_codes(value: object) -> set[int]:
     """Every error code anywhere in a response."""
     if isinstance(value, dict):
-        own = {value["errorCode"]} if "errorCode" in value else set()
+        own = {value[name] for name in ("errorCode", "partitionErrorCode") if name in value}
         return own | error_codes(list(value.values()))
     return set().union(*map(error_codes, value)) if isinstance(value, list) else set()
 

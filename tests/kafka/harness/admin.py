@@ -77,6 +77,10 @@ class Admin:
             return []
         return sorted(sorted(each.partition for each in one.assignment.topic_partitions) for one in found.members)
 
+    def group_type(self, group: str) -> str | None:
+        found = self._group(group)
+        return str(found.type.name) if found else None
+
     def _group(self, group: str) -> Any:
         client = self._client()
         try:
@@ -102,10 +106,11 @@ class Admin:
         producer.flush(PATIENCE)
         assert errors == [None] * len(values)
 
-    def read(self, topic: str, at_least: int = 0) -> list[Record]:
+    def read(self, topic: str, at_least: int = 0, *, committed_only: bool = True) -> list[Record]:
         """The whole log, by partition and offset. A record acked by the leader alone may take a moment to show."""
         unfinished = set(range(len(self.topics()[topic])))
         settings = {"group.id": "unused", "enable.auto.commit": False, "enable.partition.eof": True}
+        settings["isolation.level"] = "read_committed" if committed_only else "read_uncommitted"
         consumer = Consumer({**self._settings, **settings, "check.crcs": True, "fetch.wait.max.ms": 20})
         consumer.assign([TopicPartition(topic, index, -2) for index in unfinished])
         records: list[Record] = []

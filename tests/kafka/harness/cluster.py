@@ -16,7 +16,14 @@ from harness.process import Command, Process, Processes
 
 HOST = "127.0.0.1"
 _PORTS = 100
-_QUICK_GROUPS = {"group.initial.rebalance.delay.ms": 0, "offsets.topic.num.partitions": 3}
+_QUICK_GROUPS = {
+    "group.initial.rebalance.delay.ms": 0,
+    "group.consumer.assignment.interval.ms": 0,
+    "group.consumer.heartbeat.interval.ms": 500,
+    "group.consumer.min.heartbeat.interval.ms": 500,
+    "offsets.topic.num.partitions": 3,
+    "transaction.state.log.num.partitions": 3,
+}
 
 
 class Cluster(ABC):
@@ -150,7 +157,9 @@ class Kafka(Cluster):
             "broker.heartbeat.interval.ms": 500,
             "broker.session.timeout.ms": 4000,
             **_QUICK_GROUPS,
-            "transaction.state.log.num.partitions": 1,
+            "group.consumer.assignor.offload.enable": "false",
+            "transaction.state.log.replication.factor": len(self.ids),
+            "transaction.state.log.min.isr": min(2, len(self.ids)),
             "offsets.topic.replication.factor": len(self.ids),
             "log.cleaner.dedupe.buffer.size": 4 << 20,
         }

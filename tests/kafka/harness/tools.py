@@ -21,6 +21,7 @@ _MAIN_CLASSES = {
     "producer-perf-test": "ProducerPerformance",
     "reassign-partitions": "reassign.ReassignPartitionsCommand",
     "topics": "TopicCommand",
+    "transactions": "TransactionsCommand",
 }
 
 
@@ -46,4 +47,6 @@ class Tools:
     def _start(self, command: str) -> Process:
         tool, *words = shlex.split(command)
         jvm = java(f"org.apache.kafka.tools.{_MAIN_CLASSES[tool]}", write_archive=not CLASS_ARCHIVE.exists())
-        return self._processes.start(f"kafka-{command}", [*jvm, *words, "--bootstrap-server", self._bootstrap])
+        server = ["--bootstrap-server", self._bootstrap]
+        words = server + words if tool == "transactions" else words + server
+        return self._processes.start(f"kafka-{command}", [*jvm, *words])

@@ -18,12 +18,11 @@ import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.clients.consumer.CooperativeStickyAssignor;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.consumer.SubscriptionPattern;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.clients.producer.RecordMetadata;
-import org.apache.kafka.common.KafkaException;
 import org.apache.kafka.common.TopicPartition;
-import org.apache.kafka.common.errors.TimeoutException;
 import org.apache.kafka.common.header.Header;
 import org.apache.kafka.common.serialization.StringDeserializer;
 import org.apache.kafka.common.serialization.StringSerializer;
@@ -41,6 +40,7 @@ public final class Client {
                 case "idempotent" -> settings.put("enable.idempotence", pair[1]);
                 case "group" -> settings.put("group.id", pair[1]);
                 case "instance" -> settings.put("group.instance.id", pair[1]);
+                case "protocol" -> settings.put("group.protocol", pair[1]);
                 case "rack" -> settings.put("client.rack", pair[1]);
                 case "cooperative" ->
                     settings.put("partition.assignment.strategy", CooperativeStickyAssignor.class.getName());
@@ -50,7 +50,7 @@ public final class Client {
         switch (args[0]) {
             case "produce" -> produce(settings, args[2]);
             case "consume" -> consume(settings, args[2]);
-            case "transact" -> transact(settings, args[2]);
+            case "transform" -> Transform.run(settings, args[2]);
             default -> throw new IllegalArgumentException("no such mode: " + args[0]);
         }
     }
@@ -84,17 +84,6 @@ public final class Client {
         return record;
     }
 
-    private static void transact(Map<String, Object> settings, String topic) {
-        settings.put("transactional.id", topic);
-        try (var producer = producer(settings)) {
-            producer.initTransactions();
-            print(event().put("outcome", "accepted"));
-        } catch (KafkaException error) {
-            String outcome = error instanceof TimeoutException ? "timed out" : "refused";
-            print(event().put("outcome", outcome).put("error", error.toString()));
-        }
-    }
-
     private static void consume(Map<String, Object> settings, String topic) {
         settings.put("auto.offset.reset", "earliest");
         var endOfInput = new FutureTask<>(System.in::readAllBytes);
@@ -102,7 +91,11 @@ public final class Client {
         reader.setDaemon(true);
         reader.start();
         try (var consumer = new KafkaConsumer<>(settings, new StringDeserializer(), new StringDeserializer())) {
-            consumer.subscribe(List.of(topic), new Announcer());
+            if (topic.startsWith("^")) {
+                consumer.subscribe(new SubscriptionPattern(topic), new Announcer());
+            } else {
+                consumer.subscribe(List.of(topic), new Announcer());
+            }
             while (!endOfInput.isDone()) {
                 var records = consumer.poll(Duration.ofMillis(100));
                 records.forEach(record -> print(describe(record)));

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::task::{Context, Poll, Waker};
 
-use abreast_record::Offset;
+use abreast_record::{Offset, PartitionId};
 
 use super::ConsumedRecord;
 use super::reader::Reader;
@@ -29,10 +29,12 @@ pub(super) struct Assignment {
     pub member_id: String,
     /// The generation in which the partitions were assigned.
     pub generation: i32,
-    partitions: BTreeMap<u32, PartitionProgress>,
+    partitions: BTreeMap<PartitionId, PartitionProgress>,
     is_active: bool,
     /// The partitions have changed, and the reader has not been updated yet.
     has_changed: bool,
+    /// The stream has yielded records that were not committed, and another member may since have read them too.
+    pub has_lost_progress: bool,
     /// The member has left the group after an error, so the stream ends.
     has_ended: bool,
     error: Option<Error>,
@@ -44,12 +46,12 @@ impl Assignment {
         Assignment { manual_commit, ..Assignment::default() }
     }
 
-    pub fn position(&self, partition: u32) -> Option<Offset> {
+    pub fn position(&self, partition: PartitionId) -> Option<Offset> {
         self.partitions.get(&partition).map(|progress| progress.position)
     }
 
     /// Sets a partition's position. Returns false if the partition is no longer assigned to this member.
-    pub fn advance(&mut self, partition: u32, position: Offset) -> bool {
+    pub fn advance(&mut self, partition: PartitionId, position: Offset) -> bool {
         let Some(progress) = self.partitions.get_mut(&partition) else { return false };
         *progress = PartitionProgress {
             position,
@@ -67,15 +69,45 @@ impl Assignment {
         self.partitions.values().all(|progress| progress.processed == progress.position)
     }
 
-    pub fn uncommitted(&self) -> Vec<(u32, Offset)> {
+    pub fn uncommitted(&self) -> Vec<(PartitionId, Offset)> {
         let uncommitted = self.partitions.iter().filter(|(_, progress)| progress.committed != progress.processed);
         uncommitted.map(|(&partition, progress)| (partition, progress.processed)).collect()
     }
 
-    pub fn record_committed(&mut self, offsets: &[(u32, Offset)]) {
+    pub fn record_committed(&mut self, offsets: &[(PartitionId, Offset)]) {
         for &(partition, offset) in offsets {
             self.partitions.entry(partition).and_modify(|progress| progress.committed = offset);
         }
+    }
+
+    /// The positions that differ from the committed offsets.
+    pub fn yielded(&self) -> Vec<(PartitionId, Offset)> {
+        let moved = self.partitions.iter().filter(|(_, progress)| progress.committed != progress.position);
+        moved.map(|(&partition, progress)| (partition, progress.position)).collect()
+    }
+
+    /// Records that a transaction has committed these offsets.
+    pub fn record_transaction(&mut self, offsets: &[(PartitionId, Offset)]) {
+        for &(partition, offset) in offsets {
+            if let Some(progress) = self.partitions.get_mut(&partition).filter(|progress| progress.position == offset) {
+                progress.processed = offset;
+                progress.committed = offset;
+            }
+        }
+    }
+
+    pub fn partitions(&self) -> Vec<PartitionId> {
+        self.partitions.keys().copied().collect()
+    }
+
+    /// Moves each partition to its offset in `committed`, or else to the last committed offset that this member knows.
+    pub fn rewind(&mut self, committed: &BTreeMap<PartitionId, Offset>) {
+        for (partition, progress) in &mut self.partitions {
+            let committed = committed.get(partition).copied().unwrap_or(progress.committed);
+            *progress = PartitionProgress { position: committed, processed: committed, committed };
+        }
+        self.has_changed = true;
+        self.has_lost_progress = false;
     }
 
     pub fn pause(&mut self) {
@@ -84,12 +116,16 @@ impl Assignment {
 
     /// Starts a generation with these partitions and their committed offsets. If no other member has committed in a
     /// partition in the meantime, this member continues from its own position.
-    pub fn resume(&mut self, generation: i32, starts: impl Iterator<Item = (u32, Offset)>) {
+    pub fn resume(&mut self, generation: i32, starts: impl Iterator<Item = (PartitionId, Offset)>) {
         let partitions = starts.map(|(partition, committed)| {
             let kept = self.partitions.get(&partition).filter(|old| old.committed == committed).copied();
             (partition, kept.unwrap_or(PartitionProgress { position: committed, processed: committed, committed }))
         });
-        self.partitions = partitions.collect();
+        let new: BTreeMap<_, _> = partitions.collect();
+        self.has_lost_progress |= self.partitions.iter().any(|(partition, old)| {
+            old.position != old.committed && new.get(partition).is_none_or(|new| new.position != old.position)
+        });
+        self.partitions = new;
         self.generation = generation;
         self.is_active = true;
         self.has_changed = true;
@@ -131,11 +167,12 @@ impl Assignment {
             );
         }
         match reader.poll(context) {
-            Poll::Ready(Some(Ok(record))) => {
-                self.advance(record.partition, record.offset.plus(1));
+            Poll::Ready(Some(Ok((partition, record)))) => {
+                self.advance(partition, record.offset.plus(1));
                 Poll::Ready(Some(Ok(record)))
             }
-            Poll::Ready(item) if item.is_some() || reader.ends.is_some() => Poll::Ready(item),
+            Poll::Ready(Some(Err(error))) => Poll::Ready(Some(Err(error))),
+            Poll::Ready(None) if reader.ends.is_some() => Poll::Ready(None),
             // A member with nothing to read waits for the next rebalance.
             _ => {
                 self.waker = Some(context.waker().clone());

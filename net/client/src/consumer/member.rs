@@ -9,7 +9,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use abreast_net::assignment::{Subscription, decode_assignment, encode_assignment};
-use abreast_net::groups::{self as api, CONSUMER, Generation, Joined, MemberIdentity};
+use abreast_net::groups::{self as api, ByTopic, CONSUMER, Generation, Joined, MemberIdentity};
+use abreast_record::{Offset, PartitionId, TopicId};
+use futures_util::future::try_join_all;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
@@ -19,10 +21,11 @@ use super::Position;
 use super::assignment::Assignment;
 use super::assignors::{COOPERATIVE_STICKY, PartitionCounts, RANGE, assign};
 use super::fetcher::FetchContext;
+use super::topics::Topics;
 use crate::cluster::millis;
-use crate::groups::Coordinator;
+use crate::coordinator::Coordinator;
 use crate::streams::lock;
-use crate::{Error, ErrorCode, ErrorKind};
+use crate::{Error, ErrorCode, ErrorKind, IsolationLevel};
 
 const CLIENT_ID: &str = "abreast";
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
@@ -53,8 +56,15 @@ impl Default for GroupConfig {
     }
 }
 
+/// A member's offsets, on their way into a transaction.
+pub(crate) struct ConsumedOffsets<'a> {
+    pub coordinator: &'a Coordinator,
+    pub request: api::CommitOffsets,
+    pub offsets: Vec<(PartitionId, Offset)>,
+}
+
 /// The consumer's handle to the membership task. Dropping it stops the task, and leaves the group in the background.
-pub(super) struct Membership {
+pub(crate) struct Membership {
     member: Arc<Member>,
     task: JoinHandle<()>,
     runtime: Handle,
@@ -62,27 +72,33 @@ pub(super) struct Membership {
 
 impl Membership {
     /// Starts the task, and returns once the member has its first assignment.
-    pub async fn join(
-        fetch_context: Arc<FetchContext>,
+    pub(super) async fn join(
+        topics: Arc<Topics>,
         group: String,
         config: GroupConfig,
         start: Position,
-        partition_count: u32,
     ) -> Result<Membership, Error> {
-        let coordinator = Coordinator::find(&fetch_context.cluster, group).await?;
-        let topic = fetch_context.view.borrow().name.to_string();
+        let coordinator = Coordinator::find(&topics.settings.cluster, group).await?;
+        let all: Vec<_> = topics.all().into_iter().map(|topic| (topic.partition_count(), topic)).collect();
+        let requested = all.iter().map(|(count, topic)| (topic.name.to_string(), (0..*count as i32).collect()));
+        let mut committed = BTreeMap::<String, Vec<u32>>::new();
+        for (name, index, _) in
+            coordinator.committed(Some(requested.collect()), IsolationLevel::ReadUncommitted).await?
+        {
+            committed.entry(name).or_default().push(index);
+        }
         // Members commit a starting offset in each of their partitions at once. So if the group has offsets only in the
-        // first partitions of the topic, the other partitions were added after the group began to read.
-        let committed =
-            coordinator.committed(Some(vec![(topic.clone(), (0..partition_count as i32).collect())])).await?;
-        let has_first_partitions = committed.iter().all(|&(_, partition, _)| (partition as usize) < committed.len());
-        let first_added =
-            if has_first_partitions && !committed.is_empty() { committed.len() as u32 } else { partition_count };
+        // first partitions of a topic, the other partitions were added after the group began to read.
+        let first_added = all.iter().map(|(count, topic)| {
+            let indexes = committed.get(&*topic.name);
+            let first_ones = indexes.filter(|indexes| indexes.iter().all(|&index| (index as usize) < indexes.len()));
+            (topic.topic, first_ones.map_or(*count, |indexes| indexes.len() as u32))
+        });
+        let first_added = first_added.collect();
         let assignment = Mutex::new(Assignment::new(config.manual_commit));
         let member = Arc::new(Member {
-            fetch_context,
+            topics,
             coordinator,
-            topic,
             config,
             start,
             first_added,
@@ -95,7 +111,7 @@ impl Membership {
         Ok(membership)
     }
 
-    pub fn assignment(&self) -> MutexGuard<'_, Assignment> {
+    pub(super) fn assignment(&self) -> MutexGuard<'_, Assignment> {
         self.member.assignment()
     }
 
@@ -107,6 +123,39 @@ impl Membership {
     pub async fn commit(&self) -> Result<(), Error> {
         self.mark_done();
         self.member.commit().await
+    }
+
+    pub async fn rewind(&self) -> Result<(), Error> {
+        let _guard = self.member.commit_lock.lock().await;
+        let partitions = self.assignment().partitions();
+        let committed = self.member.committed(&partitions).await?;
+        self.assignment().rewind(&committed);
+        self.member.marked_done.notify_one();
+        Ok(())
+    }
+
+    /// The offsets after the records that the stream has yielded, for a transaction to commit.
+    pub fn offsets_for_transaction(&self) -> Result<ConsumedOffsets<'_>, Error> {
+        let member = &*self.member;
+        if !member.config.manual_commit || member.topics.settings.isolation != IsolationLevel::ReadCommitted {
+            let message = "a transaction takes offsets only from a consumer with manual_commit and ReadCommitted";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let name = member.name();
+        let assignment = self.assignment();
+        if assignment.has_lost_progress {
+            let message = "the group has given some of the transaction's records to another member";
+            return Err(member.coordinator.with_subject(Error::refused(ErrorCode::IllegalGeneration, message)));
+        }
+        let offsets = assignment.yielded();
+        let topics = member.with_names(&offsets)?;
+        let request = member.coordinator.commit_request(assignment.generation, name, topics);
+        Ok(ConsumedOffsets { coordinator: &member.coordinator, request, offsets })
+    }
+
+    pub fn record_transaction(&self, consumed: &ConsumedOffsets) {
+        self.assignment().record_transaction(&consumed.offsets);
+        self.member.marked_done.notify_one();
     }
 
     pub async fn close(mut self) -> Result<(), Error> {
@@ -128,13 +177,13 @@ impl Drop for Membership {
 
 /// The state that the membership task shares with the consumer.
 struct Member {
-    fetch_context: Arc<FetchContext>,
+    topics: Arc<Topics>,
     coordinator: Coordinator,
-    topic: String,
     config: GroupConfig,
     start: Position,
-    /// This partition and the later ones were added after the group began to read the topic.
-    first_added: u32,
+    /// In each topic, this partition and the later ones were added after the group began to read. A topic that a pattern
+    /// has found later is not listed.
+    first_added: BTreeMap<TopicId, u32>,
     assignment: Mutex<Assignment>,
     /// Notified when the application calls `mark_done`.
     marked_done: Notify,
@@ -142,6 +191,9 @@ struct Member {
     /// assignment.
     commit_lock: tokio::sync::Mutex<()>,
 }
+
+/// A topic, and an item for each of some of its partitions.
+type TopicItems<T> = (Arc<FetchContext>, Vec<(u32, T)>);
 
 /// The metadata that the group's leader computed its assignments from. When it changes, the leader rejoins the group.
 struct AssignmentMetadata {
@@ -190,21 +242,26 @@ impl Member {
 
     /// Takes part in one generation, and returns the error that ended it.
     async fn run_generation(&self) -> Result<Infallible, Error> {
-        let joined = self.join().await?;
+        let topics = self.topics.by_id();
+        let joined = self.join(&topics).await?;
         let generation = joined.generation;
         let (partitions, metadata) = self.sync(joined).await?;
         tokio::select! {
             ended = self.heartbeat_loop(generation) => ended,
             ended = self.commit_loop(generation, partitions) => ended,
             ended = self.watch_topics(metadata) => ended,
+            () = self.topics.wait_for_other_topics(&topics) => {
+                Err(Error::refused(ErrorCode::RebalanceInProgress, "the pattern matches other topics"))
+            }
         }
     }
 
-    async fn join(&self) -> Result<Generation, Error> {
-        let offer = |name: &str| api::Protocol { name: name.into(), metadata: Subscription::encode(&[&self.topic]) };
+    async fn join(&self, topics: &BTreeMap<TopicId, Arc<FetchContext>>) -> Result<Generation, Error> {
+        let names: Vec<_> = topics.values().map(|topic| &*topic.name).collect();
+        let offer = |name: &str| api::Protocol { name: name.into(), metadata: Subscription::encode(&names) };
         loop {
             let request = api::JoinGroup {
-                group: self.coordinator.group.clone(),
+                group: self.coordinator.key.clone(),
                 member: self.name(),
                 client_id: CLIENT_ID.into(),
                 client_host: String::new(),
@@ -228,7 +285,7 @@ impl Member {
 
     /// Returns this member's partitions. If this member is the group's leader, it first computes every member's
     /// assignment, and also returns the metadata that it used.
-    async fn sync(&self, joined: Generation) -> Result<(Vec<u32>, Option<AssignmentMetadata>), Error> {
+    async fn sync(&self, joined: Generation) -> Result<(Vec<PartitionId>, Option<AssignmentMetadata>), Error> {
         let mut assignments = Vec::new();
         let mut metadata = None;
         if joined.leader == joined.member_id {
@@ -245,7 +302,7 @@ impl Member {
             metadata = Some(AssignmentMetadata { topics, counts });
         }
         let request = api::SyncGroup {
-            group: self.coordinator.group.clone(),
+            group: self.coordinator.key.clone(),
             generation: joined.generation,
             member: self.name(),
             protocol_type: Some(joined.protocol_type),
@@ -255,19 +312,22 @@ impl Member {
         let synced = self.coordinator.call_within(Duration::MAX, &request).await?;
         let malformed = || Error::new(ErrorKind::Protocol, "the group's leader sent an assignment that cannot be read");
         let assignment = decode_assignment(&synced.assignment).ok_or_else(malformed)?.into_iter();
-        let own = assignment.filter(|(topic, _)| *topic == self.topic).flat_map(|(_, indexes)| indexes);
-        Ok((own.filter_map(|index| index.try_into().ok()).collect(), metadata))
+        let own = assignment.filter_map(|(name, indexes)| Some((self.topics.named(&name)?, indexes)));
+        let own = own.flat_map(|(topic, indexes)| {
+            indexes.into_iter().filter_map(move |index| Some(topic.id_of(index.try_into().ok()?)))
+        });
+        Ok((own.collect::<BTreeSet<_>>().into_iter().collect(), metadata))
     }
 
     async fn partition_counts(&self, topics: &[String]) -> Result<PartitionCounts, Error> {
-        let metadata = self.fetch_context.cluster.metadata(Some(topics.to_vec())).await?;
+        let metadata = self.topics.settings.cluster.metadata(Some(topics.to_vec())).await?;
         Ok(metadata.topics.into_iter().map(|topic| (topic.name, topic.partitions.len())).collect())
     }
 
     /// Sends heartbeats. If none succeeds for a whole session timeout, the coordinator has removed the member, so this
     /// fails and the member stops reading.
     async fn heartbeat_loop(&self, generation: i32) -> Result<Infallible, Error> {
-        let request = api::Heartbeat { group: self.coordinator.group.clone(), generation, member: self.name() };
+        let request = api::Heartbeat { group: self.coordinator.key.clone(), generation, member: self.name() };
         let interval = HEARTBEAT_INTERVAL.min(self.config.session_timeout / 3);
         loop {
             sleep(interval).await;
@@ -286,7 +346,7 @@ impl Member {
     }
 
     /// Lets the stream read the partitions, and commits periodically.
-    async fn commit_loop(&self, generation: i32, partitions: Vec<u32>) -> Result<Infallible, Error> {
+    async fn commit_loop(&self, generation: i32, partitions: Vec<PartitionId>) -> Result<Infallible, Error> {
         while let Err(error) = self.start_reading(generation, &partitions).await {
             if !error.is_retriable() {
                 return Err(error);
@@ -303,41 +363,90 @@ impl Member {
         }
     }
 
-    /// Fails if the topic was deleted. Offsets are committed by topic name, and must not apply to a new topic with the
-    /// same name.
-    fn check_topic(&self) -> Result<(), Error> {
-        if self.fetch_context.view.borrow().topic()?.id != self.fetch_context.topic {
-            let message = format!("topic {:?} was deleted, and a new topic has the same name", self.topic);
-            return Err(Error::refused(ErrorCode::UnknownTopicOrPartition, message));
-        }
-        Ok(())
+    /// Groups sorted items by topic. The topics that a pattern has lost are left out. Any other deleted topic is an
+    /// error, because offsets are committed by name, and must not apply to a new topic with the same name.
+    fn by_topic<T: Copy>(&self, items: &[(PartitionId, T)]) -> Result<Vec<TopicItems<T>>, Error> {
+        let topics = self.topics.by_id();
+        let grouped = items.chunk_by(|(one, _), (next, _)| one.topic == next.topic).filter_map(|items| {
+            let topic = topics.get(&items[0].0.topic).filter(|topic| !topic.is_dropped())?;
+            Some(
+                topic
+                    .check_topic()
+                    .map(|()| (topic.clone(), items.iter().map(|(id, item)| (id.index, *item)).collect())),
+            )
+        });
+        grouped.collect()
+    }
+
+    fn with_names(&self, offsets: &[(PartitionId, Offset)]) -> Result<ByTopic<(u32, Offset)>, Error> {
+        Ok(self.by_topic(offsets)?.into_iter().map(|(topic, offsets)| (topic.name.to_string(), offsets)).collect())
+    }
+
+    /// Where to start in partitions of one topic that have no committed offset.
+    async fn find_starts(
+        &self,
+        topic: &FetchContext,
+        indexes: Vec<u32>,
+    ) -> Result<BTreeMap<PartitionId, Offset>, Error> {
+        let first_added = self.first_added.get(&topic.topic).copied().unwrap_or(0);
+        let (added, original) = indexes.into_iter().partition(|&index| index >= first_added);
+        // Producers can write to a new partition before any member has heard of it.
+        let start_of_added = if let Position::Time(_) = self.start { self.start } else { Position::Beginning };
+        let mut starts = topic.resolve_all(original, self.start).await?;
+        starts.extend(topic.resolve_all(added, start_of_added).await?);
+        Ok(starts)
     }
 
     /// Finds the starting offset of each partition, and resumes the stream.
-    async fn start_reading(&self, generation: i32, partitions: &[u32]) -> Result<(), Error> {
-        self.check_topic()?;
-        // The group's leader may have learned of new partitions before this member did.
-        let mut view = self.fetch_context.view.clone();
-        let last = partitions.iter().copied().max().unwrap_or(0);
-        let _ = timeout(METADATA_TIMEOUT, view.wait_for(|view| view.check_partition(last).is_ok())).await;
-        let _guard = self.commit_lock.lock().await;
-        let requested = vec![(self.topic.clone(), partitions.iter().map(|&index| index as i32).collect())];
-        let committed = self.coordinator.committed(Some(requested)).await?.into_iter();
-        let committed: BTreeMap<_, _> = committed.map(|(_, partition, offset)| (partition, offset)).collect();
-        let uncommitted = partitions.iter().copied().filter(|partition| !committed.contains_key(partition));
-        let (added, original) = uncommitted.partition(|&partition| partition >= self.first_added);
-        // Producers can write to a new partition before any member has heard of it.
-        let start_of_added = if let Position::Time(_) = self.start { self.start } else { Position::Beginning };
-        let mut uncommitted = self.fetch_context.resolve_all(original, self.start).await?;
-        uncommitted.extend(self.fetch_context.resolve_all(added, start_of_added).await?);
-        if !uncommitted.is_empty() {
-            // Commit the starting offsets now. Otherwise, if this member died before its first commit, the next member
-            // would start at a later offset and skip the records in between.
-            let starts = vec![(self.topic.clone(), uncommitted.clone().into_iter().collect())];
-            self.coordinator.commit(generation, self.name(), starts).await?;
+    async fn start_reading(&self, generation: i32, partitions: &[PartitionId]) -> Result<(), Error> {
+        self.topics.all().iter().filter(|topic| !topic.is_dropped()).try_for_each(|topic| topic.check_topic())?;
+        let topics = self.by_topic(&partitions.iter().map(|&id| (id, ())).collect::<Vec<_>>())?;
+        for (topic, indexes) in &topics {
+            // The group's leader may have learned of new partitions before this member did.
+            let mut view = topic.view.clone();
+            let last = indexes.last().map_or(0, |(index, ())| *index);
+            let _ = timeout(METADATA_TIMEOUT, view.wait_for(|view| view.check_partition(last).is_ok())).await;
         }
-        self.assignment().resume(generation, committed.into_iter().chain(uncommitted));
+        let _guard = self.commit_lock.lock().await;
+        let committed = self.committed(partitions).await?;
+        let finding = topics.iter().map(|(topic, indexes)| {
+            let indexes = indexes.iter().map(|(index, ())| *index);
+            self.find_starts(topic, indexes.filter(|&index| !committed.contains_key(&topic.id_of(index))).collect())
+        });
+        let starts = match try_join_all(finding.collect::<Vec<_>>()).await {
+            Err(_) if topics.iter().any(|(topic, _)| topic.is_dropped()) => {
+                return Err(Error::refused(ErrorCode::RebalanceInProgress, "a topic of the pattern was deleted"));
+            }
+            starts => starts?.into_iter().flatten().collect::<Vec<_>>(),
+        };
+        // Commit the starting offsets now. Otherwise, if this member died before its first commit, the next member would
+        // start at a later offset and skip the records in between.
+        self.commit_offsets(generation, &starts).await?;
+        self.assignment().resume(generation, committed.into_iter().chain(starts));
         Ok(())
+    }
+
+    async fn committed(&self, partitions: &[PartitionId]) -> Result<BTreeMap<PartitionId, Offset>, Error> {
+        let topics = self.by_topic(&partitions.iter().map(|id| (*id, id.index as i32)).collect::<Vec<_>>())?;
+        let requested =
+            topics.iter().map(|(topic, items)| (topic.name.to_string(), items.iter().map(|item| item.1).collect()));
+        let committed = self.coordinator.committed(Some(requested.collect()), self.topics.settings.isolation).await?;
+        let ids: BTreeMap<_, _> = topics.iter().map(|(topic, _)| (&*topic.name, topic)).collect();
+        Ok(committed
+            .into_iter()
+            .filter_map(|(name, index, offset)| Some((ids.get(&*name)?.id_of(index), offset)))
+            .collect())
+    }
+
+    async fn commit_offsets(&self, generation: i32, offsets: &[(PartitionId, Offset)]) -> Result<(), Error> {
+        let topics = self.with_names(offsets)?;
+        if topics.is_empty() {
+            return Ok(());
+        }
+        match self.topics.is_pattern() {
+            true => self.coordinator.commit_existing(generation, self.name(), topics).await,
+            false => self.coordinator.commit(generation, self.name(), topics).await,
+        }
     }
 
     async fn commit(&self) -> Result<(), Error> {
@@ -346,11 +455,7 @@ impl Member {
             let assignment = self.assignment();
             (assignment.generation, assignment.uncommitted())
         };
-        if offsets.is_empty() {
-            return Ok(());
-        }
-        self.check_topic()?;
-        self.coordinator.commit(generation, self.name(), vec![(self.topic.clone(), offsets.clone())]).await?;
+        self.commit_offsets(generation, &offsets).await?;
         self.assignment().record_committed(&offsets);
         Ok(())
     }
@@ -360,7 +465,7 @@ impl Member {
     async fn leave(&self) {
         let id = std::mem::take(&mut self.assignment().member_id);
         if !id.is_empty() && self.config.instance.is_none() {
-            let group = self.coordinator.group.clone();
+            let group = self.coordinator.key.clone();
             let members = vec![MemberIdentity { id, instance: None }];
             let _ = self.coordinator.call_within(LEAVE_TIMEOUT, &api::LeaveGroup { group, members }).await;
         }

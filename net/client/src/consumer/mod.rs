@@ -5,6 +5,7 @@ mod assignors;
 mod fetcher;
 mod member;
 mod reader;
+mod topics;
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
@@ -12,14 +13,16 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
-use abreast_record::{Header, Offset};
+use abreast_record::{Header, Offset, PartitionId};
 use bytes::Bytes;
 use futures_util::Stream;
 use tokio::sync::{Semaphore, mpsc};
 
-use self::fetcher::{FetchContext, FetchEvent};
+use self::fetcher::{FetchContext, FetchEvent, FetchSettings};
 use self::member::{GroupConfig, Membership};
 use self::reader::Reader;
+pub(crate) use self::topics::Selection;
+use self::topics::Topics;
 use crate::cluster::Cluster;
 use crate::streams::Streams;
 use crate::{Error, ErrorKind};
@@ -38,11 +41,24 @@ pub enum Position {
     Time(SystemTime),
 }
 
+/// Which records of transactions a consumer reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IsolationLevel {
+    /// All of them, also those of transactions that are open or aborted.
+    #[default]
+    ReadUncommitted,
+    /// Only those of committed transactions. The consumer waits at the first record of an open transaction, and that
+    /// record counts as the end of the partition. This needs feature level 2.
+    ReadCommitted,
+}
+
 /// A committed record. Its key, value and headers share the memory of a whole fetch reply, so copy any that you keep
 /// for long.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ConsumedRecord {
+    /// The record's topic.
+    pub topic: Arc<str>,
     /// The record's partition.
     pub partition: u32,
     /// The record's offset in that partition.
@@ -61,10 +77,11 @@ pub struct ConsumedRecord {
 #[must_use]
 pub struct ConsumerBuilder {
     cluster: Arc<Cluster>,
-    topic: String,
+    selection: Selection,
     partitions: Option<Vec<u32>>,
     start: Position,
     until_end: bool,
+    isolation: IsolationLevel,
     rack: Option<String>,
     fetch_bytes: u32,
     memory_bytes: usize,
@@ -73,13 +90,14 @@ pub struct ConsumerBuilder {
 }
 
 impl ConsumerBuilder {
-    pub(crate) fn new(cluster: Arc<Cluster>, topic: String) -> ConsumerBuilder {
+    pub(crate) fn new(cluster: Arc<Cluster>, selection: Selection) -> ConsumerBuilder {
         ConsumerBuilder {
             cluster,
-            topic,
+            selection,
             partitions: None,
             start: Position::End,
             until_end: false,
+            isolation: IsolationLevel::default(),
             rack: None,
             fetch_bytes: 1 << 20,
             memory_bytes: 32 << 20,
@@ -88,7 +106,7 @@ impl ConsumerBuilder {
         }
     }
 
-    /// Reads only these partitions. By default the consumer reads all partitions, and reads any that are added later
+    /// Reads only these partitions of the consumer's one topic. By default the consumer reads all partitions, and reads any that are added later
     /// from their beginning.
     pub fn partitions(self, partitions: impl IntoIterator<Item = u32>) -> Self {
         ConsumerBuilder { partitions: Some(partitions.into_iter().collect()), ..self }
@@ -103,6 +121,11 @@ impl ConsumerBuilder {
     /// once the partitions that are assigned to this member have been read that far.
     pub fn until_end(self) -> Self {
         ConsumerBuilder { until_end: true, ..self }
+    }
+
+    /// Which records of transactions to read. The default is [`IsolationLevel::ReadUncommitted`], as in Kafka.
+    pub fn isolation(self, isolation: IsolationLevel) -> Self {
+        ConsumerBuilder { isolation, ..self }
     }
 
     /// Reads from an in-sync replica whose `broker.rack` is `rack`. If there is no such replica, it reads from the
@@ -121,7 +144,7 @@ impl ConsumerBuilder {
         ConsumerBuilder { memory_bytes: bytes.clamp(1, 1 << 31), ..self }
     }
 
-    /// Joins a consumer group. The consumer shares the topic's partitions with the other members, which may be Kafka
+    /// Joins a consumer group. The consumer shares its topics' partitions with the other members, which may be Kafka
     /// clients, and resumes from the group's committed offsets. [`start`](Self::start) applies to partitions with no
     /// committed offset. A partition that was added after the group began to read the topic is read from its beginning.
     pub fn group(self, name: impl Into<String>) -> Self {
@@ -155,41 +178,39 @@ impl ConsumerBuilder {
         self
     }
 
-    /// Looks up the topic. Returns the fetchers' shared state, the queue of their events, and the partitions to read.
-    async fn open(&self) -> Result<(Arc<FetchContext>, mpsc::UnboundedReceiver<FetchEvent>, Vec<u32>), Error> {
-        let ConsumerBuilder { fetch_bytes, memory_bytes, .. } = *self;
-        let cluster = self.cluster.clone();
-        let rack = self.rack.clone();
-        let skips_deleted = self.group.is_some();
-        let view = cluster.watch(&self.topic).await?;
-        let current = view.borrow().clone();
-        let topic = current.topic()?.id;
-        let count = current.topic()?.partitions.len() as u32;
-        let partitions = self.partitions.clone().unwrap_or_else(|| (0..count).collect());
-        partitions.iter().try_for_each(|&partition| current.check_partition(partition))?;
-
+    /// Looks up the topics. Returns them with the queue of their fetchers' events.
+    async fn open(&self) -> Result<(Arc<Topics>, mpsc::UnboundedReceiver<FetchEvent>), Error> {
+        let ConsumerBuilder { fetch_bytes, memory_bytes, isolation, .. } = *self;
         let memory = Arc::new(Semaphore::new(memory_bytes));
         let (events, queue) = mpsc::unbounded_channel();
-        let streams = Streams::new(cluster.connections.clone(), Some(memory.clone()));
-        let fetch_context = FetchContext {
-            cluster,
-            streams,
-            view,
-            topic,
+        let settings = FetchSettings {
+            cluster: self.cluster.clone(),
+            streams: Streams::new(self.cluster.connections.clone(), Some(memory.clone())),
             memory,
             memory_bytes,
             fetch_bytes,
-            rack,
-            skips_deleted,
+            rack: self.rack.clone(),
+            skips_deleted: self.group.is_some(),
+            topics_may_go: matches!(self.selection, Selection::Pattern(_)),
+            isolation,
             events,
         };
-        Ok((Arc::new(fetch_context), queue, partitions))
+        Ok((Arc::new(Topics::open(Arc::new(settings), &self.selection).await?), queue))
     }
 
-    /// The offset at which the consumer would start in each partition.
+    /// The offset of `position` in each partition that the consumer reads.
+    async fn resolve(&self, topics: &Topics, position: Position) -> Result<BTreeMap<PartitionId, Offset>, Error> {
+        let Some(partitions) = self.partitions.clone() else { return topics.resolve_all(position).await };
+        let several = || Error::new(ErrorKind::InvalidInput, "only a consumer of one topic can choose its partitions");
+        let topic = topics.only().ok_or_else(several)?;
+        partitions.iter().try_for_each(|&partition| topic.view.borrow().check_partition(partition))?;
+        topic.resolve_all(partitions, position).await
+    }
+
+    /// The offset at which a consumer of one topic would start in each partition.
     pub(crate) async fn start_offsets(self) -> Result<BTreeMap<u32, Offset>, Error> {
-        let (fetch_context, _, partitions) = self.open().await?;
-        fetch_context.resolve_all(partitions, self.start).await
+        let (topics, _) = self.open().await?;
+        Ok(self.resolve(&topics, self.start).await?.into_iter().map(|(id, offset)| (id.index, offset)).collect())
     }
 
     /// Finds the starting offsets, and starts fetching. The consumer will see every record that is committed after this
@@ -206,31 +227,28 @@ impl ConsumerBuilder {
             _ => None,
         };
         conflict.map_or(Ok(()), |message| Err(Error::new(ErrorKind::InvalidInput, message)))?;
-        let (fetch_context, queue, all) = self.open().await?;
-        let start_offsets =
-            fetch_context.resolve_all(if self.group.is_none() { all.clone() } else { Vec::new() }, self.start).await?;
-        let follows_new_partitions = self.partitions.is_none() && !self.until_end && self.group.is_none();
-        let count = all.len() as u32;
-        let known_partitions = follows_new_partitions.then_some(count);
-        let ends = if self.until_end { Some(fetch_context.resolve_all(all, Position::End).await?) } else { None };
+        let (topics, queue) = self.open().await?;
+        let starts = if self.group.is_none() { self.resolve(&topics, self.start).await? } else { BTreeMap::new() };
+        let ends = if self.until_end { Some(self.resolve(&topics, Position::End).await?) } else { None };
         let membership = match self.group {
-            Some(group) => {
-                Some(Membership::join(fetch_context.clone(), group, self.group_config, self.start, count).await?)
-            }
+            Some(group) => Some(Membership::join(topics.clone(), group, self.group_config, self.start).await?),
             None => None,
         };
-        let mut reader = Reader::new(fetch_context, queue, ends, known_partitions);
-        start_offsets.into_iter().for_each(|(partition, from)| reader.start_partition(partition, from));
+        let mut reader = Reader::new(topics, queue, ends);
+        reader.reassign(starts);
+        if self.partitions.is_none() && !self.until_end && membership.is_none() {
+            reader.follow_new_partitions();
+        }
         Ok(Consumer { reader, membership })
     }
 }
 
-/// A [`Stream`] of one topic's committed records, in order within each partition.
+/// A [`Stream`] of the committed records of one or more topics, in order within each partition.
 ///
 /// The consumer follows leader changes by itself. If a partition cannot be read for the client's request timeout, the
 /// stream yields the error and keeps trying. After any other error, such as `OffsetOutOfRange` or `LogTruncated`, the
 /// consumer stops reading that partition until you call [`seek`](Self::seek). The stream ends when no partition is
-/// being read.
+/// being read, unless the consumer has a pattern and so waits for new topics.
 ///
 /// A member of a [group](ConsumerBuilder::group) commits the offsets of the records that the stream has yielded, and
 /// never of records that were only fetched. It commits periodically, before each rebalance, and on
@@ -256,26 +274,48 @@ pub struct Consumer {
 }
 
 impl Consumer {
+    /// Like [`position_in`](Self::position_in), for a consumer of one topic.
+    pub fn position(&self, partition: u32) -> Option<Offset> {
+        self.position_of(self.reader.topics.only()?.id_of(partition))
+    }
+
     /// The offset of the next record that the stream will yield from this partition. `None` if the consumer does not
     /// read the partition.
-    pub fn position(&self, partition: u32) -> Option<Offset> {
+    pub fn position_in(&self, topic: &str, partition: u32) -> Option<Offset> {
+        self.position_of(self.reader.topics.named(topic)?.id_of(partition))
+    }
+
+    fn position_of(&self, partition: PartitionId) -> Option<Offset> {
         match &self.membership {
             Some(membership) => membership.assignment().position(partition),
             None => self.reader.position(partition),
         }
     }
 
+    /// Like [`seek_in`](Self::seek_in), for a consumer of one topic.
+    pub async fn seek(&mut self, partition: u32, position: Position) -> Result<Offset, Error> {
+        let several = || Error::new(ErrorKind::InvalidInput, "a consumer of several topics must use seek_in");
+        self.seek_to(self.reader.topics.only().ok_or_else(several)?, partition, position).await
+    }
+
     /// Moves to another position in a partition that the consumer reads, and discards the records that were fetched
     /// ahead. Returns the new offset.
-    pub async fn seek(&mut self, partition: u32, position: Position) -> Result<Offset, Error> {
+    pub async fn seek_in(&mut self, topic: &str, partition: u32, position: Position) -> Result<Offset, Error> {
+        let not_reading =
+            || Error::new(ErrorKind::InvalidInput, format!("this consumer does not read topic {topic:?}"));
+        self.seek_to(self.reader.topics.named(topic).ok_or_else(not_reading)?, partition, position).await
+    }
+
+    async fn seek_to(&mut self, topic: Arc<FetchContext>, partition: u32, position: Position) -> Result<Offset, Error> {
         let not_reading =
             || Error::new(ErrorKind::InvalidInput, format!("this consumer does not read partition {partition}"));
-        self.position(partition).ok_or_else(not_reading)?;
-        let offset = self.reader.fetch_context.resolve(partition, position).await?;
-        if self.membership.as_ref().is_some_and(|membership| !membership.assignment().advance(partition, offset)) {
+        let id = topic.id_of(partition);
+        self.position_of(id).ok_or_else(not_reading)?;
+        let offset = topic.resolve(partition, position).await?;
+        if self.membership.as_ref().is_some_and(|membership| !membership.assignment().advance(id, offset)) {
             return Err(not_reading());
         }
-        self.reader.start_partition(partition, offset);
+        self.reader.start_partition(topic, partition, offset);
         Ok(offset)
     }
 
@@ -289,8 +329,17 @@ impl Consumer {
     /// Commits now the offsets of every record that the stream has yielded. Fails if the group has since rebalanced
     /// without this member.
     pub async fn commit(&self) -> Result<(), Error> {
-        let no_group = || Error::new(ErrorKind::InvalidInput, "only a member of a group can commit offsets");
-        self.membership.as_ref().ok_or_else(no_group)?.commit().await
+        self.membership()?.commit().await
+    }
+
+    /// Goes back to the group's committed offsets. Call this after a transaction with this consumer's records has failed.
+    pub async fn rewind(&mut self) -> Result<(), Error> {
+        self.membership()?.rewind().await
+    }
+
+    pub(crate) fn membership(&self) -> Result<&Membership, Error> {
+        let no_group = || Error::new(ErrorKind::InvalidInput, "only a member of a group has committed offsets");
+        self.membership.as_ref().ok_or_else(no_group)
     }
 
     /// Commits one last time, and leaves the group unless the consumer is a static member. A consumer that is dropped
@@ -311,7 +360,7 @@ impl Stream for Consumer {
         let Consumer { reader, membership } = self.get_mut();
         match membership {
             Some(membership) => membership.assignment().poll(reader, context),
-            None => reader.poll(context),
+            None => reader.poll(context).map_ok(|(_, record)| record),
         }
     }
 }

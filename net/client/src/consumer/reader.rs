@@ -1,46 +1,22 @@
 //! Yields the records that the fetchers have fetched, in order within each partition.
 
 use std::collections::BTreeMap;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use abreast_record::{BatchError, Offset, Records};
+use abreast_record::{BatchError, Offset, PartitionId, Records};
 use bytes::{Buf, Bytes};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::ConsumedRecord;
 use super::fetcher::{FetchContext, FetchEvent, FetchUpdate};
+use super::topics::Topics;
 use crate::description::from_unix_millis;
 use crate::{Error, ErrorCode};
 
-/// A future that resolves to the topic's new number of partitions.
-type PartitionsAdded = Pin<Box<dyn Future<Output = u32> + Send + Sync>>;
-
-/// Resolves to the new number of partitions, once the topic has more than `count`.
-fn wait_for_more_partitions(fetch_context: &FetchContext, count: u32) -> PartitionsAdded {
-    let mut view = fetch_context.view.clone();
-    let id = fetch_context.topic;
-    Box::pin(async move {
-        loop {
-            let new_count = view
-                .borrow_and_update()
-                .topic()
-                .ok()
-                .filter(|topic| topic.id == id)
-                .map_or(0, |topic| topic.partitions.len() as u32);
-            if new_count > count {
-                return new_count;
-            }
-            if view.changed().await.is_err() {
-                return std::future::pending().await;
-            }
-        }
-    })
-}
-
 /// The state of one partition that is being read. Dropping it stops the partition's fetcher.
 struct Partition {
+    topic: Arc<FetchContext>,
     /// The offset of the next record to yield.
     position: Offset,
     end: Option<Offset>,
@@ -57,7 +33,7 @@ impl Drop for Partition {
 
 /// The fetch reply whose records are being yielded.
 struct CurrentReply {
-    partition: u32,
+    partition: PartitionId,
     batches: Bytes,
     records: Option<Records>,
     _memory: OwnedSemaphorePermit,
@@ -81,68 +57,70 @@ impl CurrentReply {
 
 /// Owns one fetcher task for each partition, and turns their events into a stream of records.
 pub(super) struct Reader {
-    pub fetch_context: Arc<FetchContext>,
+    pub topics: Arc<Topics>,
     queue: mpsc::UnboundedReceiver<FetchEvent>,
-    partitions: BTreeMap<u32, Partition>,
+    partitions: BTreeMap<PartitionId, Partition>,
     /// The offset at which to stop in each partition. `None` if the consumer reads without end.
-    pub ends: Option<BTreeMap<u32, Offset>>,
+    pub ends: Option<BTreeMap<PartitionId, Offset>>,
     reply: Option<CurrentReply>,
     last_fetcher_id: u64,
-    partitions_added: Option<PartitionsAdded>,
+    /// The task that looks for new partitions and topics.
+    follower: Option<tokio::task::AbortHandle>,
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.follower.iter().for_each(tokio::task::AbortHandle::abort);
+    }
 }
 
 impl Reader {
-    /// If `known_partitions` is given, the reader also starts reading every partition that is added beyond that number.
     pub fn new(
-        fetch_context: Arc<FetchContext>,
+        topics: Arc<Topics>,
         queue: mpsc::UnboundedReceiver<FetchEvent>,
-        ends: Option<BTreeMap<u32, Offset>>,
-        known_partitions: Option<u32>,
+        ends: Option<BTreeMap<PartitionId, Offset>>,
     ) -> Reader {
-        let partitions_added = known_partitions.map(|count| wait_for_more_partitions(&fetch_context, count));
-        Reader {
-            fetch_context,
-            queue,
-            partitions: BTreeMap::new(),
-            ends,
-            reply: None,
-            last_fetcher_id: 0,
-            partitions_added,
-        }
+        Reader { topics, queue, partitions: BTreeMap::new(), ends, reply: None, last_fetcher_id: 0, follower: None }
     }
 
-    pub fn position(&self, partition: u32) -> Option<Offset> {
+    /// From now on, also reads the partitions that are added, and the new topics that match the consumer's pattern.
+    pub fn follow_new_partitions(&mut self) {
+        let counts = self.partitions.keys().map(|id| (id.topic, id.index + 1)).collect();
+        self.follower = Some(tokio::spawn(self.topics.clone().follow(counts)).abort_handle());
+    }
+
+    pub fn position(&self, partition: PartitionId) -> Option<Offset> {
         self.partitions.get(&partition).map(|partition| partition.position)
     }
 
     /// Starts reading a partition at `position`, and discards what was already fetched from it.
-    pub fn start_partition(&mut self, partition: u32, position: Offset) {
-        let end = self.ends.as_ref().map(|ends| ends.get(&partition).copied().unwrap_or_default());
-        self.reply.take_if(|reply| reply.partition == partition);
+    pub fn start_partition(&mut self, topic: Arc<FetchContext>, index: u32, position: Offset) {
+        let id = topic.id_of(index);
+        let end = self.ends.as_ref().map(|ends| ends.get(&id).copied().unwrap_or_default());
+        self.reply.take_if(|reply| reply.partition == id);
         self.last_fetcher_id += 1;
-        let fetcher = tokio::spawn(self.fetch_context.clone().fetch(partition, self.last_fetcher_id, position, end));
-        self.partitions.insert(
-            partition,
-            Partition { position, end, fetcher_id: self.last_fetcher_id, fetcher: Some(fetcher.abort_handle()) },
-        );
+        let fetcher =
+            Some(tokio::spawn(topic.clone().fetch(index, self.last_fetcher_id, position, end)).abort_handle());
+        self.partitions.insert(id, Partition { topic, position, end, fetcher_id: self.last_fetcher_id, fetcher });
     }
 
     /// Reads only these partitions from now on. Fetched records are kept for a partition whose position has not
     /// changed.
-    pub fn reassign(&mut self, positions: BTreeMap<u32, Offset>) {
-        self.partitions.retain(|index, partition| positions.get(index) == Some(&partition.position));
+    pub fn reassign(&mut self, positions: BTreeMap<PartitionId, Offset>) {
+        self.partitions.retain(|id, partition| positions.get(id) == Some(&partition.position));
         self.reply.take_if(|reply| !self.partitions.contains_key(&reply.partition));
-        for (partition, position) in positions {
-            if !self.partitions.contains_key(&partition) {
-                self.start_partition(partition, position);
+        let topics = self.topics.by_id();
+        for (id, position) in positions {
+            if let Some(topic) = topics.get(&id.topic).filter(|_| !self.partitions.contains_key(&id)) {
+                self.start_partition(topic.clone(), id.index, position);
             }
         }
     }
 
     /// Returns the next record of the current reply, skipping records before the position and from the end offset on.
-    fn next_record(&mut self) -> Option<Result<ConsumedRecord, Error>> {
+    fn next_record(&mut self) -> Option<Result<(PartitionId, ConsumedRecord), Error>> {
         let reply = self.reply.as_mut()?;
-        let index = reply.partition;
+        let id = reply.partition;
         let partition = self.partitions.get_mut(&reply.partition)?;
         let outcome = loop {
             match reply.next() {
@@ -150,21 +128,19 @@ impl Reader {
                 Ok(Some(record)) if partition.end.is_none_or(|end| record.offset < end) => {
                     let abreast_record::Record { offset, timestamp, key, value, headers } = record;
                     partition.position = offset.plus(1);
-                    return Some(Ok(ConsumedRecord {
-                        partition: index,
-                        offset,
-                        timestamp: from_unix_millis(timestamp),
-                        key,
-                        value,
-                        headers,
-                    }));
+                    let topic = partition.topic.name.clone();
+                    let timestamp = from_unix_millis(timestamp);
+                    return Some(Ok((
+                        id,
+                        ConsumedRecord { topic, partition: id.index, offset, timestamp, key, value, headers },
+                    )));
                 }
                 Ok(_) => break None,
                 Err(error) => {
                     partition.fetcher.take().inspect(|fetcher| fetcher.abort());
-                    break Some(Err(self
-                        .fetch_context
-                        .with_subject(index, Error::refused(ErrorCode::CorruptMessage, error))));
+                    break Some(Err(partition
+                        .topic
+                        .with_subject(id.index, Error::refused(ErrorCode::CorruptMessage, error))));
                 }
             }
         };
@@ -173,22 +149,27 @@ impl Reader {
     }
 
     /// Polls for the next record. Returns `None` if no partition is being read.
-    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<ConsumedRecord, Error>>> {
+    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<(PartitionId, ConsumedRecord), Error>>> {
         loop {
             if let Some(item) = self.next_record() {
                 return Poll::Ready(Some(item));
             }
-            while let Some(Poll::Ready(count)) =
-                self.partitions_added.as_mut().map(|partitions_added| partitions_added.as_mut().poll(context))
-            {
-                (self.partitions.len() as u32..count).for_each(|partition| self.start_partition(partition, Offset(0)));
-                self.partitions_added = Some(wait_for_more_partitions(&self.fetch_context, count));
-            }
-            if self.partitions.values().all(|partition| partition.fetcher.is_none()) {
+            let waits_for_topics = self.follower.is_some() && self.topics.is_pattern();
+            if !waits_for_topics && self.partitions.values().all(|partition| partition.fetcher.is_none()) {
                 return Poll::Ready(None);
             }
-            let Some(FetchEvent { partition, fetcher_id, update }) = ready!(self.queue.poll_recv(context)) else {
-                return Poll::Ready(None);
+            let (partition, fetcher_id, update) = match ready!(self.queue.poll_recv(context)) {
+                Some(FetchEvent::Update { partition, fetcher_id, update }) => (partition, fetcher_id, update),
+                Some(FetchEvent::PartitionsAdded(topic, added)) => {
+                    added.for_each(|index| self.start_partition(topic.clone(), index, Offset(0)));
+                    continue;
+                }
+                Some(FetchEvent::TopicGone(topic)) => {
+                    self.partitions.retain(|id, _| id.topic != topic);
+                    continue;
+                }
+                Some(FetchEvent::PatternFailed(error)) => return Poll::Ready(Some(Err(error))),
+                None => return Poll::Ready(None),
             };
             let current = self
                 .partitions

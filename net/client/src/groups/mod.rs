@@ -8,14 +8,11 @@ use abreast_net::assignment::decode_assignment;
 use abreast_net::consuming::group_lag;
 use abreast_net::groups::{self as api, CONSUMER, GroupState, MemberIdentity, NO_GENERATION, OFFSETS_TOPIC};
 use abreast_record::{NodeId, Offset};
-use futures_util::future::join_all;
-use tokio::time::{Instant, sleep};
 
-pub(crate) use self::coordinator::Coordinator;
 use self::coordinator::no_such_group;
-use crate::cluster::{deadline_in, next_delay, retry_backoff};
-use crate::topic::shard_target;
-use crate::{Admin, ConsumerBuilder, Error, ErrorCode, Position};
+use crate::consumer::Selection;
+use crate::coordinator::Coordinator;
+use crate::{Admin, ConsumerBuilder, Error, ErrorCode, IsolationLevel, Position};
 
 /// A consumer group, in a list.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -107,35 +104,13 @@ impl Admin {
     /// Lists all groups, in order of name. If some groups have no coordinator, the call fails rather than return a
     /// partial list.
     pub async fn list_groups(&self) -> Result<Vec<GroupSummary>, Error> {
-        let deadline = deadline_in(self.cluster.request_timeout);
-        let mut backoff = retry_backoff();
-        loop {
-            let metadata = self.cluster.metadata(Some(vec![OFFSETS_TOPIC.into()])).await?;
-            let partitions = metadata.topics.first().map_or(&[][..], |topic| &topic.partitions);
-            let leaders = partitions
-                .iter()
-                .flat_map(|partition| partition.replicas.iter().find(|(node, _)| partition.leader == Some(*node)));
-            let calls = leaders.copied().collect::<BTreeSet<_>>().into_iter().map(|shard| {
-                self.call_shard(shard_target(&metadata.nodes, shard), api::ListGroups { states: Vec::new() })
-            });
-            let mut groups = BTreeMap::new();
-            let mut covered = BTreeSet::new();
-            for listed in join_all(calls.collect::<Vec<_>>()).await.into_iter().flatten() {
-                covered.extend(listed.partitions);
-                groups.extend(listed.groups.into_iter().map(|group| (group.group, (group.state, group.protocol_type))));
-            }
-            if covered.len() >= partitions.len() {
-                let summary =
-                    |(name, (state, protocol_type))| GroupSummary { name, state: format!("{state:?}"), protocol_type };
-                return Ok(groups.into_iter().map(summary).collect());
-            }
-            if Instant::now() >= deadline {
-                let missing = partitions.len() - covered.len();
-                let message = format!("no coordinator answered for {missing} of the partitions of {OFFSETS_TOPIC}");
-                return Err(Error::refused(ErrorCode::CoordinatorNotAvailable, message));
-            }
-            sleep(next_delay(&mut backoff)).await;
-        }
+        let request = api::ListGroups { states: Vec::new() };
+        let lists = self.ask_all_coordinators(OFFSETS_TOPIC, request, |listed| &listed.partitions).await?;
+        let groups = lists.into_iter().flat_map(|listed| listed.groups);
+        let groups: BTreeMap<_, _> = groups.map(|group| (group.group, (group.state, group.protocol_type))).collect();
+        let summary =
+            |(name, (state, protocol_type))| GroupSummary { name, state: format!("{state:?}"), protocol_type };
+        Ok(groups.into_iter().map(summary).collect())
     }
 
     /// Describes a group's members, offsets and lag.
@@ -156,7 +131,7 @@ impl Admin {
         });
         let members: Vec<_> = members.collect();
         let mut progress = BTreeMap::<(String, u32), Progress>::new();
-        for (topic, partition, offset) in coordinator.committed(None).await? {
+        for (topic, partition, offset) in coordinator.committed(None, IsolationLevel::ReadUncommitted).await? {
             progress.entry((topic, partition)).or_default().committed = Some(offset);
         }
         for member in &members {
@@ -192,7 +167,7 @@ impl Admin {
         partitions: Vec<u32>,
         position: Position,
     ) -> Result<BTreeMap<u32, Offset>, Error> {
-        ConsumerBuilder::new(self.cluster.clone(), topic.into())
+        ConsumerBuilder::new(self.cluster.clone(), Selection::Names([topic.into()].into()))
             .partitions(partitions)
             .start(position)
             .start_offsets()

@@ -6,17 +6,19 @@ mod partitioner;
 mod queue;
 mod record;
 mod sender;
+mod transaction;
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use abreast_net::api::{Acks, GetNodeStatus, NewProducer};
-use abreast_record::{BatchBuilder, Compression, HEADER_LEN, MAX_BATCH_LEN, ProducerId};
+use abreast_record::{BatchBuilder, Compression, HEADER_LEN, MAX_BATCH_LEN, ProducerEpoch, ProducerId};
 use futures_util::future::join_all;
 pub use partitioner::partition_for_key;
 pub use record::{Delivered, Delivery, Record};
 use rustc_hash::FxHashMap;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
+pub use transaction::{Transaction, TransactionalProducer};
 
 use self::coop::CoopBudget;
 use self::partitioner::StickyPartitioner;
@@ -30,6 +32,7 @@ use crate::{Error, ErrorCode, ErrorKind};
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
 
 /// The values that a [`ProducerBuilder`] sets.
+#[derive(Clone)]
 struct Settings {
     acks: Acks,
     idempotent: bool,
@@ -38,6 +41,7 @@ struct Settings {
     batch_bytes: usize,
     memory_bytes: usize,
     delivery_timeout: Duration,
+    transaction_timeout: Duration,
 }
 
 /// Settings for a [`Producer`].
@@ -57,6 +61,7 @@ impl ProducerBuilder {
             batch_bytes: 256 << 10,
             memory_bytes: 32 << 20,
             delivery_timeout: Duration::from_secs(120),
+            transaction_timeout: Duration::from_secs(60),
         };
         ProducerBuilder { cluster, settings }
     }
@@ -106,24 +111,41 @@ impl ProducerBuilder {
         self
     }
 
+    /// How long a transaction may stay open before its coordinator aborts it. The default is one minute.
+    pub fn transaction_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.transaction_timeout = timeout;
+        self
+    }
+
     /// Creates the producer. It connects to each leader when it first needs that leader.
     pub fn build(self) -> Producer {
         let ProducerBuilder { cluster, mut settings } = self;
         settings.idempotent &= settings.acks != Acks::None;
-        let streams = Streams::new(cluster.connections.clone(), None);
-        let memory = Arc::new(Semaphore::new(settings.memory_bytes));
-        let shared =
-            Arc::new(SenderContext { cluster, streams, settings, id: OnceCell::new(), first_error: Mutex::default() });
-        Producer(Arc::new(ProducerInner { shared, memory, topics: Mutex::default(), coop: CoopBudget::default() }))
+        let streams = Arc::new(Streams::new(cluster.connections.clone(), None));
+        Producer::new(cluster, streams, settings, None)
+    }
+
+    /// Creates a producer that writes in transactions. This fences every earlier producer with the same transactional
+    /// `id`, and aborts that producer's open transaction. The cluster needs feature level 2.
+    pub async fn build_transactional(self, id: impl Into<String>) -> Result<TransactionalProducer, Error> {
+        if self.settings.acks != Acks::All || !self.settings.idempotent {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "a transactional producer needs Acks::All and idempotence",
+            ));
+        }
+        TransactionalProducer::new(self.build(), id.into()).await
     }
 }
 
 /// The state that a producer shares with the [`Sender`] task of each partition.
 struct SenderContext {
     cluster: Arc<Cluster>,
-    streams: Streams,
+    streams: Arc<Streams>,
     settings: Settings,
     id: OnceCell<ProducerId>,
+    /// Set if the records belong to the transaction of this transactional id and epoch.
+    transaction: Option<(String, ProducerEpoch)>,
     /// The first delivery error since the last flush.
     first_error: Mutex<Option<Error>>,
 }
@@ -182,6 +204,28 @@ impl Drop for ProducerInner {
 pub struct Producer(Arc<ProducerInner>);
 
 impl Producer {
+    fn new(
+        cluster: Arc<Cluster>,
+        streams: Arc<Streams>,
+        settings: Settings,
+        transaction: Option<(String, ProducerEpoch)>,
+    ) -> Producer {
+        let memory = Arc::new(Semaphore::new(settings.memory_bytes));
+        let first_error = Mutex::default();
+        let shared =
+            Arc::new(SenderContext { cluster, streams, settings, id: OnceCell::new(), transaction, first_error });
+        Producer(Arc::new(ProducerInner { shared, memory, topics: Mutex::default(), coop: CoopBudget::default() }))
+    }
+
+    /// A producer for one transaction. It shares this producer's streams and metadata, and has queues of its own.
+    fn for_transaction(&self, id: String, epoch: ProducerEpoch) -> Producer {
+        let SenderContext { cluster, streams, settings, .. } = &*self.0.shared;
+        let next = Producer::new(cluster.clone(), streams.clone(), settings.clone(), Some((id, epoch)));
+        let topics = lock(&self.0.topics);
+        lock(&next.0.topics).extend(topics.iter().map(|(name, topic)| (name.clone(), Topic::new(topic.view.clone()))));
+        next
+    }
+
     /// Queues a record. This waits only if the producer's memory is full, or if the topic has to be looked up. Await
     /// the [`Delivery`] to learn whether the record was stored. If this call fails or is cancelled, the record was not
     /// queued.
@@ -208,11 +252,7 @@ impl Producer {
     pub async fn partition_count(&self, topic: &str) -> Result<u32, Error> {
         let view = self.0.shared.cluster.watch(topic).await?;
         let count = view.borrow().topic()?.partitions.len() as u32;
-        lock(&self.0.topics).entry(topic.to_owned()).or_insert(Topic {
-            view,
-            sticky: StickyPartitioner::new(),
-            queues: FxHashMap::default(),
-        });
+        lock(&self.0.topics).entry(topic.to_owned()).or_insert(Topic::new(view));
         Ok(count)
     }
 
@@ -292,6 +332,10 @@ struct Placement {
 }
 
 impl Topic {
+    fn new(view: TopicWatch) -> Topic {
+        Topic { view, sticky: StickyPartitioner::new(), queues: FxHashMap::default() }
+    }
+
     /// Checks that the topic accepts the record, and chooses its partition.
     fn choose_partition(&mut self, record: &Record, len: usize, settings: &Settings) -> Result<Placement, Error> {
         let view = self.view.borrow();

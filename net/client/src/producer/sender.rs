@@ -10,11 +10,12 @@ use std::sync::Arc;
 use abreast_net::api::{Acks, Produce, Produced};
 use abreast_net::frame::OutgoingFrame;
 use abreast_net::rpc::Caller;
-use abreast_record::{BatchHeader, ProducerStamp};
+use abreast_net::transactions::{ProduceInTransaction, ProducedInTransaction};
+use abreast_record::{BatchHeader, BatchKind, ProducerStamp};
 use backon::ExponentialBackoff;
 use bytes::{Bytes, BytesMut};
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryFutureExt};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::{Instant, sleep_until};
 
@@ -75,13 +76,14 @@ pub(super) struct Sender {
 
 impl Sender {
     pub fn spawn(shared: Arc<SenderContext>, queue: Arc<Queue>, view: TopicWatch, partition: u32) {
+        let stamp = shared.transaction.as_ref().map(|(_, producer)| producer.at_sequence(0));
         let sender = Sender {
             shared,
             queue,
             view,
             partition,
             in_flight: VecDeque::new(),
-            stamp: None,
+            stamp,
             route: None,
             leader_knows_producer: false,
             last_ack: Instant::now(),
@@ -144,7 +146,8 @@ impl Sender {
             if let (Some(next), Some(_)) = (&mut self.stamp, stamp) {
                 next.first_sequence = ProducerStamp::advance(next.first_sequence, records.count());
             }
-            let bytes = records.finish(settings.compression, stamp).freeze();
+            let kind = if self.shared.transaction.is_some() { BatchKind::Transactional } else { BatchKind::Plain };
+            let bytes = records.finish_as(kind, settings.compression, stamp).1.freeze();
             let deadline = opened + settings.delivery_timeout;
             let is_sequenced = stamp.is_some() || !settings.idempotent;
             self.in_flight.push_back(InFlightBatch {
@@ -174,22 +177,29 @@ impl Sender {
         };
         let acks = self.shared.settings.acks;
         self.leader_knows_producer &= self.last_ack.elapsed() < MAY_EXPIRE_AFTER;
-        let limit = if self.leader_knows_producer || acks == Acks::None { MAX_IN_FLIGHT } else { 1 };
+        // The first batch of a transaction must have the sequence number 0, so no other can take its place.
+        let may_pipeline = self.leader_knows_producer || acks == Acks::None || self.shared.transaction.is_some();
+        let limit = if may_pipeline { MAX_IN_FLIGHT } else { 1 };
         for batch in self.in_flight.iter_mut().take(limit).filter(|batch| batch.reply.is_none()) {
             // The leader's timeout ends before the batch's deadline, so that the leader's own timeout error arrives in
             // time.
             let timeout = millis(batch.deadline.saturating_duration_since(Instant::now()).mul_f32(0.9));
-            let request =
-                OutgoingFrame::new(&Produce { partition: leader.partition, acks, timeout }, vec![batch.bytes.clone()]);
-            batch.reply = Some(match acks {
-                Acks::None => {
-                    caller.send_one_way(request).map(|written| written.map(|()| None).map_err(from_net)).boxed()
-                }
-                Acks::Leader | Acks::All => caller
-                    .send(request)
-                    .map(|reply| {
-                        Ok(Some(reply.and_then(|frame| frame.decode::<Produced>()).map_err(from_net)?.base_offset))
-                    })
+            let partition = leader.partition;
+            let payload = vec![batch.bytes.clone()];
+            batch.reply = Some(match (&self.shared.transaction, acks) {
+                (Some((id, _)), _) => caller
+                    .send(OutgoingFrame::new(&ProduceInTransaction { id: id.clone(), partition, timeout }, payload))
+                    .map(|reply| reply?.decode().map(|ProducedInTransaction(produced)| Some(produced.base_offset)))
+                    .map_err(from_net)
+                    .boxed(),
+                (None, Acks::None) => caller
+                    .send_one_way(OutgoingFrame::new(&Produce { partition, acks, timeout }, payload))
+                    .map(|written| written.map(|()| None).map_err(from_net))
+                    .boxed(),
+                (None, Acks::Leader | Acks::All) => caller
+                    .send(OutgoingFrame::new(&Produce { partition, acks, timeout }, payload))
+                    .map(|reply| reply?.decode().map(|produced: Produced| Some(produced.base_offset)))
+                    .map_err(from_net)
                     .boxed(),
             });
         }
@@ -263,7 +273,8 @@ impl Sender {
             Some(ErrorCode::OutOfOrderSequenceNumber) if index > 0 => {
                 self.retry_at.get_or_insert_with(Instant::now);
             }
-            Some(ErrorCode::OutOfOrderSequenceNumber) => self.bump_epoch(error),
+            // In a transaction only the coordinator changes the epoch, so the batch fails, and the transaction with it.
+            Some(ErrorCode::OutOfOrderSequenceNumber) if self.shared.transaction.is_none() => self.bump_epoch(error),
             _ if error.is_retriable() => self.retry_later(error),
             _ => self.resolve(index, Err(error)),
         }

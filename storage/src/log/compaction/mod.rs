@@ -11,6 +11,7 @@ mod offset_map;
 pub(super) mod swap;
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use abreast_record::{BatchError, Offset};
@@ -25,14 +26,14 @@ use super::reader::{finish_read, next_verified};
 use super::scanner::Scanner;
 use super::segment::{Segment, elapsed};
 use super::{Batch, Log, LogInner, LogState, ReadError, writer};
-use crate::StorageError;
+use crate::{AbortedBatches, StorageError};
 
 const SCAN_BYTES: usize = 256 << 10;
 
 /// The parameters of one compaction.
 #[derive(Clone, Copy, Debug)]
 pub struct CompactionParams {
-    /// The high watermark. Records at or after this offset are not removed, and do not supersede earlier records.
+    /// The last stable offset. Records at or after this offset are not removed, and do not supersede earlier records.
     pub committed: Offset,
     /// The offset up to which every replica is compacted. Later tombstones are kept, because a replica may still need
     /// them.
@@ -80,9 +81,13 @@ impl Log {
         writer::roll_if_old(&log, now_millis);
         async move {
             let Some(CompactionPlan { end, delete_horizon }) = plan else { return Ok(false) };
-            let job = CompactionJob { log, truncations_done, params, end, delete_horizon };
+            let aborted =
+                log.state.borrow().log_metadata.producers.transactions.aborted_between(Offset(0), end).collect();
+            let job = CompactionJob { log, truncations_done, params, end, delete_horizon, aborted: Arc::new(aborted) };
+            // Only the first pass removes markers. A later pass cannot tell whose records the first has removed.
+            let mut marker_horizon = delete_horizon;
             loop {
-                let filter = job.pass().await?;
+                let filter = job.pass(std::mem::take(&mut marker_horizon)).await?;
                 let reached = filter.end();
                 let first_tombstone = filter.first_tombstone;
                 // Freeing a large map takes milliseconds, so do it on another thread.
@@ -95,6 +100,7 @@ impl Log {
                     now,
                     params.tombstone_retention,
                 );
+                job.forget_aborted(reached);
                 super::syncer::wake(&job.log);
                 if reached >= end {
                     return Ok(true);
@@ -137,15 +143,24 @@ struct CompactionJob {
     params: CompactionParams,
     end: Offset,
     delete_horizon: Offset,
+    aborted: Arc<AbortedBatches>,
 }
 
 impl CompactionJob {
+    /// The records of the aborted transactions below `reached` have been removed.
+    fn forget_aborted(&self, reached: Offset) {
+        let mut state = self.log.state.borrow_mut();
+        if state.log_metadata.producers.transactions.forget_aborted(reached) {
+            state.add_unsummarized(0);
+        }
+    }
+
     /// Fails if the log has been truncated or closed, or if retention has deleted everything before `end`.
     fn ensure_not_stale(&self, end: Offset) -> Result<(), ReadError> {
         finish_read(&self.log, self.truncations_done, Offset(end.0 - 1), Ok(()))
     }
 
-    async fn pass(&self) -> Result<CompactionFilter, CompactError> {
+    async fn pass(&self, marker_horizon: Offset) -> Result<CompactionFilter, CompactError> {
         let (segments, from) = {
             let state = self.log.state.borrow();
             let wanted = |segment: &&Segment| segment.end > state.log_metadata.start && segment.base < self.end;
@@ -155,6 +170,7 @@ impl CompactionJob {
         let mut filter = CompactionFilter::new(
             offset_map,
             self.delete_horizon,
+            marker_horizon,
             self.log.state.borrow().log_metadata.producers.offsets(),
         );
         let mut remaining = &segments[..segments.partition_point(|segment| segment.base < filter.end())];
@@ -171,7 +187,7 @@ impl CompactionJob {
     }
 
     async fn build_offset_map(&self, segments: &[Segment], from: Offset) -> Result<OffsetMap, CompactError> {
-        let mut offset_map = OffsetMap::new(from..self.end, self.params.memory_bytes);
+        let mut offset_map = OffsetMap::new(from..self.end, self.params.memory_bytes, self.aborted.clone());
         for segment in segments.iter().filter(|segment| segment.end > from) {
             let boundary =
                 IndexSearch::begin(segment, move |boundary| boundary.offset <= from).finish(&self.log).await.boundary;

@@ -5,12 +5,13 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
+use std::sync::Arc;
 
 use abreast_record::{Offset, Records};
 use rustc_hash::FxHashMap;
 
 use super::{CompactError, batch_error};
-use crate::Batch;
+use crate::{AbortedBatches, Batch};
 
 /// The hash that identifies a key.
 type Digest = [u64; 2];
@@ -27,13 +28,21 @@ pub(super) struct OffsetMap {
     /// The offsets that the map covers. When the map is full, the range is shortened to end at the first key that does
     /// not fit.
     offsets: Range<Offset>,
+    /// The records of these transactions supersede nothing.
+    pub aborted: Arc<AbortedBatches>,
 }
 
 impl OffsetMap {
-    pub fn new(offsets: Range<Offset>, memory_bytes: usize) -> OffsetMap {
+    pub fn new(offsets: Range<Offset>, memory_bytes: usize, aborted: Arc<AbortedBatches>) -> OffsetMap {
         // The map doubles when seven eighths of its slots are taken.
         let slots = 1 << (memory_bytes / SLOT_BYTES).max(8).ilog2();
-        OffsetMap { secret: RandomState::new(), latest: FxHashMap::default(), max_keys: slots / 8 * 7 - 1, offsets }
+        OffsetMap {
+            secret: RandomState::new(),
+            latest: FxHashMap::default(),
+            max_keys: slots / 8 * 7 - 1,
+            offsets,
+            aborted,
+        }
     }
 
     pub fn end(&self) -> Offset {
@@ -45,7 +54,9 @@ impl OffsetMap {
     }
 
     pub fn insert_batch(&mut self, batch: &Batch) -> Result<(), CompactError> {
-        if batch.header.end_offset() <= self.offsets.start || batch.header.base_offset >= self.offsets.end {
+        let header = &batch.header;
+        let is_outside = header.end_offset() <= self.offsets.start || header.base_offset >= self.offsets.end;
+        if is_outside || header.marker().is_some() || self.aborted.transaction_of(header).is_some() {
             return Ok(());
         }
         for entry in Records::open(&batch.bytes).map_err(batch_error(batch))?.entries() {

@@ -27,6 +27,8 @@ func franzClient(job job, options ...kgo.Opt) *kgo.Client {
 			options = append(options, kgo.ProducerBatchCompression(franzCodecs[value]))
 		case "group":
 			options = append(options, kgo.ConsumerGroup(value))
+		case "protocol":
+			options = append(options, kgo.ServerSideBalancer())
 		case "ca":
 			options = append(options, kgo.DialTLSConfig(job.tls()))
 		case "username":

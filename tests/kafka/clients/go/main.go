@@ -35,17 +35,19 @@ type record struct {
 }
 
 var modes = map[string]func(job){
-	"franz-go produce": franzProduce,
-	"franz-go consume": franzConsume,
-	"kafka-go produce": kafkaGoProduce,
-	"kafka-go consume": kafkaGoConsume,
-	"sarama produce":   saramaProduce,
-	"sarama consume":   saramaConsume,
+	"franz-go produce":   franzProduce,
+	"franz-go consume":   franzConsume,
+	"kafka-go produce":   kafkaGoProduce,
+	"kafka-go consume":   kafkaGoConsume,
+	"franz-go transform": franzTransform,
+	"sarama transform":   saramaTransform,
+	"sarama produce":     saramaProduce,
+	"sarama consume":     saramaConsume,
 }
 
 func main() {
 	if len(os.Args) < 5 || modes[os.Args[1]+" "+os.Args[2]] == nil {
-		log.Fatal("usage: clients franz-go|kafka-go|sarama produce|consume BOOTSTRAP TOPIC [OPTION=VALUE]...")
+		log.Fatal("usage: clients franz-go|kafka-go|sarama produce|consume|transform BOOTSTRAP TOPIC [OPTION=VALUE]...")
 	}
 	options := map[string]string{}
 	for _, option := range os.Args[5:] {

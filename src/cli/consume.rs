@@ -2,24 +2,30 @@
 
 use std::io::{self, BufWriter, Write};
 use std::pin::pin;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use abreast_client::{Client, ConsumedRecord, Consumer, ConsumerBuilder, IsolationLevel, Offset, Position};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use clap::Args;
+use clap::{ArgGroup, Args};
 use futures_util::{FutureExt, TryStreamExt};
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use super::options::{ConnectionOptions, parse_utc_time, shutdown_signal};
+use crate::metadata::{NamePattern, is_internal_topic};
+
+/// While no record comes, the consumer may still pass markers and aborted records. They are marked as done this often.
+const IDLE_FLUSH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The options of `abreast consume`.
 #[derive(Args)]
+#[command(group(ArgGroup::new("topics").required(true)))]
 pub(super) struct Consume {
     /// The topic to read. Repeat the option to read several
-    #[arg(long, required_unless_present = "include")]
+    #[arg(long, group = "topics")]
     topic: Vec<String>,
     /// Read all the topics whose whole name matches this regular expression, also those that are made later
-    #[arg(long, value_name = "PATTERN", conflicts_with_all = ["topic", "partition", "offset"])]
+    #[arg(long, value_name = "PATTERN", group = "topics", conflicts_with_all = ["partition", "offset"])]
     include: Option<String>,
     /// Read only this partition
     #[arg(long, value_name = "P")]
@@ -88,6 +94,16 @@ impl Consume {
                 "note: the consumer starts at the end and stops there; add --from-beginning to read what is stored",
             );
         }
+        if let Some(Ok(pattern)) = self.include.as_deref().map(NamePattern::new)
+            && !client
+                .admin()
+                .list_topics()
+                .await?
+                .iter()
+                .any(|name| pattern.is_match(name) && !is_internal_topic(name))
+        {
+            super::output::note("note: no topic matches --include yet");
+        }
         let builder = match &self.include {
             Some(pattern) => client.consumer_of_pattern(pattern),
             None => client.consumer_of_topics(&self.topic),
@@ -132,10 +148,12 @@ impl Consume {
         for _ in 0..self.max_messages.unwrap_or(u64::MAX) {
             let next = match consumer.try_next().now_or_never() {
                 Some(next) => next,
-                None => {
+                None => loop {
                     flush(consumer, out)?;
-                    consumer.try_next().await
-                }
+                    if let Ok(next) = timeout(IDLE_FLUSH_INTERVAL, consumer.try_next()).await {
+                        break next;
+                    }
+                },
             };
             let Some(record) = next? else { break };
             self.print(&record, out)?;

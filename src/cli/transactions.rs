@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::options::ConnectionOptions;
 use super::output::{self, comma_list, escape_name, json_or_line};
+use crate::setup::shell_quote;
 
 /// The options of `abreast transactions`.
 #[derive(Args)]
@@ -35,7 +36,12 @@ enum Action {
         #[command(flatten)]
         selection: Selection,
         /// With --topic: the first offset of the transaction, as `describe` shows it
-        #[arg(long, value_name = "N", requires = "topic", required_unless_present = "transactional_id")]
+        #[arg(
+            long,
+            value_name = "N",
+            conflicts_with = "transactional_id",
+            required_unless_present = "transactional_id"
+        )]
         start_offset: Option<u64>,
     },
 }
@@ -75,9 +81,14 @@ impl Action {
             Action::Describe(Selection { transactional_id: Some(id), .. }) => describe(admin, &id, json).await,
             Action::Describe(selection) => describe_partition(admin, selection.partition()?, json).await,
             Action::Abort { selection: Selection { transactional_id: Some(id), .. }, .. } => {
+                let state = admin.describe_transaction(&id).await?.state;
                 admin.abort_transaction(&id).await?;
-                let text = format!("{} has no open transaction now, and its producer is fenced", escape_name(&id));
-                Ok(json_or_line(json, json!({"transactional_id": id, "fenced": true}), text)?)
+                let text = match &*state {
+                    "Ongoing" => "had an open transaction, which is now aborted unless its commit arrived first",
+                    _ => "had no open transaction",
+                };
+                let text = format!("{} {text}. Its producer is now fenced.", escape_name(&id));
+                Ok(json_or_line(json, json!({"transactional_id": id, "previous_state": state, "fenced": true}), text)?)
             }
             Action::Abort { selection, start_offset } => {
                 abort_hanging(admin, selection.partition()?, start_offset.context("give --start-offset")?, json).await
@@ -201,7 +212,7 @@ async fn abort_hanging(admin: &Admin, (topic, partition): (&str, u32), start: u6
         Some((_, Some(owner))) => bail!(
             "this transaction does not hang, and its coordinator may still commit it; abort it in all its partitions \
              with --transactional-id {}",
-            escape_name(&owner.id)
+            if owner.id.contains(char::is_control) { escape_name(&owner.id) } else { shell_quote(&owner.id) }
         ),
         Some((open, None)) => open,
     };

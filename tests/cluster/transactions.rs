@@ -60,6 +60,18 @@ async fn readers_get_whole_committed_transactions_also_after_a_crash_of_every_no
     let printed =
         cluster.succeeds("consume --topic b --from-beginning --until-end --isolation-level READ-COMMITTED", b"");
     assert_eq!(printed, b"committed\nopen\n");
+
+    // A group's offset passes the markers and the aborted records at the end of the log.
+    begin_with(&mut one, &["b"], "aborted at the end").await.abort().await.unwrap();
+    let end = async || cluster.partition("b").await.high_watermark;
+    eventually(async || holds(cluster.admin.open_transactions("b", 0).await.unwrap(), Vec::is_empty)).await;
+    eventually(async || {
+        cluster
+            .succeeds("consume --topic b --group g --from-beginning --until-end --isolation-level read_committed", b"");
+        let committed = cluster.admin.describe_group("g").await.unwrap().partitions[0].committed;
+        holds((committed, end().await), |(committed, end)| committed == end)
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -192,10 +204,11 @@ async fn an_operator_sees_which_transaction_holds_readers_back_and_aborts_it() {
     // The transaction does not hang, so ending it in one partition alone would tear it.
     assert_fails(
         cluster.run("transactions abort --topic t --partition 0 --start-offset 0", b""),
-        &["--transactional-id"],
+        &["--transactional-id '<slow>'"],
     );
     assert_fails(cluster.run("transactions abort --transactional-id absent", b""), &["TransactionalIdNotFound"]);
-    cluster.succeeds("transactions abort --transactional-id <slow>", b"");
+    assert!(!cluster.run("transactions abort --transactional-id <slow> --start-offset 9", b"").status.success());
+    assert_eq!(cluster.json("transactions abort --transactional-id <slow>")["previous_state"], "Ongoing");
     until_committed(&cluster, "t", &["0", "1"]).await;
     assert_eq!(open.commit().await.unwrap_err().code(), Some(ErrorCode::ProducerFenced));
     eventually(async || holds(age(), |&seconds| seconds == 0.0)).await;

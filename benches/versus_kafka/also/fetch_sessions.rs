@@ -4,7 +4,6 @@ use crate::cluster::{Cluster, Native, Shape, Topic};
 use crate::host;
 use crate::load::Client;
 use crate::rig::Rig;
-use crate::tables::number;
 
 const PARTITIONS: u32 = 10_000;
 /// The cost of a record is the difference between two runs, which leaves out the cost of starting the consumer.
@@ -25,8 +24,7 @@ pub fn run(rig: &Rig) -> anyhow::Result<()> {
     for _ in 0..rig.options.runs() {
         for partitions in [1, PARTITIONS] {
             let seconds = follow(partitions, RECORDS[1])? - follow(partitions, RECORDS[0])?;
-            let name =
-                ["fetch_sessions", "nodes' CPU for a record", &format!("{} assigned", number(partitions.into()))];
+            let name = ["fetch_sessions", "nodes' CPU for a record", &format!("{partitions} assigned")];
             rig.record(name, 1000.0 * seconds / f64::from(RECORDS[1] - RECORDS[0]), "ms")?;
         }
     }

@@ -15,9 +15,23 @@ use crate::Error;
 struct PartitionProgress {
     /// The offset of the next record to yield.
     position: Offset,
+    /// There is no record from `position` up to this offset. Committing it leaves the group with no lag for markers and
+    /// aborted records.
+    reached: Offset,
     /// The offset that may be committed.
     processed: Offset,
     committed: Offset,
+}
+
+impl PartitionProgress {
+    fn at(committed: Offset) -> PartitionProgress {
+        PartitionProgress { position: committed, reached: committed, processed: committed, committed }
+    }
+
+    /// Whether a reader that starts at `offset` gets the record that this member would yield next.
+    fn is_at(&self, offset: Offset) -> bool {
+        (self.position..=self.reached).contains(&offset)
+    }
 }
 
 /// The state that a consumer's stream shares with its membership task. The task calls `resume` after each rebalance,
@@ -55,18 +69,28 @@ impl Assignment {
         let Some(progress) = self.partitions.get_mut(&partition) else { return false };
         *progress = PartitionProgress {
             position,
+            reached: position,
             processed: if self.manual_commit { progress.processed } else { position },
             ..*progress
         };
         true
     }
 
+    fn skip(&mut self, partition: PartitionId, offset: Offset) {
+        if let Some(progress) = self.partitions.get_mut(&partition) {
+            progress.reached = progress.reached.max(offset);
+            if !self.manual_commit {
+                progress.processed = progress.reached;
+            }
+        }
+    }
+
     pub fn mark_done(&mut self) {
-        self.partitions.values_mut().for_each(|progress| progress.processed = progress.position);
+        self.partitions.values_mut().for_each(|progress| progress.processed = progress.reached);
     }
 
     pub fn is_all_done(&self) -> bool {
-        self.partitions.values().all(|progress| progress.processed == progress.position)
+        self.partitions.values().all(|progress| progress.is_at(progress.processed))
     }
 
     pub fn uncommitted(&self) -> Vec<(PartitionId, Offset)> {
@@ -82,14 +106,14 @@ impl Assignment {
 
     /// The positions that differ from the committed offsets.
     pub fn yielded(&self) -> Vec<(PartitionId, Offset)> {
-        let moved = self.partitions.iter().filter(|(_, progress)| progress.committed != progress.position);
-        moved.map(|(&partition, progress)| (partition, progress.position)).collect()
+        let moved = self.partitions.iter().filter(|(_, progress)| progress.committed != progress.reached);
+        moved.map(|(&partition, progress)| (partition, progress.reached)).collect()
     }
 
     /// Records that a transaction has committed these offsets.
     pub fn record_transaction(&mut self, offsets: &[(PartitionId, Offset)]) {
         for &(partition, offset) in offsets {
-            if let Some(progress) = self.partitions.get_mut(&partition).filter(|progress| progress.position == offset) {
+            if let Some(progress) = self.partitions.get_mut(&partition).filter(|progress| progress.is_at(offset)) {
                 progress.processed = offset;
                 progress.committed = offset;
             }
@@ -104,7 +128,7 @@ impl Assignment {
     pub fn rewind(&mut self, committed: &BTreeMap<PartitionId, Offset>) {
         for (partition, progress) in &mut self.partitions {
             let committed = committed.get(partition).copied().unwrap_or(progress.committed);
-            *progress = PartitionProgress { position: committed, processed: committed, committed };
+            *progress = PartitionProgress::at(committed);
         }
         self.has_changed = true;
         self.has_lost_progress = false;
@@ -119,11 +143,11 @@ impl Assignment {
     pub fn resume(&mut self, generation: i32, starts: impl Iterator<Item = (PartitionId, Offset)>) {
         let partitions = starts.map(|(partition, committed)| {
             let kept = self.partitions.get(&partition).filter(|old| old.committed == committed).copied();
-            (partition, kept.unwrap_or(PartitionProgress { position: committed, processed: committed, committed }))
+            (partition, kept.unwrap_or(PartitionProgress::at(committed)))
         });
         let new: BTreeMap<_, _> = partitions.collect();
         self.has_lost_progress |= self.partitions.iter().any(|(partition, old)| {
-            old.position != old.committed && new.get(partition).is_none_or(|new| new.position != old.position)
+            !old.is_at(old.committed) && new.get(partition).is_none_or(|new| new.position != old.position)
         });
         self.partitions = new;
         self.generation = generation;
@@ -166,7 +190,11 @@ impl Assignment {
                 self.partitions.iter().map(|(&partition, progress)| (partition, progress.position)).collect(),
             );
         }
-        match reader.poll(context) {
+        let polled = reader.poll(context);
+        while let Some((partition, offset)) = reader.skipped.pop_first() {
+            self.skip(partition, offset);
+        }
+        match polled {
             Poll::Ready(Some(Ok((partition, record)))) => {
                 self.advance(partition, record.offset.plus(1));
                 Poll::Ready(Some(Ok(record)))

@@ -36,6 +36,8 @@ struct CurrentReply {
     partition: PartitionId,
     batches: Bytes,
     records: Option<Records>,
+    /// The end of the last batch that has been opened.
+    end: Offset,
     _memory: OwnedSemaphorePermit,
 }
 
@@ -50,6 +52,7 @@ impl CurrentReply {
             }
             let records = Records::open(&self.batches)?;
             self.batches.advance(records.header().len);
+            self.end = records.header().end_offset();
             self.records = Some(records);
         }
     }
@@ -64,6 +67,8 @@ pub(super) struct Reader {
     pub ends: Option<BTreeMap<PartitionId, Offset>>,
     reply: Option<CurrentReply>,
     last_fetcher_id: u64,
+    /// For the partitions whose last reply has ended in offsets without records, such as markers, the offset after those.
+    pub skipped: BTreeMap<PartitionId, Offset>,
     /// The task that looks for new partitions and topics.
     follower: Option<tokio::task::AbortHandle>,
 }
@@ -80,7 +85,16 @@ impl Reader {
         queue: mpsc::UnboundedReceiver<FetchEvent>,
         ends: Option<BTreeMap<PartitionId, Offset>>,
     ) -> Reader {
-        Reader { topics, queue, partitions: BTreeMap::new(), ends, reply: None, last_fetcher_id: 0, follower: None }
+        Reader {
+            topics,
+            queue,
+            partitions: BTreeMap::new(),
+            ends,
+            reply: None,
+            last_fetcher_id: 0,
+            skipped: BTreeMap::new(),
+            follower: None,
+        }
     }
 
     /// From now on, also reads the partitions that are added, and the new topics that match the consumer's pattern.
@@ -98,6 +112,7 @@ impl Reader {
         let id = topic.id_of(index);
         let end = self.ends.as_ref().map(|ends| ends.get(&id).copied().unwrap_or_default());
         self.reply.take_if(|reply| reply.partition == id);
+        self.skipped.remove(&id);
         self.last_fetcher_id += 1;
         let fetcher =
             Some(tokio::spawn(topic.clone().fetch(index, self.last_fetcher_id, position, end)).abort_handle());
@@ -108,6 +123,7 @@ impl Reader {
     /// changed.
     pub fn reassign(&mut self, positions: BTreeMap<PartitionId, Offset>) {
         self.partitions.retain(|id, partition| positions.get(id) == Some(&partition.position));
+        self.skipped.clear();
         self.reply.take_if(|reply| !self.partitions.contains_key(&reply.partition));
         let topics = self.topics.by_id();
         for (id, position) in positions {
@@ -135,7 +151,12 @@ impl Reader {
                         ConsumedRecord { topic, partition: id.index, offset, timestamp, key, value, headers },
                     )));
                 }
-                Ok(_) => break None,
+                Ok(rest) => {
+                    let reached =
+                        rest.map_or(reply.end, |record| record.offset).min(partition.end.unwrap_or(reply.end));
+                    self.skipped.extend((reached > partition.position).then_some((id, reached)));
+                    break None;
+                }
                 Err(error) => {
                     partition.fetcher.take().inspect(|fetcher| fetcher.abort());
                     break Some(Err(partition
@@ -166,6 +187,7 @@ impl Reader {
                 }
                 Some(FetchEvent::TopicGone(topic)) => {
                     self.partitions.retain(|id, _| id.topic != topic);
+                    self.skipped.retain(|id, _| id.topic != topic);
                     continue;
                 }
                 Some(FetchEvent::PatternFailed(error)) => return Poll::Ready(Some(Err(error))),
@@ -178,7 +200,8 @@ impl Reader {
             match (current, update) {
                 (None, _) => {}
                 (Some(_), FetchUpdate::Batches(batches, memory)) => {
-                    self.reply = Some(CurrentReply { partition, batches, records: None, _memory: memory })
+                    self.reply =
+                        Some(CurrentReply { partition, batches, records: None, end: Offset(0), _memory: memory })
                 }
                 (Some(_), FetchUpdate::RetriableError(error, _memory)) => return Poll::Ready(Some(Err(error))),
                 (Some(state), FetchUpdate::Stopped(outcome)) => {

@@ -57,7 +57,10 @@ impl Topics {
                 // The pattern is first compiled alone, so that one such as `a)|(b` cannot get out of the brackets.
                 let regex = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
                 let invalid = |error| {
-                    Error::new(ErrorKind::InvalidInput, format!("{pattern:?} is not a regular expression: {error}"))
+                    Error::new(
+                        ErrorKind::InvalidInput,
+                        format!("{pattern:?} is not a regular expression that the consumer takes: {error}"),
+                    )
                 };
                 topics.pattern = Some(regex.map_err(invalid)?);
                 topics.refresh().await?;

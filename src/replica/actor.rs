@@ -419,6 +419,10 @@ impl ReplicaActor {
             };
             self.follower_link = self.protocol.route().and_then(join);
         }
+        // This comes before any ack, so that a fetch which follows an ack does not trust an older probe.
+        if self.stored_high_watermark != self.protocol.high_watermark() {
+            self.consumers.signal_watchers(Instant::now());
+        }
         let mut effects = std::mem::take(&mut self.effects);
         self.protocol.take_effects(&mut effects);
         while !effects.is_empty() {

@@ -74,11 +74,16 @@ impl Consumers {
     /// Wakes the probes, and tries each waiting fetch again.
     pub fn recheck<W>(&mut self, protocol: &Replica<W>, log: &Log, actor: Addr<ReplicaActor>, now: Instant) {
         self.earliest_deadline = None;
-        if self.watchers.drain(..).any(|watcher| !watcher.is_closed()) {
-            self.last_fetch = Some(now);
-        }
+        self.signal_watchers(now);
         for fetch in std::mem::take(&mut self.waiting) {
             self.fetch(fetch, protocol, log, actor.clone(), now);
+        }
+    }
+
+    /// Tells each holder of a [`Probe`] that the probe is out of date.
+    pub fn signal_watchers(&mut self, now: Instant) {
+        if self.watchers.drain(..).any(|watcher| !watcher.is_closed()) {
+            self.last_fetch = Some(now);
         }
     }
 

@@ -224,6 +224,19 @@ test("a group and a client whose names are markup stay text", async () => {
   await shoot("markup");
 });
 
+// tests/cluster/transactions.rs checks what a node reports of a real transaction.
+test("an open transaction is shown with what it holds back, and its id stays text", async () => {
+  const overview = await page.evaluate(async () => (await fetch(`${location.origin}/dashboard/overview`)).json());
+  const heldBack = [{ topic: "orders", index: 7, records: 1200 }];
+  overview.transactions = [{ id: MARKUP, state: "Ongoing", producer: "1", seconds: 61, heldBack }];
+  await page.route("**/overview*", (route) => route.fulfill({ json: overview }));
+  await shows("#transactions", /Ongoing\s+61 s\s+orders-7\s+1,200/);
+  assert.equal(await textOf("#transactions td"), MARKUP);
+  await shoot("transactions");
+  await page.unroute("**/overview*");
+  await until("the table to go", () => page.locator("#transactions-panel").isHidden());
+});
+
 const kill = (node) => process.kill(Number(readFileSync(join(directory, `node-${node}/pid`), "utf8")), "SIGKILL");
 
 test("the header shows a possible loss", async () => {

@@ -29,8 +29,7 @@ async fn a_session_answers_with_only_the_partitions_that_have_news() {
     // The client has not moved on in that partition. All the others change between two requests.
     (0..300).for_each(|partition| assert_eq!(writer.write("t", partition, batch(b"more", None)).error_code, 0));
     let mut epochs = 3..;
-    let all =
-        eventually(async || holds(news(&reader.ask(12, &next(epochs.next().unwrap()))), |all| all.len() == 300)).await;
+    let all = news(&reader.ask(12, &next(epochs.next().unwrap())));
     assert_eq!(all.iter().map(|(_, _, records)| records).sum::<usize>(), 301);
 
     let at_end = fetch("t", (0..300).map(|partition| 1 + i64::from(partition == 207))).with_max_wait_ms(0);

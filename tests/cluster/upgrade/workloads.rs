@@ -12,10 +12,9 @@ use crate::under_load::{acks_resume, assert_nothing_amiss, loaded};
 
 const REPLICATED: &str = "--replication-factor 3 --config min.insync.replicas=2";
 /// Commands that need feature level 2.
-const OF_LEVEL_2: [&str; 3] = [
+const OF_LEVEL_2: [&str; 2] = [
     "configs alter --config producer.id.expiration.ms=600000 --transport tcp",
     "acls add --user ann --operation write --transactional-id upgraded",
-    "consume --topic rounds --from-beginning --until-end --isolation-level read_committed",
 ];
 
 pub struct Workloads {

@@ -48,7 +48,7 @@ pub enum IsolationLevel {
     #[default]
     ReadUncommitted,
     /// Only those of committed transactions. The consumer waits at the first record of an open transaction, and that
-    /// record counts as the end of the partition. This needs feature level 2.
+    /// record counts as the end of the partition. Nodes of the first release cannot serve this.
     ReadCommitted,
 }
 

@@ -25,6 +25,7 @@ mod http;
 pub mod kafka;
 #[doc(hidden)]
 pub mod local;
+mod log_levels;
 #[doc(hidden)]
 pub mod metadata;
 mod metrics;

@@ -5,7 +5,9 @@
 
 use prometheus::core::{Collector, Metric};
 use prometheus::local::{LocalHistogram, LocalIntCounter};
-use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, IntGauge, IntGaugeVec, Opts, Registry};
+use prometheus::{
+    Counter, CounterVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntGauge, IntGaugeVec, Opts, Registry,
+};
 use serde::{Deserialize, Serialize};
 
 /// The upper bound of each bucket of a latency histogram, except the last bucket, which has no bound.
@@ -33,6 +35,8 @@ pub struct Metrics {
     pub denied_requests: IntCounter,
     pub refused_connections: IntCounter,
     pub bytes_consumed: IntCounter,
+    /// For each kind of quota, in the order of `QuotaKind`.
+    pub throttled_seconds: [Counter; 4],
     records_produced: IntCounter,
     bytes_produced: IntCounter,
     replication_sent: IntCounter,
@@ -97,7 +101,11 @@ impl Default for Metrics {
         let whole = latency("produce_seconds", "How long a batch waited in all the stages together.");
         let links = Opts::new("replication_links", "Open links on which this node fetches from leaders.");
         let links = register(&registry, IntGaugeVec::new(links, &["transport"]));
+        let throttled = Opts::new("throttled_seconds_total", "How long connections have waited for their quotas.");
+        let throttled = register(&registry, CounterVec::new(throttled, &["quota"]));
         Metrics {
+            throttled_seconds: ["produce", "fetch", "request", "connection"]
+                .map(|kind| throttled.with_label_values(&[kind])),
             replication_links: ["quic", "tcp"].map(|transport| links.with_label_values(&[transport])),
             failed_logins: counter(
                 "failed_logins_total",

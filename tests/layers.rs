@@ -19,7 +19,7 @@ const LAYERS: &[&[&str]] = &[
     &["replica"],
     &["controller", "access"],
     &["replication"],
-    &["metadata", "metrics"],
+    &["metadata", "metrics", "log_levels"],
 ];
 
 fn rust_files(path: &Path) -> Vec<PathBuf> {

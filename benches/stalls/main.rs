@@ -7,6 +7,7 @@ mod kafka_clients;
 #[path = "../../tests/support/line.rs"]
 mod line;
 mod neighbours;
+mod quotas;
 mod steady;
 
 use abreast::block_on;
@@ -28,6 +29,8 @@ enum Part {
     Late,
     /// Evictions and elections under full load, with no fault
     FlatOut(steady::FlatOutOptions),
+    /// One client's p99, while another tries to write ten times its quota
+    Quotas,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -35,6 +38,7 @@ fn main() -> anyhow::Result<()> {
     match part.unwrap_or_else(|| Part::Faults(faults::Options::parse_from(["faults"]))) {
         Part::Faults(options) => faults::run(&options),
         Part::Late => block_on(steady::late_follower()),
+        Part::Quotas => block_on(quotas::neighbour_over_quota()),
         Part::FlatOut(options) => block_on(steady::flat_out(options)),
     }
 }

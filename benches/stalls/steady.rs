@@ -43,10 +43,14 @@ fn enter_namespace() -> anyhow::Result<()> {
 }
 
 impl Cluster {
-    /// The JSON result of a load on topic `t`.
     async fn load(&self, options: &str) -> anyhow::Result<serde_json::Value> {
+        self.load_on("t", options).await
+    }
+
+    /// The JSON result of a load.
+    pub async fn load_on(&self, topic: &str, options: &str) -> anyhow::Result<serde_json::Value> {
         let mut command = Command::new(&*PROGRAM);
-        command.args(["bench", "--topic", "t", "--json", "--timeout-ms", "600000"]).args(options.split_whitespace());
+        command.args(["bench", "--topic", topic, "--json", "--timeout-ms", "600000"]).args(options.split_whitespace());
         command.args(["--bootstrap-server", &self.nodes.layout.bootstrap()]).stderr(Stdio::inherit());
         let output = tokio::task::spawn_blocking(move || command.output()).await??;
         ensure!(output.status.success(), "the load failed");

@@ -3,13 +3,15 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use abreast_record::{ClusterId, NodeId};
+use abreast_record::{Compression, NodeId};
 
 use crate::setting::SettingValue;
-use crate::setting::ValueKind::{Boolean, Number, NumberOrNone, Text};
+use crate::setting::ValueKind::{Boolean, Hidden, Number, NumberOrNone, Text};
 use crate::{
-    Address, Cleanup, CompressionType, ConfigError, LogFormat, MigrationPolicy, Overrides, Ratio, ReplicaList,
-    ReplicationTransport, Roles, Setting, TimestampType, Users, Voter,
+    Address, Cleanup, ClientAuth, ClusterName, CompressionType, ConfigError, Disabled, JaasUsers, KeySource, List,
+    ListenerAddresses, ListenerName, LogFormat, MigrationPolicy, Overrides, Percentage, PrincipalRules, ProtocolMap,
+    Ratio, ReplicaList, ReplicationTransport, Roles, SaslMechanism, Secret, Setting, StoreFormat, TimestampType,
+    TlsVersions, Users, Voter,
 };
 
 const MAX_LONG: i64 = i64::MAX;
@@ -54,8 +56,14 @@ settings! {
     NodeSettings {
         /// This node's number, unique in the cluster.
         node_id: NodeId = "node.id", Number(0, MAX_INT);
-        /// The cluster that this node belongs to.
-        cluster_id: ClusterId = "cluster.id", Text("16 hexadecimal digits");
+        /// The cluster that this node belongs to. 16 hexadecimal digits are the id of a cluster that exists. Any other value,
+        /// such as Kafka's `CLUSTER_ID`, is a name, under which [blank voters found a cluster](containers.md#founding).
+        cluster_id: ClusterName = "cluster.id", Text("16 hexadecimal digits, or a name of up to 64 letters, digits, dots, hyphens and underscores");
+        /// A secret that all nodes share, from which each makes its own certificate. It takes the place of the
+        /// certificate files.
+        secret: Option<Secret> = "cluster.secret", Hidden("at least 16 random characters");
+        /// A file that has `cluster.secret`.
+        secret_file: Option<PathBuf> = "cluster.secret.file", Text("a path");
         /// A broker holds partitions. A controller votes in the metadata quorum, or is a standby that can replace a
         /// voter.
         roles: Roles = "process.roles", Text("broker, controller, or both with a comma"), default "broker,controller";
@@ -67,21 +75,31 @@ settings! {
         metadata_directory: Option<PathBuf> = "metadata.log.dir", Text("one path");
         /// A file to write the process id to.
         pid_file: Option<PathBuf> = "pid.file", Text("a path");
-        /// The address for clients. QUIC uses the UDP port, for the first shard. Kafka's clients use the TCP port, and so
-        /// does the native protocol's TCP transport.
-        listener: Address = "listeners", Text("HOST:PORT"), default "127.0.0.1:9092";
-        /// The address that clients and other nodes are told to use. The default is `listeners`.
-        advertised: Option<Address> = "advertised.listeners", Text("HOST:PORT");
-        /// The address of the dashboard, `/health`, `/ready` and `/metrics`. The default is loopback, with the port of
-        /// `listeners` plus 10.
+        /// The addresses for clients. Kafka's clients use the TCP ports, and so does the native protocol's TCP transport.
+        /// QUIC uses the UDP port of the main listener, for the first shard. A listener with no host is on all addresses.
+        listeners: ListenerAddresses = "listeners", Text("HOST:PORT, or up to 16 of NAME://HOST:PORT with commas and different names"), default "127.0.0.1:9092";
+        /// The addresses that clients and other nodes are told to use. The default is `listeners`, with the machine's name
+        /// for a named listener that has no host.
+        advertised: Option<ListenerAddresses> = "advertised.listeners", Text("HOST:PORT, or NAME://HOST:PORT with commas and different names");
+        /// The security protocol of each named listener. A listener that is named after its protocol needs no entry.
+        protocols: Option<ProtocolMap> = "listener.security.protocol.map", Text("NAME:PROTOCOL with commas, where PROTOCOL is PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL");
+        /// The main listener, which other nodes use. The default is `PLAINTEXT` if there is such a listener, or else the
+        /// first.
+        main_listener: Option<ListenerName> = "inter.broker.listener.name", Text("a listener's name");
+        /// The listeners that are the controller's, and not for clients. The controller always uses QUIC with the nodes'
+        /// certificates, whatever their protocol is.
+        controller_listeners: Option<List<ListenerName>> = "controller.listener.names", Text("names, separated by commas");
+        /// The address of the dashboard, `/health`, `/ready` and `/metrics`. The default is loopback, with the main
+        /// listener's port plus 10.
         http_listener: Option<Address> = "http.listener", Text("HOST:PORT");
         /// The controllers to contact first. The node learns the current voters from them. A node with the controller
         /// role must be listed, and listens on the port given for it here.
         voters: Vec<Voter> = "controller.quorum.voters", Text("ID@HOST:PORT, separated by commas");
-        /// The number of threads that hold partitions. The default is the number of cores.
+        /// The number of threads that hold partitions. The default is the number of cores that the process may use, but at most
+        /// one for each 256 MiB of its cgroup's memory.
         shards: Option<usize> = "num.shards", Number(1, 256);
-        /// The UDP port of the second shard. Further shards use the ports after it. The default is the port of
-        /// `listeners` plus 100.
+        /// The UDP port of the second shard. Further shards use the ports after it. The default is the main
+        /// listener's port plus 100.
         shard_port: Option<u16> = "shard.port.base", Number(1, 65_535);
         /// How this node's followers fetch from their leaders. `tcp` takes less CPU on a network with small packets, and is
         /// used from feature level 2. Every node serves both, so nodes can be changed one at a time.
@@ -94,14 +112,23 @@ settings! {
         certificate: PathBuf = "ssl.certificate.location", Text("a path"), default "node.pem";
         /// This node's private key, in PEM.
         key: PathBuf = "ssl.key.location", Text("a path"), default "node.key";
-        /// Whether clients must log in and ACLs are enforced. It also turns on `ssl.enable`.
+        /// Further host names and addresses for this node's certificate, such as a load balancer's. `abreast init` and
+        /// `abreast certs renew` read this setting.
+        certificate_names: Option<List<String>> = "ssl.certificate.names", Text("names, separated by commas");
+        /// The revocation lists (CRLs) of any of the CAs, in PEM. The default is `crl.pem` beside `ssl.ca.location`, if that
+        /// file exists.
+        revocations: Option<PathBuf> = "ssl.crl.location", Text("a path");
+        /// Whether ACLs are enforced. On HTTP, and on a listener with no name, it also makes clients log in and turns on
+        /// `ssl.enable`.
         authentication: bool = "authentication.enable", Boolean, default "false";
-        /// Whether Kafka's port and HTTP use TLS. The native protocol always does.
+        /// Whether HTTP, and Kafka's protocol on a listener with no name, use TLS. The native protocol always does.
         tls: bool = "ssl.enable", Boolean, default "false";
         /// Users who may do anything, whatever the ACLs say.
         super_users: Option<Users> = "super.users", Text("User:NAME, separated by semicolons");
-        /// Without authentication, a node listens on an address other than loopback only if this is set. With
-        /// authentication, this lets clients that do not log in act as the user `ANONYMOUS`.
+        /// Whether every user may do anything to a resource that has no ACL at all. Otherwise only super users may.
+        allow_without_acl: bool = "allow.everyone.if.no.acl.found", Boolean, default "false";
+        /// For HTTP and a listener with no name. Without authentication, they are on an address other than loopback only
+        /// if this is set. With authentication, this lets clients that do not log in act as the user `ANONYMOUS`.
         allow_anonymous: bool = "allow.anonymous", Boolean, default "false";
         /// The maximum number of TCP connections from clients. It is capped at half the process's limit on open
         /// files.
@@ -118,6 +145,9 @@ settings! {
         kafka_memory_bytes: Option<usize> = "kafka.memory.bytes", Number(1_048_576, MAX_LONG);
         /// Whether to use io_uring where the kernel allows it. Otherwise disk I/O goes through blocking threads.
         io_uring: bool = "io.uring.enable", Boolean, default "true";
+        /// The most kernel threads that io_uring may start, divided among the shards. The default is 16 for each shard and at
+        /// least 256, but at most a quarter of the cgroup's limit on processes.
+        io_workers: Option<usize> = "io.uring.max.workers", Number(1, 65_536);
         /// Memory for the newest batches of the partitions that this node leads, divided among the shards. The default is
         /// 8 MiB for each shard, and at least 32 MiB.
         tail_cache_bytes: Option<usize> = "log.tail.cache.bytes", Number(0, MAX_LONG);
@@ -135,6 +165,53 @@ settings! {
 }
 
 settings! {
+    /// The settings of one listener. Each is a node setting for all listeners, and can be set for one listener too.
+    ListenerSettings {
+        /// The certificate that Kafka's clients are shown, followed by its intermediates. The default is the node's own.
+        keystore: Option<PathBuf> = "ssl.keystore.location", Text("a path");
+        /// The private key of that certificate, if it is not in the same file.
+        keystore_key: Option<PathBuf> = "ssl.keystore.key.location", Text("a path");
+        /// The format of the keystore. The default is PKCS12 if it has a password, and otherwise PEM.
+        keystore_format: Option<StoreFormat> = "ssl.keystore.type", Text("PEM, PKCS12, or JKS for a file in PKCS #12");
+        /// The password of the keystore and of its key.
+        keystore_password: Option<Secret> = "ssl.keystore.password", Hidden("a password");
+        /// The CAs whose client certificates are accepted on Kafka's protocol. The default is the cluster's CA.
+        truststore: Option<PathBuf> = "ssl.truststore.location", Text("a path");
+        /// The format of the truststore. The default is PKCS12 if it has a password, and otherwise PEM.
+        truststore_format: Option<StoreFormat> = "ssl.truststore.type", Text("PEM, PKCS12, or JKS for a file in PKCS #12");
+        /// The password of the truststore.
+        truststore_password: Option<Secret> = "ssl.truststore.password", Hidden("a password");
+        /// Whether Kafka's clients show a certificate. The default is `none` for a named listener, and otherwise
+        /// `requested`.
+        client_auth: Option<ClientAuth> = "ssl.client.auth", Text("none, requested or required");
+        /// The versions of TLS for Kafka's clients.
+        tls_versions: TlsVersions = "ssl.enabled.protocols", Text("TLSv1.2, TLSv1.3, or both with a comma"), default "TLSv1.2,TLSv1.3";
+        /// How the subject of a Kafka client's certificate becomes its user. Without rules, the user is the whole subject if
+        /// `ssl.truststore.location` is set, and otherwise the common name.
+        principal_rules: Option<PrincipalRules> = "ssl.principal.mapping.rules", Text("RULE:PATTERN/REPLACEMENT/ with an optional L or U, or DEFAULT, separated by commas");
+        /// The ways to log in. A listener with no name offers PLAIN and OAUTHBEARER only with TLS or on loopback.
+        mechanisms: List<SaslMechanism> = "sasl.enabled.mechanisms", Text("SCRAM-SHA-256, SCRAM-SHA-512, PLAIN or OAUTHBEARER, separated by commas"), default "SCRAM-SHA-256,SCRAM-SHA-512,PLAIN";
+        /// Users who may log in with PLAIN, besides those of `abreast users set`.
+        jaas_users: Option<JaasUsers> = "sasl.jaas.config", Hidden("a PlainLoginModule with options such as user_NAME=\"PASSWORD\", and no backslash");
+        /// A Kafka client must log in again on its open connection after this long. 0 sets no limit. A login with a token
+        /// also ends when the token expires.
+        max_session: Duration = "connections.max.reauth.ms", Number(0, MAX_LONG), default "0";
+        /// The issuer's public keys, as a JWKS.
+        jwks: Option<KeySource> = "sasl.oauthbearer.jwks.endpoint.url", Text("an https or http URL, or file: and an absolute path");
+        /// The keys are read again when they are this old, and also when a token names an unknown key.
+        jwks_refresh: Duration = "sasl.oauthbearer.jwks.endpoint.refresh.ms", Number(1, MAX_LONG), default "3600000";
+        /// The `iss` that a token must have.
+        issuer: Option<String> = "sasl.oauthbearer.expected.issuer", Text("a name of up to 255 bytes");
+        /// A token's `aud` must have one of these.
+        audiences: Option<List<String>> = "sasl.oauthbearer.expected.audience", Text("names, separated by commas");
+        /// The claim of a token that names its user.
+        user_claim: String = "sasl.oauthbearer.sub.claim.name", Text("a name of up to 255 bytes"), default "sub";
+        /// How far the issuer's clock may differ from the node's.
+        clock_skew_seconds: u64 = "sasl.oauthbearer.clock.skew.seconds", Number(0, 86_400), default "30";
+    }
+}
+
+settings! {
     /// The settings that apply to the whole cluster. The controller stores them.
     ClusterSettings {
         /// The number of partitions of a topic that is created without a partition count.
@@ -143,6 +220,8 @@ settings! {
         replication_factor: u32 = "default.replication.factor", Number(1, 32), default "1";
         /// Whether a topic that does not exist is created when a Kafka client requests automatic creation.
         auto_create_topics: bool = "auto.create.topics.enable", Boolean, default "true";
+        /// Whether topics can be deleted.
+        delete_topics: bool = "delete.topic.enable", Boolean, default "true", since level 2;
         /// A connection from a Kafka client is closed after this long without a request.
         connection_idle_timeout: Duration = "connections.max.idle.ms", Number(100, MAX_INT), default "600000";
         /// How often a node sends a heartbeat to the controller.
@@ -194,6 +273,11 @@ settings! {
         min_group_session_timeout: Duration = "group.min.session.timeout.ms", Number(1, MAX_INT), default "6000";
         /// The longest session timeout that a group's member may ask for.
         max_group_session_timeout: Duration = "group.max.session.timeout.ms", Number(1, MAX_INT), default "1800000";
+        /// The most members that a group of the classic protocol may have. A value above 10,000 counts as 10,000. A lower
+        /// value removes no member that has already joined.
+        max_group_size: usize = "group.max.size", Number(1, MAX_INT), default "2147483647", since level 2;
+        /// The same for a group of the consumer protocol.
+        max_consumer_group_size: usize = "group.consumer.max.size", Number(1, MAX_INT), default "2147483647", since level 2;
         /// The least `consumer.session.timeout.ms` that one group may be given.
         min_consumer_session_timeout: Duration = "group.consumer.min.session.timeout.ms", Number(1, MAX_INT), default "45000", since level 2;
         /// The greatest `consumer.session.timeout.ms` that one group may be given.
@@ -258,10 +342,23 @@ settings! {
         timestamp_type: TimestampType = "message.timestamp.type" or "log.message.timestamp.type", Text("CreateTime or LogAppendTime"), default "CreateTime";
         /// A record with a timestamp further in the future than this is refused, because it would delay retention.
         max_timestamp_ahead: Duration = "message.timestamp.after.max.ms" or "log.message.timestamp.after.max.ms", Number(0, MAX_LONG), default "3600000";
-        /// Batches are stored with the codec that the producer chose, and never recompressed.
-        compression: CompressionType = "compression.type", Text("only producer"), default "producer";
+        /// A record with a timestamp further in the past than this is refused.
+        max_timestamp_behind: Duration = "message.timestamp.before.max.ms" or "log.message.timestamp.before.max.ms", Number(0, MAX_LONG), default "9223372036854775807", since level 2;
+        /// The largest record that is accepted in a compressed batch, before compression.
+        max_decompressed_record_bytes: usize = "max.decompressed.message.bytes", Number(1, 2_147_483_639), default "2147483639", since level 2;
+        /// With `producer`, batches are stored as they arrive. With any other value, which needs feature level 2, the
+        /// leader compresses a batch again if the producer has used another codec.
+        compression: CompressionType = "compression.type", Text("producer, uncompressed, gzip, snappy, lz4 or zstd"), default "producer";
+        /// The level at which the leader compresses with gzip. -1 means 6.
+        gzip_level: Option<u32> = "compression.gzip.level", NumberOrNone(1, 9), default "-1", since level 2;
+        /// The level at which the leader compresses with LZ4. As in Kafka, 9 chooses the fast compressor, and every other
+        /// level chooses the slow one.
+        lz4_level: u32 = "compression.lz4.level", Number(1, 17), default "9", since level 2;
+        /// The level at which the leader compresses with zstd.
+        zstd_level: i32 = "compression.zstd.level", Number(-131_072, 22), default "3", since level 2;
         /// How old records are removed. `delete` applies retention, and `compact` keeps the latest record of each key.
-        cleanup: Cleanup = "cleanup.policy" or "log.cleanup.policy", Text("delete, compact, or both with a comma"), default "delete";
+        /// An empty list, which needs feature level 2, keeps all records.
+        cleanup: Cleanup = "cleanup.policy" or "log.cleanup.policy", Text("delete, compact, both with a comma, or nothing"), default "delete";
         /// How long a tombstone is kept after compaction first reaches it. A tombstone is a record with no value, which
         /// deletes its key.
         tombstone_retention: Duration = "delete.retention.ms" or "log.cleaner.delete.retention.ms", Number(0, MAX_LONG), default "86400000";
@@ -280,25 +377,58 @@ settings! {
         segment_bytes: u64 = "segment.bytes" or "log.segment.bytes", Number(16_384, MAX_INT), default "1073741824";
         /// A new segment is started once the active segment is this old.
         segment_age: Duration = "segment.ms" or "log.roll.ms", Number(1, MAX_LONG), default "604800000";
+        /// Each segment ends a random time of up to this long before `segment.ms`, so that partitions do not all start new
+        /// segments at once.
+        segment_jitter: Duration = "segment.jitter.ms" or "log.roll.jitter.ms", Number(0, MAX_LONG), default "0", since level 2;
         /// The minimum number of log bytes between two entries of a segment's index.
         index_interval_bytes: u64 = "index.interval.bytes" or "log.index.interval.bytes", Number(0, 16_777_216), default "4096";
-        /// Accepted so that `kafka-reassign-partitions` works, but the value is ignored. The replicas that a move is
-        /// adding are always throttled, and no others are.
-        throttled_leaders: Option<ReplicaList> = "leader.replication.throttled.replicas", Text("PARTITION:NODE, separated by commas, or *");
-        /// Accepted and ignored, like `leader.replication.throttled.replicas`.
-        throttled_followers: Option<ReplicaList> = "follower.replication.throttled.replicas", Text("PARTITION:NODE, separated by commas, or *");
+        /// Has no effect. The replicas that a move is adding are always throttled, and no others are.
+        throttled_leaders: Option<ReplicaList> = "leader.replication.throttled.replicas", Text("PARTITION:NODE, separated by commas, or *"), default "";
+        /// Has no effect, like `leader.replication.throttled.replicas`.
+        throttled_followers: Option<ReplicaList> = "follower.replication.throttled.replicas", Text("PARTITION:NODE, separated by commas, or *"), default "";
+        /// Has no effect. A segment's index grows as it needs to.
+        index_bytes: u64 = "segment.index.bytes" or "log.index.size.max.bytes", Number(4, MAX_INT), default "10485760", since level 2;
+        /// Has no effect. A segment's file is deleted at once, and reads that have begun still finish.
+        file_delete_delay: Duration = "file.delete.delay.ms" or "log.segment.delete.delay.ms", Number(0, MAX_LONG), default "60000", since level 2;
+        /// Has no effect. Disk space is always preallocated, in steps.
+        preallocate: bool = "preallocate" or "log.preallocate", Boolean, default "false", since level 2;
+        /// Has no effect, because there are no share groups.
+        dead_letter_queue: bool = "errors.deadletterqueue.group.enable", Boolean, default "false", since level 2;
+        /// Tiered storage cannot be turned on.
+        remote_storage: Disabled = "remote.storage.enable", Text("only false, because Abreast has no tiered storage"), default "false", since level 2;
+        /// Has no effect without tiered storage.
+        local_retention_millis: i64 = "local.retention.ms" or "log.local.retention.ms", Number(-2, MAX_LONG), default "-2", since level 2;
+        /// Has no effect without tiered storage.
+        local_retention_bytes: i64 = "local.retention.bytes" or "log.local.retention.bytes", Number(-2, MAX_LONG), default "-2", since level 2;
+        /// Has no effect without tiered storage.
+        remote_copy_lag_millis: i64 = "remote.copy.lag.ms" or "log.remote.copy.lag.ms", Number(-1, MAX_LONG), default "0", since level 2;
+        /// Has no effect without tiered storage.
+        remote_copy_lag_bytes: i64 = "remote.copy.lag.bytes" or "log.remote.copy.lag.bytes", Number(-1, MAX_LONG), default "-1", since level 2;
+        /// Has no effect without tiered storage.
+        remote_copy_disabled: bool = "remote.log.copy.disable", Boolean, default "false", since level 2;
+        /// Has no effect without tiered storage.
+        remote_delete_on_disable: bool = "remote.log.delete.on.disable", Boolean, default "false", since level 2;
+    }
+}
+
+settings! {
+    /// The quotas of one user, client id or address. Each node applies them to its own clients.
+    QuotaSettings {
+        /// For a user or a client id: the bytes per second that it may write to one node.
+        produce_rate: Option<u64> = "producer_byte_rate", Number(1, MAX_LONG), since level 2;
+        /// For a user or a client id: the bytes per second that it may read from one node.
+        fetch_rate: Option<u64> = "consumer_byte_rate", Number(1, MAX_LONG), since level 2;
+        /// For a user or a client id: the time that one node may spend on its connections, in percent of one thread.
+        request_share: Option<Percentage> = "request_percentage", Text("a number above 0"), since level 2;
+        /// For an IP address: the connections per second that it may open to one node.
+        connection_rate: Option<u32> = "connection_creation_rate", Number(1, MAX_INT), since level 2;
     }
 }
 
 impl NodeSettings {
-    /// Whether the TCP listeners use TLS.
+    /// Whether HTTP and a listener with no name use TLS.
     pub fn uses_tls(&self) -> bool {
         self.tls || self.authentication
-    }
-
-    /// The address that this node advertises to clients and other nodes.
-    pub fn public_address(&self) -> &Address {
-        self.advertised.as_ref().unwrap_or(&self.listener)
     }
 
     /// Where this node's controller listens, if it has that role.
@@ -308,15 +438,14 @@ impl NodeSettings {
 
     pub fn http_address(&self) -> Address {
         self.http_listener.clone().unwrap_or_else(|| {
-            let host = if self.listener.is_loopback() { self.listener.host.clone() } else { "127.0.0.1".into() };
-            Address { host, port: self.listener.port.saturating_add(10) }
+            let host = if self.listener().is_loopback() { self.listener().host.clone() } else { "127.0.0.1".into() };
+            Address { host, port: self.listener().port.saturating_add(10) }
         })
     }
 
     pub fn dashboard_url(&self) -> String {
         let address = self.http_address();
-        let is_any = address.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
-        let address = if is_any { self.public_address().with_port(address.port) } else { address };
+        let address = if address.is_unspecified() { self.public_address().with_port(address.port) } else { address };
         format!("{}://{address}/", if self.uses_tls() { "https" } else { "http" })
     }
 }
@@ -378,7 +507,18 @@ impl GroupSettings {
     }
 }
 
+impl QuotaSettings {
+    pub fn resolve(overrides: &Overrides) -> QuotaSettings {
+        QuotaSettings::read(&[overrides]).expect("every quota is optional")
+    }
+}
+
 impl TopicSettings {
+    /// The codec that `compression.type` forces, if any. This parses no other setting, so it is cheap enough for each batch.
+    pub fn forced_codec(layers: &[&Overrides]) -> Option<Compression> {
+        layers.iter().find_map(|layer| layer.get("compression.type")).and_then(|text| CompressionType::parse(text)?.0)
+    }
+
     /// The first layer that sets a value wins.
     pub fn resolve(layers: &[&Overrides]) -> TopicSettings {
         TopicSettings::read(layers).expect("every topic setting has a default")

@@ -12,7 +12,13 @@ pub enum ConfigError {
     #[error("{name} cannot be {value:?}: it takes {allowed}")]
     BadValue { name: &'static str, value: String, allowed: String },
     #[error("{0} is set twice")]
-    Repeated(&'static str),
+    Repeated(String),
+    #[error("{name} cannot be used: {reason}")]
+    Unsupported { name: String, reason: &'static str },
+    #[error("{name} can be set only in a node's file; here, use {setting}")]
+    OnlyInFile { name: String, setting: &'static str },
+    #[error("{} settings are wrong:{}", .0.len(), .0.iter().map(|error| format!("\n  {error}")).collect::<String>())]
+    Several(Vec<ConfigError>),
     #[error("{0} must be set")]
     Missing(&'static str),
     #[error("{0}")]
@@ -21,4 +27,11 @@ pub enum ConfigError {
     File { path: PathBuf, problem: String },
     #[error("in the environment variable {variable}: {problem}")]
     Variable { variable: String, problem: String },
+}
+
+impl ConfigError {
+    /// One error that stands for all of these. `None` if there are none.
+    pub(crate) fn from_all(mut errors: Vec<ConfigError>) -> Option<ConfigError> {
+        if errors.len() > 1 { Some(ConfigError::Several(errors)) } else { errors.pop() }
+    }
 }

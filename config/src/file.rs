@@ -1,9 +1,17 @@
-//! Reading and writing a node's TOML file. `a.b = 1`, `"a.b" = "1"`, and `b = 1` under `[a]` all mean the same.
+//! Reading and writing a node's file. It is TOML, in which `a.b = 1`, `"a.b" = "1"`, and `b = 1` under `[a]` all mean the
+//! same. A file whose name ends in `.properties` is read as Java reads it.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::io::Read;
 use std::path::Path;
 
-use crate::{ClusterSettings, ConfigError, Environment, NodeSettings, Overrides, Scope};
+use crate::given::GivenSettings;
+use crate::listeners::LISTENER_PREFIX;
+use crate::{
+    CertificateSource, ClusterSettings, ConfigError, Environment, Listener, ListenerSettings, NodeSettings, Overrides,
+    Scope, kafka_image,
+};
 
 const MAX_FILE_LEN: u64 = 1 << 20;
 
@@ -11,10 +19,15 @@ const MAX_FILE_LEN: u64 = 1 << 20;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeConfig {
     pub node: NodeSettings,
+    /// The listeners for clients. The first is the main one.
+    pub listeners: Vec<Listener>,
+    pub certificates: CertificateSource,
     /// The node settings that were set explicitly, as text.
     pub own: Overrides,
     /// The cluster settings that were set explicitly. They take effect while this node is the active controller.
     pub cluster: Overrides,
+    /// The names of Kafka's settings that were given, and have no effect here.
+    pub without_effect: BTreeSet<String>,
 }
 
 impl NodeConfig {
@@ -23,59 +36,77 @@ impl NodeConfig {
     }
 
     pub fn load_with(path: &Path, environment: &Environment) -> Result<NodeConfig, ConfigError> {
-        let (mut node, mut cluster) = NodeConfig::load_overrides(path)?;
-        node.extend(environment.node.clone());
-        cluster.extend(environment.cluster.clone());
-        NodeConfig::from_overrides(&node, cluster, path.parent().unwrap_or(Path::new("")))
-            .map_err(|error| ConfigError::File { path: path.to_owned(), problem: error.to_string() })
+        let mut given = read_file(path)?;
+        given.overlay(&environment.given);
+        let config = NodeConfig::from_given(given, is_properties(path), path.parent().unwrap_or(Path::new("")));
+        config.map_err(|error| ConfigError::File { path: path.to_owned(), problem: error.to_string() })
+    }
+
+    /// The configuration of a process that has these environment variables, and perhaps a file. A node with a TOML file
+    /// ignores the variables of Kafka's image.
+    pub fn for_process(
+        path: Option<&Path>,
+        variables: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Result<(NodeConfig, Environment), ConfigError> {
+        let path = path.or_else(|| Some(Path::new(kafka_image::MOUNTED_FILE)).filter(|path| path.exists()));
+        let environment = match path.is_none_or(is_properties) {
+            true => Environment::read_with_kafkas(variables.into_iter().collect())?,
+            false => Environment::read(variables)?,
+        };
+        let config = match path {
+            Some(path) => NodeConfig::load_with(path, &environment)?,
+            None => NodeConfig::from_given(environment.given.clone(), true, Path::new(""))?,
+        };
+        Ok((config, environment))
+    }
+
+    fn from_given(mut given: GivenSettings, is_standalone: bool, directory: &Path) -> Result<NodeConfig, ConfigError> {
+        if is_standalone {
+            given.add_standalone_defaults()?;
+        }
+        let config = NodeConfig::from_overrides(&given.node, given.cluster, directory)?;
+        Ok(NodeConfig { without_effect: given.without_effect, ..config })
     }
 
     /// Reads a file, and returns its node settings and its cluster settings. Each value is checked, but conflicts
     /// between settings are not.
     pub fn load_overrides(path: &Path) -> Result<(Overrides, Overrides), ConfigError> {
-        let file_error = |problem: String| ConfigError::File { path: path.to_owned(), problem };
-        let mut bytes = Vec::new();
-        let read = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes));
-        if read.map_err(|error| file_error(error.to_string()))? as u64 > MAX_FILE_LEN {
-            return Err(file_error(format!("it is longer than {MAX_FILE_LEN} bytes")));
-        }
-        let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
-        let text = text.ok_or_else(|| file_error("it is not UTF-8 text; save it as UTF-8".into()))?;
-        // Text that is pasted from a web page can contain no-break spaces, which look like ordinary spaces.
-        let text = text.replace('\u{a0}', " ");
-        let table = text
-            .trim_start_matches('\u{feff}')
-            .parse()
-            .map_err(|error: toml::de::Error| file_error(error.to_string()))?;
-        let mut pairs = Vec::new();
-        flatten("", table, &mut pairs);
-        NodeConfig::split_by_scope(&pairs).map_err(|error| file_error(error.to_string()))
+        read_file(path).map(|given| (given.node, given.cluster))
     }
 
     /// Checks names and values, and returns the node settings and the cluster settings separately.
     pub fn split_by_scope(pairs: &[(String, String)]) -> Result<(Overrides, Overrides), ConfigError> {
-        let mut node = Overrides::new();
-        let mut cluster = Overrides::new();
-        for (name, value) in pairs {
-            let (scope, _) = Scope::find(&[Scope::Node, Scope::Cluster], name.trim())?;
-            let (name, value) = scope.check(name, value)?;
-            if (if scope == Scope::Node { &mut node } else { &mut cluster }).insert(name.into(), value).is_some() {
-                return Err(ConfigError::Repeated(name));
-            }
-        }
-        Ok((node, cluster))
+        GivenSettings::from_pairs(pairs).map(|given| (given.node, given.cluster))
     }
 
-    pub fn from_overrides(own: &Overrides, cluster: Overrides, directory: &Path) -> Result<NodeConfig, ConfigError> {
+    pub fn from_overrides(
+        own: &Overrides,
+        mut cluster: Overrides,
+        directory: &Path,
+    ) -> Result<NodeConfig, ConfigError> {
         let mut node = NodeSettings::read(&[own])?;
         check_data_directory(&node.data_directory, directory).map_err(ConfigError::Conflict)?;
         let paths = [&mut node.data_directory, &mut node.authority, &mut node.certificate, &mut node.key];
-        for path in paths.into_iter().chain(&mut node.pid_file).chain(&mut node.metadata_directory) {
+        let optional_paths =
+            [&mut node.pid_file, &mut node.metadata_directory, &mut node.revocations, &mut node.secret_file];
+        for path in paths.into_iter().chain(optional_paths.into_iter().flatten()) {
             *path = directory.join(&*path);
         }
         check_voters(&node).map_err(ConfigError::Conflict)?;
+        if node.founds_alone() {
+            cluster.entry("offsets.topic.replication.factor".into()).or_insert("1".into());
+        }
         ClusterSettings::check(&[&cluster])?;
-        Ok(NodeConfig { node, own: own.clone(), cluster })
+        node.add_missing_main_listener();
+        let listeners = node.resolve_listeners(own, directory)?;
+        let certificates = node.certificate_source(own)?;
+        Ok(NodeConfig { node, listeners, certificates, own: own.clone(), cluster, without_effect: BTreeSet::new() })
+    }
+
+    /// HTTP follows the rules of the one-address form, with none of the listeners' settings.
+    pub fn http_listener(&self) -> Listener {
+        let defaults = ListenerSettings::read(&[]).expect("every setting of a listener is optional");
+        Listener::unnamed(&self.node, self.node.http_address(), defaults)
     }
 
     /// Returns the text of a config file with these settings. Each setting has its explanation as a comment.
@@ -91,8 +122,60 @@ impl NodeConfig {
                 text += &format!("# {}\n{name} = {value}\n\n", setting.explanation);
             }
         }
+        for (name, value) in node.iter().filter(|(name, _)| name.starts_with(LISTENER_PREFIX)) {
+            text += &format!("{} = {}\n", toml::Value::from(name.as_str()), toml::Value::from(value.as_str()));
+        }
         text.trim_end().to_owned() + "\n"
     }
+}
+
+fn is_properties(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("properties"))
+}
+
+/// Reads a small file that a person may have written. The byte order mark is removed.
+pub(crate) fn read_text(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| error.to_string())? as u64 > MAX_FILE_LEN {
+        return Err(format!("it is longer than {MAX_FILE_LEN} bytes"));
+    }
+    let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
+    Ok(text.ok_or("it is not UTF-8 text; save it as UTF-8")?.trim_start_matches('\u{feff}').into())
+}
+
+fn read_file(path: &Path) -> Result<GivenSettings, ConfigError> {
+    let read = || {
+        // Text that is pasted from a web page can contain no-break spaces, which look like ordinary spaces.
+        let text = read_text(path)?.replace('\u{a0}', " ");
+        let pairs = if is_properties(path) { parse_properties(&text)? } else { parse_toml(&text)? };
+        GivenSettings::from_pairs(&pairs).map_err(|error| error.to_string())
+    };
+    read().map_err(|problem| ConfigError::File { path: path.to_owned(), problem })
+}
+
+fn parse_toml(text: &str) -> Result<Vec<(String, String)>, String> {
+    let mut pairs = Vec::new();
+    // The parser's whole message quotes the line, which may have a password.
+    let describe = |error: toml::de::Error| {
+        let line =
+            text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count() + 1;
+        format!("TOML parse error at line {line}: {}", error.message())
+    };
+    flatten("", text.parse().map_err(describe)?, &mut pairs);
+    Ok(pairs)
+}
+
+/// As in Kafka, the last line of a name counts. An empty value means that the setting is not set, except for a list that
+/// may be empty.
+fn parse_properties(text: &str) -> Result<Vec<(String, String)>, String> {
+    let mut pairs = BTreeMap::new();
+    let mut lines = java_properties::PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8);
+    lines.read_into(|name, value| drop(pairs.insert(name, value))).map_err(|error| error.to_string())?;
+    let is_unset = |name: &str, value: &str| {
+        value.trim().is_empty() && name != "log.cleanup.policy" && GivenSettings::is_known(name)
+    };
+    Ok(pairs.into_iter().filter(|(name, value)| !is_unset(name, value)).collect())
 }
 
 /// Refuses a list of directories, which Kafka allows. As one path, the list would put the data on another disk. A node

@@ -7,18 +7,31 @@ mod catalog;
 mod environment;
 mod error;
 mod file;
+mod given;
+mod jaas;
+mod kafka_image;
+mod kafka_only;
+mod listeners;
 mod reference;
+mod security;
 mod setting;
 mod shares;
+mod spelling;
+mod standalone;
 mod values;
 
-pub use catalog::{ClusterSettings, GroupSettings, NodeSettings, TopicSettings};
+pub use catalog::{ClusterSettings, GroupSettings, ListenerSettings, NodeSettings, QuotaSettings, TopicSettings};
 pub use environment::{Environment, variable_for};
 pub use error::ConfigError;
 pub use file::NodeConfig;
+pub use jaas::JaasUsers;
+pub use listeners::{Listener, ListenerAddresses, ListenerName, ProtocolMap};
 pub use reference::reference_page;
+pub use security::{ClientAuth, KeySource, List, PrincipalRules, SaslMechanism, Secret, StoreFormat, TlsVersions};
 pub use setting::{Overrides, Scope, Setting, ValueType};
+pub use shares::Resources;
+pub use standalone::CertificateSource;
 pub use values::{
-    Address, Cleanup, CompressionType, LogFormat, MigrationPolicy, Ratio, ReplicaList, ReplicationTransport, Roles,
-    TimestampType, Users, Voter,
+    Address, Cleanup, ClusterName, CompressionType, Disabled, LogFormat, MigrationPolicy, Percentage, Ratio,
+    ReplicaList, ReplicationTransport, Roles, TimestampType, Users, Voter,
 };

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use abreast_record::{ClusterId, NodeId};
+use abreast_record::NodeId;
 
 use crate::{
-    Address, Cleanup, ClusterSettings, CompressionType, ConfigError, GroupSettings, LogFormat, MigrationPolicy,
-    NodeSettings, Ratio, ReplicaList, ReplicationTransport, Roles, TimestampType, TopicSettings, Users, Voter,
+    Address, Cleanup, ClientAuth, ClusterName, ClusterSettings, CompressionType, ConfigError, Disabled, GroupSettings,
+    JaasUsers, KeySource, List, ListenerAddresses, ListenerName, ListenerSettings, LogFormat, MigrationPolicy,
+    NodeSettings, Percentage, PrincipalRules, ProtocolMap, QuotaSettings, Ratio, ReplicaList, ReplicationTransport,
+    Roles, SaslMechanism, Secret, StoreFormat, TimestampType, TlsVersions, TopicSettings, Users, Voter,
 };
 
 /// The longest string in Kafka's protocol.
@@ -25,6 +27,7 @@ pub enum Scope {
     Cluster,
     Topic,
     Group,
+    Quota,
 }
 
 /// The values that a setting allows.
@@ -37,6 +40,8 @@ pub(crate) enum ValueKind {
     Boolean,
     /// Any text that the field's type can parse. The string describes the allowed values to the user.
     Text(&'static str),
+    /// Like `Text`, but no message and no description shows the value.
+    Hidden(&'static str),
 }
 
 /// The type of a setting, as `DescribeConfigs` reports it to Kafka's tools.
@@ -70,8 +75,13 @@ impl Setting {
         match self.kind {
             ValueKind::Number(_, high) | ValueKind::NumberOrNone(_, high) if high <= i32::MAX.into() => ValueType::Int,
             ValueKind::Number(..) | ValueKind::NumberOrNone(..) => ValueType::Long,
-            ValueKind::Boolean | ValueKind::Text(_) => self.value_type,
+            ValueKind::Boolean | ValueKind::Text(_) | ValueKind::Hidden(_) => self.value_type,
         }
+    }
+
+    /// Whether the value must never be shown.
+    pub fn is_hidden(&self) -> bool {
+        matches!(self.kind, ValueKind::Hidden(_))
     }
 
     pub fn allowed(&self) -> String {
@@ -83,7 +93,7 @@ impl Setting {
             ValueKind::Number(low, high) => range(low, high),
             ValueKind::NumberOrNone(low, high) => format!("{}, or -1", range(low, high)),
             ValueKind::Boolean => "true or false".into(),
-            ValueKind::Text(description) => description.into(),
+            ValueKind::Text(description) | ValueKind::Hidden(description) => description.into(),
         }
     }
 
@@ -94,7 +104,7 @@ impl Setting {
                 value.parse().ok().filter(|number| (low..=high).contains(number))?.to_string()
             }
             ValueKind::Boolean => value.to_ascii_lowercase(),
-            ValueKind::Text(_) => value.to_owned(),
+            ValueKind::Text(_) | ValueKind::Hidden(_) => value.to_owned(),
         };
         (value.len() <= MAX_VALUE_LEN && (self.is_valid)(&value)).then_some(value)
     }
@@ -115,10 +125,11 @@ impl Setting {
 impl Scope {
     pub fn settings(self) -> impl Iterator<Item = &'static Setting> {
         let lists: &[&[Setting]] = match self {
-            Scope::Node => &[NodeSettings::ALL],
+            Scope::Node => &[NodeSettings::ALL, ListenerSettings::ALL],
             Scope::Cluster => &[ClusterSettings::ALL, TopicSettings::ALL, GroupSettings::ALL],
             Scope::Topic => &[TopicSettings::ALL],
             Scope::Group => &[GroupSettings::ALL],
+            Scope::Quota => &[QuotaSettings::ALL],
         };
         lists.iter().copied().flatten()
     }
@@ -133,6 +144,7 @@ impl Scope {
             Scope::Cluster => "cluster",
             Scope::Topic => "topic",
             Scope::Group => "group",
+            Scope::Quota => "quota",
         }
     }
 
@@ -140,9 +152,14 @@ impl Scope {
         self.settings().find(|setting| setting.name == name || setting.cluster_name == name)
     }
 
-    /// The lowest feature level at which the metadata may hold a value under this name. See [`Setting::level`].
-    pub fn level_of(self, name: &str) -> u16 {
-        self.get(name).map_or(1, |setting| setting.level)
+    /// The lowest feature level at which the metadata may hold this value under this name. See [`Setting::level`].
+    pub fn level_of(self, name: &str, value: &str) -> u16 {
+        match self.get(name) {
+            // The first release has these two settings, but would use its default in place of these values.
+            Some(Setting { name: "compression.type", .. }) if value != "producer" => 2,
+            Some(Setting { name: "cleanup.policy", .. }) if value.is_empty() || value.ends_with(',') => 2,
+            found => found.map_or(1, |setting| setting.level),
+        }
     }
 
     /// Looks a name up in the first of `scopes` that has it.
@@ -154,14 +171,14 @@ impl Scope {
         if let (Some((actual, setting)), Some(wanted)) = (within(&[Scope::Node, Scope::Cluster]), scopes.first()) {
             return Err(ConfigError::WrongScope { name: setting.name, actual: actual.label(), wanted: wanted.label() });
         }
+        if let Some(setting) = crate::given::setting_for_other_name(name) {
+            return Err(ConfigError::OnlyInFile { name: name.into(), setting });
+        }
         let name: String = name.chars().take(100).collect();
         let names = scopes
             .iter()
             .flat_map(|&scope| scope.settings().flat_map(move |setting| [scope.name_of(setting), setting.name]));
-        let lower = name.to_lowercase();
-        let nearest = names.min_by_key(|known| (!known.contains(&lower), strsim::damerau_levenshtein(known, &lower)));
-        let nearest = nearest
-            .filter(|known| known.contains(&lower) || 2 * strsim::damerau_levenshtein(known, &lower) <= known.len());
+        let nearest = crate::spelling::nearest(&name, names);
         Err(ConfigError::Unknown { name, nearest })
     }
 
@@ -169,8 +186,9 @@ impl Scope {
     pub fn check(self, name: &str, value: &str) -> Result<(&'static str, String), ConfigError> {
         let (_, setting) = Scope::find(&[self], name.trim())?;
         let name = self.name_of(setting);
+        let shown = if setting.is_hidden() { "(hidden)" } else { value };
         let bad =
-            || ConfigError::BadValue { name, value: value.chars().take(100).collect(), allowed: setting.allowed() };
+            || ConfigError::BadValue { name, value: shown.chars().take(100).collect(), allowed: setting.allowed() };
         Ok((name, setting.canonical(value.trim()).ok_or_else(bad)?))
     }
 }
@@ -203,12 +221,27 @@ values! {
     bool as Switch: |text| text.parse().ok();
     u16: |text| text.parse().ok();
     u32: |text| text.parse().ok();
+    i32: |text| text.parse().ok();
+    i64: |text| text.parse().ok();
     u64: |text| text.parse().ok();
     usize: |text| text.parse().ok();
     Address: |text| text.parse().ok();
     Roles as List: |text| text.parse().ok();
     Cleanup as List: |text| text.parse().ok();
     ReplicaList as List: |text| text.parse().ok();
+    ListenerAddresses as List: |text| text.parse().ok();
+    ListenerName: |text| text.parse().ok();
+    List<ListenerName> as List: |text| text.parse().ok();
+    List<SaslMechanism> as List: |text| text.parse().ok();
+    List<String> as List: |text| text.parse().ok();
+    ProtocolMap: |text| text.parse().ok();
+    ClientAuth: |text| text.parse().ok();
+    TlsVersions as List: |text| text.parse().ok();
+    PrincipalRules: |text| text.parse().ok();
+    KeySource: |text| text.parse().ok();
+    StoreFormat: |text| text.parse().ok();
+    Secret: |text| Some(Secret(text.into()));
+    JaasUsers: |text| text.parse().ok();
     Users: |text| text.parse().ok();
     LogFormat: |text| match text {
         "text" => Some(LogFormat::Text),
@@ -228,7 +261,9 @@ values! {
         _ => None,
     };
     Ratio as Ratio: |text| text.parse().ok();
-    CompressionType: |text| (text == "producer").then_some(CompressionType);
+    Percentage as Ratio: |text| text.parse().ok();
+    CompressionType: |text| text.parse().ok();
+    Disabled as Switch: |text| text.eq_ignore_ascii_case("false").then_some(Disabled);
     TimestampType: |text| match text {
         "CreateTime" => Some(TimestampType::CreateTime),
         "LogAppendTime" => Some(TimestampType::LogAppendTime),
@@ -236,7 +271,7 @@ values! {
     };
     Duration: |text| text.parse().ok().map(Duration::from_millis);
     NodeId: |text| text.parse().ok().map(NodeId);
-    ClusterId: |text| u64::from_str_radix(text, 16).ok().filter(|_| text.len() == 16).map(ClusterId);
+    ClusterName: |text| text.parse().ok();
     String: |text| ((1..=255).contains(&text.len()) && !text.contains(char::is_control)).then(|| text.into());
     PathBuf: |text| (!text.is_empty() && !text.contains('\0')).then(|| text.into());
     Vec<Voter> as List: |text| text.split(',').map(|voter| voter.parse().ok()).collect();

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 
-use abreast_record::NodeId;
+use abreast_record::{ClusterId, Compression, NodeId};
 
 /// A host name or IP address, and a port.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +21,11 @@ impl Address {
     /// Whether the host is `localhost` or a loopback IP address. This does not resolve the name.
     pub fn is_loopback(&self) -> bool {
         self.host == "localhost" || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    }
+
+    /// Whether the host stands for all of the machine's addresses.
+    pub fn is_unspecified(&self) -> bool {
+        self.host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified())
     }
 
     /// Resolves the host with a blocking call. Prefers IPv4, so that `localhost` gives the same address on every
@@ -51,6 +56,45 @@ impl fmt::Display for Address {
             write!(f, "[{}]:{}", self.host, self.port)
         } else {
             write!(f, "{}:{}", self.host, self.port)
+        }
+    }
+}
+
+/// The value of `cluster.id`. Kafka's clients are shown it as the cluster's id.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ClusterName {
+    /// The id of a cluster that exists. A node with a blank data directory only ever joins that cluster.
+    Id(ClusterId),
+    /// Blank voters may found a cluster under this name. Each founding draws a new id, which the data directories keep.
+    Founding(String),
+}
+
+impl ClusterName {
+    pub fn id(&self) -> Option<ClusterId> {
+        if let ClusterName::Id(id) = self { Some(*id) } else { None }
+    }
+}
+
+impl FromStr for ClusterName {
+    type Err = ();
+
+    /// Hexadecimal digits of nearly the length of an id are more likely a mistyped id than a name.
+    fn from_str(text: &str) -> Result<ClusterName, ()> {
+        let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        match (text.len(), text.bytes().all(|byte| byte.is_ascii_hexdigit())) {
+            (16, true) => u64::from_str_radix(text, 16).map(|id| ClusterName::Id(ClusterId(id))).map_err(drop),
+            (13..=19, true) => Err(()),
+            (1..=64, _) if is_plain => Ok(ClusterName::Founding(text.into())),
+            _ => Err(()),
+        }
+    }
+}
+
+impl fmt::Display for ClusterName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            ClusterName::Id(id) => id.fmt(f),
+            ClusterName::Founding(name) => name.fmt(f),
         }
     }
 }
@@ -103,10 +147,12 @@ impl FromStr for Cleanup {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Cleanup, ()> {
-        text.split(',').try_fold(Cleanup { delete: false, compact: false }, |cleanup, word| match word.trim() {
-            "delete" => Ok(Cleanup { delete: true, ..cleanup }),
-            "compact" => Ok(Cleanup { compact: true, ..cleanup }),
-            _ => Err(()),
+        text.split_terminator(',').try_fold(Cleanup { delete: false, compact: false }, |cleanup, word| {
+            match word.trim() {
+                "delete" => Ok(Cleanup { delete: true, ..cleanup }),
+                "compact" => Ok(Cleanup { compact: true, ..cleanup }),
+                _ => Err(()),
+            }
         })
     }
 }
@@ -163,9 +209,49 @@ pub enum TimestampType {
     LogAppendTime,
 }
 
-/// The value of `compression.type`. Only `producer` is supported, so the type holds no data.
+/// The value of `compression.type`: the codec with which batches are stored. `None` keeps the producer's codec.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CompressionType;
+pub struct CompressionType(pub Option<Compression>);
+
+impl FromStr for CompressionType {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<CompressionType, ()> {
+        Ok(CompressionType(match text {
+            "producer" => None,
+            "uncompressed" => Some(Compression::None),
+            "gzip" => Some(Compression::Gzip),
+            "snappy" => Some(Compression::Snappy),
+            "lz4" => Some(Compression::Lz4),
+            "zstd" => Some(Compression::Zstd),
+            _ => return Err(()),
+        }))
+    }
+}
+
+/// The value of a switch for something that Abreast lacks. It can only be `false`, so the type holds no data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Disabled;
+
+/// A finite number above 0, which may be above 100.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Percentage(f64);
+
+impl Eq for Percentage {}
+
+impl Percentage {
+    pub fn as_fraction(self) -> f64 {
+        self.0 / 100.0
+    }
+}
+
+impl FromStr for Percentage {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Percentage, ()> {
+        text.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0).map(Percentage).ok_or(())
+    }
+}
 
 /// The value of `logging.format`: the format of the node's own log messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -86,7 +86,7 @@ codes! {
     ClusterAuthorizationFailed = 31,
     /// The topic does not accept a record's timestamp.
     InvalidTimestamp = 32,
-    /// The SASL mechanism is neither SCRAM-SHA-256 nor SCRAM-SHA-512.
+    /// The listener does not offer this way to log in.
     UnsupportedSaslMechanism = 33,
     /// A login message arrived in the wrong order.
     IllegalSaslState = 34,
@@ -140,6 +140,8 @@ codes! {
     FetchSessionIdNotFound = 70,
     /// The request does not have the next epoch of its fetch session.
     InvalidFetchSessionEpoch = 71,
+    /// `delete.topic.enable` is false.
+    TopicDeletionDisabled = 73,
     /// The caller's leader epoch is older than the node's.
     FencedLeaderEpoch = 74,
     /// The caller's leader epoch is newer than the node's.
@@ -178,6 +180,8 @@ codes! {
     DuplicateResource = 92,
     /// The user name or the password's parameters are not valid.
     UnacceptableCredential = 93,
+    /// The feature is unknown, or cannot have this level.
+    InvalidUpdateVersion = 95,
     /// The feature level cannot be raised, because a node is too old or is not running.
     FeatureUpdateFailed = 96,
     /// No topic has this id.

@@ -26,6 +26,9 @@ pub enum Purpose {
     /// A login: two [`LoginStep`]s from the client, each answered with a [`LoginReply`]. Streams that the connection
     /// opens afterwards belong to that user.
     Login = 5,
+    /// A node that does not know its cluster's id asks a voter for it. The hello has no claim, and the voter checks that the
+    /// certificate is a node's. The voter then sends one frame. Since protocol 2.
+    Founding = 6,
 }
 
 /// The identity that a node claims in its hello. The node id must match the node's certificate.
@@ -170,7 +173,7 @@ pub async fn accept(
     }
 }
 
-/// Checks the hello's versions, purpose and claim. A client may open only request streams and login streams.
+/// Checks the hello's versions, purpose and claim. Replication needs a claim.
 fn validate_hello(hello: &Hello, connection: &impl Connection, cluster: ClusterId) -> Result<Purpose, Refusal> {
     if hello.oldest_version > *VERSIONS.end() || hello.newest_version < *VERSIONS.start() {
         let offered = hello.oldest_version..=hello.newest_version;
@@ -178,13 +181,14 @@ fn validate_hello(hello: &Hello, connection: &impl Connection, cluster: ClusterI
         return Err(Refusal::new(ErrorCode::UnsupportedVersion, message));
     }
     let mut known =
-        [Purpose::Requests, Purpose::Replication, Purpose::CatchUp, Purpose::Move, Purpose::Login].into_iter();
+        [Purpose::Requests, Purpose::Replication, Purpose::CatchUp, Purpose::Move, Purpose::Login, Purpose::Founding]
+            .into_iter();
     let purpose = known.find(|&purpose| purpose as u16 == hello.purpose);
     let purpose = purpose.ok_or_else(|| {
         Refusal::new(ErrorCode::UnsupportedVersion, "this node does not support the stream's purpose")
     })?;
     match hello.claim {
-        None if matches!(purpose, Purpose::Requests | Purpose::Login) => Ok(purpose),
+        None if matches!(purpose, Purpose::Requests | Purpose::Login | Purpose::Founding) => Ok(purpose),
         Some(claim) if tls::peer_is_node(connection, claim.node) => match claim.cluster == cluster {
             true => Ok(purpose),
             false => Err(Refusal::new(

@@ -8,6 +8,7 @@ pub mod api;
 pub mod access;
 pub mod admin;
 pub mod assignment;
+pub mod backup;
 #[cfg(feature = "node")]
 pub mod certificate;
 mod code;
@@ -22,11 +23,18 @@ pub mod groups;
 pub mod hello;
 #[cfg(feature = "node")]
 pub mod issue;
+#[cfg(feature = "node")]
+pub mod keystore;
 pub mod level;
+#[cfg(feature = "node")]
+pub mod listener_tls;
 pub mod peer;
 pub mod quic;
+pub mod quotas;
 pub mod rpc;
 pub mod scram;
+#[cfg(feature = "node")]
+pub mod secret;
 mod socket;
 pub mod tcp;
 pub mod tls;

@@ -112,6 +112,13 @@ impl fmt::Debug for DecoySecret {
     }
 }
 
+/// Takes the same time wherever the two passwords differ.
+pub fn is_same_password(left: &str, right: &str) -> bool {
+    let [left, right] =
+        [left, right].map(|password| aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, password.as_bytes()));
+    aws_lc_rs::constant_time::verify_slices_are_equal(left.as_ref(), right.as_ref()).is_ok()
+}
+
 /// What a node stores in order to check a password: SCRAM's salt, iteration count, StoredKey and ServerKey.
 #[derive(Clone, PartialEq, Eq, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize)]
 pub struct Verifier {

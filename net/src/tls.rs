@@ -6,11 +6,12 @@ use std::sync::{Arc, PoisonError, RwLock};
 use ::aws_lc_rs::hmac;
 use abreast_record::NodeId;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::WebPkiClientVerifier;
+use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::{ClientCertVerifierBuilder, WebPkiClientVerifier};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
 
 use crate::transport::Connection;
@@ -43,7 +44,7 @@ pub(crate) fn unusable<E: ToString>(what: &'static str) -> impl Fn(E) -> TlsErro
 }
 
 /// AES-128-GCM comes first, as the fastest suite on every CPU with AES instructions.
-fn provider() -> Arc<CryptoProvider> {
+pub(crate) fn provider() -> Arc<CryptoProvider> {
     use aws_lc_rs::cipher_suite::{TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256};
     let fastest = if has_vaes_without_avx512() {
         rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256
@@ -70,7 +71,7 @@ fn strip_bom(pem: &[u8]) -> &[u8] {
 }
 
 /// The parser's error is discarded, because its text may quote the key.
-fn private_key(pem: &[u8], what: &'static str) -> Result<PrivateKeyDer<'static>, TlsError> {
+pub(crate) fn private_key(pem: &[u8], what: &'static str) -> Result<PrivateKeyDer<'static>, TlsError> {
     PrivateKeyDer::from_pem_slice(strip_bom(pem)).map_err(|_| unusable(what)("it holds no unencrypted PEM private key"))
 }
 
@@ -78,6 +79,20 @@ pub(crate) fn certificates(pem: &[u8], what: &'static str) -> Result<Vec<Certifi
     let found: Vec<_> =
         CertificateDer::pem_slice_iter(strip_bom(pem)).collect::<Result<_, _>>().map_err(unusable(what))?;
     if found.is_empty() { Err(unusable(what)("it holds no PEM certificate")) } else { Ok(found) }
+}
+
+/// The revocation lists (CRLs) in a PEM file, which may have none.
+pub(crate) fn revocation_lists(pem: &[u8]) -> Result<Vec<CertificateRevocationListDer<'static>>, TlsError> {
+    let lists: Result<Vec<_>, _> = CertificateRevocationListDer::pem_slice_iter(strip_bom(pem)).collect();
+    let lists = lists.map_err(unusable("revocation list"))?;
+    let is_other_data = lists.is_empty() && !strip_bom(pem).trim_ascii().is_empty();
+    if is_other_data { Err(unusable("revocation list")("it holds no CRL in PEM")) } else { Ok(lists) }
+}
+
+/// Accepts the client certificates that come from these CAs and have not been revoked. A CA need not have a list.
+pub(crate) fn client_verifier(authority: &[u8], revocations: &[u8]) -> Result<ClientCertVerifierBuilder, TlsError> {
+    let builder = WebPkiClientVerifier::builder_with_provider(roots(authority)?, provider());
+    Ok(builder.with_crls(revocation_lists(revocations)?).allow_unknown_revocation_status())
 }
 
 fn roots(authority_pem: &[u8]) -> Result<Arc<RootCertStore>, TlsError> {
@@ -138,11 +153,23 @@ impl ClientTls {
     /// Trusts every node whose certificate is from the CA `authority`. Without a CA, only loopback addresses can be
     /// reached. `identity` is a certificate and its key. All three are in PEM.
     pub fn new(authority: Option<&[u8]>, identity: Option<(&[u8], &[u8])>) -> Result<ClientTls, TlsError> {
+        ClientTls::with_revocations(authority, &[], identity)
+    }
+
+    fn with_revocations(
+        authority: Option<&[u8]>,
+        revocations: &[u8],
+        identity: Option<(&[u8], &[u8])>,
+    ) -> Result<ClientTls, TlsError> {
         let builder =
             ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&rustls::version::TLS13]);
         let builder = builder.map_err(unusable("TLS library"))?;
         let builder = match authority {
-            Some(authority) => builder.with_root_certificates(roots(authority)?),
+            Some(authority) => {
+                let verifier = WebPkiServerVerifier::builder_with_provider(roots(authority)?, provider());
+                let verifier = verifier.with_crls(revocation_lists(revocations)?).allow_unknown_revocation_status();
+                builder.with_webpki_verifier(verifier.build().map_err(unusable("revocation list"))?)
+            }
             None => builder.dangerous().with_custom_certificate_verifier(Arc::new(AcceptAnyCertificate(provider()))),
         };
         let mut config = match identity {
@@ -176,8 +203,6 @@ fn without_resumption(mut config: ClientConfig) -> ClientConfig {
 pub struct Credentials {
     quic: Renewable<QuicServerConfig>,
     native_tcp: Renewable<ServerConfig>,
-    /// For Kafka's protocol and HTTP.
-    tcp: Renewable<ServerConfig>,
     /// Derived from the node's private key. So it stays the same when the node restarts, and no other node knows it.
     pub(crate) secret: hmac::Key,
     pub trust: ClientTls,
@@ -185,31 +210,38 @@ pub struct Credentials {
 
 impl Credentials {
     pub fn from_pem(node: NodeId, authority: &[u8], certificate: &[u8], key: &[u8]) -> Result<Credentials, TlsError> {
+        Credentials::with_revocations(node, authority, &[], certificate, key)
+    }
+
+    /// `revocations` has the CRLs of any of the CAs, in PEM.
+    pub fn with_revocations(
+        node: NodeId,
+        authority: &[u8],
+        revocations: &[u8],
+        certificate: &[u8],
+        key: &[u8],
+    ) -> Result<Credentials, TlsError> {
         let chain = certificates(certificate, "node certificate")?;
         let private = private_key(key, "node key")?;
-        let verifier =
-            WebPkiClientVerifier::builder_with_provider(roots(authority)?, provider()).allow_unauthenticated();
-        let verifier = verifier.build().map_err(unusable("CA certificate"))?;
+        let verifier = client_verifier(authority, revocations)?.allow_unauthenticated();
+        let verifier = verifier.build().map_err(unusable("revocation list"))?;
         verifier.verify_client_cert(&chain[0], &chain[1..], UnixTime::now()).map_err(unusable("node certificate"))?;
         if !has_node_name(&chain[0], node) {
             return Err(unusable("node certificate")(format!("it was not issued to node {node}")));
         }
-        let server = || {
+        let native = || {
             let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
             let builder = builder.map_err(unusable("TLS library"))?.with_client_cert_verifier(verifier.clone());
-            builder.with_single_cert(chain.clone(), private.clone_key()).map_err(unusable("node key"))
-        };
-        let native = || {
-            let mut config = server()?;
+            let mut config =
+                builder.with_single_cert(chain.clone(), private.clone_key()).map_err(unusable("node key"))?;
             config.alpn_protocols = vec![ALPN.to_vec()];
             Ok(config)
         };
         Ok(Credentials {
             quic: Renewable::new(native()?.try_into().map_err(unusable("TLS library"))?),
             native_tcp: Renewable::new(native()?),
-            tcp: Renewable::new(server()?),
             secret: hmac::Key::new(hmac::HMAC_SHA256, private.secret_der()),
-            trust: ClientTls::new(Some(authority), Some((certificate, key)))?,
+            trust: ClientTls::with_revocations(Some(authority), revocations, Some((certificate, key)))?,
         })
     }
 
@@ -217,7 +249,6 @@ impl Credentials {
     /// affected.
     pub fn renew(&self, newer: &Credentials) {
         self.quic.replace_with(&newer.quic);
-        self.tcp.replace_with(&newer.tcp);
         self.native_tcp.replace_with(&newer.native_tcp);
         self.trust.quic.replace_with(&newer.trust.quic);
         self.trust.tcp.replace_with(&newer.trust.tcp);
@@ -229,10 +260,6 @@ impl Credentials {
 
     pub(crate) fn for_native_tcp(&self) -> Arc<ServerConfig> {
         self.native_tcp.get()
-    }
-
-    pub fn for_tcp(&self) -> Arc<ServerConfig> {
-        self.tcp.get()
     }
 }
 

@@ -13,6 +13,8 @@ pub(super) struct AccessRequest<'a> {
     pub address: IpAddr,
     pub operation: Operation,
     pub kind: ResourceKind,
+    /// The value of `allow.everyone.if.no.acl.found`.
+    pub allows_without_acl: bool,
 }
 
 impl AccessRequest<'_> {
@@ -33,12 +35,17 @@ impl AccessRequest<'_> {
     /// Whether the request is allowed on the resource with this name.
     pub fn is_allowed(&self, acls: &Acls, name: &str) -> bool {
         let mut verdicts = acls.covering(name).filter(|acl| self.matches(acl)).map(|acl| acl.allows).peekable();
-        verdicts.peek().is_some() && verdicts.all(|allows| allows)
+        match verdicts.peek() {
+            Some(_) => verdicts.all(|allows| allows),
+            None => self.allows_without_acl && !acls.covering(name).any(|acl| acl.resource.kind == self.kind),
+        }
     }
 
     /// Whether the request is allowed on at least one resource of its kind.
     pub fn is_allowed_anywhere(&self, acls: &Acls) -> bool {
-        acls.iter().any(|acl| acl.allows && self.matches(acl) && self.is_allowed(acls, &acl.resource.name))
+        // No resource has the empty name, so only the ACLs for all names cover it.
+        self.is_allowed(acls, "")
+            || acls.iter().any(|acl| acl.allows && self.matches(acl) && self.is_allowed(acls, &acl.resource.name))
     }
 }
 
@@ -49,7 +56,13 @@ mod tests {
     use super::*;
 
     fn request(operation: Operation) -> AccessRequest<'static> {
-        AccessRequest { user: "ann", address: [10, 0, 0, 1].into(), operation, kind: ResourceKind::Topic }
+        AccessRequest {
+            user: "ann",
+            address: [10, 0, 0, 1].into(),
+            operation,
+            kind: ResourceKind::Topic,
+            allows_without_acl: false,
+        }
     }
 
     #[test]
@@ -69,5 +82,18 @@ mod tests {
         assert_eq!([granted("sales"), granted("far"), granted("near")], [[false; 3], [false; 3], [true; 3]]);
         assert!(request(Write).is_allowed_anywhere(&acls));
         assert!(!AccessRequest { user: "cy", ..request(Write) }.is_allowed_anywhere(&acls));
+    }
+
+    #[test]
+    fn only_a_resource_with_no_acl_for_anybody_can_be_open_to_all() {
+        let open = AccessRequest { allows_without_acl: true, ..request(Operation::Write) };
+        let mut acls = Acls::from(vec![
+            Acl::allow("bo", Operation::Read, Resource::topic("sales.").prefixed()),
+            Acl::allow("bo", Operation::Read, Resource::group("*")),
+        ]);
+        assert_eq!([open.is_allowed(&acls, "other"), open.is_allowed(&acls, "sales.east")], [true, false]);
+        assert!(open.is_allowed_anywhere(&acls));
+        acls.insert(Acl::allow("bo", Operation::Read, Resource::topic("*")));
+        assert!(!open.is_allowed(&acls, "other") && !open.is_allowed_anywhere(&acls));
     }
 }

@@ -1,18 +1,19 @@
-//! Logging clients in, and deciding each of their requests.
+//! Deciding each request of a client.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use abreast_config::NodeSettings;
 use abreast_net::access::{CLUSTER_NAME, Operation, ResourceKind};
-use abreast_net::scram::{Challenge, ClientFirst, Mechanism};
+use abreast_net::certificate::CertificateId;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{NodeId, PartitionId};
+use arc_swap::ArcSwap;
 
 use super::acls::AccessRequest;
 use super::connections::ConnectionLimiter;
-use super::failed_logins::{FAILURE_WINDOW, FailedLogins};
 use super::grant::{ClusterGrant, GroupGrant, MarkerGrant, NodeGrant, PartitionGrant, Right, TransactionGrant};
 use super::principal::Identity;
 use super::{ConnectionPermit, Principal};
@@ -21,8 +22,6 @@ use crate::metrics::Metrics;
 
 /// A connection that must log in is closed if it has not done so in this time.
 pub const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
-/// A failed login is answered only after this delay.
-const FAILURE_DELAY: Duration = Duration::from_millis(100);
 
 /// The resource that an operation is on.
 #[derive(Clone, Copy)]
@@ -44,14 +43,14 @@ pub enum ResourceRef<'a> {
 pub struct Authorizer {
     node: NodeId,
     is_enforcing: bool,
-    allows_anonymous: bool,
+    allows_without_acl: bool,
     super_users: Vec<String>,
     connections: Arc<ConnectionLimiter>,
-    failed_logins: FailedLogins,
+    revoked: ArcSwap<HashSet<CertificateId>>,
     metrics: Arc<Metrics>,
 }
 
-fn unauthenticated(message: impl ToString) -> Refusal {
+pub(super) fn unauthenticated(message: impl ToString) -> Refusal {
     Refusal::new(ErrorCode::SaslAuthenticationFailed, message)
 }
 
@@ -60,10 +59,10 @@ impl Authorizer {
         Authorizer {
             node: settings.node_id,
             is_enforcing: settings.authentication,
-            allows_anonymous: settings.allow_anonymous,
+            allows_without_acl: settings.allow_without_acl,
             super_users: settings.super_users.clone().map(|users| users.0).unwrap_or_default(),
             connections: ConnectionLimiter::new(settings.max_connections_per_address),
-            failed_logins: FailedLogins::new(),
+            revoked: ArcSwap::default(),
             metrics,
         }
     }
@@ -77,25 +76,37 @@ impl Authorizer {
     ///
     /// The credential is checked again on every call, so the open connections of a deleted user lose their rights too.
     fn user<'a>(&self, image: &Image, principal: &'a Principal) -> Result<Option<&'a str>, Refusal> {
+        let requires_login = principal.listener.requires_login;
         let user = match &principal.identity {
-            _ if !self.is_enforcing => return Ok(None),
+            _ if !self.is_enforcing && !requires_login => return Ok(None),
             Identity::Node(node) if image.removed.contains(node) => {
                 return Err(unauthenticated(node_removed(*node).message));
             }
             Identity::Node(_) => return Ok(None),
-            Identity::Anonymous if self.allows_anonymous => ANONYMOUS,
-            Identity::Anonymous => {
+            Identity::Anonymous if requires_login => {
                 return Err(unauthenticated("this cluster takes a client certificate, or a user and password"));
             }
+            Identity::Anonymous => ANONYMOUS,
             Identity::Certificate { expires, .. } if SystemTime::now() > *expires => {
                 return Err(unauthenticated("the client's certificate has expired"));
+            }
+            Identity::Certificate { id, .. } if self.revoked.load().contains(&**id) => {
+                return Err(unauthenticated("the client's certificate has been revoked"));
             }
             Identity::Password { user, serial } if image.users.serial(user) != Some(*serial) => {
                 return Err(unauthenticated(format!("user {} has been deleted", quoted(user))));
             }
-            Identity::Certificate { user, .. } | Identity::Password { user, .. } => user,
+            Identity::Certificate { user, .. }
+            | Identity::Password { user, .. }
+            | Identity::Token { user }
+            | Identity::Jaas { user } => user,
         };
-        Ok(Some(user).filter(|user| !self.super_users.iter().any(|name| name == user)))
+        Ok(Some(user).filter(|user| self.is_enforcing && !self.super_users.iter().any(|name| name == user)))
+    }
+
+    /// From now on, the open connections with these certificates have no rights.
+    pub fn set_revoked(&self, certificates: HashSet<CertificateId>) {
+        self.revoked.store(Arc::new(certificates));
     }
 
     /// Fails if the principal has to log in first, or if its credential is no longer valid.
@@ -117,7 +128,9 @@ impl Authorizer {
             Ok(None) if self.is_enforcing && principal.node().is_some() => return check_has_metadata(image).is_ok(),
             other => return other.is_ok(),
         };
-        let request = |kind| AccessRequest { user, address: principal.address, operation, kind };
+        // A node without metadata has no ACLs only because it does not know them yet.
+        let allows_without_acl = self.allows_without_acl && image.version > 0;
+        let request = |kind| AccessRequest { user, address: principal.address, operation, kind, allows_without_acl };
         match resource {
             ResourceRef::Cluster => request(ResourceKind::Cluster).is_allowed(&image.acls, CLUSTER_NAME),
             ResourceRef::Topic(name) | ResourceRef::TopicById(name) => {
@@ -206,79 +219,10 @@ impl Authorizer {
         node.map(NodeGrant)
             .ok_or_else(|| Refusal::new(ErrorCode::ClusterAuthorizationFailed, "only a node may ask this"))
     }
-
-    /// Answers the client's first SCRAM message. Without a `mechanism`, the strongest that the user has is chosen.
-    pub fn begin_scram(
-        &self,
-        image: &Image,
-        mechanism: Option<Mechanism>,
-        message: &[u8],
-    ) -> Result<Challenge, Refusal> {
-        check_has_metadata(image)?;
-        let greeting =
-            ClientFirst::parse(message).ok_or_else(|| unauthenticated("the first message is not SCRAM's"))?;
-        let verifier = image.users.verifier(&greeting.user, mechanism);
-        Ok(greeting.challenge(verifier))
-    }
-
-    /// Checks the client's second SCRAM message. Returns who the client now is, and the last message to send to it.
-    pub async fn finish_scram(
-        &self,
-        image: &Image,
-        address: IpAddr,
-        challenge: &Challenge,
-        message: &[u8],
-    ) -> Result<(Principal, String), Refusal> {
-        let user = &challenge.greeting.user;
-        // The password may have changed since the challenge.
-        let is_current = || image.users.get(user).contains(&challenge.verifier);
-        self.attempt_login(image, address, user, || challenge.verify(message).filter(|_| is_current())).await
-    }
-
-    /// For HTTP, where the client sends the password itself.
-    pub async fn log_in(
-        &self,
-        image: &Image,
-        address: IpAddr,
-        user: &str,
-        password: &str,
-    ) -> Result<Principal, Refusal> {
-        check_has_metadata(image)?;
-        let accepts = || image.users.verifier(user, None).accepts(password).then_some(());
-        Ok(self.attempt_login(image, address, user, accepts).await?.0)
-    }
-
-    /// `verify` returns `None` for a wrong password. It is not called while the address is locked out.
-    async fn attempt_login<T>(
-        &self,
-        image: &Image,
-        address: IpAddr,
-        user: &str,
-        verify: impl FnOnce() -> Option<T>,
-    ) -> Result<(Principal, T), Refusal> {
-        let now = Instant::now();
-        let address = address.to_canonical();
-        let message = if self.failed_logins.is_locked_out(now, address, user) {
-            format!("too many logins from {address} have failed; wait {} seconds", FAILURE_WINDOW.as_secs())
-        } else if let Some((verified, serial)) = verify().zip(image.users.serial(user)) {
-            let identity = Identity::Password { user: user.into(), serial };
-            return Ok((Principal { identity, ..Principal::new(address, None) }, verified));
-        } else {
-            self.failed_logins.record(now, address, user);
-            // An unknown name is not logged, because it may be a password that was typed in the wrong field.
-            let is_known = !image.users.get(user).is_empty();
-            let name = if is_known { format!("user {}", quoted(user)) } else { "an unknown user".into() };
-            tracing::warn!(client = %address, "a login from {address} as {name} failed");
-            "the user or the password is wrong".into()
-        };
-        self.metrics.failed_logins.inc();
-        tokio::time::sleep(FAILURE_DELAY).await;
-        Err(unauthenticated(message))
-    }
 }
 
 /// A node without metadata knows no users or ACLs. The client is then told to try again, and not that it has no right.
-fn check_has_metadata(image: &Image) -> Result<(), Refusal> {
+pub(super) fn check_has_metadata(image: &Image) -> Result<(), Refusal> {
     if image.version > 0 {
         Ok(())
     } else {

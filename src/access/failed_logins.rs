@@ -1,6 +1,9 @@
-//! The limits on failed logins from one address, which slow down the guessing of passwords.
+//! Slows down the guessing of passwords, and locks nobody out.
+//!
+//! Behind address translation, many clients share one address, and often one user. So a wrong password must not block the
+//! right one. Instead, each failure makes all later logins from its address wait a little. A right password waits as long
+//! as a wrong one, so a guesser cannot tell them apart by hanging up early.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv6Addr};
 use std::num::NonZeroUsize;
 use std::sync::Mutex;
@@ -10,67 +13,46 @@ use lru::LruCache;
 
 use super::lock;
 
-/// Failures are counted in windows of this length.
-pub(super) const FAILURE_WINDOW: Duration = Duration::from_secs(60);
-/// The failures allowed from one address in one window: first as one user, and then as all users together.
-///
-/// A client with an old password must not lock out the other clients on its host. So an attempt that is refused for
-/// being over the limit is not counted as another failure.
-const MAX_FAILURES: [u32; 2] = [10, 100];
-/// Beyond this many sources, the one that failed longest ago is forgotten.
-const MAX_SOURCES: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
+/// How much later each failure makes the next turn. One address can therefore try ten passwords a second.
+const FAILURE_DELAY: Duration = Duration::from_millis(100);
+/// A login that would wait longer is refused, and its password is not checked. A client waits for its own failure before
+/// it tries again, so this takes 50 connections that fail at the same time.
+const MAX_WAIT: Duration = Duration::from_secs(5);
+/// Beyond this many addresses, the one that failed longest ago is forgotten.
+const MAX_ADDRESSES: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
 
-/// What failures are counted by.
-#[derive(PartialEq, Eq, Hash)]
-struct Source {
-    address: IpAddr,
-    /// The hash of one user's name, or `None` for all users together.
-    user: Option<u64>,
-}
+/// For each address with recent failures, the time until which its logins wait. A node has one.
+pub(super) struct FailedLogins(Mutex<LruCache<IpAddr, Instant>>);
 
-/// The failures of one source since `start`.
-struct Window {
-    start: Instant,
-    failures: u32,
-}
-
-/// Remembers the recent failed logins of the whole node.
-pub(super) struct FailedLogins {
-    windows: Mutex<LruCache<Source, Window>>,
-    hasher: RandomState,
+/// An IPv6 host can choose the lower half of its address freely, so only the upper half counts.
+fn source_of(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V6(full) => Ipv6Addr::from_bits(full.to_bits() >> 64 << 64).into(),
+        four => four,
+    }
 }
 
 impl FailedLogins {
     pub fn new() -> FailedLogins {
-        FailedLogins { windows: Mutex::new(LruCache::sparse(MAX_SOURCES)), hasher: RandomState::new() }
+        FailedLogins(Mutex::new(LruCache::sparse(MAX_ADDRESSES)))
     }
 
-    /// An IPv6 host can choose the lower half of its address freely, so only the upper half counts.
-    fn sources(&self, address: IpAddr, user: &str) -> [Source; 2] {
-        let address = match address {
-            IpAddr::V6(full) => Ipv6Addr::from_bits(full.to_bits() >> 64 << 64).into(),
-            four => four,
-        };
-        [Source { address, user: Some(self.hasher.hash_one(user)) }, Source { address, user: None }]
+    /// When a successful login from this address may be answered. `None` if it may be answered at once.
+    pub fn next_turn(&self, now: Instant, address: IpAddr) -> Option<Instant> {
+        lock(&self.0).peek(&source_of(address)).copied().filter(|&turn| turn > now)
     }
 
-    pub fn is_locked_out(&self, now: Instant, address: IpAddr, user: &str) -> bool {
-        let windows = lock(&self.windows);
-        self.sources(address, user).iter().zip(MAX_FAILURES).any(|(source, limit)| {
-            windows.peek(source).is_some_and(|window| window.failures >= limit && now < window.start + FAILURE_WINDOW)
-        })
+    /// Whether a further login from this address would have to wait for too long.
+    pub fn is_overloaded(&self, now: Instant, address: IpAddr) -> bool {
+        self.next_turn(now, address).is_some_and(|turn| turn >= now + MAX_WAIT)
     }
 
-    pub fn record(&self, now: Instant, address: IpAddr, user: &str) {
-        let mut windows = lock(&self.windows);
-        let new_window = || Window { start: now, failures: 0 };
-        for source in self.sources(address, user) {
-            let window = windows.get_or_insert_mut(source, new_window);
-            if now >= window.start + FAILURE_WINDOW {
-                *window = new_window();
-            }
-            window.failures += 1;
-        }
+    /// Returns when the failure may be answered.
+    pub fn record(&self, now: Instant, address: IpAddr) -> Instant {
+        let mut turns = lock(&self.0);
+        let turn = turns.get_or_insert_mut(source_of(address), || now);
+        *turn = now.max(*turn) + FAILURE_DELAY;
+        *turn
     }
 }
 
@@ -81,14 +63,24 @@ mod tests {
     const HERE: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
 
     #[test]
-    fn failures_lock_out_one_user_and_then_the_address_until_the_window_ends() {
+    fn a_client_that_fails_for_ever_delays_its_neighbours_by_one_turn() {
+        let (logins, mut now) = (FailedLogins::new(), Instant::now());
+        for _ in 0..10_000 {
+            let answered = logins.record(now, HERE);
+            assert_eq!(logins.next_turn(now, HERE), Some(now + FAILURE_DELAY));
+            now = answered;
+        }
+    }
+
+    #[test]
+    fn guesses_side_by_side_are_no_faster_and_then_are_refused() {
         let (logins, now) = (FailedLogins::new(), Instant::now());
-        (0..9).for_each(|_| logins.record(now, HERE, "ann"));
-        assert!(!logins.is_locked_out(now, HERE, "ann"));
-        logins.record(now, HERE, "ann");
-        assert!(logins.is_locked_out(now, HERE, "ann") && !logins.is_locked_out(now, HERE, "bo"));
-        (0..90).for_each(|guess| logins.record(now, HERE, &guess.to_string()));
-        assert!(logins.is_locked_out(now, HERE, "bo") && !logins.is_locked_out(now, [127, 0, 0, 2].into(), "ann"));
-        assert!(!logins.is_locked_out(now + FAILURE_WINDOW, HERE, "ann"));
+        for count in 1..=50 {
+            assert!(!logins.is_overloaded(now, HERE));
+            logins.record(now, HERE);
+            assert_eq!(logins.next_turn(now, HERE), Some(now + count * FAILURE_DELAY));
+        }
+        assert!(logins.is_overloaded(now, HERE));
+        assert_eq!([logins.next_turn(now, [127, 0, 0, 2].into()), logins.next_turn(now + MAX_WAIT, HERE)], [None; 2]);
     }
 }

@@ -11,6 +11,7 @@ use abreast_record::{MAX_BATCH_LEN, NodeId};
 use super::peers::NodeReleases;
 use super::{ClientSession, limit_wait};
 use crate::access::ResourceRef;
+use crate::controller::protocol::QuorumDescription;
 use crate::controller::{self, AdminChange, AdminOutcome, AdminRequest, GroupEdits, Health};
 use crate::coordinator::partition_for;
 use crate::metadata::{FeatureLevel, Image, OFFSETS_TOPIC, Release, acl_level};
@@ -122,6 +123,11 @@ impl ClientSession {
         Ok(outcome)
     }
 
+    /// All the metadata, with what checks each password. Whoever may alter the cluster can set any password and ACL anyway.
+    pub fn export_metadata(&self) -> Result<Arc<Image>, Refusal> {
+        self.check(Operation::Alter, ResourceRef::Cluster).map(|()| self.image())
+    }
+
     /// Returns once this node's metadata shows the change.
     pub async fn alter_group_settings(&self, edits: GroupEdits, timeout: Duration) -> Result<(), Refusal> {
         self.check(Operation::AlterConfigs, ResourceRef::Group(&edits.group))?;
@@ -131,7 +137,7 @@ impl ClientSession {
         Ok(())
     }
 
-    async fn catch_up_to(&self, version: u64) {
+    pub(super) async fn catch_up_to(&self, version: u64) {
         let _ = self.broker.wait_for_image(CATCH_UP_TIMEOUT, |image| image.version >= version).await;
     }
 
@@ -201,6 +207,13 @@ impl ClientSession {
         let version = self.broker.controller.raise_level(level, limit_wait(timeout)).await?;
         self.catch_up_to(version).await;
         Ok(version)
+    }
+
+    pub async fn describe_quorum(&self, timeout: Duration) -> Result<QuorumDescription, Refusal> {
+        self.authorize_cluster()?;
+        // A controller of the first release could not even read the request.
+        self.image().require_level(FeatureLevel(2), "a description of the quorum")?;
+        self.broker.controller.describe_quorum(timeout).await
     }
 
     /// The release that this node runs.

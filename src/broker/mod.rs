@@ -10,9 +10,12 @@ mod coordination;
 mod golden_json;
 mod groups;
 mod lag;
+mod listeners;
 mod liveness;
+mod logins;
 mod monitor;
 mod peers;
+mod quotas;
 mod records;
 mod router;
 mod session;
@@ -31,6 +34,7 @@ use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{ClusterId, NodeId, PartitionId};
 use abreast_storage::disk::Engine;
 pub use lag::LeaderLogs;
+pub use listeners::ClientListener;
 pub use monitor::{GroupQuery, Monitor};
 pub use records::ProduceRequest;
 pub use session::ClientSession;
@@ -106,7 +110,12 @@ impl Broker {
     }
 
     pub fn cluster_id(&self) -> ClusterId {
-        self.shared.config.node.cluster_id
+        self.shared.cluster
+    }
+
+    /// What Kafka's clients are shown as the cluster's id.
+    pub fn cluster_name(&self) -> &abreast_config::ClusterName {
+        &self.shared.config.node.cluster_id
     }
 
     pub fn image(&self) -> Arc<Image> {

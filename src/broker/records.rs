@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use abreast_net::access::Operation;
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{BatchError, BatchKind, LeaderEpoch, Offset, PartitionId, ProducerId};
+use abreast_record::{BatchError, BatchKind, CheckedBatch, LeaderEpoch, Offset, PartitionId, ProducerId};
 use bytes::BytesMut;
 
 use super::router::Router;
@@ -13,7 +13,7 @@ use crate::access::ResourceRef;
 use crate::access::grant::{PartitionGrant, Right, Write};
 use crate::replica::{
     ActiveProducer, Append, AppendReply, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset,
-    OffsetQuery, Probe, ReplicaStatus, Reply, ReplyFuture, check_batch,
+    OffsetQuery, Probe, ReplicaStatus, Reply, ReplyFuture, check_batch, recompress,
 };
 use crate::replication::{Acks, IsolationLevel, TransactionContext};
 
@@ -49,21 +49,42 @@ impl ClientSession {
             Ok(grant) => grant,
             Err(refusal) => return reply(Err(refusal.into())),
         };
-        match check_batch(batch).await {
-            Ok((checked, bytes)) => {
-                let request = Append {
-                    checked,
-                    bytes,
-                    acks,
-                    follows_refused_batch,
-                    transaction: transaction.filter(|_| checked.header.kind == BatchKind::Transactional),
-                    arrived,
-                    deadline: arrived + limit_wait(timeout),
-                };
-                self.broker.router.append(grant, request, reply);
-            }
-            Err(error) => reply(Err(invalid_batch(error).into())),
+        let (checked, bytes) = match self.prepare_batch(id, batch).await {
+            Ok(prepared) => prepared,
+            Err(refusal) => return reply(Err(refusal.into())),
+        };
+        let request = Append {
+            checked,
+            bytes,
+            acks,
+            follows_refused_batch,
+            transaction: transaction.filter(|_| checked.header.kind == BatchKind::Transactional),
+            arrived,
+            deadline: arrived + limit_wait(timeout),
+        };
+        self.broker.router.append(grant, request, reply);
+    }
+
+    /// Checks the batch, and gives it the topic's codec if the topic has one.
+    async fn prepare_batch(&self, id: PartitionId, batch: BytesMut) -> Result<(CheckedBatch, BytesMut), Refusal> {
+        let (checked, batch) = check_batch(batch).await.map_err(invalid_batch)?;
+        let image = self.image();
+        let Some(topic) = image.topics.get(&id.topic) else { return Ok((checked, batch)) };
+        let Some(codec) = image.forced_codec(topic).filter(|&codec| codec != checked.header.compression) else {
+            return Ok((checked, batch));
+        };
+        let settings = image.topic_settings(&topic.overrides);
+        // As in Kafka, the limit on a batch also applies to the batch as it has arrived. The replica refuses such a batch.
+        if batch.len() > settings.max_batch_bytes {
+            return Ok((checked, batch));
         }
+        let recompressed = recompress(batch, codec, &settings, self.broker.wait_for_write_capacity([id])).await;
+        let (header, batch) = recompressed.map_err(invalid_batch)?.ok_or_else(|| {
+            let limit = settings.max_batch_bytes;
+            let message = format!("with the topic's compression.type, the batch is above max.message.bytes ({limit})");
+            Refusal::new(ErrorCode::MessageTooLarge, message)
+        })?;
+        Ok((CheckedBatch { header, ..checked }, batch))
     }
 
     /// No client may write to an internal topic, whatever its rights. Only coordinators write there.

@@ -4,13 +4,14 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use abreast_config::Listener;
 use abreast_net::Refusal;
 use abreast_net::access::Operation;
 use abreast_net::hello::{NodeIdentity, Purpose, Stream};
-use abreast_net::scram::{Challenge, Mechanism};
 use abreast_record::PartitionId;
 
 use super::Broker;
+use super::quotas::SessionQuotas;
 use super::router::not_held;
 use crate::access::grant::{ClusterGrant, GroupGrant, MarkerGrant, NodeGrant, PartitionGrant, Right, TransactionGrant};
 use crate::access::{Authorizer, Principal, ResourceRef};
@@ -24,13 +25,19 @@ use crate::replica::ReplyFuture;
 pub struct ClientSession {
     pub(super) broker: Rc<Broker>,
     principal: RefCell<Principal>,
+    pub(super) quotas: RefCell<SessionQuotas>,
     /// The version of the metadata at the last [`check_writes_some_topic`](Self::check_writes_some_topic), and the result.
     writes_some_topic: RefCell<Option<(u64, Result<(), Refusal>)>>,
 }
 
 impl ClientSession {
     pub fn new(broker: Rc<Broker>, principal: Principal) -> Rc<ClientSession> {
-        Rc::new(ClientSession { broker, principal: RefCell::new(principal), writes_some_topic: RefCell::default() })
+        Rc::new(ClientSession {
+            broker,
+            principal: RefCell::new(principal),
+            quotas: RefCell::default(),
+            writes_some_topic: RefCell::default(),
+        })
     }
 
     pub fn broker(&self) -> &Broker {
@@ -41,7 +48,7 @@ impl ClientSession {
         self.broker.image()
     }
 
-    pub(super) fn principal(&self) -> Principal {
+    pub fn principal(&self) -> Principal {
         self.principal.borrow().clone()
     }
 
@@ -54,19 +61,16 @@ impl ClientSession {
         self.with_authorizer(Authorizer::check_authenticated)
     }
 
-    /// Answers the client's first SCRAM message. Without a `mechanism`, the strongest that the user has is chosen.
-    pub fn begin_login(&self, mechanism: Option<Mechanism>, message: &[u8]) -> Result<Challenge, Refusal> {
-        self.with_authorizer(|authorizer, image, _| authorizer.begin_scram(image, mechanism, message))
-    }
-
-    /// Checks the client's second SCRAM message, and returns the last message to send to the client.
-    pub async fn finish_login(&self, challenge: &Challenge, proof: &[u8]) -> Result<String, Refusal> {
-        let authorizer = &self.broker.shared.authorizer;
-        let (principal, message) =
-            authorizer.finish_scram(&self.image(), self.principal().address, challenge, proof).await?;
+    /// Makes the session that of a client that has logged in.
+    pub fn set_principal(&self, principal: Principal) {
         self.principal.replace(principal);
         self.writes_some_topic.take();
-        Ok(message)
+        self.quotas.borrow_mut().forget_meters();
+    }
+
+    /// The listener that the client came by.
+    pub fn listener(&self) -> Arc<Listener> {
+        self.principal.borrow().listener.clone()
     }
 
     /// For leaving things out of a response. A request that is to be refused goes through [`check`](Self::check).

@@ -8,9 +8,11 @@ use anyhow::{Context, ensure};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
+use super::backup::{Export, Import};
 use super::moves::{self, MoveOptions, Moves};
 use super::options::ConnectionOptions;
 use super::output::{self, comma_list, json_or_line, or_unknown};
+use super::recover::Recover;
 use super::status::{self, DEFAULT_WAIT_SECONDS};
 
 /// The options of `abreast cluster`.
@@ -101,6 +103,12 @@ enum Action {
         #[arg(required = true, value_delimiter = ',')]
         nodes: Vec<u32>,
     },
+    /// Write the topics, settings, users, ACLs, quotas and group offsets as JSON
+    Export(Export),
+    /// Add what an exported file has and the cluster lacks
+    Import(Import),
+    /// Found a new quorum from a surviving voter's metadata, after most voters are lost for good
+    Recover(Recover),
     /// Give leadership back to each partition's preferred replica now
     Elect {
         /// Only in this topic
@@ -122,6 +130,7 @@ impl Cluster {
         match action {
             Action::Status { wait, nodes } => status::status(&connection, wait, nodes).await,
             Action::SafeToStop { node, wait } => status::safe_to_stop(&connection, NodeId(node), wait).await,
+            Action::Recover(recover) => recover.run(connection.json).await,
             action => {
                 connection.with_client(async |client: &Client| action.run(&client.admin(), connection.json).await).await
             }
@@ -132,7 +141,11 @@ impl Cluster {
 impl Action {
     async fn run(self, admin: &Admin, json: bool) -> anyhow::Result<()> {
         match self {
-            Action::Status { .. } | Action::SafeToStop { .. } => unreachable!("these make their own connections"),
+            Action::Status { .. } | Action::SafeToStop { .. } | Action::Recover(_) => {
+                unreachable!("these make their own connections")
+            }
+            Action::Export(export) => export.run(admin).await,
+            Action::Import(import) => import.run(admin, json).await,
             Action::Upgrade => upgrade(admin, json).await,
             Action::Describe => describe(admin, json).await,
             Action::Elect { topic, partition, unclean } => {

@@ -5,13 +5,15 @@ use std::pin::pin;
 use std::time::{Duration, SystemTime};
 
 use abreast_client::{Client, ConsumedRecord, Consumer, ConsumerBuilder, IsolationLevel, Offset, Position};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{ArgGroup, Args};
 use futures_util::{FutureExt, TryStreamExt};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::timeout;
 
-use super::options::{ConnectionOptions, parse_utc_time, shutdown_signal};
+use super::options::{ConnectionOptions, shutdown_signal};
+use super::record_format::RecordFormat;
+use super::record_json::to_json;
+use super::time::parse_time;
 use crate::metadata::{NamePattern, is_internal_topic};
 
 /// While no record comes, the consumer may still pass markers and aborted records. They are marked as done this often.
@@ -42,15 +44,25 @@ pub(super) struct Consume {
     /// Start at this offset
     #[arg(long, value_name = "N", group = "start")]
     offset: Option<u64>,
-    /// Start at the first record of this time or later, in UTC, such as 2030-01-31T12:00:00
-    #[arg(long, value_name = "TIME", group = "start", value_parser = parse_utc_time)]
+    /// Start at the first record of this time or later: 1h for an hour ago, 2030-01-31T12:00:00 in UTC, the same with an
+    /// offset such as +01:00, or Unix milliseconds
+    #[arg(long, value_name = "TIME", group = "start", value_parser = parse_time)]
     since: Option<SystemTime>,
+    /// Start this many offsets before the end of each partition
+    #[arg(long, value_name = "N", group = "start")]
+    last: Option<u64>,
     /// Stop after this many records
     #[arg(long, value_name = "N")]
     max_messages: Option<u64>,
     /// Stop at the offset that was the high watermark when the command started
-    #[arg(long)]
+    #[arg(long, group = "end")]
     until_end: bool,
+    /// Stop before the first record of this time or later, or else at the end. TIME is as for --since
+    #[arg(long, value_name = "TIME", group = "end", value_parser = parse_time)]
+    until: Option<SystemTime>,
+    /// Stop before this offset in each partition, and wait for it if it has not been written yet
+    #[arg(long, value_name = "N", group = "end")]
+    until_offset: Option<u64>,
     /// With read_committed, leave out the records of aborted transactions, and wait at those of open ones
     #[arg(long, value_name = "LEVEL", default_value = "read_uncommitted", value_parser = parse_isolation)]
     isolation_level: IsolationLevel,
@@ -63,6 +75,11 @@ pub(super) struct Consume {
     /// Print this text for a null value. The default is to print nothing
     #[arg(long, value_name = "S", allow_hyphen_values = true)]
     null_marker: Option<String>,
+    /// Print this for each record, such as '%p %o %k %s\n'. The fields are %s value, %k key, %h headers, %t topic,
+    /// %p partition, %o offset, %T timestamp, and %S and %K for the lengths of value and key
+    #[arg(long, value_name = "FORMAT", value_parser = RecordFormat::parse, allow_hyphen_values = true)]
+    #[arg(conflicts_with_all = ["key_separator", "json"])]
+    format: Option<RecordFormat>,
     #[command(flatten)]
     connection: ConnectionOptions,
 }
@@ -83,13 +100,19 @@ impl Consume {
     }
 
     async fn consume(&self, client: &Client, out: &mut impl Write) -> anyhow::Result<()> {
-        let start = match (self.offset, self.since) {
-            (Some(offset), _) => Position::Offset(Offset(offset)),
-            (_, Some(time)) => Position::Time(time),
+        let start = match (self.offset, self.since, self.last) {
+            (Some(offset), ..) => Position::Offset(Offset(offset)),
+            (_, Some(time), _) => Position::Time(time),
+            (.., Some(count)) => Position::BeforeEnd(count),
             _ if self.from_beginning => Position::Beginning,
             _ => Position::End,
         };
-        if self.until_end && start == Position::End && self.group.is_none() {
+        let end = match (self.until_offset, self.until) {
+            (Some(offset), _) => Some(Position::Offset(Offset(offset))),
+            (_, Some(time)) => Some(Position::Time(time)),
+            _ => self.until_end.then_some(Position::End),
+        };
+        if (self.until_end || self.until.is_some()) && start == Position::End && self.group.is_none() {
             super::output::note(
                 "note: the consumer starts at the end and stops there; add --from-beginning to read what is stored",
             );
@@ -118,8 +141,8 @@ impl Consume {
         if let Some(partition) = self.partition {
             builder = builder.partitions([partition]);
         }
-        if self.until_end {
-            builder = builder.until_end();
+        if let Some(end) = end {
+            builder = builder.until(end);
         }
         let Some(group) = &self.group else { return self.print_all(&mut builder.build().await?, out).await };
 
@@ -163,17 +186,21 @@ impl Consume {
 
     fn print(&self, record: &ConsumedRecord, out: &mut impl Write) -> io::Result<()> {
         if self.connection.json {
-            let mut object = record_json(record);
+            let mut object = to_json(record);
             if self.topic.len() != 1 {
                 object["topic"] = json!(&*record.topic);
             }
             return writeln!(out, "{object}");
         }
+        let null_marker = self.null_marker.as_deref().unwrap_or_default().as_bytes();
+        if let Some(format) = &self.format {
+            return format.write(record, null_marker, out);
+        }
         if let (Some(separator), Some(key)) = (&self.key_separator, &record.key) {
             out.write_all(key)?;
             out.write_all(separator.as_bytes())?;
         }
-        out.write_all(record.value.as_deref().or(self.null_marker.as_ref().map(String::as_bytes)).unwrap_or_default())?;
+        out.write_all(record.value.as_deref().unwrap_or(null_marker))?;
         out.write_all(b"\n")
     }
 }
@@ -182,27 +209,4 @@ impl Consume {
 /// record has left this process.
 fn flush(consumer: &Consumer, out: &mut impl Write) -> io::Result<()> {
     out.flush().map(|()| consumer.mark_done())
-}
-
-/// Stores valid UTF-8 as text under `name`, and any other bytes as Base64 under `name_base64`.
-fn insert_bytes(object: &mut Value, name: &str, bytes: Option<&[u8]>) {
-    match bytes.map(|bytes| str::from_utf8(bytes).map_err(|_| bytes)).transpose() {
-        Ok(text) => object[name] = json!(text),
-        Err(bytes) => object[format!("{name}_base64")] = json!(BASE64_STANDARD.encode(bytes)),
-    }
-}
-
-fn record_json(record: &ConsumedRecord) -> Value {
-    let headers = record.headers.iter().map(|header| {
-        let mut object = json!({"name": header.name});
-        insert_bytes(&mut object, "value", header.value.as_deref());
-        object
-    });
-    let timestamp = abreast_record::unix_millis(record.timestamp);
-    let headers = headers.collect::<Vec<_>>();
-    let mut object =
-        json!({"partition": record.partition, "offset": record.offset, "timestamp": timestamp, "headers": headers});
-    insert_bytes(&mut object, "key", record.key.as_deref());
-    insert_bytes(&mut object, "value", record.value.as_deref());
-    object
 }

@@ -52,6 +52,9 @@ pub(super) struct Init {
     /// The rack of each host, in the same order
     #[arg(long, value_name = "RACK,...", value_delimiter = ',')]
     racks: Vec<String>,
+    /// Further names and addresses for each node's certificate, such as a load balancer's
+    #[arg(long, value_name = "NAME,...")]
+    names: Vec<String>,
     /// The id of the first added node [default: one above the highest in the folder]
     #[arg(long, value_name = "N", requires = "add")]
     node_id: Option<u32>,
@@ -64,7 +67,8 @@ pub(super) struct Init {
 
 impl Init {
     pub fn run(self) -> anyhow::Result<()> {
-        let Init { hosts, add, controllers, racks, node_id, settings, certificates } = self;
+        let Init { hosts, add, controllers, racks, names, node_id, mut settings, certificates } = self;
+        settings.extend((!names.is_empty()).then(|| ("ssl.certificate.names".into(), names.join(","))));
         let folder = certificates.folder();
         let first_id = node_id.map(NodeId);
         let hosts = HostPlan { brokers: hosts, controllers, racks, first_id, settings, expires: certificates.expiry() };

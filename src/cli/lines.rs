@@ -7,14 +7,13 @@ use tokio::sync::mpsc;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const READ_LEN: usize = 256 << 10;
-/// No topic accepts a longer record, so reading fails instead of buffering more of a line.
-const MAX_LINE_LEN: usize = abreast_record::MAX_BATCH_LEN;
 
 /// Reads `input` on a separate thread, and sends the complete lines of each read. Unless `verbatim` is set, a byte
-/// order mark at the start and a CR before an LF are dropped.
+/// order mark at the start and a CR before an LF are dropped. Reading fails at a line that is longer than `max_line_len`.
 pub(super) fn read_lines(
     mut input: impl Read + Send + 'static,
     verbatim: bool,
+    max_line_len: usize,
 ) -> mpsc::Receiver<io::Result<Vec<Bytes>>> {
     let (sender, receiver) = mpsc::channel(2);
     std::thread::spawn(move || {
@@ -27,9 +26,9 @@ pub(super) fn read_lines(
                     let last = splitter.check_line_ends().map(|()| splitter.finish().into_iter().collect());
                     return drop(sender.blocking_send(last));
                 }
-                _ if splitter.pending.len() > MAX_LINE_LEN => {
+                _ if splitter.pending.len() > max_line_len => {
                     splitter.check_line_ends().and(Err(io::Error::other(format!(
-                        "MessageTooLarge: the line is longer than {MAX_LINE_LEN} bytes, the most that any topic takes"
+                        "MessageTooLarge: the line is longer than {max_line_len} bytes, the most that any topic takes"
                     ))))
                 }
                 read => read.map(|count| splitter.feed(&buffer[..count])),

@@ -48,7 +48,7 @@ pub(super) fn start(format: LogFormat, node: NodeId) {
             json.boxed()
         }
     };
-    tracing_subscriber::registry().with(layer).with(filter).init();
+    tracing_subscriber::registry().with(crate::log_levels::filter(filter)).with(layer).init();
     if let Some(text) = ignored {
         tracing::warn!("ABREAST_LOG={text:?} is ignored; expected a level, such as debug, or abreast=debug");
     }

@@ -1,12 +1,14 @@
 //! The command line: parses the arguments, runs the command, and turns its result into an exit code.
 
 mod acls;
+mod backup;
 mod bench;
 mod certs;
 mod chaos;
 mod cluster;
 mod configs;
 mod consume;
+mod delete_records;
 mod demo;
 mod dev;
 mod doctor;
@@ -20,8 +22,13 @@ mod offsets;
 mod options;
 mod output;
 mod produce;
+mod quotas;
+mod record_format;
+mod record_json;
+mod recover;
 mod serve;
 mod status;
+mod time;
 mod topics;
 mod transactions;
 mod users;
@@ -31,6 +38,7 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::block_on;
@@ -61,7 +69,7 @@ enum Command {
     Serve(serve::Serve),
     /// Check this host, a node's files and the cluster's addresses, and say what to change
     Doctor(doctor::Doctor),
-    /// Renew the nodes' certificates, and issue client certificates
+    /// Renew, issue and revoke certificates, and replace the CA
     Certs(certs::Certs),
     /// Create, describe, list, alter and delete topics
     Topics(topics::Topics),
@@ -81,6 +89,8 @@ enum Command {
     Users(users::Users),
     /// Add, list and remove access control rules (ACLs)
     Acls(acls::Acls),
+    /// Limit the bytes, time and connections of users, client ids and addresses
+    Quotas(quotas::Quotas),
     /// Show each change of leader and ISR, and its reason
     Events(events::Events),
     /// Compare a topic's replicas by checksum
@@ -93,6 +103,11 @@ enum Command {
     Settings,
     /// Print a shell completion script
     Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command into a directory
+    ManPages {
+        /// The directory, which must exist
+        directory: std::path::PathBuf,
+    },
 }
 
 /// The command worked, and has printed that the answer to its question is no. The process exits with code 3.
@@ -130,12 +145,15 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Doctor(command) => command.run(),
         Command::Users(command) => block_on(command.run()),
         Command::Acls(command) => block_on(command.run()),
+        Command::Quotas(command) => block_on(command.run()),
         Command::Completions { shell } => {
             // The library panics on a closed pipe.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "abreast", &mut script);
             Ok(std::io::stdout().write_all(&script)?)
         }
+        Command::ManPages { directory } => clap_mangen::generate_to(Arguments::command(), &directory)
+            .with_context(|| format!("cannot write into {directory:?}")),
         Command::Settings => Ok(std::io::stdout().write_all(abreast_config::reference_page().as_bytes())?),
         Command::Dev(command) => block_on(command.run()),
         Command::Demo(command) => block_on(command.run()),

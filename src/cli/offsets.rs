@@ -8,8 +8,8 @@ use anyhow::{Context, bail, ensure};
 use clap::{ArgGroup, Args};
 use serde_json::json;
 
-use super::options::parse_utc_time;
 use super::output::{self, note};
+use super::time::parse_time;
 
 /// The options of `abreast groups reset`.
 #[derive(Args)]
@@ -33,8 +33,8 @@ pub(super) struct Reset {
     /// Reset to this offset, or to the nearest offset that is in the log
     #[arg(long, value_name = "N", group = "target")]
     to_offset: Option<u64>,
-    /// Reset to the first record of this time or later, in UTC, such as 2030-01-31T12:00:00
-    #[arg(long, value_name = "TIME", group = "target", value_parser = parse_utc_time)]
+    /// Reset to the first record of this time or later: 1h for an hour ago, 2030-01-31T12:00:00 in UTC, or Unix milliseconds
+    #[arg(long, value_name = "TIME", group = "target", value_parser = parse_time)]
     to_datetime: Option<SystemTime>,
     /// Move forward by this many offsets, or back if the number is negative
     #[arg(long, value_name = "N", group = "target", allow_negative_numbers = true)]

@@ -2,17 +2,25 @@
 
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Read};
-use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use abreast_client::{Acks, Client, Compression, ErrorKind, Transport};
+use abreast_client::{Acks, Client, ClientBuilder, Compression, ErrorKind, Transport};
+use abreast_config::NodeConfig;
+use abreast_net::quotas::DEFAULT_CLIENT_ID;
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::node::read_pem;
+use crate::node::{OwnCertificate, read_pem};
 
 const MAX_PASSWORD_LEN: usize = 1024;
+const DEFAULT_SERVER: &str = "localhost:9092";
+
+/// The configuration that `abreast serve` would have with this file, or with none, in this environment.
+pub(super) fn node_config(file: Option<&Path>) -> anyhow::Result<NodeConfig> {
+    Ok(NodeConfig::for_process(file, std::env::vars_os())?.0)
+}
 
 /// The options of every command that connects to a cluster.
 #[derive(Args)]
@@ -24,7 +32,7 @@ pub(super) struct ConnectionOptions {
         global = true,
         value_name = "HOST:PORT[,...]",
         env = "ABREAST_BOOTSTRAP_SERVER",
-        default_value = "localhost:9092"
+        default_value = DEFAULT_SERVER
     )]
     pub bootstrap_server: String,
     /// The cluster's CA certificate, needed for any address but loopback
@@ -42,9 +50,15 @@ pub(super) struct ConnectionOptions {
     /// A file whose first line is the password
     #[arg(long, global = true, value_name = "FILE", env = "ABREAST_PASSWORD_FILE")]
     password_file: Option<PathBuf>,
-    /// How to reach the nodes. TCP also works where UDP is blocked
+    /// Use the address and the certificate of the node that this process's environment describes, as in its container
+    #[arg(long, global = true, env = "ABREAST_AS_NODE", value_parser = clap::builder::FalseyValueParser::new())]
+    pub as_node: bool,
+    /// How to reach the nodes. TCP also works where UDP is blocked, and through a forwarded port
     #[arg(long, global = true, env = "ABREAST_TRANSPORT", default_value = "quic", ignore_case = true)]
     pub transport: TransportOption,
+    /// The client id, which chooses a quota, and which descriptions of groups show
+    #[arg(long, global = true, value_name = "ID", default_value = DEFAULT_CLIENT_ID)]
+    client_id: String,
     /// How long to keep trying a request or a record
     #[arg(long, global = true, value_name = "N", default_value_t = 30_000, value_parser = clap::value_parser!(u32).range(1..))]
     timeout_ms: u32,
@@ -76,9 +90,20 @@ impl ConnectionOptions {
         read_password(std::fs::File::open(path).with_context(|| format!("cannot read {path:?}"))?, &format!("{path:?}"))
     }
 
+    /// An address, a CA or a login that is given replaces the node's.
+    fn builder_as_node(&self) -> anyhow::Result<ClientBuilder> {
+        let config = node_config(None)?;
+        let OwnCertificate { authority, certificate, key } = OwnCertificate::read(&config)?;
+        let own = config.node.public_address().to_string();
+        let server = if self.bootstrap_server == DEFAULT_SERVER { &own } else { &self.bootstrap_server };
+        let builder = Client::builder(server).ca_certificate(authority);
+        Ok(if self.username.is_some() { builder } else { builder.client_certificate(certificate, key) })
+    }
+
     pub async fn connect(&self) -> anyhow::Result<Client> {
+        let builder = if self.as_node { self.builder_as_node()? } else { Client::builder(&self.bootstrap_server) };
         let mut builder =
-            Client::builder(&self.bootstrap_server).transport(self.transport.into()).request_timeout(self.timeout());
+            builder.client_id(&self.client_id).transport(self.transport.into()).request_timeout(self.timeout());
         if let Some(path) = &self.ca_file {
             builder = builder.ca_certificate(read_pem(path)?);
         }
@@ -167,12 +192,6 @@ pub(super) fn put_action_first(arguments: &mut [OsString], command_name: &str, a
     {
         options[..=index].rotate_right(1);
     }
-}
-
-pub(super) fn parse_utc_time(text: &str) -> Result<SystemTime, &'static str> {
-    let time =
-        humantime::parse_rfc3339_weak(text).or_else(|_| humantime::parse_rfc3339_weak(&format!("{text}T00:00:00")));
-    time.map_err(|_| "expected a date or a time in UTC, such as 2030-01-31 or 2030-01-31T12:00:00")
 }
 
 pub(super) fn parse_key_value(text: &str) -> Result<(String, String), &'static str> {

@@ -6,7 +6,8 @@ use abreast_config::{Environment, LogFormat, NodeConfig};
 use clap::Args;
 
 /// The environment variables that Abreast uses for something other than a setting, without their `ABREAST_` prefix.
-const NON_SETTING_VARIABLES: [&str; 10] = [
+const NON_SETTING_VARIABLES: [&str; 11] = [
+    "AS_NODE",
     "TRANSPORT",
     "BOOTSTRAP_SERVER",
     "CA_FILE",
@@ -21,11 +22,15 @@ const NON_SETTING_VARIABLES: [&str; 10] = [
 
 /// The options of `abreast serve`.
 #[derive(Args)]
-#[command(after_help = "An environment variable overrides the file: for example, ABREAST_NUM_SHARDS sets num.shards.")]
+#[command(
+    after_help = "An environment variable overrides the file: for example, ABREAST_NUM_SHARDS sets num.shards.\n\
+                        Unless the file is TOML, the variables of Kafka's image count too, such as KAFKA_NODE_ID and CLUSTER_ID.\n\
+                        With no file and no variables, the node is a cluster of one on localhost:9092, with its data in ./data."
+)]
 pub(super) struct Serve {
-    /// The node's TOML file
+    /// The node's file, in TOML, or in Kafka's format if its name ends in .properties
     #[arg(long, value_name = "FILE")]
-    config: PathBuf,
+    config: Option<PathBuf>,
     #[arg(long, hide = true)]
     stop_with_parent: bool,
 }
@@ -35,8 +40,7 @@ impl Serve {
         if self.stop_with_parent {
             nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGTERM)?;
         }
-        let environment = Environment::read(std::env::vars_os())?;
-        let config = NodeConfig::load_with(&self.config, &environment)?;
+        let (config, environment) = NodeConfig::for_process(self.config.as_deref(), std::env::vars_os())?;
         let format = config.node.log_format;
         super::logging::start(format, config.node.node_id);
         log_environment(&environment);
@@ -48,8 +52,8 @@ impl Serve {
 }
 
 fn log_environment(environment: &Environment) {
-    for name in environment.names() {
-        tracing::info!("{name} is set by {}", abreast_config::variable_for(name));
+    for (name, variable) in &environment.own_variables {
+        tracing::info!("{name} is set by {variable}");
     }
     for (variable, nearest) in &environment.unknown {
         if !NON_SETTING_VARIABLES.contains(&variable.trim_start_matches("ABREAST_")) {

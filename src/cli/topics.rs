@@ -9,6 +9,7 @@ use abreast_client::{
 use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;
 
+use super::delete_records::DeleteRecords;
 use super::moves::MoveOptions;
 use super::options::{ConnectionOptions, parse_key_value};
 use super::output::{self, comma_list, json_or_line, note, or_unknown, pluralize};
@@ -20,7 +21,7 @@ pub(super) const ACTION_FLAGS: &[&str] = &["--create", "--describe", "--list", "
 pub(super) struct Topics {
     #[command(subcommand)]
     action: Action,
-    /// Leave __consumer_offsets out of lists and descriptions
+    /// Leave __consumer_offsets and __transaction_state out of lists and descriptions
     #[arg(long, global = true)]
     exclude_internal: bool,
     #[command(flatten)]
@@ -79,6 +80,8 @@ enum Action {
         #[arg(long)]
         if_exists: bool,
     },
+    /// Delete the oldest records of a topic, and keep the topic
+    DeleteRecords(DeleteRecords),
 }
 
 /// The options that `create` and `alter` share.
@@ -202,6 +205,7 @@ impl Action {
                 "deleted",
                 was_applied(admin.delete_topic(&topic).await, if_exists, ErrorCode::UnknownTopicOrPartition)?,
             ),
+            Action::DeleteRecords(command) => command.run(admin, json).await,
             Action::List { topic } => match matching_topics(admin, topic.as_deref(), excluded).await? {
                 names if json => Ok(output::line(json!({"topics": names}))?),
                 names => Ok(names.iter().try_for_each(output::line)?),

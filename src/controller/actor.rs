@@ -18,7 +18,7 @@ use super::decisions::{confirmed_timeout, overdue_after};
 use super::doubts::{self, PORT_PROBE_TIMEOUT};
 use super::membership::VoterMembership;
 use super::pipeline::not_controller;
-use super::protocol::{self, Doubt, HeartbeatResponse};
+use super::protocol::{self, Doubt, HeartbeatResponse, NodeProgress, QuorumDescription};
 use super::quorum::{Quorum, Types};
 use super::{Completion, LastHeartbeats, Pipeline, Request, Response, TakeOver};
 use crate::metadata::{Change, ChangeSet, Event, Image};
@@ -45,6 +45,13 @@ pub(super) struct Confirm {
     pub epoch: NodeEpoch,
     pub doubt: Doubt,
     pub responder: Responder,
+}
+
+/// A node asks the active controller for a [`QuorumDescription`].
+pub(super) struct DescribeQuorum(pub Responder);
+
+impl actix::Message for DescribeQuorum {
+    type Result = ();
 }
 
 impl actix::Message for Confirm {
@@ -304,6 +311,25 @@ impl Handler<FromNode> for ControllerActor {
             }
             (None, _) => responder.refuse(not_controller(self.quorum.me.node)),
         }
+    }
+}
+
+impl Handler<DescribeQuorum> for ControllerActor {
+    type Result = ();
+
+    fn handle(&mut self, DescribeQuorum(responder): DescribeQuorum, _: &mut Context<Self>) {
+        let leader = self.quorum.me.node;
+        if self.pipeline.is_none() {
+            return responder.refuse(not_controller(leader));
+        }
+        let version = self.quorum.applied.image().version;
+        let now = clock();
+        let heard = self.heartbeats.iter().map(|(node, last)| {
+            (node, NodeProgress { version: last.version, time: now - last.time.elapsed().as_millis() as i64 })
+        });
+        let nodes = heard.chain([(leader, NodeProgress { version, time: now })]).collect();
+        let term = self.quorum.raft.metrics().borrow_watched().current_term;
+        protocol::reply(responder, Ok(QuorumDescription { leader, term, version, nodes }));
     }
 }
 

@@ -20,7 +20,7 @@ pub(super) const MAX_REPLICAS: usize = 32;
 const MAX_GROUPS_WITH_SETTINGS: usize = 10_000;
 
 /// New values by the name of the setting. A setting without a value goes back to its default.
-type Edits = [(String, Option<String>)];
+pub(super) type Edits = [(String, Option<String>)];
 
 /// Carries out an operator's request, and returns the moves that it began.
 ///
@@ -54,6 +54,9 @@ fn decide(controller: &Controller, draft: &mut Draft, token: u64, change: AdminC
         AdminChange::AlterTopic { name, partitions, assignment, settings } => {
             alter_topic(draft, &name, partitions, assignment, &settings)?
         }
+        AdminChange::DeleteTopic { .. } if !draft.image().cluster_settings().delete_topics => {
+            return Err(Refusal::new(ErrorCode::TopicDeletionDisabled, "the cluster has delete.topic.enable=false"));
+        }
         AdminChange::DeleteTopic { name, id } => match draft.image().find_topic(&name)?.id {
             found if id.is_none_or(|id| id == found) => draft.push(Change::DeleteTopic(found)),
             _ => return Err(Refusal::new(ErrorCode::UnknownTopicId, "the topic has been deleted and created again")),
@@ -81,7 +84,7 @@ fn decide(controller: &Controller, draft: &mut Draft, token: u64, change: AdminC
 }
 
 /// Checks the edits, and returns `old` with the edits applied.
-fn apply_edits(scope: Scope, old: &Overrides, edits: &Edits) -> Result<Overrides, Refusal> {
+pub(super) fn apply_edits(scope: Scope, old: &Overrides, edits: &Edits) -> Result<Overrides, Refusal> {
     let invalid = |error| Refusal::new(ErrorCode::InvalidConfig, error);
     let mut new = old.clone();
     for (name, value) in edits {
@@ -96,15 +99,21 @@ fn apply_edits(scope: Scope, old: &Overrides, edits: &Edits) -> Result<Overrides
 }
 
 /// Returns a topic's settings with the edits applied. Fails if the topic's own `min.insync.replicas` is above `factor`.
+///
+/// A console that copies a topic sends back every value that was described to it, also the defaults. Those are never refused.
 pub(super) fn topic_overrides(
     image: &Image,
     old: &Overrides,
     edits: &Edits,
     factor: usize,
 ) -> Result<Overrides, Refusal> {
-    let overrides = apply_edits(Scope::Topic, old, edits)?;
-    let min_in_sync = image.topic_settings(&overrides).min_in_sync;
-    if overrides.contains_key("min.insync.replicas") && min_in_sync as usize > factor {
+    let mut overrides = apply_edits(Scope::Topic, old, edits)?;
+    for setting in Scope::Topic.settings().filter(|setting| FeatureLevel(setting.level) > image.level) {
+        overrides.retain(|name, value| name != setting.name || Some(value.as_str()) != setting.default);
+    }
+    let [min_in_sync, inherited] =
+        [&overrides, &Overrides::new()].map(|overrides| image.topic_settings(overrides).min_in_sync);
+    if min_in_sync != inherited && min_in_sync as usize > factor {
         let message = format!("min.insync.replicas is {min_in_sync}, above the topic's replication factor of {factor}");
         return Err(Refusal::new(ErrorCode::InvalidConfig, message));
     }
@@ -297,8 +306,12 @@ fn alter_topic(
 fn add_partitions(draft: &mut Draft, topic: TopicId, assignment: Vec<Vec<NodeId>>) {
     let Some(existing) = draft.image().topics.get(&topic) else { return };
     let min_in_sync = draft.image().topic_settings(&existing.overrides).min_in_sync;
+    let leader_epoch = super::recovery::first_leader_epoch(draft.image(), topic);
     for (replicas, index) in assignment.into_iter().zip(existing.partitions.len() as u32..) {
-        let state = PartitionState::new(replicas, min_in_sync, |node| draft.image().is_active(node));
+        let state = PartitionState {
+            leader_epoch,
+            ..PartitionState::new(replicas, min_in_sync, |node| draft.image().is_active(node))
+        };
         draft.push(Change::Partition(PartitionId { topic, index }, Arc::new(state)));
     }
 }

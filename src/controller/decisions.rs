@@ -58,6 +58,9 @@ pub struct Registration {
     pub requires_authentication: bool,
     /// `HOST:PORT` of each shard.
     pub shards: Vec<String>,
+    /// See [`NodeInfo::listeners`]. Below level 2, the controller ignores them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub listeners: BTreeMap<String, String>,
     /// The node epoch of the previous process, if that process stopped cleanly.
     pub clean_stop: Option<NodeEpoch>,
     /// The logs that acknowledge only synced records, and so lose nothing in a crash. A log that was restored from an
@@ -174,6 +177,7 @@ impl Controller {
             rack,
             requires_authentication,
             shards,
+            listeners,
             intact,
             suspect,
             ..
@@ -191,6 +195,7 @@ impl Controller {
             rack,
             requires_authentication,
             shards,
+            listeners: if draft.image().level.is_first() { BTreeMap::new() } else { listeners },
         }));
         draft.record_event(None, Some(id), EventKind::Node, reason, text.clone());
         self.renew_session(id, now);

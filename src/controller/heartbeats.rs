@@ -25,19 +25,31 @@ pub(super) struct LastHeartbeat {
     pub time: Instant,
     pub release: Release,
     pub is_leaving: bool,
+    /// The version of the node's metadata.
+    pub version: u64,
     epoch: Option<NodeEpoch>,
 }
 
 impl LastHeartbeats {
     pub fn record(&mut self, now: Instant, node: NodeId, heartbeat: &Heartbeat, interval: Duration) {
         let release = heartbeat.release.clone().unwrap_or_else(Release::first);
-        let last = LastHeartbeat { time: now, release, is_leaving: heartbeat.leaving, epoch: heartbeat.epoch };
+        let last = LastHeartbeat {
+            time: now,
+            release,
+            is_leaving: heartbeat.leaving,
+            version: heartbeat.version,
+            epoch: heartbeat.epoch,
+        };
         self.nodes.insert(node, last);
         self.listening = Some((self.listening_since(now, interval), now));
     }
 
     pub(super) fn get(&self, node: NodeId) -> Option<&LastHeartbeat> {
         self.nodes.get(&node)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (NodeId, &LastHeartbeat)> {
+        self.nodes.iter().map(|(&node, last)| (node, last))
     }
 
     fn listening_since(&self, now: Instant, interval: Duration) -> Instant {

@@ -15,6 +15,7 @@ mod decisions;
 mod doubts;
 mod draft;
 mod election;
+pub(crate) mod founding;
 mod health;
 mod heartbeats;
 mod isr;
@@ -26,6 +27,8 @@ mod pipeline;
 mod placement;
 pub mod protocol;
 pub(crate) mod quorum;
+mod quotas;
+pub(crate) mod recovery;
 mod requests;
 mod shutdown;
 mod voter;
@@ -40,5 +43,7 @@ pub use self::heartbeats::LastHeartbeats;
 pub(crate) use self::level_mark::LevelMark;
 pub use self::moves::moves_under_way;
 pub use self::pipeline::{Completion, Pipeline, Request, Response, TakeOver};
-pub use self::requests::{AdminChange, AdminOutcome, AdminRequest, GroupEdits, Move, MovePlan, SettingEdits};
+pub use self::requests::{
+    AdminChange, AdminOutcome, AdminRequest, GroupEdits, Move, MovePlan, QuotaEdits, SettingEdits,
+};
 pub(crate) use self::voter::Voter;

@@ -14,7 +14,8 @@ use abreast_record::{NodeEpoch, NodeId, PartitionId};
 
 use super::protocol::{Doubt, Heartbeat, HeartbeatResponse};
 use super::{
-    AdminOutcome, AdminRequest, Controller, Draft, GroupEdits, Health, LastHeartbeats, Registration, admin, health,
+    AdminOutcome, AdminRequest, Controller, Draft, GroupEdits, Health, LastHeartbeats, QuotaEdits, Registration, admin,
+    health, quotas,
 };
 use crate::metadata::{
     Change, ChangeSet, EventKind, FeatureLevel, Image, NodeInfo, NodeStatus, Reason, Release, TRANSACTIONS_TOPIC,
@@ -46,6 +47,8 @@ pub enum Request {
     RaiseLevel(FeatureLevel),
     /// Its response is [`Response::Admin`].
     AlterGroup(GroupEdits),
+    /// Its response is [`Response::Admin`].
+    AlterQuotas(QuotaEdits),
 }
 
 /// The response to each kind of [`Request`], in the same order.
@@ -130,7 +133,7 @@ pub(super) fn not_controller(node: NodeId) -> Refusal {
 /// Adds the settings from the controller's file to the metadata, as far as the cluster's feature level allows them.
 fn publish_file_settings(draft: &mut Draft, settings: &Overrides) {
     let mut allowed = settings.clone();
-    allowed.retain(|name, _| setting_level(name) <= draft.image().level);
+    allowed.retain(|name, value| setting_level(name, value) <= draft.image().level);
     draft.push(Change::FileSettings(allowed));
 }
 
@@ -199,6 +202,8 @@ impl<C> Pipeline<C> {
             Request::Admin(request) => admin::administer(&self.controller, &mut self.draft, request)
                 .map(|moves| Response::Admin(AdminOutcome { version: self.draft.version(), moves })),
             Request::AlterGroup(edits) => admin::alter_group(&mut self.draft, edits)
+                .map(|()| Response::Admin(AdminOutcome { version: self.draft.version(), moves: Vec::new() })),
+            Request::AlterQuotas(edits) => quotas::alter_quotas(&mut self.draft, edits)
                 .map(|()| Response::Admin(AdminOutcome { version: self.draft.version(), moves: Vec::new() })),
             Request::Health { stopping, voters } => {
                 return self.health_requests.push(HealthRequest { arrived: now, stopping, voters, caller });

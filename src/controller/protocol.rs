@@ -3,6 +3,7 @@
 //! These messages are JSON, in the payload of one kind of frame. A reader ignores a field that it does not know, but
 //! refuses a variant that it does not know. So a new variant may be sent only at the feature level that brought it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use abreast_net::frame::{Frame, Message, OutgoingFrame};
@@ -13,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::quorum::{RaftCall, VoterId};
-use super::{GroupEdits, Registration};
+use super::{GroupEdits, QuotaEdits, Registration};
 use crate::metadata::{ChangeSet, Image, Release, Voters};
 use crate::replication::ReplicaRequest;
 
@@ -60,6 +61,30 @@ pub(crate) enum Control {
     },
     /// The response is the native message `Administered`. Since level 2.
     AlterGroup(GroupEdits),
+    /// The response is the native message `Administered`. Since level 2.
+    AlterQuotas(QuotaEdits),
+    /// The response is a [`QuorumDescription`]. Since level 2.
+    DescribeQuorum,
+}
+
+/// How far each node has got in the metadata, as the active controller sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QuorumDescription {
+    pub leader: NodeId,
+    pub term: u64,
+    /// The latest committed version of the metadata.
+    pub version: u64,
+    /// The nodes from which the active controller has had a heartbeat.
+    pub nodes: BTreeMap<NodeId, NodeProgress>,
+}
+
+/// What a node's latest heartbeat has said.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct NodeProgress {
+    /// The version of the node's metadata.
+    pub version: u64,
+    /// When the heartbeat arrived, in Unix milliseconds.
+    pub time: i64,
 }
 
 /// A reason to fence a node before its session has timed out. It counts only if a majority of the voters share it, so

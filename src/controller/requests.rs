@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use abreast_net::access::Acl;
+use abreast_net::quotas::QuotaEntity;
 use abreast_net::scram::{Mechanism, Verifier};
 use abreast_record::{NodeId, PartitionId, TopicId};
 
@@ -34,6 +35,15 @@ pub type SettingEdits = Vec<(String, Option<String>)>;
 pub struct GroupEdits {
     pub group: String,
     pub settings: SettingEdits,
+    /// Checks the change without making it.
+    pub dry_run: bool,
+}
+
+/// A change to one entity's quotas. It is safe to repeat.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct QuotaEdits {
+    pub entity: QuotaEntity,
+    pub quotas: SettingEdits,
     /// Checks the change without making it.
     pub dry_run: bool,
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use abreast_config::NodeConfig;
 use abreast_net::admin::{Administer, GetHealth};
 use abreast_net::frame::Frame;
-use abreast_net::hello::{self, NodeIdentity};
+use abreast_net::hello::{self, NodeIdentity, Purpose};
 use abreast_net::level::{GetRelease, RaiseLevel};
 use abreast_net::quic::Listener;
 use abreast_net::rpc::{Requests, Responder};
@@ -20,12 +20,13 @@ use actix::{Actor, Addr};
 use openraft::async_runtime::WatchReceiver;
 use tokio::task::spawn_local;
 
-use super::actor::{Confirm, ControllerActor, FromNode};
+use super::actor::{Confirm, ControllerActor, DescribeQuorum, FromNode};
 use super::client::{Relay, RelayRoute};
+use super::founding::{self, Standing};
 use super::leader_watch::LeaderWatch;
 use super::membership::VoterMembership;
 use super::protocol::{self, Control, Heartbeat, Update};
-use super::quorum::{self, Network, Quorum, VoterId};
+use super::quorum::{self, Founders, Network, Quorum, VoterId};
 use super::{AdminChange, AdminRequest, Request};
 use crate::metadata::{FeatureLevel, Release, check_node_supports, node_removed};
 
@@ -42,6 +43,8 @@ pub(crate) struct Voter {
     membership: Rc<VoterMembership>,
     actor: Addr<ControllerActor>,
     identity: NodeIdentity,
+    /// The node's `cluster.id`, and the first voters if it is one of them. Blank nodes ask for both.
+    founding: (String, Founders),
     listener: Listener,
     pub(super) relay: Relay,
     /// Holds the lock of the directory that has the Raft log.
@@ -59,6 +62,10 @@ impl Voter {
         let timeout = config.node.election_timeout;
         let directory = quorum::open_directory(data, config.node.metadata_directory.as_deref())?;
         let quorum = Rc::new(Quorum::start(&directory, timeout, network).await?);
+        anyhow::ensure!(
+            quorum.applied.image().recoveries.iter().all(|recovery| recovery.former_cluster != identity.cluster),
+            "`abreast cluster recover` was cut short on this node; run it again"
+        );
         let membership = VoterMembership::new(quorum.clone());
         let actor = ControllerActor::new(quorum.clone(), membership.clone(), config.cluster.clone(), timeout).start();
         let watch = LeaderWatch { quorum: quorum.clone(), membership: membership.clone(), election_timeout: timeout };
@@ -68,6 +75,7 @@ impl Voter {
             membership,
             actor,
             identity,
+            founding: (config.node.cluster_id.to_string(), founding::founders_of(data)?),
             listener,
             relay: Relay::default(),
             _directory: directory,
@@ -135,13 +143,20 @@ impl Voter {
 
     /// Serves the requests on one stream.
     async fn serve(self: Rc<Self>, connection: quinn::Connection, stream: (quinn::SendStream, quinn::RecvStream)) {
-        let check_peer = |_, identity: Option<NodeIdentity>, version| {
+        let check_peer = |purpose, identity: Option<NodeIdentity>, version| {
+            if purpose == Purpose::Founding {
+                return Ok(());
+            }
             let message = "this is a controller listener, only for nodes; clients use the port in `listeners`";
             let identity = identity.ok_or_else(|| Refusal::new(ErrorCode::ClusterAuthorizationFailed, message))?;
             self.check_version(identity.node, version)
         };
         let hello_exchange = hello::accept(&connection, stream, self.identity.cluster, self.identity.node, check_peer);
-        let Ok((stream, _, Some(NodeIdentity { node, .. }))) = hello_exchange.await else { return };
+        let (stream, node) = match hello_exchange.await {
+            Ok((stream, Purpose::Founding, _)) => return founding::tell(&connection, stream, &self.standing()).await,
+            Ok((stream, _, Some(identity))) => (stream, identity.node),
+            _ => return,
+        };
         let mut requests = Requests::new(stream);
         while let Some((frame, responder)) = requests.next().await {
             if self.quorum.applied.image().removed.contains(&node) {
@@ -152,6 +167,12 @@ impl Voter {
                 self.dispatch(node, &frame, responder);
             }
         }
+    }
+
+    fn standing(&self) -> Standing {
+        let (name, founders) = self.founding.clone();
+        let former = self.quorum.applied.image().recoveries.iter().map(|recovery| recovery.former_cluster).collect();
+        Standing::Member { name, cluster: self.identity.cluster, founders, former }
     }
 
     /// Refuses a node whose protocol version shows that it is too old for the cluster. Every voter does this, and not
@@ -234,7 +255,9 @@ impl Voter {
             Control::Relayed { node: origin, request } => {
                 return self.handle_relayed(node, origin, *request, responder);
             }
-            request @ Control::AlterGroup(_) if let Some(controller) = self.relay_for(node) => {
+            request @ (Control::AlterGroup(_) | Control::AlterQuotas(_) | Control::DescribeQuorum)
+                if let Some(controller) = self.relay_for(node) =>
+            {
                 return controller.forward(protocol::encode(&request), responder);
             }
             request if let Some(controller) = self.relay_for(node) => {
@@ -244,6 +267,8 @@ impl Voter {
             Control::Register(registration) => Request::Register(registration),
             Control::Replicas { epoch, requests } => Request::Replicas(epoch, requests),
             Control::AlterGroup(edits) => Request::AlterGroup(edits),
+            Control::AlterQuotas(edits) => Request::AlterQuotas(edits),
+            Control::DescribeQuorum => return self.actor.do_send(DescribeQuorum(responder)),
         };
         self.actor.do_send(FromNode { node, request, responder, relay_response });
     }

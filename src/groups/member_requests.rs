@@ -130,10 +130,13 @@ impl Group {
         let known = self.members.get(id);
         let growth = profile.memory_bytes().saturating_sub(known.map_or(0, |member| member.profile.memory_bytes()));
         let is_additional = known.is_none() && !self.pending_members.contains_key(id);
-        if (is_additional && self.members.len() + self.pending_members.len() >= MAX_MEMBERS)
+        let max_members = context.settings.max_group_size.min(MAX_MEMBERS);
+        if (is_additional && self.members.len() + self.pending_members.len() >= max_members)
             || (growth > 0 && self.member_bytes() + growth > MAX_GROUP_BYTES)
         {
-            let message = format!("a group has at most {MAX_MEMBERS} members, with {MAX_GROUP_BYTES} bytes in all");
+            let message = format!(
+                "a group has at most {max_members} members (group.max.size), with {MAX_GROUP_BYTES} bytes in all"
+            );
             return Err(Refusal::new(ErrorCode::GroupMaxSizeReached, message));
         }
         context.check_memory(growth)

@@ -27,7 +27,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use self::routes::{ConnectionHandler, ServerState};
-use crate::access::{LOGIN_TIMEOUT, Principal};
+use crate::access::LOGIN_TIMEOUT;
 use crate::broker::Monitor;
 
 pub const MAX_CONNECTIONS: usize = 128;
@@ -96,7 +96,8 @@ async fn serve_connection(server: &Rc<ServerState>, stream: TcpStream, address: 
     permit.mark_authenticated();
     stream.set_nodelay(true)?;
     if !shared.config.node.uses_tls() {
-        return serve_requests(ConnectionHandler::new(server.clone(), Principal::new(address, None)), stream).await;
+        return serve_requests(ConnectionHandler::new(server.clone(), shared.http_listener.anonymous(address)), stream)
+            .await;
     }
     let deadline = Instant::now() + LOGIN_TIMEOUT;
     let refused = &shared.metrics.refused_connections;
@@ -109,7 +110,8 @@ async fn serve_connection(server: &Rc<ServerState>, stream: TcpStream, address: 
         let serving = http_builder().keep_alive(false).serve_connection(TokioIo::new(stream), service);
         return Ok(timeout(REQUEST_TIMEOUT, serving).await??);
     }
-    let (stream, principal) = shared.accept_tls(stream, address, deadline).await?;
+    let (stream, principal) =
+        shared.http_listener.accept_tls(stream, address, deadline).await.inspect_err(|_| refused.inc())?;
     serve_requests(ConnectionHandler::new(server.clone(), principal), stream).await
 }
 

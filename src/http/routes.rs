@@ -168,11 +168,8 @@ impl ConnectionHandler {
         }
         let unreadable = || Refusal::new(ErrorCode::SaslAuthenticationFailed, "only Basic authentication is supported");
         let (user, password) = user_and_password(authorization).ok_or_else(unreadable)?;
-        let principal = monitor
-            .shared
-            .authorizer
-            .log_in(&monitor.image(), self.handshake_principal.address, &user, &password)
-            .await?;
+        let principal =
+            monitor.shared.logins.with_password(&monitor.image(), &self.handshake_principal, &user, &password).await?;
         self.cached_login.replace(Some((authorization.clone(), principal.clone())));
         Ok(principal)
     }

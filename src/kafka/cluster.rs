@@ -4,7 +4,7 @@ use abreast_net::access::Operation;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::PartitionId;
 use futures_util::future::join_all;
-use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
+use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
@@ -16,6 +16,7 @@ use kafka_protocol::messages::{
 
 use super::connection::{Connection, EncodedResponse};
 use super::convert::{self, Endpoint};
+use super::features::with_features;
 use super::requests::{
     API_VERSIONS, ApiVersions, CONSUMER_GROUP_HEARTBEAT, DescribeCluster, DescribeLogDirs, ElectLeaders, Header,
     PRODUCE, SUPPORTED_APIS, Topic,
@@ -24,7 +25,6 @@ use crate::access::ResourceRef;
 use crate::controller::AdminChange;
 use crate::metadata::{Image, PartitionState};
 
-const TRANSACTION_FEATURE: &str = "transaction.version";
 const MISMATCHED_ENDPOINT_TYPE: i16 = 114;
 const UNSUPPORTED_ENDPOINT_TYPE: i16 = 115;
 
@@ -67,21 +67,10 @@ impl Connection {
         self.is_java.set(&*request.client_software_name == "apache-kafka-java");
         let name = &request.client_software_name;
         self.is_librdkafka.set(name.contains("rdkafka") || name.starts_with("confluent-kafka"));
-        let response = ApiVersionsResponse::default().with_api_keys(advertised_apis().collect());
-        if self.session.image().level.is_first() {
-            // Without this API, a client that can use either group protocol stays with the classic one.
-            let mut response = response;
-            response.api_keys.retain(|api| api.api_key != CONSUMER_GROUP_HEARTBEAT);
-            return response;
-        }
-        // Clients choose version 2 of the transaction protocol by this feature. Before version 4 of this request, they
-        // cannot read a feature whose lowest level is 0.
-        let supported = SupportedFeatureKey::default().with_name(TRANSACTION_FEATURE.into()).with_max_version(2);
-        let finalized = FinalizedFeatureKey::default().with_name(TRANSACTION_FEATURE.into());
-        response
-            .with_supported_features(Vec::from_iter((version >= 4).then_some(supported)))
-            .with_finalized_features_epoch(self.session.image().version as i64)
-            .with_finalized_features(vec![finalized.with_min_version_level(2).with_max_version_level(2)])
+        let image = self.session.image();
+        // Without this API, a client that can use either group protocol stays with the classic one.
+        let apis = advertised_apis().filter(|api| api.api_key != CONSUMER_GROUP_HEARTBEAT || !image.level.is_first());
+        with_features(ApiVersionsResponse::default().with_api_keys(apis.collect()), version, &image)
     }
 
     pub(super) fn describe_cluster(&self, request: DescribeCluster) -> DescribeClusterResponse {
@@ -94,13 +83,13 @@ impl Connection {
                 .with_error_message(Some("only brokers speak Kafka's protocol".into()));
         }
         let brokers =
-            image.nodes.values().filter(|node| node.is_active() || request.include_fenced_brokers).map(|node| {
-                let Endpoint { id, host, port, rack } = Endpoint::of(node);
+            image.nodes.values().filter(|node| node.is_active() || request.include_fenced_brokers).filter_map(|node| {
+                let Endpoint { id, host, port, rack } = Endpoint::of(node, &self.listener.config)?;
                 let broker = DescribeClusterBroker::default().with_broker_id(id).with_is_fenced(!node.is_active());
-                broker.with_host(host).with_port(port).with_rack(rack)
+                Some(broker.with_host(host).with_port(port).with_rack(rack))
             });
         response
-            .with_cluster_id(convert::text(self.session.broker().cluster_id()))
+            .with_cluster_id(convert::text(self.session.broker().cluster_name()))
             .with_controller_id(self.controller_id(&image))
             .with_brokers(brokers.collect())
             .with_cluster_authorized_operations(
@@ -178,7 +167,8 @@ impl Connection {
                     }
                     let change =
                         AdminChange::Elect { topic: Some(topic.to_string()), partition: Some(id.index), unclean };
-                    self.apply_change(change, request.timeout_ms, false).await?;
+                    // A request may name 100,000 partitions, and most need no election. So this large future is boxed.
+                    Box::pin(self.apply_change(change, request.timeout_ms, false)).await?;
                     let out_of_sync =
                         Refusal::new(ErrorCode::PreferredLeaderNotAvailable, "the first replica is not in sync");
                     if unclean || is_elected(id) { Ok(()) } else { Err(out_of_sync) }

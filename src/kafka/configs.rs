@@ -1,6 +1,6 @@
-//! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs.
+//! DescribeConfigs, AlterConfigs, IncrementalAlterConfigs and ListConfigResources.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use abreast_config::{Overrides, Scope, Setting, ValueType};
 use abreast_net::access::Operation;
@@ -10,9 +10,10 @@ use futures_util::future::join_all;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
 };
+use kafka_protocol::messages::list_config_resources_response::ConfigResource;
 use kafka_protocol::messages::{
-    AlterConfigsResponse, DescribeConfigsResponse, IncrementalAlterConfigsResponse, alter_configs_response,
-    incremental_alter_configs_response,
+    AlterConfigsResponse, DescribeConfigsResponse, IncrementalAlterConfigsResponse, ListConfigResourcesResponse,
+    alter_configs_response, incremental_alter_configs_response,
 };
 use kafka_protocol::protocol::StrBytes;
 
@@ -20,7 +21,7 @@ use super::connection::Connection;
 use super::convert::{self, DEFAULT_TIMEOUT_MS};
 use super::requests::{
     AlterConfigs, AlterConfigsResource, AlterableConfig, DescribeConfigs, DescribeConfigsResource,
-    IncrementalAlterConfigs,
+    IncrementalAlterConfigs, ListConfigResources,
 };
 use crate::access::ResourceRef;
 use crate::controller::{AdminChange, GroupEdits};
@@ -29,6 +30,8 @@ use crate::metadata::{Image, check_topic_name};
 // Kafka's resource types.
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
+const BROKER_LOGGER: i8 = 8;
+const CLIENT_METRICS: i8 = 16;
 const GROUP: i8 = 32;
 // Kafka's config sources, which say where a value comes from.
 const DYNAMIC_TOPIC_CONFIG: i8 = 1;
@@ -38,8 +41,8 @@ const STATIC_BROKER_CONFIG: i8 = 4;
 const DEFAULT_CONFIG: i8 = 5;
 const DYNAMIC_GROUP_CONFIG: i8 = 8;
 // The operations of IncrementalAlterConfigs.
-const SET: i8 = 0;
-const DELETE: i8 = 1;
+pub(super) const SET: i8 = 0;
+pub(super) const DELETE: i8 = 1;
 const APPEND: i8 = 2;
 const SUBTRACT: i8 = 3;
 
@@ -76,7 +79,7 @@ impl DescribedConfig {
 /// Describes every setting of `scope`. `layers` pairs each set of overrides with its source, highest priority first.
 fn configs_in(scope: Scope, layers: &[(&Overrides, i8)]) -> Vec<DescribedConfig> {
     let describe = |setting: &'static Setting| {
-        let set = layers.iter().filter_map(|&(layer, source)| {
+        let set = layers.iter().filter(|_| !setting.is_hidden()).filter_map(|&(layer, source)| {
             let name = if matches!(source, DYNAMIC_TOPIC_CONFIG | DYNAMIC_GROUP_CONFIG) {
                 setting.name
             } else {
@@ -222,23 +225,64 @@ impl Connection {
         let results = resources.into_iter().enumerate().map(
             |(index, (DescribeConfigsResource { resource_type, resource_name, configuration_keys }, _))| {
                 let found = match index {
-                    ..MAX_DESCRIBED_RESOURCES => self.resource_configs(&image, resource_type, &resource_name),
+                    ..MAX_DESCRIBED_RESOURCES if resource_type == BROKER_LOGGER => {
+                        self.describe_loggers(&resource_name)
+                    }
+                    ..MAX_DESCRIBED_RESOURCES => self
+                        .resource_configs(&image, resource_type, &resource_name)
+                        .map(|configs| configs.into_iter().map(entry).collect()),
                     _ => Err(convert::invalid_request(format!(
                         "one request describes at most {MAX_DESCRIBED_RESOURCES} resources"
                     ))),
                 };
                 let keys = configuration_keys.unwrap_or_default();
                 let is_requested =
-                    |config: &DescribedConfig| keys.is_empty() || keys.iter().any(|key| &**key == config.name);
+                    |config: &DescribeConfigsResourceResult| keys.is_empty() || keys.contains(&config.name);
                 DescribeConfigsResult::default()
                     .with_resource_type(resource_type)
                     .with_resource_name(resource_name)
                     .with_error_code(convert::error_code(&found))
                     .with_error_message(convert::error_message(&found))
-                    .with_configs(found.into_iter().flatten().filter(is_requested).map(entry).collect())
+                    .with_configs(found.into_iter().flatten().filter(is_requested).collect())
             },
         );
         DescribeConfigsResponse::default().with_results(results.collect())
+    }
+
+    /// The names of the resources of one type that have settings.
+    fn config_resource_names(image: &Image, resource_type: i8) -> Result<Vec<StrBytes>, Refusal> {
+        Ok(match resource_type {
+            TOPIC => image.topics_by_name().map(|topic| convert::text(&topic.name)).collect(),
+            BROKER | BROKER_LOGGER => image.nodes.keys().map(convert::text).collect(),
+            CLIENT_METRICS => Vec::new(),
+            GROUP => image.group_overrides.keys().map(convert::text).collect(),
+            _ => return Err(Refusal::new(ErrorCode::UnsupportedVersion, "there is no such type of resource")),
+        })
+    }
+
+    /// Version 0 lists only the subscriptions to clients' metrics, of which there are none.
+    pub(super) fn list_config_resources(
+        &self,
+        version: i16,
+        request: ListConfigResources,
+    ) -> ListConfigResourcesResponse {
+        let types: BTreeSet<i8> = match &request.resource_types[..] {
+            _ if version == 0 => [CLIENT_METRICS].into(),
+            [] => [TOPIC, BROKER, BROKER_LOGGER, GROUP].into(),
+            types => types.iter().copied().collect(),
+        };
+        let listed = self.session.describe_cluster_configs().and_then(|image| {
+            let mut resources = Vec::new();
+            for resource_type in types {
+                let resource = ConfigResource::default().with_resource_type(resource_type);
+                let names = Connection::config_resource_names(&image, resource_type)?;
+                resources.extend(names.into_iter().map(|name| resource.clone().with_resource_name(name)));
+            }
+            Ok(resources)
+        });
+        ListConfigResourcesResponse::default()
+            .with_error_code(convert::error_code(&listed))
+            .with_config_resources(listed.unwrap_or_default())
     }
 
     /// With `replace`, every setting that the request leaves out is reset to its default.
@@ -248,6 +292,9 @@ impl Connection {
         replace: bool,
         dry_run: bool,
     ) -> Result<(), Refusal> {
+        if resource.resource_type == BROKER_LOGGER && !replace {
+            return self.alter_loggers(&resource.resource_name, &resource.configs, dry_run);
+        }
         self.authorize_configs(Operation::AlterConfigs, resource.resource_type, &resource.resource_name)?;
         let image = self.session.image();
         let mut seen = HashSet::new();

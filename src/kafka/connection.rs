@@ -7,6 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes, BytesMut};
@@ -23,8 +24,9 @@ use super::login::Login;
 use super::memory::{MemoryPool, MemoryPools, Reservation, UNTRACKED_BYTES};
 use super::requests::{self, API_VERSIONS, PRODUCE, Request};
 use super::{cluster, fetch, produce};
-use crate::access::{ConnectionPermit, LOGIN_TIMEOUT, Principal};
-use crate::broker::{Broker, ClientSession};
+use crate::access::{ConnectionPermit, LOGIN_TIMEOUT};
+use crate::broker::{Broker, ClientListener, ClientSession};
+use crate::metadata::QuotaKind;
 
 /// How many Produce requests of one connection may be waiting for their responses.
 const MAX_IN_FLIGHT: u32 = 128;
@@ -70,6 +72,7 @@ pub(super) type EncodedResponse = Result<Vec<Bytes>, ConnectionError>;
 /// [`serve`] creates it. Each of the other files in this module adds the methods that handle its own requests.
 pub(super) struct Connection {
     pub session: Rc<ClientSession>,
+    pub listener: Arc<ClientListener>,
     pub permit: ConnectionPermit,
     /// The pool for responses, and for every request except Produce.
     pub memory: Rc<MemoryPool>,
@@ -96,25 +99,29 @@ struct PendingResponse<'a> {
     slot: SemaphorePermit<'a>,
 }
 
-/// Does the TLS handshake if the node uses TLS, and serves requests until the connection ends.
+/// Does the TLS handshake if the listener uses TLS, and serves requests until the connection ends.
 pub(super) async fn serve(
     broker: Rc<Broker>,
     memory: MemoryPools,
     mut stream: TcpStream,
     client: SocketAddr,
+    listener: Arc<ClientListener>,
     permit: ConnectionPermit,
 ) -> Result<(), ConnectionError> {
     stream.set_nodelay(true)?;
-    if !broker.shared.config.node.uses_tls() {
-        let session = ClientSession::new(broker, Principal::new(client.ip(), None));
-        return serve_session(session, permit, memory, stream.split()).await;
+    broker.wait_for_connection_quota(client.ip()).await.map_err(ConnectionError::Refused)?;
+    if !listener.config.uses_tls {
+        let session = ClientSession::new(broker, listener.anonymous(client.ip()));
+        return serve_session(session, listener, permit, memory, stream.split()).await;
     }
-    let (stream, principal) = broker.shared.accept_tls(stream, client.ip(), Instant::now() + LOGIN_TIMEOUT).await?;
-    serve_session(ClientSession::new(broker, principal), permit, memory, tokio::io::split(stream)).await
+    let handshake = listener.accept_tls(stream, client.ip(), Instant::now() + LOGIN_TIMEOUT).await;
+    let (stream, principal) = handshake.inspect_err(|_| broker.shared.metrics.refused_connections.inc())?;
+    serve_session(ClientSession::new(broker, principal), listener, permit, memory, tokio::io::split(stream)).await
 }
 
 async fn serve_session(
     session: Rc<ClientSession>,
+    listener: Arc<ClientListener>,
     permit: ConnectionPermit,
     MemoryPools { produce: produce_memory, general: memory, session_partitions }: MemoryPools,
     (reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
@@ -124,6 +131,7 @@ async fn serve_session(
     }
     let image = session.broker().first_image().await.map_err(|refusal| ConnectionError::Refused(refusal.message))?;
     let connection = Connection {
+        listener,
         permit,
         login: RefCell::default(),
         is_java: Cell::new(false),
@@ -142,7 +150,8 @@ async fn serve_session(
     let (queue, mut pending) = mpsc::unbounded_channel::<PendingResponse>();
     let login_check = async {
         sleep(LOGIN_TIMEOUT).await;
-        connection.session.check_authenticated()
+        // A login that has expired since is noticed at the client's next request.
+        if connection.session.principal().is_anonymous() { connection.session.check_authenticated() } else { Ok(()) }
     };
     let sending = async {
         while let Some(PendingResponse { response, slot: _slot }) = pending.recv().await {
@@ -151,14 +160,17 @@ async fn serve_session(
         Ok(())
     };
     let mut sending = std::pin::pin!(sending);
-    tokio::select! {
-        result = connection.read_requests(BufReader::with_capacity(READ_BUFFER_BYTES, reader), queue) => {
-            let _ = timeout(DRAIN_TIMEOUT, sending).await;
-            result
+    let serving = async {
+        tokio::select! {
+            result = connection.read_requests(BufReader::with_capacity(READ_BUFFER_BYTES, reader), queue) => {
+                let _ = timeout(DRAIN_TIMEOUT, sending).await;
+                result
+            }
+            result = &mut sending => result,
+            Err(refusal) = login_check => Err(ConnectionError::Refused(refusal.message)),
         }
-        result = &mut sending => result,
-        Err(refusal) = login_check => Err(ConnectionError::Refused(refusal.message)),
-    }
+    };
+    connection.session.charging_time(serving).await
 }
 
 impl Connection {
@@ -186,14 +198,16 @@ impl Connection {
             }
             let frame_len = frame.len();
             let decoded = requests::decode(frame);
-            if let Ok((_, request)) = &decoded {
+            if let Ok((header, request)) = &decoded {
                 self.check_login_state(request)?;
+                self.session.set_client_id(&header.client_id);
             }
             let cost = frame_len + decoded.as_ref().map_or(0, |(header, _)| header.items * ITEM_BYTES);
             reservation.set(self.counted_bytes(cost));
             let response = match decoded {
                 Ok((header, Request::Produce(request))) => {
                     self.is_producer.set(true);
+                    self.session.charge_bytes(QuotaKind::ProducedBytes, frame_len);
                     let produce = self.begin_produce(header, request, frame_len).await;
                     if self.produce_memory.is_used_beyond(4) {
                         self.release_batches(&produce, &mut reservation, cost - frame_len).await;
@@ -277,6 +291,11 @@ impl Connection {
         let is_produce = frame.starts_with(&PRODUCE.to_be_bytes());
         if len > MAX_NON_PRODUCE_BYTES && !is_produce {
             return Err(ConnectionError::Oversized(len));
+        }
+        // The client waits here, where its request holds no memory yet.
+        self.session.wait_for_quota(QuotaKind::RequestTime).await;
+        if is_produce {
+            self.session.wait_for_quota(QuotaKind::ProducedBytes).await;
         }
         let memory = if is_produce { &self.produce_memory } else { &self.memory };
         let mut reservation = memory.empty_reservation();

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::time::Duration;
 
+use abreast_config::Listener;
 use abreast_net::access::Operation;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{ClusterId, LeaderEpoch, NodeId, PartitionId, ProducerEpoch, ProducerId, TopicId};
@@ -72,6 +73,11 @@ pub(super) fn duration(millis: i32) -> Duration {
     Duration::from_millis(non_negative(millis).into())
 }
 
+/// Rounds up, so that a client that waits this long is within its quota.
+pub(super) fn throttle_time_ms(time: Duration) -> i32 {
+    time.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX)
+}
+
 pub(super) fn outcome_code(outcome: Result<(), ErrorCode>) -> i16 {
     outcome.err().map_or(0, ErrorCode::number)
 }
@@ -101,7 +107,8 @@ pub(super) fn brokers<'a>(nodes: impl IntoIterator<Item = &'a NodeId>) -> Vec<Br
     nodes.into_iter().map(|&node| broker(node)).collect()
 }
 
-/// Where Kafka clients reach a node. The TCP port has the same number as the UDP port of the node's first shard.
+/// Where the clients of one listener reach a node.
+#[derive(Clone)]
 pub(super) struct Endpoint {
     pub id: BrokerId,
     pub host: StrBytes,
@@ -110,23 +117,24 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn of(node: &NodeInfo) -> Endpoint {
-        let (host, port) = node.shards[0].rsplit_once(':').unwrap_or_default();
+    /// `None` if the node has no listener with the name of this one.
+    pub fn of(node: &NodeInfo, listener: &Listener) -> Option<Endpoint> {
+        let (host, port) = node.address_of(listener.extra_name())?.rsplit_once(':')?;
         let host = text(host.trim_matches(['[', ']']));
-        let port = port.parse().unwrap_or(-1);
-        Endpoint { id: broker(node.id), host, port, rack: node.rack.as_ref().map(text) }
+        Some(Endpoint { id: broker(node.id), host, port: port.parse().ok()?, rack: node.rack.as_ref().map(text) })
     }
 }
 
 /// The partition's leader and leader epoch, if `refusal` means that the client has the wrong leader or an old epoch.
-pub(super) fn leader_hint<'a>(
-    image: &'a Image,
+pub(super) fn leader_hint(
+    image: &Image,
+    listener: &Listener,
     id: PartitionId,
     refusal: &Refusal,
-) -> Option<(&'a NodeInfo, LeaderEpoch)> {
+) -> Option<(Endpoint, LeaderEpoch)> {
     use ErrorCode::{FencedLeaderEpoch, LeadershipLost, NotLeaderOrFollower};
     let state = image.partition(id)?;
-    let leader = image.nodes.get(&state.leader?)?;
+    let leader = Endpoint::of(image.nodes.get(&state.leader?)?, listener)?;
     matches!(refusal.code(), NotLeaderOrFollower | LeadershipLost | FencedLeaderEpoch)
         .then_some((leader, state.leader_epoch))
 }

@@ -108,6 +108,7 @@ numbers! {
     i16: try_get_i16,
     i32: try_get_i32,
     i64: try_get_i64,
+    f64: try_get_f64,
     u128: try_get_u128,
 }
 

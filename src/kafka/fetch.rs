@@ -27,7 +27,7 @@ use super::fetch_session::{FetchSession, SessionPartitionCount};
 use super::memory::UNTRACKED_BYTES;
 use super::requests::{Fetch, FetchPartition, Header};
 use crate::broker::limit_wait;
-use crate::metadata::Image;
+use crate::metadata::{Image, QuotaKind};
 use crate::replica::{
     FetchPosition, FetchRequest, Fetched, OffsetQuery, Probe, ReplyFuture, SendBudget, inspect_records,
 };
@@ -35,6 +35,8 @@ use crate::replication::IsolationLevel;
 
 /// The limit on the records in one response, whatever the client allows. Only a single larger batch may exceed it.
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
+/// A fetch that would wait longer for its quota is answered with no records, so that the client does not time out.
+const MAX_QUOTA_WAIT: std::time::Duration = std::time::Duration::from_secs(1);
 /// A response takes at most the free memory divided by this number, so responses shrink as memory runs short.
 const FREE_MEMORY_DIVISOR: usize = 8;
 /// The least that is read at a time while batches with no records are skipped.
@@ -103,6 +105,8 @@ struct PendingFetch<'a> {
     is_urgent: bool,
     /// Records did not fit because of a limit of this node, although the client allowed them.
     is_cut_by_node: bool,
+    /// The client's quota has not yet paid for its earlier fetches, so the response gets no records.
+    is_over_quota: bool,
 }
 
 /// What one round of reads has found.
@@ -115,6 +119,7 @@ enum ReadOutcome {
 
 impl Connection {
     pub(super) async fn fetch(&self, header: &Header, request: Fetch, holds_memory: bool) -> Vec<Bytes> {
+        let paid = tokio::time::timeout(MAX_QUOTA_WAIT, self.session.wait_for_quota(QuotaKind::FetchedBytes)).await;
         let session = {
             let FetchCache { session, session_partitions, .. } = &mut *self.fetch_cache.borrow_mut();
             FetchSession::for_request(
@@ -130,6 +135,7 @@ impl Connection {
         };
         let deadline = Instant::now() + limit_wait(convert::duration(request.max_wait_ms));
         let mut pending = PendingFetch::new(self, &request, header.version, session.as_mut());
+        pending.is_over_quota = paid.is_err();
         loop {
             pending.probe().await;
             if pending.read(holds_memory).await == ReadOutcome::SkippedBatches {
@@ -156,6 +162,8 @@ impl Connection {
             }
         }
         pending.finish();
+        self.session.charge_bytes(QuotaKind::FetchedBytes, pending.bytes);
+        let throttle_time = self.session.throttle_time(QuotaKind::FetchedBytes);
         let responses = pending.into_responses(session.as_mut());
         let errors = responses.iter().filter(|(_, response)| response.error_code != 0).count();
         let session =
@@ -164,7 +172,13 @@ impl Connection {
         if session.is_some() {
             self.fetch_cache.borrow_mut().session = session;
         }
-        fetch_response::encode(header, session_id, convert::isolation(request.isolation_level), responses)
+        fetch_response::encode(
+            header,
+            throttle_time,
+            session_id,
+            convert::isolation(request.isolation_level),
+            responses,
+        )
     }
 }
 
@@ -205,6 +219,7 @@ impl<'a> PendingFetch<'a> {
             bytes: 0,
             is_urgent: false,
             is_cut_by_node: false,
+            is_over_quota: false,
         };
         // A follower that has lost the controller stops serving, and its replicas do not signal that change. So the
         // remembered probes are used only while there is a controller.
@@ -362,7 +377,7 @@ impl<'a> PendingFetch<'a> {
             }
         }
         let image = session.image();
-        let leader = convert::leader_hint(&image, partition.id, &refusal).map(|(node, epoch)| (node.clone(), epoch));
+        let leader = convert::leader_hint(&image, &self.connection.listener.config, partition.id, &refusal);
         *response =
             PartitionResponse { error_code: convert::refusal_code(&refusal), leader, ..PartitionResponse::default() };
     }
@@ -379,10 +394,15 @@ impl<'a> PendingFetch<'a> {
             return ReadOutcome::Done;
         }
         ready.iter().for_each(|&index| self.partitions[index].had_records = true);
+        if self.is_over_quota {
+            self.is_urgent = true;
+            return ReadOutcome::Done;
+        }
         fetch_cache.borrow().order.sort(&mut ready, |&index| self.partitions[index].id);
         let allowed = convert::non_negative(self.request.max_bytes) as usize;
         let limit = allowed
             .min(MAX_RESPONSE_BYTES)
+            .min(session.max_fetch_bytes())
             .min((self.bytes + memory.free() / FREE_MEMORY_DIVISOR).max(UNTRACKED_BYTES));
         // The first batch is sent whatever its size, so there must be memory for it. A connection that already holds
         // memory must not wait for more.

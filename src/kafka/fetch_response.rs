@@ -1,6 +1,7 @@
 //! Encoding a Fetch response. Its batches are not copied: they go to the socket in the buffers that came from the log.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use abreast_net::ErrorCode;
 use abreast_record::{LeaderEpoch, NodeId, Offset, ProducerId};
@@ -11,7 +12,6 @@ use uuid::Uuid;
 use super::convert::{self, Endpoint};
 use super::dispatch::response_header;
 use super::requests::{FetchTopic, Header};
-use crate::metadata::NodeInfo;
 use crate::replication::IsolationLevel;
 
 /// A topic as a Fetch request names it. Depending on the version, either the name or the id is empty.
@@ -44,7 +44,7 @@ pub(super) struct PartitionResponse {
     /// Set if the client's position is not in this log: the last epoch that both share, and its end offset.
     pub diverging_epoch: Option<(LeaderEpoch, Offset)>,
     /// The current leader, for a client that fetched from the wrong node or with an old epoch.
-    pub leader: Option<(NodeInfo, LeaderEpoch)>,
+    pub leader: Option<(Endpoint, LeaderEpoch)>,
 }
 
 /// The range of offsets that a consumer can read.
@@ -122,8 +122,8 @@ impl Writer {
     }
 
     /// Writes the throttle time, the error code, and the session id, which is 0 if there is no session.
-    fn top_level_fields(&mut self, error_code: i16, session_id: i32) {
-        self.out.put_i32(0);
+    fn top_level_fields(&mut self, throttle_time: Duration, error_code: i16, session_id: i32) {
+        self.out.put_i32(convert::throttle_time_ms(throttle_time));
         if self.version >= 7 {
             self.out.put_i16(error_code);
             self.out.put_i32(session_id);
@@ -164,7 +164,7 @@ impl Writer {
         });
         let leader = response.leader.filter(|_| self.version >= 16).map(|(node, epoch)| {
             self.tagged(|inner| {
-                inner.out.put_u32(node.id.0);
+                inner.out.put_i32(node.id.0);
                 inner.out.put_u32(epoch.0);
                 inner.tags(&[]);
             })
@@ -172,7 +172,7 @@ impl Writer {
         self.tags(&[diverging_epoch, leader]);
     }
 
-    fn endpoints(&mut self, endpoints: BTreeMap<NodeId, Endpoint>) {
+    fn endpoints(&mut self, endpoints: BTreeMap<i32, Endpoint>) {
         self.length(Some(endpoints.len()));
         for Endpoint { id, host, port, rack } in endpoints.into_values() {
             self.out.put_i32(id.0);
@@ -196,7 +196,7 @@ impl Writer {
 /// Encodes a response that refuses the whole request.
 pub(super) fn encode_error(header: &Header, code: ErrorCode) -> Vec<Bytes> {
     let mut writer = Writer::new(header.version);
-    writer.top_level_fields(code.number(), 0);
+    writer.top_level_fields(Duration::ZERO, code.number(), 0);
     writer.length(Some(0));
     writer.tags(&[]);
     writer.finish(header)
@@ -205,14 +205,15 @@ pub(super) fn encode_error(header: &Header, code: ErrorCode) -> Vec<Bytes> {
 /// Neighbouring partitions of one topic are listed together.
 pub(super) fn encode(
     header: &Header,
+    throttle_time: Duration,
     session_id: i32,
     isolation: IsolationLevel,
     mut responses: Vec<(PartitionKey, PartitionResponse)>,
 ) -> Vec<Bytes> {
     let leaders = responses.iter().filter_map(|(_, response)| response.leader.as_ref());
-    let leaders: BTreeMap<_, _> = leaders.map(|(node, _)| (node.id, Endpoint::of(node))).collect();
+    let leaders: BTreeMap<_, _> = leaders.map(|(node, _)| (node.id.0, node.clone())).collect();
     let mut writer = Writer::new(header.version);
-    writer.top_level_fields(0, session_id);
+    writer.top_level_fields(throttle_time, 0, session_id);
     let topics: Vec<_> = responses.chunk_by_mut(|((one, _), _), ((next, _), _)| one == next).collect();
     writer.length(Some(topics.len()));
     for responses in topics {

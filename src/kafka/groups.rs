@@ -48,11 +48,17 @@ impl Connection {
             },
             _ => Err(convert::invalid_request("only groups and transactional ids have coordinators")),
         };
+        let found = found.and_then(|node| {
+            let endpoint =
+                self.session.image().nodes.get(&node).and_then(|node| Endpoint::of(node, &self.listener.config));
+            let message = "the coordinator's node has no listener with the name of this one";
+            endpoint.ok_or_else(|| Refusal::new(ErrorCode::CoordinatorNotAvailable, message))
+        });
         let response = Coordinator::default().with_key(key).with_error_code(convert::error_code(&found));
         let response = response.with_error_message(convert::error_message(&found));
-        match found.ok().and_then(|node| self.session.image().nodes.get(&node).map(Endpoint::of)) {
-            Some(Endpoint { id, host, port, .. }) => response.with_node_id(id).with_host(host).with_port(port),
-            None => response.with_node_id(convert::broker(None)).with_port(-1),
+        match found {
+            Ok(Endpoint { id, host, port, .. }) => response.with_node_id(id).with_host(host).with_port(port),
+            Err(_) => response.with_node_id(convert::broker(None)).with_port(-1),
         }
     }
 

@@ -28,17 +28,23 @@ const MAX_AUTO_CREATED_TOPICS: usize = 100;
 /// clients might choose such a broker for their next request.
 const LISTED_AFTER_FAILURE: Duration = Duration::from_secs(3);
 const MAX_PARTITIONS_PER_PAGE: usize = 2000;
+const LISTENER_NOT_FOUND: i16 = 72;
+const FIRST_VERSION_WITH_LISTENER_NOT_FOUND: i16 = 6;
 const FIRST_VERSION_WITH_LOOKUP_BY_ID: i16 = 12;
 
 fn offline_replicas(image: &Image, state: &PartitionState) -> Vec<BrokerId> {
     convert::brokers(state.replicas.iter().filter(|&&node| !image.is_active(node)))
 }
 
-fn partition_error_code(state: &PartitionState) -> i16 {
-    state.leader.map_or(ErrorCode::LeaderNotAvailable.number(), |_| 0)
-}
-
 impl Connection {
+    /// Whether the node has the listener that this client came by.
+    fn can_reach(&self, image: &Image, node: NodeId) -> bool {
+        self.listener
+            .config
+            .extra_name()
+            .is_none_or(|name| image.nodes.get(&node).is_some_and(|node| node.listeners.contains_key(name)))
+    }
+
     /// The broker that clients are given as the controller. Every node forwards changes to the real controller, so any
     /// active broker will do.
     pub(super) fn controller_id(&self, image: &Image) -> BrokerId {
@@ -50,7 +56,7 @@ impl Connection {
             .into_iter()
             .chain([self.session.broker().node_id()])
             .chain(others);
-        convert::broker(choices.find(|&node: &NodeId| image.is_active(node)))
+        convert::broker(choices.find(|&node: &NodeId| image.is_active(node) && self.can_reach(image, node)))
     }
 
     /// Creates the requested topics that do not exist, and returns the refusal for each topic that could not be
@@ -104,10 +110,16 @@ impl Connection {
         let cluster = self.session.broker().cluster_id();
         let describe = |topic: &Topic| {
             let partitions = topic.all_partitions().map(|(id, state)| {
+                let leader = state.leader.filter(|&leader| self.can_reach(&image, leader));
+                let error_code = match (state.leader, leader) {
+                    (_, Some(_)) => 0,
+                    (Some(_), None) if version >= FIRST_VERSION_WITH_LISTENER_NOT_FOUND => LISTENER_NOT_FOUND,
+                    _ => ErrorCode::LeaderNotAvailable.number(),
+                };
                 MetadataResponsePartition::default()
-                    .with_error_code(partition_error_code(state))
+                    .with_error_code(error_code)
                     .with_partition_index(id.index as i32)
-                    .with_leader_id(convert::broker(state.leader))
+                    .with_leader_id(convert::broker(leader))
                     .with_leader_epoch(convert::signed_epoch(Some(state.leader_epoch)))
                     .with_replica_nodes(convert::brokers(&state.replicas))
                     .with_isr_nodes(convert::brokers(&state.isr))
@@ -144,13 +156,16 @@ impl Connection {
             node.is_active()
                 || (self.is_librdkafka.get() && self.session.broker().was_active_within(node.id, LISTED_AFTER_FAILURE))
         };
-        let brokers = image.nodes.values().filter(is_listed).map(Endpoint::of).map(|node| {
-            let broker = MetadataResponseBroker::default().with_node_id(node.id).with_rack(node.rack);
-            broker.with_host(node.host).with_port(node.port)
-        });
+        let brokers =
+            image.nodes.values().filter(is_listed).filter_map(|node| Endpoint::of(node, &self.listener.config)).map(
+                |node| {
+                    let broker = MetadataResponseBroker::default().with_node_id(node.id).with_rack(node.rack);
+                    broker.with_host(node.host).with_port(node.port)
+                },
+            );
         MetadataResponse::default()
             .with_brokers(brokers.collect())
-            .with_cluster_id(Some(convert::text(cluster)))
+            .with_cluster_id(Some(convert::text(self.session.broker().cluster_name())))
             .with_controller_id(self.controller_id(&image))
             .with_cluster_authorized_operations(
                 self.authorized_operations(request.include_cluster_authorized_operations, ResourceRef::Cluster),

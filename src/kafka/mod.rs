@@ -4,6 +4,7 @@
 //! `kafka-protocol` crate encodes the responses. The exception is the Fetch response, which is encoded here so that its
 //! batches are not copied.
 
+mod acceptor;
 mod acls;
 mod authorization;
 mod cluster;
@@ -13,6 +14,7 @@ mod consumer_groups;
 mod convert;
 mod decode;
 mod dispatch;
+mod features;
 mod fetch;
 mod fetch_order;
 mod fetch_response;
@@ -21,11 +23,14 @@ mod first_batches;
 mod group_offsets;
 mod groups;
 mod listener;
+mod loggers;
 mod login;
 mod memory;
 mod metadata;
 mod offsets;
 mod produce;
+mod quorum;
+mod quotas;
 mod reassignments;
 mod requests;
 mod topics;
@@ -35,8 +40,9 @@ mod users;
 
 use bytes::BytesMut;
 
+pub(crate) use self::acceptor::Acceptor;
 pub use self::decode::DecodeError;
-pub(crate) use self::listener::{Acceptor, ConnectionQueue};
+pub(crate) use self::listener::ConnectionQueue;
 
 /// Decodes one request, given without its length prefix, and drops the result. Tests and fuzzing use this function.
 pub fn check_request(frame: &[u8]) -> Result<(), DecodeError> {

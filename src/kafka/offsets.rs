@@ -15,6 +15,9 @@ use super::requests::{DeleteRecords, ListOffsets, OffsetForLeaderEpoch};
 use crate::replica::{FoundOffset, OffsetQuery};
 use crate::replication::IsolationLevel;
 
+const EARLIEST_LOCAL: i64 = -4;
+const LATEST_TIERED: i64 = -5;
+
 /// Kafka uses negative timestamps for the queries that are not searches by time.
 fn query(version: i16, timestamp: i64) -> Result<OffsetQuery, Refusal> {
     match timestamp {
@@ -22,6 +25,9 @@ fn query(version: i16, timestamp: i64) -> Result<OffsetQuery, Refusal> {
         -1 => Ok(OffsetQuery::Latest),
         -2 => Ok(OffsetQuery::Earliest),
         -3 if version >= 7 => Ok(OffsetQuery::MaxTime),
+        // All records are local. For the last offset in tiered storage, the query only checks that this node leads.
+        EARLIEST_LOCAL if version >= 8 => Ok(OffsetQuery::Earliest),
+        LATEST_TIERED if version >= 9 => Ok(OffsetQuery::Earliest),
         _ => Err(Refusal::new(ErrorCode::UnsupportedVersion, "")),
     }
 }
@@ -50,6 +56,7 @@ impl Connection {
                 let found = async { Ok::<_, Refusal>((lookup.as_ref().map_err(Clone::clone)?.0, lookup?.1.await?)) };
                 match found.await {
                     Ok((OffsetQuery::Time(_) | OffsetQuery::MaxTime, found)) if found.timestamp.is_none() => response,
+                    Ok(_) if requested.timestamp == LATEST_TIERED => response,
                     Ok((_, found)) => response
                         .with_offset(found.offset.0 as i64)
                         .with_timestamp(found.timestamp.unwrap_or(-1))

@@ -16,7 +16,7 @@ use super::connection::{Connection, ConnectionError, EncodedResponse};
 use super::convert::{self, Endpoint};
 use super::requests::{Header, Produce, ProducePartition, Topic};
 use crate::broker::ProduceRequest;
-use crate::metadata::MAX_NAME_LEN;
+use crate::metadata::{MAX_NAME_LEN, QuotaKind};
 use crate::replica::{AppendError, Appended, BadRecord, ReplyFuture};
 use crate::replication::{Acks, TransactionVersion};
 
@@ -139,10 +139,12 @@ impl Connection {
                 let mut partition = partition_response(header.version, index, &outcome);
                 if let Err(AppendError { refusal, .. }) = outcome {
                     let image = self.session.image();
-                    if let Some((leader, epoch)) = id.and_then(|id| convert::leader_hint(&image, id, &refusal)) {
-                        let hint = LeaderIdAndEpoch::default().with_leader_id(convert::broker(leader.id));
+                    if let Some((leader, epoch)) =
+                        id.and_then(|id| convert::leader_hint(&image, &self.listener.config, id, &refusal))
+                    {
+                        let hint = LeaderIdAndEpoch::default().with_leader_id(leader.id);
                         partition.current_leader = hint.with_leader_epoch(convert::signed_epoch(Some(epoch)));
-                        leaders.entry(leader.id).or_insert_with(|| Endpoint::of(leader));
+                        leaders.insert(leader.id, leader);
                     }
                     failure = Some(refusal);
                 }
@@ -161,6 +163,7 @@ impl Connection {
         let endpoints = leaders.into_values().map(|Endpoint { id, host, port, rack }| {
             NodeEndpoint::default().with_node_id(id).with_host(host).with_port(port).with_rack(rack)
         });
+        response.throttle_time_ms = convert::throttle_time_ms(self.session.throttle_time(QuotaKind::ProducedBytes));
         header.respond(&response.with_node_endpoints(endpoints.collect()))
     }
 }

@@ -61,7 +61,7 @@ macro_rules! supported_apis {
 supported_apis! {
     0: Produce, 3..=12, flexible from 9;
     1: Fetch, 4..=16, flexible from 12;
-    2: ListOffsets, 1..=7, flexible from 6;
+    2: ListOffsets, 1..=10, flexible from 6;
     3: Metadata, 0..=12, flexible from 9;
     8: OffsetCommit, 2..=9, flexible from 8;
     9: OffsetFetch, 1..=9, flexible from 6;
@@ -99,14 +99,19 @@ supported_apis! {
     46: ListPartitionReassignments, 0..=0, flexible from 0;
     47: OffsetDelete, 0..=0, flexible from NEVER;
     48: DescribeClientQuotas, 0..=1, flexible from 1;
+    49: AlterClientQuotas, 0..=1, flexible from 1;
     50: DescribeUserScramCredentials, 0..=0, flexible from 0;
     51: AlterUserScramCredentials, 0..=0, flexible from 0;
+    55: DescribeQuorum, 0..=2, flexible from 0;
+    57: UpdateFeatures, 0..=2, flexible from 0;
     60: DescribeCluster, 0..=2, flexible from 0;
     61: DescribeProducers, 0..=0, flexible from 0;
+    64: UnregisterBroker, 0..=0, flexible from 0;
     65: DescribeTransactions, 0..=0, flexible from 0;
     66: ListTransactions, 0..=2, flexible from 0;
     68: ConsumerGroupHeartbeat, 0..=1, flexible from 0;
     69: ConsumerGroupDescribe, 0..=1, flexible from 0;
+    74: ListConfigResources, 0..=1, flexible from 0;
     75: DescribeTopicPartitions, 0..=0, flexible from 0;
 }
 
@@ -149,6 +154,11 @@ structures! {
         include_fenced_brokers: bool [2..],
     }
     DescribeLogDirs { topics: Option<Vec<Topic<i32>>>, }
+    DescribeQuorum { topics: Vec<Topic<QuorumPartition>>, }
+    QuorumPartition { index: i32, }
+    UpdateFeatures { timeout_ms: i32, feature_updates: Vec<FeatureUpdate>, validate_only: bool [1..], }
+    FeatureUpdate { feature: Text, max_version_level: i16, _allow_downgrade: bool [0..=0], _upgrade_type: i8 [1..], }
+    UnregisterBroker { broker_id: i32, }
     ElectLeaders { election_type: i8 [1..], topics: Option<Vec<Topic<i32>>>, timeout_ms: i32, }
     ListPartitionReassignments { _timeout_ms: i32, topics: Option<Vec<Topic<i32>>>, }
     AlterPartitionReassignments {
@@ -173,8 +183,13 @@ structures! {
         operation: i8,
         permission_type: i8,
     }
-    DescribeClientQuotas { _components: Vec<QuotaFilter>, _strict: bool, }
-    QuotaFilter { _entity_type: Text, _match_type: i8, _match: Option<Text>, }
+    DescribeClientQuotas { components: Vec<QuotaFilter>, strict: bool, }
+    QuotaFilter { entity_type: Text, match_type: i8, name: Option<Text>, }
+    AlterClientQuotas { entries: Vec<QuotaEntry>, validate_only: bool, }
+    QuotaEntry { entity: Vec<QuotaEntityPart>, ops: Vec<QuotaOp>, }
+    /// A null name stands for the default.
+    QuotaEntityPart { entity_type: Text, entity_name: Option<Text>, }
+    QuotaOp { key: Text, value: f64, remove: bool, }
     DescribeUserScramCredentials { users: Option<Vec<Named>>, }
     AlterUserScramCredentials { deletions: Vec<ScramCredentialDeletion>, upsertions: Vec<ScramCredentialUpsertion>, }
     ScramCredentialDeletion { name: Text, mechanism: i8, }
@@ -246,7 +261,7 @@ structures! {
         _log_start_offset: i64 [5..],
         partition_max_bytes: i32,
     }
-    ListOffsets { _replica_id: i32, isolation_level: i8 [2..], topics: Vec<Topic<ListOffsetsPartition>>, }
+    ListOffsets { _replica_id: i32, isolation_level: i8 [2..], topics: Vec<Topic<ListOffsetsPartition>>, _timeout_ms: i32 [10..], }
     ListOffsetsPartition { index: i32, current_leader_epoch: i32 [4..] = -1, timestamp: i64, }
     OffsetForLeaderEpoch { _replica_id: i32 [3..], topics: Vec<Topic<OffsetForLeaderPartition>>, }
     OffsetForLeaderPartition { index: i32, current_leader_epoch: i32, leader_epoch: i32, }
@@ -275,6 +290,7 @@ structures! {
         include_documentation: bool [3..],
     }
     DescribeConfigsResource { resource_type: i8, resource_name: Text, configuration_keys: Option<Vec<Text>>, }
+    ListConfigResources { resource_types: Vec<i8> [1..], }
     AlterConfigs { resources: Vec<AlterConfigsResource<ConfigEntry>>, validate_only: bool, }
     IncrementalAlterConfigs { resources: Vec<AlterConfigsResource<AlterableConfig>>, validate_only: bool, }
     AlterConfigsResource<E> { resource_type: i8, resource_name: Text, configs: Vec<E>, }

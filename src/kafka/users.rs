@@ -1,4 +1,4 @@
-//! DescribeClientQuotas, DescribeUserScramCredentials and AlterUserScramCredentials.
+//! DescribeUserScramCredentials and AlterUserScramCredentials.
 
 use std::collections::BTreeMap;
 
@@ -10,16 +10,12 @@ use kafka_protocol::messages::alter_user_scram_credentials_response::AlterUserSc
 use kafka_protocol::messages::describe_user_scram_credentials_response::{
     CredentialInfo, DescribeUserScramCredentialsResult,
 };
-use kafka_protocol::messages::{
-    AlterUserScramCredentialsResponse, DescribeClientQuotasResponse, DescribeUserScramCredentialsResponse,
-};
+use kafka_protocol::messages::{AlterUserScramCredentialsResponse, DescribeUserScramCredentialsResponse};
 use kafka_protocol::protocol::StrBytes;
 
 use super::connection::Connection;
 use super::convert::{self, DEFAULT_TIMEOUT_MS};
-use super::requests::{
-    AlterUserScramCredentials, DescribeClientQuotas, DescribeUserScramCredentials, ScramCredentialUpsertion,
-};
+use super::requests::{AlterUserScramCredentials, DescribeUserScramCredentials, ScramCredentialUpsertion};
 use crate::access::ResourceRef;
 use crate::controller::AdminChange;
 
@@ -53,15 +49,6 @@ fn verifier(upsertion: &ScramCredentialUpsertion) -> Result<Verifier, Refusal> {
 }
 
 impl Connection {
-    /// Abreast has no quotas, but `kafka-configs` requests them before it shows a user.
-    pub(super) fn describe_client_quotas(&self, _: DescribeClientQuotas) -> DescribeClientQuotasResponse {
-        let allowed = self.session.check(Operation::DescribeConfigs, ResourceRef::Cluster);
-        DescribeClientQuotasResponse::default()
-            .with_error_code(convert::error_code(&allowed))
-            .with_error_message(convert::error_message(&allowed))
-            .with_entries(allowed.is_ok().then(Vec::new))
-    }
-
     pub(super) fn describe_users(&self, request: DescribeUserScramCredentials) -> DescribeUserScramCredentialsResponse {
         let listed = self.session.describe_cluster();
         let response = DescribeUserScramCredentialsResponse::default()

@@ -57,7 +57,7 @@ impl Layout {
             layout.nodes.insert(id, NodeConfig::load(&layout.config_file(id))?.node);
         }
         let brokers = layout.brokers().len() as u32;
-        let port = layout.nodes.get(&NodeId(1)).map_or(0, |first| first.listener.port.into());
+        let port = layout.nodes.get(&NodeId(1)).map_or(0, |first| first.listener().port.into());
         for (flag, requested, actual) in [
             ("--nodes", plan.nodes, brokers),
             ("--dedicated-controllers", plan.dedicated_controllers, layout.nodes.len() as u32 - brokers),
@@ -90,7 +90,8 @@ impl Layout {
 
     fn validate(&self, id: NodeId, node: &Overrides, cluster: &Overrides) -> anyhow::Result<NodeConfig> {
         let config = self.folder.validate(id, node, cluster)?;
-        let NodeSettings { shards, shard_port, listener, .. } = &config.node;
+        let NodeSettings { shards, shard_port, .. } = &config.node;
+        let listener = config.node.listener();
         let has_many_ports = shard_port.is_some_and(|base| base.saturating_sub(listener.port) > 100 - MAX_NODES as u16);
         ensure!(
             shards.is_some_and(|count| count <= MAX_SHARDS || has_many_ports),
@@ -154,7 +155,7 @@ impl Layout {
             let config = self.validate(NodeId(id), &node, &cluster)?;
             // A cluster's ports cannot be changed later, so a port that is in use must be detected now.
             ensure!(
-                crate::node::check_ports(&config.node).is_ok(),
+                crate::node::check_ports(&config).is_ok(),
                 "a port from {port} to {} is in use; choose another --port",
                 port + 99
             );
@@ -193,24 +194,24 @@ impl Layout {
         self.nodes
             .values()
             .filter(|node| node.roles.broker)
-            .map(|node| node.listener.to_string())
+            .map(|node| node.listener().to_string())
             .collect::<Vec<_>>()
             .join(",")
     }
 
     /// The CA certificate that clients need, or `None` on loopback, where they need no certificate.
     pub fn ca_file(&self) -> Option<PathBuf> {
-        (!self.settings(NodeId(1))?.listener.is_loopback()).then(|| self.folder.ca_file())
+        (!self.settings(NodeId(1))?.listener().is_loopback()).then(|| self.folder.ca_file())
     }
 
-    /// A builder for a client of this cluster. If authentication is on, the client logs in with a node's certificate,
+    /// A builder for a client of this cluster. If authentication is on or the listeners have names, the client logs in with a node's certificate,
     /// which has every permission.
     pub fn client(&self) -> anyhow::Result<ClientBuilder> {
         let mut builder = Client::builder(self.bootstrap());
         if let Some(path) = self.ca_file() {
             builder = builder.ca_certificate(read_pem(&path)?);
         }
-        if let Some(node) = self.nodes.values().find(|node| node.authentication) {
+        if let Some(node) = self.nodes.values().find(|node| node.authentication || node.protocols.is_some()) {
             builder = builder.client_certificate(read_pem(&node.certificate)?, read_pem(&node.key)?);
         }
         Ok(builder)

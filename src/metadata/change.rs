@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use abreast_config::Overrides;
 use abreast_net::access::Acl;
+use abreast_net::quotas::QuotaEntity;
 use abreast_net::scram::{DecoySecret, Verifier};
 use abreast_record::{NodeId, PartitionId, TopicId};
 use imbl::Vector;
@@ -59,6 +60,8 @@ pub enum Change {
     DiskFull(NodeId, bool),
     /// Replaces a group's own settings.
     GroupSettings(Arc<str>, Overrides),
+    /// Replaces an entity's quotas.
+    Quotas(QuotaEntity, Overrides),
 }
 
 /// One entry of the Raft log.
@@ -157,6 +160,7 @@ impl Image {
             }
             Change::GroupSettings(group, settings) if settings.is_empty() => drop(self.group_overrides.remove(&group)),
             Change::GroupSettings(group, settings) => drop(self.group_overrides.insert(group, settings)),
+            Change::Quotas(entity, quotas) => self.quotas.set(entity, quotas),
             Change::NodeSettings(node, settings) => drop(self.node_settings.insert(node, settings)),
             Change::Throttle(rate) => self.throttle = rate,
             Change::AddAcl(acl) => self.acls.insert(acl),

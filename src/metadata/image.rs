@@ -2,15 +2,16 @@
 //! shared.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 
 use abreast_config::{ClusterSettings, GroupSettings, Overrides, TopicSettings};
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{DirectoryId, NodeEpoch, NodeId, PartitionId, ProducerId, TopicId};
+use abreast_record::{ClusterId, Compression, DirectoryId, NodeEpoch, NodeId, PartitionId, ProducerId, TopicId};
 use imbl::{OrdMap, OrdSet, Vector};
 use serde::{Deserialize, Serialize};
 
-use super::{Acls, Event, EventKind, FeatureLevel, PartitionState, Reason, Users, quoted};
+use super::{Acls, Event, EventKind, FeatureLevel, PartitionState, Quotas, Reason, Users, quoted};
 
 /// Where a broker is in its life cycle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +46,9 @@ pub struct NodeInfo {
     pub requires_authentication: bool,
     /// `HOST:PORT` of each shard. There is always at least one shard.
     pub shards: Vec<String>,
+    /// The `HOST:PORT` of each listener besides the main one, by its name. Since level 2.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub listeners: BTreeMap<String, String>,
 }
 
 /// The brokers, by node id.
@@ -66,6 +70,11 @@ impl NodeInfo {
     /// Only an active node can be in an ISR or lead a partition.
     pub fn is_active(&self) -> bool {
         self.status == NodeStatus::Active
+    }
+
+    /// The `HOST:PORT` of the listener with this name, or with `None`, of the main listener.
+    pub fn address_of(&self, listener: Option<&str>) -> Option<&str> {
+        listener.map_or(self.shards.first(), |name| self.listeners.get(name)).map(String::as_str)
     }
 
     /// The producer id with the number `serial` in one shard's part of the block. `None` if the shard has used up its
@@ -99,6 +108,15 @@ impl Topic {
     pub fn all_partitions(&self) -> impl Iterator<Item = (PartitionId, &Arc<PartitionState>)> {
         self.partitions.iter().zip(0..).map(|(state, index)| (PartitionId { topic: self.id, index }, state))
     }
+}
+
+/// One founding of a new quorum from a survivor's metadata, which may have lacked the latest changes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recovery {
+    /// The id that the cluster had before.
+    pub former_cluster: ClusterId,
+    /// The ids that the lost changes may have given to topics. They are never given out again, and their logs are kept.
+    pub unknown_topics: RangeInclusive<TopicId>,
 }
 
 /// All of the cluster's metadata at one version: brokers, topics, settings, users, ACLs and recent events.
@@ -159,6 +177,12 @@ pub struct Image {
     /// The groups that have settings of their own. The settings outlast the group, as in Kafka. Since level 2.
     #[serde(default, skip_serializing_if = "OrdMap::is_empty")]
     pub group_overrides: OrdMap<Arc<str>, Overrides>,
+    /// Since level 2.
+    #[serde(default, skip_serializing_if = "Quotas::is_empty")]
+    pub quotas: Quotas,
+    /// Each time that the quorum was lost and recovered. Since level 2.
+    #[serde(default, skip_serializing_if = "Vector::is_empty")]
+    pub recoveries: Vector<Recovery>,
     #[serde(skip)]
     pub(super) resolved_settings: ResolvedSettings,
 }
@@ -205,7 +229,13 @@ impl Image {
 
     /// Whether a topic had this id and has been deleted. An id that has not been given out yet does not count.
     pub fn is_deleted(&self, topic: TopicId) -> bool {
-        topic <= self.last_topic && !self.topics.contains_key(&topic)
+        let is_unknown = || self.recoveries.iter().any(|recovery| recovery.unknown_topics.contains(&topic));
+        topic <= self.last_topic && !self.topics.contains_key(&topic) && !is_unknown()
+    }
+
+    /// Whether a recovery may have lost changes to this topic, such as a move of its replicas.
+    pub fn may_lack_changes_to(&self, topic: TopicId) -> bool {
+        self.recoveries.last().is_some_and(|recovery| topic < *recovery.unknown_topics.start())
     }
 
     /// The name of a partition's topic, for messages and logs. Empty if there is no such topic.
@@ -265,6 +295,11 @@ impl Image {
     pub fn group_settings(&self, group: &str) -> GroupSettings {
         let own = self.group_overrides.get(group);
         GroupSettings::resolve(&[own.unwrap_or(&Overrides::new()), &self.settings, &self.file_settings])
+    }
+
+    /// See [`TopicSettings::forced_codec`].
+    pub fn forced_codec(&self, topic: &Topic) -> Option<Compression> {
+        TopicSettings::forced_codec(&[&topic.overrides, &self.settings, &self.file_settings])
     }
 
     pub fn topic_settings(&self, overrides: &Overrides) -> TopicSettings {

@@ -13,9 +13,9 @@ use super::{Change, EventKind, FeatureLevel, Image, OFFSETS_TOPIC, Reason, TRANS
 
 const _: () = assert!(FeatureLevel::HIGHEST.0 as u32 == abreast_storage::NEWEST_FORMAT);
 
-/// The lowest level at which the metadata may hold a value for the cluster or topic setting with this name.
-pub fn setting_level(name: &str) -> FeatureLevel {
-    FeatureLevel(Scope::Cluster.level_of(name))
+/// The lowest level at which the metadata may hold this value of a cluster or topic setting.
+pub fn setting_level(name: &str, value: &str) -> FeatureLevel {
+    FeatureLevel(Scope::Cluster.level_of(name, value))
 }
 
 /// The lowest level at which the metadata may hold this ACL.
@@ -24,7 +24,7 @@ pub fn acl_level(acl: &Acl) -> FeatureLevel {
 }
 
 fn settings_level(settings: &Overrides) -> FeatureLevel {
-    settings.keys().map(|name| setting_level(name)).max().unwrap_or_default()
+    settings.iter().map(|(name, value)| setting_level(name, value)).max().unwrap_or_default()
 }
 
 impl Change {
@@ -39,6 +39,7 @@ impl Change {
             Change::Partition(_, state) if !state.intact.is_empty() || state.possible_loss_epoch.is_some() => {
                 FeatureLevel(2)
             }
+            Change::Node(node) if !node.listeners.is_empty() => FeatureLevel(2),
             Change::AddAcl(acl) | Change::RemoveAcl(acl) => acl_level(acl),
             Change::Node(_)
             | Change::DeleteTopic(_)
@@ -51,7 +52,7 @@ impl Change {
             | Change::Throttle(_)
             | Change::User(..)
             | Change::DecoySecret(_) => FeatureLevel(1),
-            Change::Level(_) | Change::DiskFull(..) | Change::GroupSettings(..) => FeatureLevel(2),
+            Change::Level(_) | Change::DiskFull(..) | Change::GroupSettings(..) | Change::Quotas(..) => FeatureLevel(2),
         }
     }
 }

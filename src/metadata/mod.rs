@@ -11,6 +11,7 @@ mod image;
 mod level;
 mod names;
 mod partition;
+mod quotas;
 mod users;
 
 pub use abreast_net::groups::OFFSETS_TOPIC;
@@ -20,11 +21,12 @@ pub use acls::{Acls, describe_acl};
 pub use change::{Change, ChangeSet};
 pub use events::{Event, EventKind, Reason, json_name};
 pub(crate) use events::{records_behind, with_commas};
-pub use image::{Image, NodeInfo, NodeStatus, Nodes, Topic, VoterInfo, Voters, node_removed};
+pub use image::{Image, NodeInfo, NodeStatus, Nodes, Recovery, Topic, VoterInfo, Voters, node_removed};
 pub use level::{acl_level, check_node_supports, setting_level};
 pub use names::{
     ANONYMOUS, MAX_GROUP_NAME_LEN, MAX_NAME_LEN, MAX_TRANSACTIONAL_ID_LEN, NamePattern, check_topic_name,
     check_user_name, quoted,
 };
 pub use partition::PartitionState;
+pub use quotas::{Allowance, QuotaKind, Quotas};
 pub use users::Users;

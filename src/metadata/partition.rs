@@ -181,7 +181,7 @@ impl PartitionState {
         self.set_isr(|member| isr.contains(&member));
     }
 
-    fn set_replicas(&mut self, replicas: Vec<NodeId>) {
+    pub(crate) fn set_replicas(&mut self, replicas: Vec<NodeId>) {
         self.last_complete.retain(|node| replicas.contains(node));
         self.damaged.retain(|node| replicas.contains(node));
         self.penalized.retain(|(node, _)| replicas.contains(node));

@@ -6,16 +6,18 @@ use abreast_net::frame::{Frame, Message};
 use abreast_net::hello::Stream;
 use abreast_net::rpc::{Request, Requests, Responder};
 use abreast_net::{
-    Refusal, admin as admin_wire, api, coordination, groups as groups_wire, level, transactions as transactions_wire,
+    Refusal, admin as admin_wire, api, backup as backup_wire, coordination, groups as groups_wire, level,
+    quotas as quotas_wire, transactions as transactions_wire,
 };
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::spawn_local;
 
-use super::{admin, groups, metadata, records, transactions};
+use super::{admin, backup, groups, metadata, quotas, records, transactions};
 use crate::broker::ClientSession;
 use crate::controller::protocol::{self, Json};
+use crate::metadata::QuotaKind;
 use crate::replica::SendBudget;
 
 /// The share of the stream's send budget that is taken for a response whose length the request does not limit.
@@ -31,6 +33,11 @@ pub(super) async fn serve_requests(session: &Rc<ClientSession>, stream: Stream) 
     let mut requests = Requests::new(stream);
     let budget = SendBudget::default();
     while let Some((frame, responder)) = requests.next().await {
+        tokio::select! {
+            biased;
+            () = apply_quotas(session, &frame) => {}
+            () = responder.abandoned() => break,
+        }
         if frame.is::<api::Produce>() {
             // The next frame is not read until this batch is on its way, which keeps the order of a producer's batches.
             records::produce(session, frame, responder).await;
@@ -41,6 +48,17 @@ pub(super) async fn serve_requests(session: &Rc<ClientSession>, stream: Stream) 
         }
     }
     budget.close();
+}
+
+/// Waits until the client may make this request. No further request of the stream is read in the meantime.
+async fn apply_quotas(session: &ClientSession, frame: &Frame) {
+    session.wait_for_quota(QuotaKind::RequestTime).await;
+    if frame.is::<api::Produce>() || frame.is::<transactions_wire::ProduceInTransaction>() {
+        session.wait_for_quota(QuotaKind::ProducedBytes).await;
+        session.charge_bytes(QuotaKind::ProducedBytes, frame.payload.len());
+    } else if frame.is::<api::Fetch>() || frame.is::<transactions_wire::FetchCommitted>() {
+        session.wait_for_quota(QuotaKind::FetchedBytes).await;
+    }
 }
 
 fn dispatch(call: Call, frame: Frame) {
@@ -73,6 +91,11 @@ fn dispatch(call: Call, frame: Frame) {
         admin_wire::GetMoves => large(admin::moves),
         admin_wire::ListAcls => large_for_version(admin::acls),
         admin_wire::ListUsers => large(admin::users),
+        quotas_wire::SetClientId => small(quotas::set_client_id),
+        quotas_wire::AlterQuotas => small(quotas::alter),
+        quotas_wire::ListQuotas => large(quotas::list),
+        backup_wire::ExportMetadata => large(backup::export),
+        backup_wire::AlterGroupSettings => small(backup::alter_group_settings),
         level::GetRelease => small(admin::release),
         level::GetReleases => large(admin::releases),
         level::RaiseLevel => small(admin::raise_level),
@@ -124,7 +147,7 @@ impl Call {
     where
         F: Future<Output = Result<R::Reply, Refusal>> + 'static,
     {
-        spawn_local(finish(self.responder, handling(handler(self.session, request)), None));
+        spawn_for(self.session.clone(), finish(self.responder, handling(handler(self.session, request)), None));
     }
 
     /// For a response that may be large, and may be ready at once. The handler starts only when the stream's budget has
@@ -133,7 +156,8 @@ impl Call {
     where
         F: Future<Output = Result<R::Reply, Refusal>> + 'static,
     {
-        spawn_local(start_within_budget(self.responder, handling(handler(self.session, request)), self.budget));
+        let handling = handling(handler(self.session.clone(), request));
+        spawn_for(self.session, start_within_budget(self.responder, handling, self.budget));
     }
 
     /// Like [`large`](Self::large), for a response whose contents depend on the stream's protocol version.
@@ -141,8 +165,8 @@ impl Call {
     where
         F: Future<Output = Result<R::Reply, Refusal>> + 'static,
     {
-        let handling = handling(handler(self.session, request, self.responder.version()));
-        spawn_local(start_within_budget(self.responder, handling, self.budget));
+        let handling = handling(handler(self.session.clone(), request, self.responder.version()));
+        spawn_for(self.session, start_within_budget(self.responder, handling, self.budget));
     }
 
     /// For a request that waits for the metadata to change. The handler returns a function that builds the response, and
@@ -152,8 +176,8 @@ impl Call {
         F: Future<Output = Result<B, Refusal>> + 'static,
         B: FnOnce() -> R::Reply + 'static,
     {
-        let handling = handler(self.session, request).map(|outcome| outcome.map(respond_with)).boxed_local();
-        spawn_local(finish(self.responder, handling, Some(self.budget)));
+        let handling = handler(self.session.clone(), request).map(|outcome| outcome.map(respond_with)).boxed_local();
+        spawn_for(self.session, finish(self.responder, handling, Some(self.budget)));
     }
 
     /// For a handler that uses the budget and sends the response by itself.
@@ -167,6 +191,11 @@ impl Call {
             protocol::reply(self.responder, stats);
         });
     }
+}
+
+/// Starts a task whose time counts against the client's request quota.
+fn spawn_for(session: Rc<ClientSession>, task: impl Future<Output = ()> + 'static) {
+    spawn_local(async move { session.charging_time(task).await });
 }
 
 async fn start_within_budget(responder: Responder, mut handling: Handling, budget: SendBudget) {

@@ -8,13 +8,13 @@ use abreast_net::hello::{self, LoginReply, LoginStep, NodeIdentity, Purpose, Str
 use abreast_net::quic::{self, Listener};
 use abreast_net::tcp::{self, TcpConnection};
 use abreast_net::transport::{self, Connection as _, ReceiveHalf, SendHalf};
-use abreast_net::{NetError, Refusal};
+use abreast_net::{ErrorCode, NetError, Refusal};
 use tokio::net::TcpStream;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::dispatch;
-use crate::access::{ConnectionPermit, LOGIN_TIMEOUT, Principal};
+use crate::access::{ConnectionPermit, LOGIN_TIMEOUT};
 use crate::broker::{Admission, Broker, ClientSession, TcpArrival};
 use crate::metadata::{FeatureLevel, check_node_supports, node_removed};
 
@@ -44,12 +44,19 @@ pub async fn accept(listener: Listener, broker: Rc<Broker>) {
 }
 
 async fn serve_connection(broker: Rc<Broker>, quic: quinn::Connection) {
-    let principal = Principal::new(quic.remote_address().ip(), quic.peer_certificate().as_deref());
+    let principal = broker.shared.listeners[0]
+        .anonymous(quic.remote_address().ip())
+        .with_cluster_certificate(quic.peer_certificate().as_deref());
     let permit = match principal.node().is_none().then(|| broker.shared.authorizer.admit(principal.address)).transpose()
     {
         Ok(permit) => permit,
         Err(reason) => return quic.close(0u32.into(), reason.as_bytes()),
     };
+    if permit.is_some()
+        && let Err(reason) = broker.wait_for_connection_quota(principal.address).await
+    {
+        return quic.close(0u32.into(), reason.as_bytes());
+    }
     let connection =
         Rc::new(Connection { transport: quic.clone(), session: ClientSession::new(broker, principal), permit });
     if connection.lift_limits_if_authenticated() {
@@ -72,7 +79,7 @@ async fn serve_connection(broker: Rc<Broker>, quic: quinn::Connection) {
 }
 
 /// Serves a TCP connection on the shard that its preamble names.
-pub fn serve_tcp(broker: Rc<Broker>, TcpArrival { mut stream, client, admission }: TcpArrival) {
+pub fn serve_tcp(broker: Rc<Broker>, TcpArrival { mut stream, client, listener, admission }: TcpArrival) {
     let deadline =
         Instant::now() + if admission.over_limit.is_some() { SPARE_HANDSHAKE_TIMEOUT } else { HELLO_TIMEOUT };
     spawn_local(async move {
@@ -80,7 +87,7 @@ pub fn serve_tcp(broker: Rc<Broker>, TcpArrival { mut stream, client, admission 
         let Some(stream) = stream.into_std().ok().filter(|_| shard < broker.shard_count()) else { return };
         broker.spawn_on_shard(shard, async move |broker| {
             if let Ok(stream) = TcpStream::from_std(stream) {
-                serve_tcp_on_this_shard(broker, TcpArrival { stream, client, admission }, deadline).await;
+                serve_tcp_on_this_shard(broker, TcpArrival { stream, client, listener, admission }, deadline).await;
             }
         });
     });
@@ -91,13 +98,17 @@ async fn serve_tcp_on_this_shard(broker: Rc<Broker>, arrival: TcpArrival, handsh
     let Ok(Ok(tcp)) = timeout_at(handshake_deadline, handshake).await else {
         return broker.shared.metrics.refused_connections.inc();
     };
-    let principal = Principal::new(arrival.client.ip(), tcp.peer_certificate().as_deref());
+    let principal =
+        arrival.listener.anonymous(arrival.client.ip()).with_cluster_certificate(tcp.peer_certificate().as_deref());
     // The limits on connections apply only to clients.
     let (permit, _slot) = match Some(arrival.admission).filter(|_| principal.node().is_none()) {
         None => (None, None),
         Some(Admission { over_limit: Some(_), .. }) => return,
         Some(Admission { permit, slot, .. }) => (Some(permit), Some(slot)),
     };
+    if permit.is_some() && broker.wait_for_connection_quota(principal.address).await.is_err() {
+        return;
+    }
     let connection = Connection { transport: tcp, session: ClientSession::new(broker, principal), permit };
     connection.lift_limits_if_authenticated();
     let streams = async {
@@ -141,7 +152,13 @@ impl<T: transport::Connection> Connection<T> {
             }
             check_node_supports(node, FeatureLevel::FIRST..=FeatureLevel(version), image.level)?;
         }
-        if purpose == Purpose::Login { Ok(()) } else { self.session.check_authenticated() }
+        match purpose {
+            Purpose::Login => Ok(()),
+            Purpose::Founding => {
+                Err(Refusal::new(ErrorCode::NotController, "this port is for clients, and is no controller's"))
+            }
+            _ => self.session.check_authenticated(),
+        }
     }
 
     async fn serve_stream(&self, stream: (SendHalf, ReceiveHalf)) -> StreamEnd {
@@ -149,7 +166,9 @@ impl<T: transport::Connection> Connection<T> {
         let admit = |purpose, identity, version| self.admit_stream(purpose, identity, version);
         let greeting = hello::accept(&self.transport, stream, broker.cluster_id(), broker.node_id(), admit);
         match timeout(HELLO_TIMEOUT, greeting).await {
-            Ok(Ok((stream, Purpose::Requests, _))) => dispatch::serve_requests(&self.session, stream).await,
+            Ok(Ok((stream, Purpose::Requests, _))) => {
+                self.session.charging_time(dispatch::serve_requests(&self.session, stream)).await
+            }
             Ok(Ok((mut stream, Purpose::Login, _))) => match timeout(LOGIN_TIMEOUT, self.log_in(&mut stream)).await {
                 Ok(Ok(())) if self.lift_limits_if_authenticated() => return StreamEnd::LoggedIn,
                 Ok(Err(error)) => stream.refuse(&error).await,
@@ -164,10 +183,19 @@ impl<T: transport::Connection> Connection<T> {
     async fn log_in(&self, stream: &mut Stream) -> Result<(), NetError> {
         let LoginStep(greeting) = stream.frames.next().await?.decode()?;
         self.session.broker().first_image().await?;
-        let challenge = self.session.begin_login(None, &greeting)?;
+        if !self.session.listener().takes_passwords() {
+            return Err(Refusal::new(
+                ErrorCode::UnsupportedSaslMechanism,
+                "this listener takes no passwords from native clients; log in with a certificate",
+            )
+            .into());
+        }
+        let challenge = self.session.begin_scram(None, &greeting)?;
         let reply = |message: &str| [OutgoingFrame::of(&LoginReply(challenge.verifier.mechanism, message.into()))];
         frame::write(&mut stream.send, reply(&challenge.message)).await?;
         let LoginStep(proof) = stream.frames.next().await?.decode()?;
-        frame::write(&mut stream.send, reply(&self.session.finish_login(&challenge, &proof).await?)).await
+        let (principal, last_message) = self.session.finish_scram(&challenge, &proof).await?;
+        self.session.set_principal(principal);
+        frame::write(&mut stream.send, reply(&last_message)).await
     }
 }

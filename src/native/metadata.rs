@@ -44,11 +44,16 @@ fn describe(session: &ClientSession, image: &Image, request: api::GetMetadata) -
     if image.version < request.min_version {
         return metadata;
     }
+    let listener = session.listener();
     let describe_node = |node: &NodeInfo| api::NodeMetadata {
         id: node.id,
         epoch: node.epoch,
         rack: node.rack.clone(),
-        shards: node.shards.clone(),
+        // On TCP, one address leads to all of a node's shards.
+        shards: match listener.extra_name().and_then(|name| node.listeners.get(name)) {
+            Some(address) => vec![address.clone(); node.shards.len()],
+            None => node.shards.clone(),
+        },
         fenced: !node.is_active(),
     };
     metadata.nodes = image.nodes.values().map(describe_node).collect();

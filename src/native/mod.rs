@@ -4,10 +4,12 @@
 //! between the released messages of `abreast-net` and the broker's own types.
 
 mod admin;
+mod backup;
 mod dispatch;
 mod groups;
 mod listener;
 mod metadata;
+mod quotas;
 mod records;
 mod transactions;
 

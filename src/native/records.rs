@@ -16,6 +16,7 @@ use futures_util::TryFutureExt;
 use super::duration;
 use crate::broker::{ClientSession, ProduceRequest, limit_wait};
 use crate::controller::protocol;
+use crate::metadata::QuotaKind;
 use crate::replica::{
     AppendReply, Appended, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset, OffsetQuery,
     SendBudget,
@@ -104,12 +105,17 @@ fn fetch_with<M: Message + 'static>(
     let request = FetchRequest {
         is_urgent: false,
         position: FetchPosition { current_leader_epoch: Some(leader_epoch), offset, last_epoch, isolation },
-        max_bytes: (max_bytes as usize).clamp(1, MAX_FETCH_BYTES),
+        max_bytes: (max_bytes as usize).min(session.max_fetch_bytes()).clamp(1, MAX_FETCH_BYTES),
         deadline: Instant::now() + limit_wait(duration(max_wait)),
         budget,
     };
+    let meter = session.meter(QuotaKind::FetchedBytes);
     let reply = Box::new(move |outcome| match outcome {
-        Ok(fetched) => responder.reply_with(&header(&fetched), visible_batches(&fetched), fetched.permit),
+        Ok(fetched) => {
+            let batches = visible_batches(&fetched);
+            meter.inspect(|meter| meter.charge(Instant::now(), batches.iter().map(Bytes::len).sum::<usize>() as f64));
+            responder.reply_with(&header(&fetched), batches, fetched.permit)
+        }
         Err(refusal) => responder.refuse(refusal),
     });
     session.fetch(partition, request, reply);

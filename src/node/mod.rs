@@ -5,14 +5,19 @@
 //! channels, and the [`NodeShared`].
 
 mod certificates;
+mod own_certificate;
+mod resources;
 mod shard;
 mod sockets;
+mod warnings;
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use abreast_config::{NodeConfig, NodeSettings, ReplicationTransport};
+use abreast_config::NodeConfig;
+use abreast_net::Dialer;
 use abreast_net::quic::Listener;
 use abreast_record::{Offset, PartitionId};
 use abreast_storage::StorageError;
@@ -20,15 +25,17 @@ use abreast_storage::directory::{CleanStop, DataDirectory};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-pub(crate) use self::certificates::{CertificateFiles, EXPIRY_WARNING_PERIOD, read_pem};
+pub(crate) use self::certificates::{CertificateFiles, EXPIRY_WARNING_PERIOD, REVOCATIONS_FILE, read_pem};
+pub(crate) use self::own_certificate::{OwnCertificate, host_names};
 use self::shard::ShardConfig;
 use self::sockets::Sockets;
 use crate::broker::{Monitor, NodeShared, ShardSenders};
-use crate::controller::client::{AddressBook, ControllerClient, ControllerHandle};
+use crate::controller::client::{AddressBook, ControllerClient};
+use crate::controller::founding::{self, Opened};
 use crate::controller::quorum::Network;
 use crate::controller::{LevelMark, Registration, Voter};
 use crate::kafka;
-use crate::metadata::{FeatureLevel, node_removed};
+use crate::metadata::node_removed;
 use crate::replica::FoundLog;
 
 /// If this environment variable is set, the node records how far each segment is synced, so that `abreast chaos` can
@@ -37,7 +44,7 @@ pub const TRACK_SYNCS_VARIABLE: &str = "ABREAST_WITNESS_SYNCS";
 const MAX_CONTROL_CONNECTIONS: usize = 4096;
 
 /// Runs a node until SIGTERM or SIGINT.
-pub fn serve(config: NodeConfig) -> anyhow::Result<()> {
+pub fn serve(mut config: NodeConfig) -> anyhow::Result<()> {
     let default_hook = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         default_hook(panic);
@@ -45,45 +52,77 @@ pub fn serve(config: NodeConfig) -> anyhow::Result<()> {
     }));
     // The usual soft limit of 1,024 open files exists only for old programs, so it is raised to the hard limit.
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    config.node.fit_to(resources::of_this_process());
+    warnings::warn_at_start(&config);
+    crate::block_on(start(config))
+}
+
+async fn start(config: NodeConfig) -> anyhow::Result<()> {
+    // The first process of a container gets only the signals that it handles, so they are handled from the very start.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut stop_signal = pin!(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    });
     let settings = &config.node;
-    let files = CertificateFiles::read(settings)?;
-    let (credentials, expires) = files.credentials(settings)?;
-    let directory = DataDirectory::open(&settings.data_directory, settings.cluster_id, settings.node_id)?;
-    let sockets = Sockets::bind(settings)?;
+    own_certificate::draw_secret_if_alone(&config)?;
+    let files = CertificateFiles::read(&config)?;
+    let tls = files.load(&config)?;
+    let opened = founding::open(settings)?;
+    let mut sockets = Sockets::bind(&config)?;
+    let listen = |socket| Listener::new(socket, &tls.credentials, MAX_CONTROL_CONNECTIONS);
+    let controller_listener = sockets.controller.take().map(listen).transpose()?;
+    let directory = match opened {
+        Opened::Member(directory) => directory,
+        Opened::Blank(blank) => {
+            let dialer = Dialer::new(tls.credentials.trust.clone());
+            tokio::select! {
+                directory = founding::join_or_found(settings, blank, &dialer, controller_listener.as_ref()) => directory?,
+                () = &mut stop_signal => return Ok(()),
+            }
+        }
+    };
     if let Some(path) = &settings.pid_file {
         let write = || std::fs::write(path, format!("{}\n", std::process::id()));
         directory.reserve().retry_if_disk_full(|| {
             write().map_err(|cause| StorageError::Io { action: "write", path: path.clone(), cause })
         })?;
     }
-    let shared = NodeShared::new(config, credentials, sockets.shards.len());
+    let shared = NodeShared::new(config, directory.identity().cluster, tls.credentials.clone(), sockets.shards.len());
+    let expires = tls.install(&shared);
     let watched = shared.clone();
     std::thread::Builder::new()
         .name("certificates".into())
         .spawn(move || certificates::watch(watched, files, expires))?;
-    crate::block_on(run(shared, Arc::new(directory), sockets))
+    run(shared, Arc::new(directory), sockets, controller_listener, stop_signal).await
 }
 
 /// Fails if a node with these settings could not listen now.
-pub fn check_ports(settings: &NodeSettings) -> anyhow::Result<()> {
-    Sockets::bind(settings).map(drop)
+pub fn check_ports(config: &NodeConfig) -> anyhow::Result<()> {
+    let mut config = config.clone();
+    config.node.fit_to(resources::of_this_process());
+    Sockets::bind(&config).map(drop)
 }
 
-async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: Sockets) -> anyhow::Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let NodeShared { config, credentials, .. } = &*shared;
+async fn run(
+    shared: Arc<NodeShared>,
+    directory: Arc<DataDirectory>,
+    sockets: Sockets,
+    controller_listener: Option<Listener>,
+    stop_signal: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let config = &shared.config;
     let settings = &config.node;
     let identity = shared.identity();
     let network = Network::new(shared.dialer(), identity, LevelMark(directory.clone()));
-    let voter = match sockets.controller {
-        Some(socket) => {
-            let listener = Listener::new(socket, credentials, MAX_CONTROL_CONNECTIONS)?;
-            Some(Voter::start(config, &directory, listener, network.clone()).await?)
-        }
+    let voter = match controller_listener {
+        Some(listener) => Some(Voter::start(config, &directory, listener, network.clone()).await?),
         None => None,
     };
-    if directory.open_count() == 1 {
+    if directory.open_count() == 1 && settings.cluster_id.id().is_some() {
         tracing::warn!(
             path = ?settings.data_directory,
             "{:?} was blank, so this node joins a running cluster and copies what it should hold. If it had data, \
@@ -99,7 +138,7 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
     let count = sockets.shards.len();
     let (senders, job_queues) = ShardSenders::new(count);
     crate::http::spawn(sockets.http, Monitor::new(shared.clone(), controller.clone(), senders.clone()))?;
-    let (kafka_acceptor, kafka_queues) = kafka::Acceptor::new(sockets.kafka, count);
+    let (kafka_acceptor, kafka_queues) = kafka::Acceptor::new(sockets.listeners, count);
     let mut kafka_acceptor = Some(kafka_acceptor);
     let mut shards = Vec::new();
     for (((index, socket), jobs), kafka_connections) in
@@ -131,7 +170,7 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
         version = env!("CARGO_PKG_VERSION"),
         replication_transport = ?settings.replication_transport,
         "node {node} listens on {} and {dashboard} (logs: {logs}, shards: {count})",
-        settings.listener
+        config.listeners.iter().map(|listener| listener.address.to_string()).collect::<Vec<_>>().join(", ")
     );
 
     let registration = registration(&directory, config, sockets.advertised, clean_stop.as_ref(), &found);
@@ -139,7 +178,7 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
     let registering = async {
         if settings.roles.broker {
             client.register(registration).await?;
-            warn_if_tcp_is_not_allowed(settings, &controller).await;
+            warnings::warn_of_feature_level(config, &controller).await;
         }
         std::future::pending::<anyhow::Result<()>>().await
     };
@@ -152,8 +191,7 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
             anyhow::ensure!(controller.image().version > 0, removal);
             tracing::info!("{removal}");
         }
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        () = stop_signal => {}
     }
 
     tracing::info!("stopping");
@@ -177,18 +215,6 @@ async fn run(shared: Arc<NodeShared>, directory: Arc<DataDirectory>, sockets: So
     Ok(())
 }
 
-async fn warn_if_tcp_is_not_allowed(settings: &NodeSettings, controller: &ControllerHandle) {
-    if settings.replication_transport == ReplicationTransport::Tcp
-        && let Ok(view) = controller.view.clone().wait_for(|view| view.epoch.is_some()).await
-        && view.image.level < FeatureLevel(2)
-    {
-        tracing::warn!(
-            "replication.transport=tcp needs feature level 2, so this node uses QUIC until `abreast cluster upgrade` \
-             is run"
-        );
-    }
-}
-
 /// What the node reports to the controller when it registers. A log is suspect if it is damaged, or if it does not end
 /// where it did at the last clean stop.
 fn registration(
@@ -209,6 +235,11 @@ fn registration(
         rack: config.node.rack.clone(),
         requires_authentication: config.node.authentication,
         shards,
+        listeners: config
+            .listeners
+            .iter()
+            .filter_map(|it| Some((it.extra_name()?.into(), it.advertised.to_string())))
+            .collect(),
         clean_stop: clean_stop.map(|stop| stop.node_epoch),
         intact: found.iter().filter(|(_, log)| log.intact).map(|(&id, _)| id).collect(),
         suspect: changed.chain(damaged).copied().collect(),

@@ -76,8 +76,9 @@ impl ShardConfig {
         let (report_recovery, recovered) = oneshot::channel();
         let (stop, stop_requested) = oneshot::channel();
         let wanted = if self.shared.config.node.io_uring { Engine::IoUring } else { Engine::BlockingPool };
+        let max_workers = self.shared.config.node.io_workers_for_one_of(self.count) as u32;
         std::thread::Builder::new().name(format!("shard-{}", self.index)).spawn(move || {
-            let Err(error) = disk::run(wanted, async |disk, engine| {
+            let Err(error) = disk::run_with_workers(wanted, max_workers, async |disk, engine| {
                 let tracks_syncs = std::env::var_os(super::TRACK_SYNCS_VARIABLE).is_some();
                 let disk = if tracks_syncs { Rc::new(SyncTrackingDisk(disk)) } else { disk };
                 if let Err(error) = self.run(disk, engine, report_recovery, stop_requested).await {

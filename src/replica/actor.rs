@@ -198,6 +198,7 @@ fn log_config(settings: &TopicSettings) -> LogConfig {
     LogConfig {
         segment_bytes: settings.segment_bytes,
         segment_age: settings.segment_age.min(max_lag),
+        segment_jitter: settings.segment_jitter,
         index_interval_bytes: settings.index_interval_bytes,
         sync_interval: settings.flush_interval.clamp(Duration::from_millis(1), MAX_SYNC_INTERVAL),
         sync_records: settings.flush_records,
@@ -328,11 +329,13 @@ impl ReplicaActor {
             return reply(Err(Refusal::new(ErrorCode::StorageError, message).into()));
         }
         let Append { checked, bytes, acks, follows_refused_batch, transaction, arrived, deadline } = request;
-        let CheckedBatch { header, keyless } = checked;
+        let CheckedBatch { header, keyless, .. } = checked;
         self.manager.store.background.on_live_write(bytes.len());
         self.manager.watch_for_pauses();
         let write = Write { header, keyless, follows_refused_batch, transaction, bytes, acks, deadline, waiter: reply };
-        if let Some(write) = intake::apply_record_settings(&self.settings, self.protocol.log_metadata().start, write) {
+        if let Some(write) =
+            intake::apply_record_settings(&self.settings, self.protocol.log_metadata(), &checked, write)
+        {
             self.counting_appends(arrived, now, acks == Acks::All, |protocol| protocol.on_write(now, write));
         }
     }

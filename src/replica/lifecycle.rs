@@ -135,7 +135,18 @@ impl ReplicaLifecycle {
                     continue;
                 }
                 if !state.replicas.contains(&me) {
-                    self.remove(id);
+                    // A move that the recovered metadata lacks may have left the only copy here.
+                    if !(self.unassigned.contains_key(&id) && image.may_lack_changes_to(id.topic)) {
+                        self.remove(id);
+                    } else if old_state.is_none() {
+                        tracing::warn!(
+                            "the log `{}-{}` of the topic {:?} is not assigned to this node, and is kept because the quorum \
+                             was recovered",
+                            id.topic,
+                            id.index,
+                            topic.name
+                        );
+                    }
                     continue;
                 }
                 let settings = settings.get_or_insert_with(|| Arc::new(image.topic_settings(&topic.overrides))).clone();

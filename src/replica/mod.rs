@@ -24,7 +24,7 @@ mod verification;
 
 pub use cleaner::run_cleaner;
 pub use handle::ReplicaHandle;
-pub use intake::{check_batch, inspect_records};
+pub use intake::{check_batch, inspect_records, recompress};
 pub use lifecycle::{FoundLog, LogEnds, RecoveryProgress, ReplicaLifecycle};
 pub use manager::ReplicaManager;
 pub use producer_expiry::run_producer_expiry;

@@ -30,7 +30,7 @@ impl Append {
     pub fn internal(header: BatchHeader, bytes: BytesMut, timeout: Duration) -> Append {
         let arrived = Instant::now();
         Append {
-            checked: CheckedBatch { header, keyless: false },
+            checked: CheckedBatch::trusted(header),
             bytes,
             acks: Acks::All,
             follows_refused_batch: false,
@@ -81,6 +81,8 @@ pub enum RecordFault {
     NoKey,
     #[error("this record's timestamp is further in the future than message.timestamp.after.max.ms allows")]
     FutureTimestamp,
+    #[error("this record's timestamp is further in the past than message.timestamp.before.max.ms allows")]
+    PastTimestamp,
 }
 
 /// Where a consumer wants to go on reading.

@@ -169,10 +169,7 @@ fn plan_nodes(
     let highest = existing.keys().next_back().map_or(0, |last| last.0).max(folder.highest_node_id()?);
     let first_id = hosts.first_id.map_or(highest.saturating_add(1), |id| id.0);
     let mut taken: Vec<_> = existing_nodes()
-        .map(|node| NodePorts {
-            address: node.public_address().clone(),
-            shard_base: node.shard_port.map_or(0, u32::from),
-        })
+        .map(|node| NodePorts { address: node.public_address(), shard_base: node.shard_port.map_or(0, u32::from) })
         .collect();
     let mut controllers: Vec<String> =
         existing_nodes().filter_map(|node| Some(format!("{}@{}", node.node_id, node.controller_address()?))).collect();
@@ -232,7 +229,7 @@ fn plan_nodes(
             common.clone().into_iter().chain(own).chain([("controller.quorum.voters".into(), comma_list.join(","))]);
         let config = folder.validate(id, &node.collect(), &cluster)?;
         ensure!(
-            config.node.authentication || config.node.allow_anonymous || config.node.listener.is_loopback(),
+            config.node.authentication || config.node.allow_anonymous || config.node.listener().is_loopback(),
             "without authentication, anyone who reaches a node can do anything; to allow that, --set allow.anonymous=true"
         );
         Ok(config)

@@ -1,8 +1,10 @@
 //! Writes a cluster's folder for `abreast init` and `abreast dev`. The folder holds the certificate authority, the
 //! administrator's files, and one subfolder for each node with everything that the node needs.
 
+mod authority;
 mod bootstrap;
 mod hosts;
+pub mod recovery;
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -10,20 +12,21 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use abreast_config::{NodeConfig, NodeSettings, Overrides};
+use abreast_config::{NodeConfig, Overrides};
 use abreast_net::issue::Authority;
-use abreast_record::NodeId;
+use abreast_record::{ClusterId, NodeId};
 use anyhow::{Context, bail};
 pub use hosts::{Host, HostPlan, add_nodes, create_cluster};
 
-use crate::node::read_pem;
+use crate::node::{host_names, read_pem};
 
 /// The user in the administrator's certificate.
 pub const ADMIN_USER: &str = "admin";
 /// The settings that turn on authentication and make the administrator a super user.
 pub const SECURITY_SETTINGS: [(&str, &str); 2] = [("authentication.enable", "true"), ("super.users", "User:admin")];
-const SECRET_MODE: u32 = 0o600;
+pub const SECRET_MODE: u32 = 0o600;
 const PUBLIC_MODE: u32 = 0o644;
+const KEY_FILE: &str = "ca.key";
 const HIGHEST_NODE_ID_FILE: &str = "highest-node-id";
 /// The settings that are generated for each node, and so cannot be given one value for all nodes.
 pub const PER_NODE_SETTINGS: [&str; 10] = [
@@ -48,6 +51,10 @@ pub fn split_common_settings(settings: &[(String, String)]) -> anyhow::Result<(O
     Ok((node, cluster))
 }
 
+fn id_of_cluster(config: &NodeConfig) -> anyhow::Result<ClusterId> {
+    config.node.cluster_id.id().context("in a cluster's folder, cluster.id must be 16 hexadecimal digits")
+}
+
 /// Quotes a path or a name, if necessary, so that a shell reads it as one word.
 pub fn shell_quote(word: impl AsRef<std::ffi::OsStr>) -> String {
     let text = word.as_ref().to_string_lossy();
@@ -65,7 +72,7 @@ fn escape_property(path: &Path) -> String {
 }
 
 /// Replaces the file atomically. The new file is created with `mode`, so other users can never read a key.
-fn write_atomically(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
+pub fn write_atomically(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
     let temporary = path.with_added_extension("new");
     let write = || {
         let _ = std::fs::remove_file(&temporary);
@@ -117,7 +124,7 @@ impl ClusterFolder {
             || format!("{:?} is not a folder that `abreast init` made; name the cluster's folder with --dir", self.0);
         Ok(Authority::from_pem(
             read(&self.ca_file()).with_context(not_a_cluster_folder)?,
-            &read(&self.0.join("ca.key"))?,
+            &read(&self.0.join(KEY_FILE))?,
         )?)
     }
 
@@ -130,11 +137,13 @@ impl ClusterFolder {
     /// that every node's file was written.
     pub fn create(&self, nodes: &[NodeConfig], voters: &[NodeId], expires: SystemTime) -> anyhow::Result<()> {
         std::fs::create_dir_all(&self.0).with_context(|| format!("cannot create {:?}", self.0))?;
-        let authority = Authority::generate(nodes[0].node.cluster_id)?;
-        write_atomically(&self.0.join("ca.key"), &authority.key(), SECRET_MODE)?;
+        let cluster = id_of_cluster(&nodes[0])?;
+        let authority = Authority::generate(cluster)?;
+        write_atomically(&self.0.join(KEY_FILE), &authority.key(), SECRET_MODE)?;
         write_atomically(&self.ca_file(), &authority.certificate, PUBLIC_MODE)?;
         self.issue_user_certificate(&authority, ADMIN_USER, &self.admin_file(), expires)?;
         bootstrap::bootstrap_quorum(
+            cluster,
             &nodes.iter().map(|config| &config.node).filter(|node| voters.contains(&node.node_id)).collect::<Vec<_>>(),
         )?;
         self.write_nodes(&authority, nodes, expires)
@@ -151,7 +160,7 @@ impl ClusterFolder {
     }
 
     fn write_nodes(&self, authority: &Authority, nodes: &[NodeConfig], expires: SystemTime) -> anyhow::Result<()> {
-        nodes.iter().try_for_each(|config| self.issue_node_certificate(authority, &config.node, expires))?;
+        nodes.iter().try_for_each(|config| self.issue_node_certificate(authority, config, expires))?;
         let highest = nodes.iter().map(|config| config.node.node_id.0).fold(self.highest_node_id()?, u32::max);
         write_atomically(&self.0.join(HIGHEST_NODE_ID_FILE), &format!("{highest}\n"), PUBLIC_MODE)?;
         for config in nodes.iter().rev() {
@@ -167,18 +176,13 @@ impl ClusterFolder {
     pub fn issue_node_certificate(
         &self,
         authority: &Authority,
-        node: &NodeSettings,
+        config: &NodeConfig,
         expires: SystemTime,
     ) -> anyhow::Result<()> {
-        let mut hosts =
-            vec![node.public_address().host.clone(), node.http_address().host, "localhost".into(), "127.0.0.1".into()];
-        hosts.retain(|host| !["0.0.0.0", "::"].contains(&host.as_str()));
-        hosts.sort();
-        hosts.dedup();
-        let directory = self.node_directory(node.node_id);
-        let issued = authority.issue_node(node.node_id, &hosts, expires)?;
+        let directory = self.node_directory(config.node.node_id);
+        let issued = authority.issue_node(config.node.node_id, &host_names(config), expires)?;
         std::fs::create_dir_all(&directory).with_context(|| format!("cannot create {directory:?}"))?;
-        write_atomically(&directory.join("ca.pem"), &authority.certificate, PUBLIC_MODE)?;
+        self.copy_trust_to(&directory)?;
         write_atomically(&directory.join("node.key"), &issued.key, SECRET_MODE)?;
         write_atomically(&directory.join("node.pem"), &issued.certificate, PUBLIC_MODE)
     }
@@ -200,8 +204,9 @@ impl ClusterFolder {
     /// reach the brokers that are in the folder now.
     pub fn write_client_files(&self) -> anyhow::Result<()> {
         let nodes = self.nodes()?;
-        let brokers: Vec<_> = nodes.values().map(|config| &config.node).filter(|node| node.roles.broker).collect();
-        let bootstrap = brokers.iter().map(|node| node.public_address().to_string()).collect::<Vec<_>>().join(",");
+        let brokers = nodes.values().filter(|config| config.node.roles.broker);
+        let brokers: Vec<_> = brokers.map(|config| &config.listeners[0]).collect();
+        let bootstrap = brokers.iter().map(|listener| listener.advertised.to_string()).collect::<Vec<_>>().join(",");
         let ca = std::path::absolute(self.ca_file())?;
         let admin = std::path::absolute(self.admin_file())?;
         let variables = [
@@ -214,7 +219,7 @@ impl ClusterFolder {
         write_atomically(&admin.with_extension("env"), &exports, PUBLIC_MODE)?;
         let properties = format!(
             "security.protocol={}\nssl.truststore.type=PEM\nssl.truststore.location={}\nssl.keystore.type=PEM\nssl.keystore.location={}\n",
-            if brokers.iter().any(|node| node.uses_tls()) { "SSL" } else { "PLAINTEXT" },
+            if brokers.iter().any(|listener| listener.uses_tls) { "SSL" } else { "PLAINTEXT" },
             escape_property(&ca),
             escape_property(&admin),
         );

@@ -14,8 +14,12 @@ use crate::{FIRST_FORMAT, Reserve, StorageError, sealed};
 const IDENTITY_FILE: &str = "identity";
 const LOCK_FILE: &str = "lock";
 const CLEAN_STOP_FILE: &str = "clean-stop";
+/// A directory that has only these files, or their temporary copies, is still blank. A node writes the last two before it
+/// knows its cluster's id.
+const BLANK_FILES: [&str; 5] = [IDENTITY_FILE, LOCK_FILE, "lost+found", "founding", "secret"];
 
-/// The cluster and node that a data directory belongs to, and the directory's own id. It never changes.
+/// The cluster and node that a data directory belongs to, and the directory's own id. Only the recovery of a lost
+/// quorum changes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub cluster: ClusterId,
@@ -88,6 +92,19 @@ impl DataDirectory {
         Ok(directory)
     }
 
+    /// The identity of the directory at `path`, or `None` if it is blank or missing. This changes nothing.
+    pub fn peek(path: &Path) -> Result<Option<Identity>, StorageError> {
+        Ok(if path.exists() { read_any_identity(path)?.map(|(_, identity)| identity) } else { None })
+    }
+
+    /// Durably gives the directory, with all that it holds, to another cluster.
+    pub fn move_to_cluster(&mut self, cluster: ClusterId) -> Result<(), StorageError> {
+        let identity = Identity { cluster, ..self.identity };
+        self.reserve.retry_if_disk_full(|| sealed::save(&self.path.join(IDENTITY_FILE), self.format(), &identity))?;
+        self.identity = identity;
+        Ok(())
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -156,20 +173,25 @@ impl DataDirectory {
 
 /// Returns the identity with its format, or `None` for a blank directory.
 fn read_identity(path: &Path, cluster: ClusterId, node: NodeId) -> Result<Option<(u32, Identity)>, StorageError> {
-    let problem = match sealed::load_with_format::<Identity>(&path.join(IDENTITY_FILE))? {
+    let problem = match read_any_identity(path)? {
         Some((_, found)) if found.cluster != cluster => {
             format!("belongs to another cluster, {}, and this node's cluster.id is {cluster}", found.cluster)
         }
         Some((_, found)) if found.node != node => format!("belongs to node {}, and this is node {node}", found.node),
-        Some(found) => return Ok(Some(found)),
-        None => {
-            let names = std::fs::read_dir(path).context("list", path)?.flatten().map(|entry| entry.file_name());
-            let mut others =
-                names.filter(|name| ![LOCK_FILE, "identity.new", "lost+found"].iter().any(|allowed| name == allowed));
-            let Some(other) = others.next() else { return Ok(None) };
-            format!("holds {other:?} but no `{IDENTITY_FILE}` file; give the node an empty directory")
-        }
+        found => return Ok(found),
     };
+    Err(StorageError::Foreign { path: path.to_owned(), problem })
+}
+
+/// Fails for a directory that has no identity and is not blank.
+fn read_any_identity(path: &Path) -> Result<Option<(u32, Identity)>, StorageError> {
+    if let Some(found) = sealed::load_with_format::<Identity>(&path.join(IDENTITY_FILE))? {
+        return Ok(Some(found));
+    }
+    let mut names = std::fs::read_dir(path).context("list", path)?.flatten().map(|entry| entry.file_name());
+    let other = names.find(|name| !BLANK_FILES.contains(&name.to_string_lossy().trim_end_matches(".new")));
+    let Some(other) = other else { return Ok(None) };
+    let problem = format!("holds {other:?} but no `{IDENTITY_FILE}` file; give the node an empty directory");
     Err(StorageError::Foreign { path: path.to_owned(), problem })
 }
 

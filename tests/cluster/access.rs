@@ -9,7 +9,7 @@ use abreast_net::hello::{self, NodeIdentity, Purpose};
 use abreast_net::rpc::Caller;
 use abreast_net::scram::{Mechanism, Password, Verifier};
 use abreast_net::tls::ClientTls;
-use abreast_net::{Dialer, NetError, Refusal, api, coordination, groups, level, transactions};
+use abreast_net::{Dialer, NetError, Refusal, api, coordination, groups, level, quotas, transactions};
 use abreast_record::{BatchBuilder, LeaderEpoch, NodeEpoch, PartitionId, ProducerEpoch, ProducerId, TopicId};
 use futures_util::TryStreamExt;
 
@@ -132,6 +132,20 @@ fn other_cases() -> Vec<Case> {
         case(level::GetRelease, &[(Describe, cluster)]),
         case(level::GetReleases, &[(Describe, cluster)]),
         case(level::RaiseLevel { level: level::FeatureLevel::HIGHEST, timeout: 30_000 }, &[(Alter, cluster)]),
+        case(abreast_net::backup::ExportMetadata, &[(Alter, cluster)]),
+        case(
+            abreast_net::backup::AlterGroupSettings { group: "secret".into(), settings: Vec::new(), timeout: 30_000 },
+            &[(AlterConfigs, group)],
+        ),
+        case(quotas::ListQuotas, &[(DescribeConfigs, cluster)]),
+        case(
+            quotas::AlterQuotas {
+                entity: QuotaEntity::user("eve"),
+                quotas: vec![("producer_byte_rate".into(), Some("1".into()))],
+                timeout: 30_000,
+            },
+            &[(AlterConfigs, cluster)],
+        ),
         case(admin::GetMoves, &[(Describe, cluster)]),
         case(admin::ListAcls, &[(Describe, cluster)]),
         case(admin::ListUsers, &[(Describe, cluster)]),
@@ -288,7 +302,16 @@ async fn the_cases_cover_every_kind_that_a_node_serves() {
             served.insert(kind);
         }
     }
-    assert_eq!(served, cases().iter().chain(&node_cases()).map(|case| case.kind).chain([Json::KIND]).collect());
+    // Setting a client id needs no right. Like any request, it needs a stream, which needs a login.
+    assert_eq!(
+        served,
+        cases()
+            .iter()
+            .chain(&node_cases())
+            .map(|case| case.kind)
+            .chain([Json::KIND, quotas::SetClientId::KIND])
+            .collect()
+    );
 }
 
 #[tokio::test]
@@ -346,7 +369,8 @@ async fn every_request_takes_its_rights_and_no_others() {
 async fn a_client_certificate_gives_no_nodes_rights_whatever_its_name() {
     let cluster = Cluster::with_secrets().await;
     let (shard, controller) = (cluster.address(1), cluster.settings(1).controller_address().unwrap().to_string());
-    let claim = NodeIdentity { cluster: cluster.settings(1).cluster_id, node: NodeId(1), epoch: NodeEpoch(1) };
+    let claim =
+        NodeIdentity { cluster: cluster.settings(1).cluster_id.id().unwrap(), node: NodeId(1), epoch: NodeEpoch(1) };
     let refused = Some(ErrorCode::ClusterAuthorizationFailed);
     for pem in ["admin", "node-1.abreast.internal"].map(|user| cluster.certificate(user)) {
         for address in [&shard, &controller] {
@@ -441,7 +465,7 @@ async fn users_and_acls_outlast_a_restart_and_no_secret_reaches_a_log() {
     assert_fails(consume("bo", "hunter2-of-bo"), &["TopicAuthorizationFailed", "abreast acls add"]);
     assert_fails(consume("hunter2-as-a-name", "x"), &["the user or the password is wrong"]);
     (0..10).for_each(|_| assert_fails(consume("ann", "hunter2-wrong"), &["the user or the password is wrong"]));
-    assert_fails(consume("ann", "right"), &["too many logins"]);
+    assert_eq!(consume("ann", "right").stdout, b"0\n");
     loud.kill().and(loud.wait()).unwrap();
 
     let log = std::fs::read_to_string(log).unwrap();

@@ -20,11 +20,8 @@ async fn bad_topics_and_settings_are_refused_with_their_cause() {
         ("topics create --topic u --replication-factor 0", &["InvalidReplicationFactor"]),
         ("topics create --topic u --replica-assignment 1:1", &["InvalidReplicaAssignment", "twice"]),
         ("topics create --topic u --replica-assignment 7", &["InvalidReplicaAssignment", "node 7"]),
-        ("topics create --topic u --config compression.type=lz4", &["InvalidConfig", "only producer"]),
-        (
-            "topics create --topic u --config remote.storage.enable=true",
-            &["there is no setting \"remote.storage.enable\""],
-        ),
+        ("topics create --topic u --config compression.type=brotli", &["InvalidConfig", "lz4 or zstd"]),
+        ("topics create --topic u --config remote.storage.enable=true", &["InvalidConfig", "no tiered storage"]),
         ("topics create --topic u --config retension.ms=5", &["InvalidConfig", "nearest is retention.ms"]),
         ("topics alter --topic t --partitions 2 --config segment.bytes=1", &["InvalidConfig", "from 16384"]),
         ("topics alter --topic t --partitions 1", &["InvalidPartitions", "only grow"]),
@@ -124,7 +121,7 @@ async fn a_node_refuses_to_start_where_it_would_do_harm() {
     let (ports, file) = (Ports::take(), cluster.nodes.layout.config_file(NodeId(2)));
     let (original, address) = (
         std::fs::read_to_string(&file).unwrap(),
-        cluster.nodes.layout.settings(NodeId(2)).unwrap().listener.to_string(),
+        cluster.nodes.layout.settings(NodeId(2)).unwrap().listener().to_string(),
     );
     let serve = |text: String| {
         std::fs::write(file.with_file_name("other.toml"), text).unwrap();

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use abreast_net::issue::{Authority, DAY};
-use abreast_record::ClusterId;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{self, ClientConfig, ClientConnection, RootCertStore, StreamOwned};
@@ -31,6 +30,28 @@ pub fn connect(address: &str) -> TcpStream {
     stream
 }
 
+pub fn tls_trusting(
+    authority: &[u8],
+    address: &str,
+    identity: Option<&Pem>,
+) -> StreamOwned<ClientConnection, TcpStream> {
+    let certificates = |pem| CertificateDer::pem_slice_iter(pem).map(Result::unwrap).collect::<Vec<_>>();
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates(authority));
+    let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+    let builder = builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
+    let config = match identity {
+        Some(pem) => {
+            builder.with_client_auth_cert(certificates(pem), PrivateKeyDer::from_pem_slice(pem).unwrap()).unwrap()
+        }
+        None => builder.with_no_client_auth(),
+    };
+    StreamOwned::new(
+        ClientConnection::new(Arc::new(config), "127.0.0.1".try_into().unwrap()).unwrap(),
+        connect(address),
+    )
+}
+
 impl Cluster {
     pub fn authority(&self) -> Authority {
         let read = |name| std::fs::read_to_string(self.file(name)).unwrap();
@@ -43,7 +64,7 @@ impl Cluster {
 
     /// Both are for the super user, and another CA's has the same subject as this one's.
     pub fn bad_certificates(&self) -> [(&'static str, Pem); 2] {
-        let twin = Authority::generate(ClusterId(self.settings(1).cluster_id.0)).unwrap();
+        let twin = Authority::generate(self.settings(1).cluster_id.id().unwrap()).unwrap();
         [
             ("another CA's", issue(&twin, "admin", SystemTime::now() + DAY)),
             ("an expired one", issue(&self.authority(), "admin", SystemTime::now() - DAY)),
@@ -56,21 +77,7 @@ impl Cluster {
 
     /// It checks the node's certificate against its address, as Kafka's clients and browsers do.
     pub fn tls(&self, address: &str, identity: Option<&Pem>) -> StreamOwned<ClientConnection, TcpStream> {
-        let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_file(self.file("ca.pem")).unwrap()).unwrap();
-        let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
-        let builder = builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
-        let config = match identity {
-            Some(pem) => {
-                let (certificate, key) = (CertificateDer::from_pem_slice(pem), PrivateKeyDer::from_pem_slice(pem));
-                builder.with_client_auth_cert(vec![certificate.unwrap()], key.unwrap()).unwrap()
-            }
-            None => builder.with_no_client_auth(),
-        };
-        StreamOwned::new(
-            ClientConnection::new(Arc::new(config), "127.0.0.1".try_into().unwrap()).unwrap(),
-            connect(address),
-        )
+        tls_trusting(&std::fs::read(self.file("ca.pem")).unwrap(), address, identity)
     }
 
     /// For each right that a request needs, a user who has every right but that. Then one who has only those.
@@ -117,6 +124,7 @@ impl Cluster {
         let (group, settings) =
             (self.admin.describe_group("secret").await, self.admin.describe_cluster().await.unwrap().settings);
         let transactions = self.admin.list_transactions(false).await.unwrap();
-        format!("{:?}", (acls, topics, users, group, settings, transactions))
+        let quotas = self.admin.list_quotas().await.unwrap();
+        format!("{:?}", (acls, topics, users, group, settings, transactions, quotas))
     }
 }

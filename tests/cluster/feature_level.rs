@@ -23,7 +23,7 @@ async fn connect_as_node(cluster: &Cluster, address: &str) -> (quinn::Connection
     let [authority, certificate, key] =
         [&settings.authority, &settings.certificate, &settings.key].map(|path| std::fs::read(path).unwrap());
     let dialer = Dialer::new(ClientTls::new(Some(&authority), Some((&certificate, &key))).unwrap());
-    let identity = NodeIdentity { cluster: settings.cluster_id, node: NodeId(2), epoch: NodeEpoch(1) };
+    let identity = NodeIdentity { cluster: settings.cluster_id.id().unwrap(), node: NodeId(2), epoch: NodeEpoch(1) };
     (dialer.connect(address, None).await.unwrap(), identity)
 }
 

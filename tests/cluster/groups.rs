@@ -13,7 +13,7 @@ use crate::harness::*;
 const NEVER: Duration = Duration::from_secs(3600);
 
 /// With topic `t`, on every node.
-async fn cluster(count: u32, partitions: u32) -> Cluster {
+pub async fn cluster(count: u32, partitions: u32) -> Cluster {
     let setup = nodes(count).set(("group.initial.rebalance.delay.ms", "0")).set(("offsets.topic.num.partitions", "3"));
     let cluster = setup.set(("num.shards", "2")).start().await;
     cluster.admin.create_topic(NewTopic::new("t").partitions(partitions).replication_factor(count)).await.unwrap();
@@ -21,12 +21,12 @@ async fn cluster(count: u32, partitions: u32) -> Cluster {
 }
 
 /// It commits only when something makes it.
-fn member(cluster: &Cluster) -> ConsumerBuilder {
+pub fn member(cluster: &Cluster) -> ConsumerBuilder {
     cluster.client.consumer("t").group("g").start(Position::Beginning).commit_interval(NEVER)
 }
 
 /// Each number goes to the partition that is its remainder.
-async fn spread(cluster: &Cluster, partitions: u32, range: std::ops::Range<u32>) {
+pub async fn spread(cluster: &Cluster, partitions: u32, range: std::ops::Range<u32>) {
     let producer = cluster.client.producer().build();
     for number in range {
         producer.send("t", Record::new(number.to_string()).partition(number % partitions)).await.unwrap();
@@ -34,23 +34,23 @@ async fn spread(cluster: &Cluster, partitions: u32, range: std::ops::Range<u32>)
     producer.close().await.unwrap();
 }
 
-async fn take(consumer: &mut Consumer, count: usize) -> Vec<u32> {
+pub async fn take(consumer: &mut Consumer, count: usize) -> Vec<u32> {
     let taking = consumer.take(count).map_ok(|record| text(record).parse::<u32>().unwrap()).try_collect();
     tokio::time::timeout(PATIENCE, taking).await.unwrap().unwrap()
 }
 
-fn sorted(mut numbers: Vec<u32>) -> Vec<u32> {
+pub fn sorted(mut numbers: Vec<u32>) -> Vec<u32> {
     numbers.sort();
     numbers
 }
 
-async fn until_stable(cluster: &Cluster, members: usize) -> GroupDescription {
+pub async fn until_stable(cluster: &Cluster, members: usize) -> GroupDescription {
     let is_stable = |group: &GroupDescription| group.state == "Stable" && group.members.len() == members;
     eventually(async || holds(cluster.admin.describe_group("g").await.map_err(|_| None)?, is_stable).map_err(Some))
         .await
 }
 
-async fn committed(cluster: &Cluster) -> u64 {
+pub async fn committed(cluster: &Cluster) -> u64 {
     let group = cluster.admin.describe_group("g").await.unwrap();
     group.partitions.iter().filter_map(|partition| partition.committed).map(|offset| offset.0).sum()
 }

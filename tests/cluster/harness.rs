@@ -122,8 +122,12 @@ impl Cluster {
         let mut nodes = LocalCluster::new(layout, program);
         nodes.start_all().unwrap();
         nodes.ready(PATIENCE).await.unwrap();
-        let everyone: Vec<_> =
-            nodes.layout.node_ids().iter().map(|&id| nodes.layout.settings(id).unwrap().listener.to_string()).collect();
+        let everyone: Vec<_> = nodes
+            .layout
+            .node_ids()
+            .iter()
+            .map(|&id| nodes.layout.settings(id).unwrap().listener().to_string())
+            .collect();
         let admin = std::fs::read(directory.path().join("admin.pem")).unwrap();
         let has_one_tcp_connection = nodes.layout.settings(NodeId(1)).unwrap().max_connections == 1;
         let client = Client::builder(everyone.join(","))
@@ -233,6 +237,13 @@ impl Cluster {
         self.nodes.stop(&ids(nodes)).await.unwrap();
     }
 
+    /// Restarts a node with further settings.
+    pub async fn restart_with(&mut self, node: u32, settings: &[(&str, &str)]) {
+        self.stop([node]).await;
+        self.nodes.layout.set(NodeId(node), &pairs(settings)).unwrap();
+        self.start([node]).await;
+    }
+
     pub async fn start<const N: usize>(&mut self, nodes: [u32; N]) {
         ids(nodes).into_iter().for_each(|node| self.nodes.start(node).unwrap());
         self.nodes.ready(PATIENCE).await.unwrap();
@@ -297,7 +308,7 @@ impl Cluster {
     }
 
     pub fn address(&self, node: u32) -> String {
-        self.settings(node).listener.to_string()
+        self.settings(node).listener().to_string()
     }
 
     /// In the cluster's folder.

@@ -53,7 +53,7 @@ impl Cluster {
 async fn the_metrics_follow_traffic_lag_and_failures() {
     let mut cluster =
         nodes(3).dedicated(1).set(("offsets.topic.num.partitions", "1")).set_on(1, "num.shards", "2").start().await;
-    assert_eq!(cluster.http(2), format!("127.0.0.1:{}", cluster.settings(1).listener.port + 11));
+    assert_eq!(cluster.http(2), format!("127.0.0.1:{}", cluster.settings(1).listener().port + 11));
     cluster.topic("t", [1, 2, 3], &[("min.insync.replicas", "2")]).await;
     cluster.topic("strict", [1, 3], &[("min.insync.replicas", "2")]).await;
     cluster.topic("lone", [3], &[]).await;

@@ -8,7 +8,7 @@ impl Cluster {
     async fn promote(&mut self, node: u32) {
         self.stop([node]).await;
         let voters = self.settings(node).voters.iter().map(|voter| format!("{}@{}", voter.node, voter.address));
-        let own = self.settings(node).listener.with_port(self.settings(node).listener.port + 20);
+        let own = self.settings(node).listener().with_port(self.settings(node).listener().port + 20);
         let voters = voters.chain([format!("{node}@{own}")]).collect::<Vec<_>>().join(",");
         let settings = pairs(&[("process.roles", "broker,controller"), ("controller.quorum.voters", &voters)]);
         self.nodes.layout.set(NodeId(node), &settings).unwrap();

@@ -22,11 +22,11 @@ fn ports_of(cluster: &Cluster, node: u32) -> String {
 }
 
 /// Replaces all rules with these, each of which drops what it matches.
-fn drop_packets(matches: &[String]) {
+pub fn drop_packets(matches: &[String]) {
     filter_packets(matches, "drop");
 }
 
-fn filter_packets(matches: &[String], verdict: &str) {
+pub fn filter_packets(matches: &[String], verdict: &str) {
     let rules: String = matches.iter().map(|matching| format!("{matching} {verdict}; ")).collect();
     system(
         "nft",
@@ -91,7 +91,7 @@ async fn a_firewall_between_a_node_and_the_controller_fences_nobody() {
             // The controller's probes come from a new port each time.
             format!(
                 "udp dport {} udp sport != {{ {} }} udp length 9",
-                cluster.settings(1).listener.port,
+                cluster.settings(1).listener().port,
                 ports_of(&cluster, 1)
             ),
         ];
@@ -239,7 +239,7 @@ async fn records_flow_on_tcp_where_udp_reaches_only_the_controllers() {
 #[ignore = "needs tests/in-namespaces"]
 async fn a_follower_that_cannot_reach_the_tcp_port_says_so_and_uses_quic_until_it_can() {
     let cluster = nodes(2).set(("replication.transport", "tcp")).start().await;
-    drop_packets(&[format!("tcp dport {}", cluster.settings(1).listener.port)]);
+    drop_packets(&[format!("tcp dport {}", cluster.settings(1).listener().port)]);
     cluster.topic("t", [1, 2], &[("min.insync.replicas", "2")]).await;
     cluster.write("t", 0..10).await;
     cluster.until_links_use(2, "quic").await;

@@ -77,7 +77,8 @@ async fn the_rules_of_trust_are_those_of_quic() {
     let admin = cluster.certificate("admin");
     assert_eq!(open(&authority, Some(&admin), Some(NodeId(1)), Purpose::Requests, None).await, Ok(()));
 
-    let claim = NodeIdentity { cluster: cluster.settings(1).cluster_id, node: NodeId(1), epoch: NodeEpoch(1) };
+    let claim =
+        NodeIdentity { cluster: cluster.settings(1).cluster_id.id().unwrap(), node: NodeId(1), epoch: NodeEpoch(1) };
     let named_as_node = cluster.certificate("node-1.abreast.internal");
     for (pem, purpose, claim) in [
         (None, Purpose::Requests, None),

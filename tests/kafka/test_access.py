@@ -34,7 +34,7 @@ def abreast(secured, processes):
 
 
 def settings(client, login, directory, user, password=PASSWORD):
-    """`login` is "certificate" or a SCRAM mechanism."""
+    """`login` is "certificate" or a SASL mechanism with a password."""
     ca, pem = directory / "ca.pem", directory / f"{user}.pem"
     if client in ("franz-go", "sarama"):
         by_certificate, by_password = {"certificate": pem}, {"username": user, "password": password}
@@ -42,7 +42,9 @@ def settings(client, login, directory, user, password=PASSWORD):
     if client == "java":
         trust = {"ssl.truststore.type": "PEM", "ssl.truststore.location": ca}
         by_certificate = {"ssl.keystore.type": "PEM", "ssl.keystore.location": pem}
-        module = "org.apache.kafka.common.security.scram.ScramLoginModule"
+        module = "org.apache.kafka.common.security." + (
+            "plain.PlainLoginModule" if login == "PLAIN" else "scram.ScramLoginModule"
+        )
         by_password = {"sasl.jaas.config": f'{module} required username="{user}" password="{password}";'}
     else:
         trust = {"ssl.ca.location": ca}
@@ -58,6 +60,7 @@ def settings(client, login, directory, user, password=PASSWORD):
     [
         *[(client, "certificate") for client in ("java", "librdkafka", "kcat", "franz-go", "sarama")],
         *[(client, "SCRAM-SHA-256") for client in ("java", "librdkafka", "kcat")],
+        *[(client, "PLAIN") for client in ("java", "librdkafka")],
         *[(client, "SCRAM-SHA-512") for client in ("java", "librdkafka", "franz-go")],
     ],
 )

@@ -83,3 +83,27 @@ def test_keys_land_where_java_puts_them(writer, clients, admin, topic):
     java, other = ({r["key"]: r["partition"] for r in log if r["value"] == client} for client in ("java", writer))
     assert set(java.values()) == set(range(7))
     assert other == java
+
+
+@pytest.mark.native
+def test_keys_land_where_librdkafka_puts_them(clients, admin, topic):
+    keys = ["ключ", *(f"customer-{number}" for number in range(200))]
+    admin.create(topic, 7)
+    clients.produce("librdkafka", topic, [{"key": key, "value": "theirs"} for key in keys])
+    producer = clients.abreast("produce", "--topic", topic, "--input-format", "json", "--partitioner", "librdkafka")
+    producer.write(json.dumps({"key": key, "value": "ours"}) for key in keys)
+    producer.succeed()
+    log = admin.read(topic, 2 * len(keys))
+    theirs, ours = ({r["key"]: r["partition"] for r in log if r["value"] == who} for who in ("theirs", "ours"))
+    assert set(theirs.values()) == set(range(7))
+    assert ours == theirs
+
+
+def test_what_the_leader_compresses_is_read(clients, admin, cluster, relay, topic):
+    records = awkward("none")
+    admin.create(topic, [[1]], {**KEPT, "compression.type": "lz4", "compression.lz4.level": "17"})
+    clients.produce("franz-go", topic, records, compression="gzip")
+    assert stored_codecs(relay, cluster, topic) == {"lz4"}
+    members = {reader: clients.join(reader, topic, f"{topic}-{reader}") for reader in CLIENTS}
+    for reader, member in members.items():
+        assert member.await_records(len(records)) == stored(records), reader

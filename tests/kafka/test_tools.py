@@ -118,6 +118,7 @@ def test_get_offsets_and_delete_records(tools, admin, topic, tmp_path):
     admin.write(topic, 0, list("abcde"), [TIME + delay for delay in (0, 10, 50, 20, 30)])
     admin.write(topic, 1, ["f"], [TIME + 100])
     assert offsets("earliest") == ["0:0", "1:0"]
+    assert offsets("earliest-local") == ["0:0", "1:0"]
     assert offsets("latest") == ["0:5", "1:1"]
     assert offsets(TIME + 5) == ["0:1", "1:0"]
     assert offsets("max-timestamp") == ["0:2", "1:0"]
@@ -185,6 +186,38 @@ def test_log_dirs(tools, admin, topic):
 
 def test_cluster_id(tools, admin):
     assert tools.run("cluster cluster-id") == f"Cluster ID: {admin.cluster_id()}"
+
+
+def test_metadata_quorum(tools):
+    status = dict(re.findall(r"(?m)^(\w+):\s+(.*)$", tools.run("metadata-quorum describe --status")))
+    assert status["LeaderId"] in ("1", "2", "3")
+    assert sorted(voter["id"] for voter in json.loads(status["CurrentVoters"])) == [1, 2, 3]
+    rows = [line.split() for line in tools.run("metadata-quorum describe --replication").splitlines()[1:]]
+    assert sorted(row[-1] for row in rows) == ["Follower", "Follower", "Leader"]
+
+
+def test_features(tools):
+    levels = dict(re.findall(r"Feature: (\S+).*FinalizedVersionLevel: (\S+)", tools.run("features describe")))
+    assert (levels["metadata.version"][:2], levels["group.version"], levels["transaction.version"]) == ("4.", "1", "2")
+
+
+def test_broker_loggers(tools):
+    entity = "configs --entity-type broker-loggers --entity-name 2"
+    (before,) = re.findall(r"  root=(\w+) ", tools.run(f"{entity} --describe"))
+    tools.run(f"{entity} --alter --add-config root=WARN")
+    assert "  root=WARN " in tools.run(f"{entity} --describe")
+    tools.run(f"{entity} --alter --add-config root={before}")
+
+
+def test_quotas(tools, admin, topic):
+    entity = f"configs --entity-type clients --entity-name {topic}"
+    admin.create(topic, 1)
+    tools.run(f"{entity} --alter --add-config producer_byte_rate=100000")
+    wait_for("the quota", lambda: "producer_byte_rate=100000.0" in tools.run(f"{entity} --describe"))
+    load = f"--topic {topic} --num-records 1300 --record-size 1000 --throughput -1 --print-metrics"
+    produced = tools.run(f"producer-perf-test {load} --command-property client.id={topic}")
+    assert float(re.findall(r"produce-throttle-time-max.*: ([\d.]+)", produced)[0]) > 0
+    assert len(admin.read(topic)) == 1300
 
 
 def test_perf_tests(tools, admin, topic):

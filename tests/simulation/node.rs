@@ -134,6 +134,7 @@ impl World {
             rack: node.rack.clone(),
             requires_authentication: false,
             shards: vec![String::new()],
+            listeners: Default::default(),
             clean_stop: node.clean_stop.take(),
             intact: logs_where(|log| log.strict && !log.torn),
             suspect: logs_where(|log| log.damage.is_some()),

@@ -83,7 +83,7 @@ impl Line {
     pub fn divert_replication(&self, nodes: &LocalCluster, leader: NodeId, follower: NodeId) -> anyhow::Result<()> {
         let leader = nodes.layout.settings(leader).context("there is no such node")?;
         let further = leader.shard_port.map_or(0..0, |base| base..base + leader.shards.unwrap_or(1) as u16 - 1);
-        for from in further.chain([leader.listener.port]) {
+        for from in further.chain([leader.listener().port]) {
             ports_of(nodes, follower)?.iter().try_for_each(|to| self.divert(&format!("sport {from} dport {to}")))?;
         }
         Ok(())

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use abreast_net::Dialer;
+use abreast_net::quotas::{DEFAULT_CLIENT_ID, MAX_CLIENT_ID_LEN};
 use abreast_net::scram::Password;
 use abreast_net::tls::ClientTls;
 use abreast_net::transport::Transport;
 
 use crate::cluster::Cluster;
+use crate::connections::Connections;
 use crate::consumer::Selection;
-use crate::streams::Connections;
 use crate::{Admin, ConsumerBuilder, Error, ErrorKind, ProducerBuilder};
 
 /// A handle to one cluster. Clones, and everything made from them, share its connections.
@@ -28,6 +29,7 @@ pub struct ClientBuilder {
     /// A certificate and its key.
     identity: Option<(Vec<u8>, Vec<u8>)>,
     password: Option<Arc<Password>>,
+    client_id: String,
     transport: Transport,
     connect_timeout: Duration,
     request_timeout: Duration,
@@ -47,6 +49,7 @@ impl Client {
             ca_certificate: None,
             identity: None,
             password: None,
+            client_id: DEFAULT_CLIENT_ID.into(),
             transport: Transport::default(),
             connect_timeout: Duration::from_secs(5),
             request_timeout: Duration::from_secs(30),
@@ -108,7 +111,15 @@ impl ClientBuilder {
         self
     }
 
-    /// Whether to reach the nodes over QUIC, which is the default, or over TCP.
+    /// A name for this application, of up to 255 bytes. Quotas can be set for it, and descriptions of groups show it for
+    /// each member. The default is `abreast`.
+    pub fn client_id(mut self, id: impl Into<String>) -> Self {
+        self.client_id = id.into();
+        self
+    }
+
+    /// Whether to reach the nodes over QUIC, which is the default, or over TCP. On TCP, a bootstrap address may be a
+    /// forwarded port. The client then uses that address for the node behind it.
     pub fn transport(mut self, transport: Transport) -> Self {
         self.transport = transport;
         self
@@ -139,7 +150,12 @@ impl ClientBuilder {
         if seeds.is_empty() {
             return Err(Error::new(ErrorKind::InvalidInput, "there is no bootstrap address; give HOST:PORT"));
         }
-        let connections = Connections::new(Dialer::new(trust), self.transport, self.password);
+        if self.client_id.len() > MAX_CLIENT_ID_LEN {
+            let message =
+                format!("the client id has {} bytes, and the limit is {MAX_CLIENT_ID_LEN}", self.client_id.len());
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let connections = Connections::new(Dialer::new(trust), self.transport, self.client_id, self.password, &seeds);
         Ok(Client { cluster: Cluster::connect(connections, seeds, self.connect_timeout, self.request_timeout).await? })
     }
 }

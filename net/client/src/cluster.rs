@@ -13,8 +13,9 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
+use crate::connections::Connections;
 use crate::error::from_net;
-use crate::streams::{Connections, Streams, Target, lock};
+use crate::streams::{Streams, Target, lock};
 use crate::topic::Watchers;
 use crate::{Error, ErrorCode, ErrorKind};
 
@@ -118,8 +119,8 @@ impl Cluster {
             Err(error) if error.kind() == ErrorKind::Unreachable => {
                 let mut remedy = String::from("check the address, and list several nodes in case one is down");
                 if cluster.connections.transport == Transport::Quic {
-                    remedy +=
-                        ". If UDP is blocked, use the TCP transport, which on the command line is --transport tcp";
+                    remedy += ". If UDP is blocked, or the port is forwarded, use the TCP transport, which on the command \
+                         line is --transport tcp";
                 }
                 Err(Error::new(
                     error.kind(),

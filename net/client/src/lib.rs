@@ -29,8 +29,10 @@
 
 mod access;
 mod admin;
+mod backup;
 mod client;
 mod cluster;
+mod connections;
 mod consumer;
 mod coordinator;
 mod description;
@@ -39,6 +41,7 @@ mod groups;
 mod health;
 mod moves;
 mod producer;
+mod quotas;
 mod streams;
 mod topic;
 mod transactions;
@@ -50,20 +53,24 @@ pub use abreast_net::access::{Acl, Operation, Resource, ResourceKind};
 pub use abreast_net::admin::NodeState;
 pub use abreast_net::api::Acks;
 pub use abreast_net::groups::OFFSETS_TOPIC;
+pub use abreast_net::quotas::{QuotaEntity, QuotaName};
 pub use abreast_net::transactions::TRANSACTIONS_TOPIC;
 pub use abreast_net::transport::Transport;
 pub use abreast_record::{Compression, Header, NodeId, Offset};
 pub use access::User;
 pub use admin::{Admin, Election, NewTopic, TopicChange};
 pub use client::{Client, ClientBuilder};
-pub use consumer::{ConsumedRecord, Consumer, ConsumerBuilder, IsolationLevel, Position};
+pub use consumer::{
+    Committer, ConsumedRecord, Consumer, ConsumerBuilder, IsolationLevel, Position, Rebalance, TopicPartition,
+};
 pub use description::{ClusterDescription, Event, EventPage, NodeDescription, PartitionDescription, TopicDescription};
 pub use error::{Error, ErrorKind};
 pub use groups::{GroupDescription, GroupMember, GroupPartition, GroupSummary};
 pub use health::{Health, NodeHealth};
 pub use moves::{Move, Reassignment};
 pub use producer::{
-    Delivered, Delivery, Producer, ProducerBuilder, Record, Transaction, TransactionalProducer, partition_for_key,
+    Delivered, Delivery, Partitioner, Producer, ProducerBuilder, Record, Transaction, TransactionalProducer,
+    partition_for_key,
 };
 pub use transactions::{OpenTransaction, TransactionDescription};
 pub use upgrade::{NodeVersion, Upgrade, Versions};

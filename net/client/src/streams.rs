@@ -1,19 +1,18 @@
-//! Connections to shards, and request streams on them, each opened when first needed.
+//! Request streams to shards, each opened when first needed.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use abreast_net::api::NodeMetadata;
-use abreast_net::hello::{self, Purpose};
+use abreast_net::frame::{Message, OutgoingFrame};
+use abreast_net::quotas::{DEFAULT_CLIENT_ID, SetClientId};
 use abreast_net::rpc::{Caller, Request};
-use abreast_net::scram::Password;
-use abreast_net::transport::{Connection, Transport};
-use abreast_net::{Dialer, NetError};
-use abreast_record::NodeEpoch;
+use abreast_record::{NodeEpoch, NodeId};
 use rustc_hash::FxHashMap;
 use tokio::sync::Semaphore;
 
 use crate::cluster::deadline_in;
+use crate::connections::Connections;
 use crate::error::from_net;
 use crate::{Error, ErrorKind};
 
@@ -32,8 +31,10 @@ pub(crate) struct Target {
     /// The shard's UDP address.
     pub address: Arc<str>,
     /// The address of the node's first shard, which is also the node's TCP address.
-    node_address: Arc<str>,
-    shard: u16,
+    pub node_address: Arc<str>,
+    pub shard: u16,
+    /// `None` for a bootstrap address.
+    pub node: Option<NodeId>,
     /// `None` for a bootstrap address.
     epoch: Option<NodeEpoch>,
 }
@@ -41,12 +42,18 @@ pub(crate) struct Target {
 impl Target {
     pub fn bootstrap(address: String) -> Target {
         let address: Arc<str> = address.into();
-        Target { node_address: address.clone(), address, shard: 0, epoch: None }
+        Target { node_address: address.clone(), address, shard: 0, node: None, epoch: None }
     }
 
     pub fn shard_of(node: &NodeMetadata, shard: u16) -> Option<Target> {
         let address_of = |shard: u16| Some(node.shards.get(usize::from(shard))?.as_str().into());
-        Some(Target { address: address_of(shard)?, node_address: address_of(0)?, shard, epoch: Some(node.epoch) })
+        Some(Target {
+            address: address_of(shard)?,
+            node_address: address_of(0)?,
+            shard,
+            node: Some(node.id),
+            epoch: Some(node.epoch),
+        })
     }
 }
 
@@ -54,62 +61,22 @@ impl Target {
 /// once.
 type Slot<T> = Arc<tokio::sync::Mutex<Option<T>>>;
 
-/// One [`Slot`] for each target. A new target replaces the targets that have the same address and an older epoch.
-struct Slots<T>(Mutex<FxHashMap<Target, Slot<T>>>);
+/// One [`Slot`] for each target. A new target replaces the targets that have the same address and shard, and an older epoch.
+pub(crate) struct Slots<T>(Mutex<FxHashMap<Target, Slot<T>>>);
 
 impl<T> Slots<T> {
-    fn get(&self, target: &Target) -> Slot<T> {
+    pub fn new() -> Slots<T> {
+        Slots(Mutex::default())
+    }
+
+    pub fn get(&self, target: &Target) -> Slot<T> {
         let mut slots = lock(&self.0);
         if !slots.contains_key(target) {
-            slots.retain(|old, _| old.address != target.address || old.epoch > target.epoch);
+            slots.retain(|old, _| {
+                old.address != target.address || old.shard != target.shard || old.epoch > target.epoch
+            });
         }
         slots.entry(target.clone()).or_default().clone()
-    }
-}
-
-/// The client's connections: one for each shard on QUIC, and one for each stream on TCP. If there is a password, each
-/// connection logs in when it is opened.
-pub(crate) struct Connections {
-    pub dialer: Dialer,
-    pub transport: Transport,
-    password: Option<Arc<Password>>,
-    slots: Slots<quinn::Connection>,
-}
-
-impl Connections {
-    pub fn new(dialer: Dialer, transport: Transport, password: Option<Arc<Password>>) -> Arc<Connections> {
-        Arc::new(Connections { dialer, transport, password, slots: Slots(Mutex::default()) })
-    }
-
-    async fn open_stream(&self, target: &Target) -> Result<hello::Stream, NetError> {
-        if self.transport == Transport::Tcp {
-            let connection = self.dialer.connect_tcp(&target.node_address, target.shard, None).await?;
-            return Ok(hello::open(&self.log_in(connection).await?, Purpose::Requests, None).await?.0);
-        }
-        let slot = self.slots.get(target);
-        let mut slot = slot.lock().await;
-        // The connection goes back into the slot only if the node answers the hello.
-        let connection = match slot.take().filter(|connection| connection.close_reason().is_none()) {
-            Some(connection) => connection,
-            None => self.log_in(self.dialer.connect(&target.address, None).await?).await?,
-        };
-        let (stream, _) = hello::open(&connection, Purpose::Requests, None).await?;
-        *slot = Some(connection);
-        Ok(stream)
-    }
-
-    async fn log_in<C: Connection>(&self, connection: C) -> Result<C, NetError> {
-        if let Some(password) = &self.password {
-            hello::log_in(&connection, password).await?;
-        }
-        Ok(connection)
-    }
-
-    fn no_answer_from(&self, target: &Target) -> NetError {
-        NetError::lost(match self.transport {
-            Transport::Tcp => format!("no answer from TCP {}", target.node_address),
-            _ => format!("no answer from UDP {}", target.address),
-        })
     }
 }
 
@@ -124,7 +91,7 @@ pub(crate) struct Streams {
 impl Streams {
     /// If `read_budget` is given, replies are read only while it has permits.
     pub fn new(connections: Arc<Connections>, read_budget: Option<Arc<Semaphore>>) -> Streams {
-        Streams { connections, read_budget, slots: Slots(Mutex::default()) }
+        Streams { connections, read_budget, slots: Slots::new() }
     }
 
     pub async fn get(&self, target: &Target) -> Result<Caller, Error> {
@@ -132,15 +99,22 @@ impl Streams {
         if let Some(caller) = slot.try_lock().ok().and_then(|slot| slot.clone()).filter(|caller| !caller.is_closed()) {
             return Ok(caller);
         }
-        // A slow name server must not use up the time that the node has to answer.
-        abreast_net::dns::resolve(&target.address).await.map_err(from_net)?;
+        // A slow name server must not use up the time that the node has to answer. If the lookup fails, so does the attempt
+        // to connect.
+        let _ = abreast_net::dns::resolve(&target.address).await;
         let open = async {
             let mut slot = slot.lock().await;
             if let Some(caller) = slot.as_ref().filter(|caller| !caller.is_closed()) {
                 return Ok(caller.clone());
             }
             let stream = self.connections.open_stream(target).await?;
-            Ok(slot.insert(Caller::spawn_with_backpressure(stream, self.read_budget.clone())).clone())
+            let caller = Caller::spawn_with_backpressure(stream, self.read_budget.clone());
+            // A node of the first release has no quotas, and does not know this request.
+            if self.connections.client_id != DEFAULT_CLIENT_ID && caller.version() >= SetClientId::SINCE {
+                // The reply is not awaited, because it would wait for the read budget, or for the default id's quota.
+                drop(caller.send_one_way(OutgoingFrame::of(&SetClientId(self.connections.client_id.clone()))));
+            }
+            Ok(slot.insert(caller).clone())
         };
         let timed_out = |_| Err(self.connections.no_answer_from(target));
         tokio::time::timeout(OPEN_TIMEOUT, open).await.unwrap_or_else(timed_out).map_err(from_net)

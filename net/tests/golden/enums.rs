@@ -12,7 +12,7 @@ use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor::BoxedError;
 use rkyv::ser::allocator::ArenaHandle;
 
-use crate::samples::{Variants, admin, api, groups, hello, peer};
+use crate::samples::{Variants, admin, api, groups, hello, peer, quotas};
 use crate::{FROZEN, source};
 
 /// The public enums that rkyv does not encode. `numbers.rs` pins the first two.
@@ -60,6 +60,7 @@ fn no_released_enum_gains_a_variant() {
         assert_variants(4, [admin::resource_kinds(), vec![("id", ResourceKind::TransactionalId)]].concat()),
         assert_variants(5, groups::group_states()),
         assert_variants(2, groups::join_replies()),
+        assert_variants(2, quotas::names()),
     ];
     for name in source::enum_names() {
         let is_listed = checked.contains(&name.as_str()) || NOT_ARCHIVED.contains(&name.as_str());

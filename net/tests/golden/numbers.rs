@@ -95,6 +95,8 @@ const ERROR_CODES: &[(ErrorCode, i16)] = &[
     (ErrorCode::UnreleasedInstanceId, 111),
     (ErrorCode::UnsupportedAssignor, 112),
     (ErrorCode::StaleMemberEpoch, 113),
+    (ErrorCode::TopicDeletionDisabled, 73),
+    (ErrorCode::InvalidUpdateVersion, 95),
 ];
 
 #[test]
@@ -111,7 +113,9 @@ fn error_codes_keep_their_numbers() {
 
 #[test]
 fn stream_purposes_keep_their_numbers() {
-    for purpose in [Purpose::Requests, Purpose::Replication, Purpose::CatchUp, Purpose::Move, Purpose::Login] {
+    for purpose in
+        [Purpose::Requests, Purpose::Replication, Purpose::CatchUp, Purpose::Move, Purpose::Login, Purpose::Founding]
+    {
         // A new purpose stops this match from compiling. Give it an unused number, and add it to the list above.
         let number = match purpose {
             Purpose::Requests => 1,
@@ -119,6 +123,7 @@ fn stream_purposes_keep_their_numbers() {
             Purpose::CatchUp => 3,
             Purpose::Move => 4,
             Purpose::Login => 5,
+            Purpose::Founding => 6,
         };
         assert_eq!(purpose as u16, number, "{purpose:?}");
     }

@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::SystemTime;
 
-use abreast_config::NodeSettings;
+use abreast_config::{CertificateSource, NodeConfig};
 use abreast_net::certificate::CertificateSubject;
 use abreast_net::issue::DAY;
 use indicatif::DecimalBytes;
@@ -39,10 +39,14 @@ pub(super) fn check_expiry(path: &Path, renew_command: &str) -> Finding {
     }
 }
 
-pub(super) fn check_node(node: &NodeSettings) -> Vec<Finding> {
-    let mut findings = vec![check_expiry(&node.certificate, RENEW_COMMAND)];
-    if let Err(error) = CertificateFiles::read(node).and_then(|files| files.credentials(node))
-        && findings[0].verdict != super::Verdict::Failure
+pub(super) fn check_node(config: &NodeConfig) -> Vec<Finding> {
+    let node = &config.node;
+    let has_files = config.certificates == CertificateSource::Files;
+    let mut findings = Vec::from_iter(has_files.then(|| check_expiry(&node.certificate, RENEW_COMMAND)));
+    let files = CertificateFiles::read(config);
+    if let Err(error) =
+        files.as_ref().map_err(|error| anyhow::anyhow!("{error:#}")).and_then(|files| files.load(config))
+        && findings.iter().all(|finding| finding.verdict != super::Verdict::Failure)
     {
         let remedy =
             "copy ca.pem, node.pem and node.key again from this node's folder, and run this as the node's user";
@@ -57,13 +61,20 @@ pub(super) fn check_node(node: &NodeSettings) -> Vec<Finding> {
                 .warning("add a new CA to every ca.pem, and then issue new certificates from it"),
         );
     }
-    let host = &node.public_address().host;
-    if node.uses_tls() && read_subject(&node.certificate).is_ok_and(|subject| !subject.is_valid_for(host)) {
-        let text = format!("it does not name {host}, so Kafka's clients and browsers will refuse it");
-        let remedy = format!(
-            "put this advertised.listeners in the node's file in the cluster's folder too, and run `{RENEW_COMMAND}`"
-        );
-        findings.push(Finding::ok("certificate", text).failure(remedy));
+    for listener in config.listeners.iter().filter(|listener| listener.uses_tls) {
+        let host = &listener.advertised.host;
+        let own = listener.settings.keystore.as_ref();
+        let pem = files.as_ref().ok().and_then(|files| files.certificate_of(listener).ok()).unwrap_or_default();
+        if CertificateSubject::in_pem(&pem).is_ok_and(|subject| !subject.is_valid_for(host)) {
+            let text = format!("it does not name {host}, so Kafka's clients and browsers will refuse it");
+            let remedy = match own {
+                Some(path) => format!("replace {} with a certificate that has this name", shell_quote(path)),
+                None => format!(
+                    "put this advertised.listeners in the node's file in the cluster's folder too, and run `{RENEW_COMMAND}`"
+                ),
+            };
+            findings.push(Finding::ok("certificate", text).failure(remedy));
+        }
     }
     if node.key.metadata().is_ok_and(|file| file.permissions().mode() & 0o077 != 0) {
         let key = shell_quote(&node.key);

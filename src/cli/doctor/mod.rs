@@ -4,14 +4,13 @@ mod files;
 mod host;
 mod network;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use abreast_config::{Environment, NodeConfig};
 use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
-use super::options::ConnectionOptions;
+use super::options::{ConnectionOptions, node_config};
 use super::output::{self, pluralize};
 
 /// Where the Debian package keeps the node's file.
@@ -24,7 +23,7 @@ const DEFAULT_CONFIG_FILE: &str = "/etc/abreast/node.toml";
                   sees it, using the connection options."
 )]
 pub(super) struct Doctor {
-    /// The node's TOML file [default: /etc/abreast/node.toml, if there is one]
+    /// The node's file [default: /etc/abreast/node.toml, if there is one]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -74,13 +73,12 @@ impl Finding {
 impl Doctor {
     pub fn run(self) -> anyhow::Result<()> {
         let path = self.config.or_else(|| Some(PathBuf::from(DEFAULT_CONFIG_FILE)).filter(|path| path.exists()));
-        let load = |path: &Path| NodeConfig::load_with(path, &Environment::read(std::env::vars_os())?);
-        let config = path.as_deref().map(load).transpose()?;
+        let config = (path.is_some() || self.connection.as_node).then(|| node_config(path.as_deref())).transpose()?;
         let mut findings = host::check();
         match &config {
-            Some(NodeConfig { node, .. }) => {
-                findings.extend(files::check_node(node));
-                findings.extend(crate::block_on(network::check_as_node(node))?);
+            Some(config) => {
+                findings.extend(files::check_node(config));
+                findings.extend(crate::block_on(network::check_as_node(config))?);
             }
             None => {
                 findings.extend(

@@ -6,7 +6,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use abreast_client::{Client, ErrorCode, ErrorKind, NodeId, Transport};
-use abreast_config::NodeSettings;
+use abreast_config::NodeConfig;
 use abreast_net::quic::{self, MAX_NETWORK_PACKET};
 use abreast_net::tls::ClientTls;
 use abreast_net::{Dialer, NetError};
@@ -106,14 +106,16 @@ pub(super) async fn check_as_client(connection: &ConnectionOptions) -> anyhow::R
     }])
 }
 
-pub(super) async fn check_as_node(node: &NodeSettings) -> anyhow::Result<Vec<Finding>> {
+pub(super) async fn check_as_node(config: &NodeConfig) -> anyhow::Result<Vec<Finding>> {
+    let node = &config.node;
     // `files::check_node` has already reported any problem with the certificates.
-    let Ok(files) = CertificateFiles::read(node) else { return Ok(Vec::new()) };
-    let Ok((credentials, _)) = files.credentials(node) else { return Ok(Vec::new()) };
+    let Ok(files) = CertificateFiles::read(config) else { return Ok(Vec::new()) };
+    let Ok(credentials) = files.load(config).map(|tls| tls.credentials) else { return Ok(Vec::new()) };
     let node_id = node.node_id;
     let own_address = node.public_address().to_string();
-    let builder =
-        Client::builder(&own_address).ca_certificate(files.authority).client_certificate(files.certificate, files.key);
+    let builder = Client::builder(&own_address)
+        .ca_certificate(files.own.authority)
+        .client_certificate(files.own.certificate, files.own.key);
     let discovery = async {
         // The probes report a slow name server, which must not look like a node that is down.
         let _ = abreast_net::dns::resolve(&own_address).await;
@@ -132,7 +134,7 @@ pub(super) async fn check_as_node(node: &NodeSettings) -> anyhow::Result<Vec<Fin
             address: voter.address.to_string(),
         }));
         let finding = |text: String| Finding::ok("address", text);
-        match crate::node::check_ports(node) {
+        match crate::node::check_ports(config) {
             _ if error.code().is_some() => findings
                 .push(finding(error.to_string()).failure("a majority of the voters must run, and reach each other")),
             Ok(()) => {

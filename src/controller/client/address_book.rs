@@ -14,6 +14,7 @@ use abreast_storage::sealed;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use crate::controller::founding::configured_voters;
 use crate::controller::quorum::{Contact, Contacts};
 use crate::metadata::Voters;
 
@@ -51,12 +52,7 @@ impl AddressBook {
                 }
             }
         });
-        let configured = settings
-            .voters
-            .iter()
-            .map(|voter| Contact { node: voter.node, address: voter.address.to_string() })
-            .collect();
-        AddressBook { me: settings.node_id, configured, stored }
+        AddressBook { me: settings.node_id, configured: configured_voters(settings), stored }
     }
 
     /// Every configured or stored voter that has not been removed. Any of them may know the active controller.

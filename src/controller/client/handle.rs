@@ -14,8 +14,9 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::RETRY_DELAY;
+use crate::controller::protocol::QuorumDescription;
 use crate::controller::quorum::Contact;
-use crate::controller::{AdminOutcome, AdminRequest, GroupEdits, Health, protocol, wire};
+use crate::controller::{AdminOutcome, AdminRequest, GroupEdits, Health, QuotaEdits, protocol, wire};
 use crate::metadata::{FeatureLevel, Image};
 use crate::replication::ReplicaRequest;
 
@@ -114,6 +115,17 @@ impl ControllerHandle {
         Ok(self.forward_frame::<Administer>(limit, frame).await?.version)
     }
 
+    /// Returns the version of the metadata that shows the change.
+    pub async fn alter_quotas(&self, edits: QuotaEdits, limit: Duration) -> Result<u64, Refusal> {
+        let frame = protocol::encode(&protocol::Control::AlterQuotas(edits));
+        Ok(self.forward_frame::<Administer>(limit, frame).await?.version)
+    }
+
+    pub async fn describe_quorum(&self, limit: Duration) -> Result<QuorumDescription, Refusal> {
+        let response = self.call_within(limit, protocol::encode(&protocol::Control::DescribeQuorum)).await?;
+        protocol::decode(&response).map_err(protocol::refusal)
+    }
+
     /// With `stopping`, the result also says why that node should not be stopped now.
     pub async fn health(&self, stopping: Option<NodeId>, limit: Duration) -> Result<Health, Refusal> {
         self.forward(limit, GetHealth { stopping }).await.map(Into::into)
@@ -128,13 +140,18 @@ impl ControllerHandle {
         self.forward_frame::<R>(limit, OutgoingFrame::of(&request)).await
     }
 
-    /// Expects the same reply as `R` has. Fails with `RequestTimedOut` if no active controller has answered within `limit`.
+    /// Expects the same reply as `R` has.
     async fn forward_frame<R: Request>(&self, limit: Duration, request: OutgoingFrame) -> Result<R::Reply, Refusal> {
+        self.call_within(limit, request).await?.decode().map_err(protocol::refusal)
+    }
+
+    /// Fails with `RequestTimedOut` if no active controller has answered within `limit`.
+    async fn call_within(&self, limit: Duration, request: OutgoingFrame) -> Result<Frame, Refusal> {
         let Ok(response) = timeout(limit, self.call(request)).await else {
             let message = "no active controller answered in time; a majority of the controller voters must be running";
             return Err(Refusal::new(ErrorCode::RequestTimedOut, message));
         };
-        response.and_then(|frame| frame.decode()).map_err(protocol::refusal)
+        response.map_err(protocol::refusal)
     }
 
     /// Sends a request again and again until an active controller answers it. The request must be safe to repeat.

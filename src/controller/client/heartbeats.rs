@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::handle::ActiveController;
 use super::{ControllerClient, HEARTBEAT_TIMEOUT, MetadataView, RETRY_DELAY};
 use crate::controller::decisions::overdue_after;
+use crate::controller::founding::{self, Standing};
 use crate::controller::protocol::{self, Control, Heartbeat, HeartbeatResponse};
 use crate::controller::quorum::{Contact, Contacts};
 use crate::metadata::{FeatureLevel, Release};
@@ -60,6 +61,9 @@ impl ControllerClient {
                 NetError::Refused(refusal) if refusal.code() == ErrorCode::BrokerIdNotRegistered => {
                     return self.is_removed.send_modify(|is_removed| *is_removed = true);
                 }
+                NetError::Refused(refusal) if refusal.code() == ErrorCode::InconsistentClusterId => {
+                    self.on_other_cluster(&contact, &error, last_error.as_ref() != Some(&error)).await
+                }
                 NetError::Lost(_) => {}
                 _ if last_error.as_ref() != Some(&error) => {
                     let Contact { node: voter, address } = &contact;
@@ -70,6 +74,30 @@ impl ControllerClient {
             last_error = Some(error);
             sleep(RETRY_DELAY).await;
         }
+    }
+
+    /// Finds out why a voter has another cluster's id. Stops the process if this node's quorum has been replaced.
+    async fn on_other_cluster(&self, contact: &Contact, error: &NetError, is_news: bool) {
+        let Contact { node: voter, address } = contact;
+        let cause = match founding::ask(&self.network.dialer, contact).await {
+            Ok(Standing::Blank { .. }) => return,
+            Ok(Standing::Member { former, .. }) if former.contains(&self.network.identity.cluster) => {
+                crate::fatal(format_args!(
+                    "the cluster was recovered on voter {voter}, and this node's data is from before that. To bring the data \
+                 into the recovered cluster, run `abreast cluster recover --join` here"
+                ))
+            }
+            Ok(Standing::Member { name, .. }) if name == self.config.node.cluster_id.to_string() => {
+                "its data and this node's are from different foundings of the cluster, so the two never work together. \
+                 Nothing is deleted. If a volume is missing, mount it again"
+                    .into()
+            }
+            _ => error.to_string(),
+        };
+        if is_news {
+            tracing::warn!(peer = voter.0, "voter {voter} at {address}: {cause}");
+        }
+        sleep(HEARTBEAT_TIMEOUT).await;
     }
 
     async fn connect_and_send_heartbeats(self: &Rc<Self>, contact: &Contact) -> Result<Infallible, NetError> {

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use abreast_config::{NodeConfig, Scope};
 use abreast_net::{ErrorCode, NetError};
-use abreast_record::{NodeEpoch, PartitionId};
+use abreast_record::{NodeEpoch, NodeId, PartitionId};
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, spawn_local};
@@ -219,7 +219,23 @@ impl ControllerClient {
             if std::mem::replace(&mut compared_settings, image.file_settings.clone()) != image.file_settings {
                 self.warn_of_unused_settings(&image);
             }
+            if !image.voters.keys().eq(self.handle.image().voters.keys()) {
+                self.warn_of_other_voters(&image);
+            }
             self.publish(image);
+        }
+    }
+
+    /// A blank node asks only the voters in its settings whether the cluster exists.
+    fn warn_of_other_voters(&self, image: &Image) {
+        let settings = &self.config.node;
+        let is_listed = |node: &NodeId| settings.voters.iter().any(|voter| voter.node == *node);
+        if settings.cluster_id.id().is_none() && !image.voters.keys().all(is_listed) {
+            tracing::warn!(
+                "the voters are now {:?}; put them into controller.quorum.voters, because the nodes in that setting found a \
+                 new cluster if they all lose their disks",
+                image.voters.keys()
+            );
         }
     }
 
@@ -228,7 +244,7 @@ impl ControllerClient {
         for setting in Scope::Cluster.settings() {
             let name = setting.cluster_name;
             let Some(own) = self.config.cluster.get(name) else { continue };
-            if let Err(refusal) = image.require_level(setting_level(name), name) {
+            if let Err(refusal) = image.require_level(setting_level(name, own), name) {
                 tracing::warn!("a setting in this node's file is not used yet: {}", refusal.message);
             } else if let Some(used) = setting.value_in(&[&image.file_settings]).filter(|used| used != own) {
                 tracing::warn!("{name} is {own} in this node's file, but the active controller's gives {used}");

@@ -59,6 +59,7 @@ impl Active {
             rack: None,
             requires_authentication: false,
             shards: vec!["host:1".into()],
+            listeners: Default::default(),
             clean_stop: None,
             intact: BTreeSet::new(),
             suspect: BTreeSet::new(),

@@ -88,6 +88,20 @@ pub fn check_directory(data: &Path, wanted: Option<&Path>) -> anyhow::Result<Opt
     Ok(location)
 }
 
+/// The directory that holds the Raft log of a node that is not running. `None` if the node has none.
+pub fn log_directory(data: &Path, wanted: Option<&Path>) -> anyhow::Result<Option<PathBuf>> {
+    let candidates = match check_directory(data, wanted)? {
+        Some(previous) => vec![previous, wanted.unwrap_or(data).to_owned()],
+        None => vec![data.to_owned()],
+    };
+    Ok(candidates.into_iter().find(|directory| has_log(directory)))
+}
+
+/// For a node whose Raft log has been removed on purpose, so that it no longer looks for the log.
+pub fn forget_location(data: &DataDirectory) -> anyhow::Result<()> {
+    remove(&data.quorum().join(LOCATION_FILE))
+}
+
 fn is_same_directory(left: &Path, right: &Path) -> bool {
     left.canonicalize().is_ok_and(|left| right.canonicalize().is_ok_and(|right| left == right))
 }

@@ -137,6 +137,24 @@ impl LogStore {
         self.reader.0.borrow().origin.clone()
     }
 
+    /// Every entry that has not been purged, whether or not it is committed.
+    pub fn entries(&self) -> Vec<EntryOf<Types>> {
+        self.reader.0.borrow().entries.values().map(|entry| entry.clone().into()).collect()
+    }
+
+    /// The term of the voter's latest vote.
+    pub fn term(&self) -> u64 {
+        self.reader.0.borrow().vote.map_or(0, |vote| VoteOf::<Types>::from(vote).leader_id.term)
+    }
+
+    /// Replaces the journal with one that starts after `last`, which a snapshot must cover.
+    pub fn restart_after(self, last: LogIdOf<Types>) -> Result<(), StorageError> {
+        let me = self.origin().0;
+        let vote = VoteOf::<Types>::new(last.leader_id.term, me);
+        let records = [Record::Origin(me, Founders::new()), Record::Vote(vote.into()), Record::Purge(last.into())];
+        Journal::create(&self.path, &records.map(|record| record.encode())).map(drop)
+    }
+
     /// Applies a record, and begins to write it. The returned future ends once the journal has synced the record.
     async fn begin_append(&mut self, record: Record) -> PendingWrite {
         let bytes = record.encode();

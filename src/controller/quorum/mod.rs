@@ -13,9 +13,9 @@ mod log;
 mod machine;
 mod network;
 mod restart;
+mod stored;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,13 +26,14 @@ use anyhow::Context;
 use openraft::{BasicNode, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 
-pub use self::directory::{check_directory, open_directory};
+pub use self::directory::{check_directory, forget_location, log_directory, open_directory};
 use self::lease::LeaderLease;
 use self::log::LogStore;
 pub use self::machine::{AppliedMetadata, MetadataStateMachine};
 pub(crate) use self::network::{Contact, Contacts, Network, RaftCall};
+pub use self::stored::{StoredQuorum, set_aside};
 use super::LevelMark;
-use crate::metadata::ChangeSet;
+use crate::metadata::{ChangeSet, FeatureLevel};
 
 /// A snapshot is taken after this many Raft log entries.
 const ENTRIES_PER_SNAPSHOT: u64 = 500;
@@ -89,9 +90,11 @@ pub type Raft = openraft::Raft<Types, MetadataStateMachine>;
 /// The voters that a cluster begins with, and the addresses of their controller listeners.
 pub type Founders = BTreeMap<VoterId, String>;
 
-/// Writes the first Raft log into the empty quorum directory of one founder. This is the only way to create a cluster.
-pub fn bootstrap(directory: &Path, me: VoterId, founders: &Founders) -> Result<(), StorageError> {
-    LogStore::create(directory, me, founders.clone())
+/// Writes the first Raft log into the data directory of one founder. This is the only way to create a cluster.
+pub fn bootstrap(directory: &DataDirectory, me: VoterId, founders: &Founders) -> Result<(), StorageError> {
+    // The first controller starts the cluster at the feature level that its directory is marked with.
+    directory.raise_format(FeatureLevel::HIGHEST.format())?;
+    LogStore::create(&directory.quorum(), me, founders.clone())
 }
 
 /// This node's member of the Raft quorum. It owns the running Raft instance, and gives read access to the metadata that

@@ -203,11 +203,14 @@ impl ConsumerGroup {
         let growth =
             (id.len() + state.memory_bytes()).saturating_sub(old.map_or(0, |old| id.len() + old.state.memory_bytes()));
         let count = self.members.len() + usize::from(old.is_none());
+        let max_members = context.settings.max_consumer_group_size.min(MAX_MEMBERS);
         // The key of each member's record holds the group's name.
-        if growth > 0
-            && (count > MAX_MEMBERS || self.member_bytes + growth + count * group_name.len() > MAX_GROUP_BYTES)
+        if (old.is_none() && count > max_members)
+            || (growth > 0 && self.member_bytes + growth + count * group_name.len() > MAX_GROUP_BYTES)
         {
-            let message = format!("a group has at most {MAX_MEMBERS} members, with {MAX_GROUP_BYTES} bytes in all");
+            let message = format!(
+                "a group has at most {max_members} members (group.consumer.max.size), with {MAX_GROUP_BYTES} bytes in all"
+            );
             return Err(Refusal::new(ErrorCode::GroupMaxSizeReached, message));
         }
         if replaces != id && self.members.contains_key(id) {

@@ -7,6 +7,8 @@ use crate::compression::decompress_error;
 use crate::record::take_record;
 use crate::{BatchError, BatchHeader, Compression, HEADER_LEN, MAX_EXPANDED_LEN, varint};
 
+/// The timestamp of a record that has none.
+pub const NO_TIMESTAMP: i64 = -1;
 const BUFFER_LEN: usize = 16 << 10;
 /// A window of 32 MiB, which is what zstd uses at level 20.
 const ZSTD_WINDOW_LOG: u32 = 25;
@@ -17,6 +19,17 @@ pub struct CheckedBatch {
     pub header: BatchHeader,
     /// Some record has no key.
     pub keyless: bool,
+    /// The lowest timestamp of the records that have one, or `i64::MAX`.
+    pub min_timestamp: i64,
+    /// The length of the longest record before compression, or 0 if the batch arrived uncompressed.
+    pub max_decompressed_record_len: usize,
+}
+
+impl CheckedBatch {
+    /// For a batch that the node has made itself, to which no limit on records applies.
+    pub fn trusted(header: BatchHeader) -> CheckedBatch {
+        CheckedBatch { header, keyless: false, min_timestamp: i64::MAX, max_decompressed_record_len: 0 }
+    }
 }
 
 /// The fields of a record that validation needs.
@@ -24,6 +37,7 @@ struct RecordSummary {
     timestamp_delta: i64,
     offset_delta: i64,
     has_key: bool,
+    decompressed_len: usize,
 }
 
 /// Fully validates one batch. If the header's timestamp fields do not match the records, corrects the header in place.
@@ -53,7 +67,7 @@ pub fn check_within(batch: &mut [u8], limit: usize) -> Result<CheckedBatch, Batc
             let fields = take_record(&mut body, |_, _| ())?;
             let timestamp_delta = fields.timestamp_delta;
             let offset_delta = fields.offset_delta;
-            Ok(RecordSummary { timestamp_delta, offset_delta, has_key: fields.key.is_some() })
+            Ok(RecordSummary { timestamp_delta, offset_delta, has_key: fields.key.is_some(), decompressed_len: 0 })
         };
         (check_records(header, next)?, body.is_empty())
     } else {
@@ -76,16 +90,21 @@ fn check_records(
     mut next: impl FnMut() -> Result<RecordSummary, BatchError>,
 ) -> Result<CheckedBatch, BatchError> {
     let mut max_timestamp = i64::MIN;
-    let mut keyless = false;
+    let mut checked = CheckedBatch::trusted(header);
     for expected in 0..header.record_count {
         let record = next()?;
         if record.offset_delta != i64::from(expected) {
             return Err(BatchError::Malformed("its records are not numbered in order"));
         }
-        max_timestamp = max_timestamp.max(header.base_timestamp.wrapping_add(record.timestamp_delta));
-        keyless |= !record.has_key;
+        let timestamp = header.base_timestamp.wrapping_add(record.timestamp_delta);
+        max_timestamp = max_timestamp.max(timestamp);
+        if timestamp != NO_TIMESTAMP {
+            checked.min_timestamp = checked.min_timestamp.min(timestamp);
+        }
+        checked.keyless |= !record.has_key;
+        checked.max_decompressed_record_len = checked.max_decompressed_record_len.max(record.decompressed_len);
     }
-    Ok(CheckedBatch { header: BatchHeader { max_timestamp, append_time: false, ..header }, keyless })
+    Ok(CheckedBatch { header: BatchHeader { max_timestamp, append_time: false, ..header }, ..checked })
 }
 
 /// Parses records from a decompressing reader. It accepts exactly the records that [`take_record`] accepts.
@@ -111,6 +130,7 @@ impl<R: Read> RecordStream<R> {
             timestamp_delta: self.read_varint()?,
             offset_delta: self.read_varint()?,
             has_key: self.skip_field()?,
+            decompressed_len: len,
         };
         let _has_value = self.skip_field()?;
         let header_count = self.read_varint()?;

@@ -12,12 +12,14 @@ mod error;
 mod filter;
 mod ids;
 mod marker;
+#[cfg(feature = "recompress")]
+mod recompress;
 mod record;
 mod varint;
 
 pub use batch::{BatchHeader, BatchKind, HEADER_LEN, MAX_BATCH_LEN, ProducerStamp, batches, stamp};
 pub use builder::BatchBuilder;
-pub use check::{CheckedBatch, check_produced, check_within};
+pub use check::{CheckedBatch, NO_TIMESTAMP, check_produced, check_within};
 pub use compression::{Compression, MAX_EXPANDED_LEN};
 pub use crc::{crc32c, crc32c_append};
 pub use error::BatchError;
@@ -27,6 +29,8 @@ pub use ids::{
     ProducerId, TopicId,
 };
 pub use marker::{MARKER_LEN, Marker, TransactionOutcome};
+#[cfg(feature = "recompress")]
+pub use recompress::Recompression;
 pub use record::{Header, Record, Records};
 
 /// Milliseconds since the Unix epoch, the unit of record timestamps.

@@ -128,7 +128,7 @@ proptest! {
             assert_eq!(checked, Err(BatchError::AppendTime));
         } else {
             let keyless = records.iter().any(|record| record.key.is_none());
-            assert_eq!((checked, batch), (Ok(CheckedBatch { header, keyless }), good));
+            assert_eq!((checked.map(|it| (it.header, it.keyless)), batch), (Ok((header, keyless)), good));
         }
     }
 

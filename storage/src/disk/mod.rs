@@ -13,7 +13,7 @@ use std::time::SystemTime;
 use bytes::Bytes;
 pub use faulty::FaultyDisk;
 use futures_util::future::LocalBoxFuture;
-pub use real::{Engine, drop_page_cache, run};
+pub use real::{Engine, drop_page_cache, run, run_with_workers};
 pub use sync_tracking::{SyncTrackingDisk, discard_unsynced};
 
 /// A disk operation. It starts when it is first polled.

@@ -19,6 +19,7 @@ use super::{Disk, DiskFile, IoFuture, OpenMode};
 
 /// The maximum number of blocking threads that one disk uses at a time.
 const MAX_POOL_THREADS: usize = 16;
+const DEFAULT_KERNEL_WORKERS: u32 = 128;
 
 /// How file contents are read, written and synced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,9 +40,18 @@ impl Engine {
 /// Runs `work` on this thread, in a runtime that supports local tasks. `work` is given a disk and the engine that the
 /// disk uses. If io_uring is wanted but not available, this logs a warning and uses the blocking pool.
 pub fn run<T>(wanted: Engine, work: impl AsyncFnOnce(Rc<dyn Disk>, Engine) -> T) -> io::Result<T> {
+    run_with_workers(wanted, DEFAULT_KERNEL_WORKERS, work)
+}
+
+/// Like [`run`], but io_uring starts at most `max_workers` kernel threads.
+pub fn run_with_workers<T>(
+    wanted: Engine,
+    max_workers: u32,
+    work: impl AsyncFnOnce(Rc<dyn Disk>, Engine) -> T,
+) -> io::Result<T> {
     let disk = |engine| Rc::new(RealDisk { engine, pool: BlockingPool(Rc::new(Semaphore::new(MAX_POOL_THREADS))) });
     if wanted == Engine::IoUring {
-        match uring::runtime() {
+        match uring::runtime(max_workers) {
             Ok(runtime) => return Ok(runtime.block_on(work(disk(Engine::IoUring), Engine::IoUring))),
             Err(error) => tracing::warn!(
                 "io_uring is not available ({error}), so disk I/O goes through blocking threads, which is slower; \

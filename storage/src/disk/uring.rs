@@ -23,8 +23,6 @@ use super::{DiskFile, IoFuture};
 /// The kernel's limit on the buffers of one vectored write.
 const MAX_PARTS: usize = 1024;
 
-/// The maximum number of kernel worker threads that run the blocking operations of one thread.
-const MAX_KERNEL_WORKERS: u32 = 128;
 const QUEUE_ENTRIES: u32 = 256;
 
 thread_local! {
@@ -33,16 +31,14 @@ thread_local! {
     static IS_SUBMISSION_DUE: Cell<bool> = const { Cell::new(false) };
 }
 
-pub(super) fn runtime() -> io::Result<tokio_uring::Runtime> {
+/// At most `max_workers` kernel threads run the blocking operations of this thread.
+pub(super) fn runtime(max_workers: u32) -> io::Result<tokio_uring::Runtime> {
     // tokio-uring does not tell its ring's descriptor. So rings are made one at a time, and each looks for the new one.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _guard = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     // The kernel limits a thread's workers to four for each core. With too few, writes would wait behind syncs. The
-    // limit belongs to the thread, so a temporary ring can raise it.
-    let _ = tokio_uring::uring_builder()
-        .build(MAX_KERNEL_WORKERS)?
-        .submitter()
-        .register_iowq_max_workers(&mut [MAX_KERNEL_WORKERS, 0]);
+    // limit belongs to the thread, so a temporary ring can set it.
+    let _ = tokio_uring::uring_builder().build(1)?.submitter().register_iowq_max_workers(&mut [max_workers, 0]);
     let before = open_rings()?;
     let mut ring = tokio_uring::uring_builder();
     let runtime = tokio_uring::Runtime::new(

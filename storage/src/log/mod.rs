@@ -108,6 +108,8 @@ impl Batch {
 pub struct LogConfig {
     pub segment_bytes: u64,
     pub segment_age: Duration,
+    /// Each segment's greatest age is less than `segment_age` by a random time of up to this long.
+    pub segment_jitter: Duration,
     pub index_interval_bytes: u64,
     /// How long written records wait for the background sync.
     pub sync_interval: Duration,
@@ -121,6 +123,7 @@ impl Default for LogConfig {
         LogConfig {
             segment_bytes: 1 << 30,
             segment_age: Duration::from_secs(7 * 24 * 3600),
+            segment_jitter: Duration::ZERO,
             index_interval_bytes: 4096,
             sync_interval: Duration::from_secs(1),
             sync_records: u64::MAX,

@@ -3,6 +3,7 @@
 //! A segment's file is named after the end offset of the previous segment. So recovery can detect a missing or
 //! shortened segment by comparing offsets with file names, even in a log that has gaps between batches.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
@@ -109,14 +110,25 @@ impl Segment {
 
     /// Whether a batch of `len` bytes belongs in a new segment.
     pub fn must_roll(&self, len: usize, config: &LogConfig, now_millis: i64) -> bool {
-        self.len > 0
-            && (self.len + len as u64 > config.segment_bytes || elapsed(self.created, now_millis) > config.segment_age)
+        let is_too_old = || elapsed(self.created, now_millis) > jittered_age(config, (self.created, self.key));
+        self.len > 0 && (self.len + len as u64 > config.segment_bytes || is_too_old())
     }
 
     pub fn close(&self, store: &Store) {
         store.close_file(self.key);
         store.close_file(self.key.for_direct_io());
         store.close_file(self.index.key);
+    }
+}
+
+/// The greatest age of a segment. Its jitter comes from a hash of what identifies the segment, so it need not be stored.
+fn jittered_age(config: &LogConfig, segment: impl Hash) -> Duration {
+    match config.segment_jitter.min(config.segment_age).as_millis() as u64 {
+        0 => config.segment_age,
+        max => {
+            let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(segment);
+            config.segment_age - Duration::from_millis(hash % max)
+        }
     }
 }
 
@@ -168,5 +180,22 @@ impl SegmentFiles {
 
     pub async fn open_index(self, log: &LogInner, mode: OpenMode) -> Result<Rc<dyn DiskFile>, StorageError> {
         log.store.file(self.index_key, mode, || self.index_path(log)).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn jitter_spreads_the_ages_of_segments_below_the_limit() {
+        let ages = |jitter| {
+            let segment_age = Duration::from_millis(100);
+            let config =
+                LogConfig { segment_age, segment_jitter: Duration::from_millis(jitter), ..LogConfig::default() };
+            let ages: Vec<_> = (0..2000).map(|segment| jittered_age(&config, segment).as_millis()).collect();
+            (*ages.iter().min().unwrap(), *ages.iter().max().unwrap())
+        };
+        assert_eq!([ages(0), ages(30), ages(u64::MAX)], [(100, 100), (71, 100), (1, 100)]);
     }
 }

@@ -22,7 +22,7 @@ use kafka_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderP
 use super::*;
 use crate::credentials::{Duplex, Pem};
 
-type Secured = Wire<Box<dyn Duplex>>;
+pub(super) type Secured = Wire<Box<dyn Duplex>>;
 
 struct Case {
     key: i16,
@@ -151,6 +151,11 @@ fn other_cases() -> Vec<Case> {
         .with_operation(1)
         .with_permission_type(1);
     let target = ReassignablePartition::default().with_replicas(Some(vec![BrokerId(1)]));
+    let eve = alter_client_quotas_request::EntityData::default().with_entity_type("user".into());
+    let rate = alter_client_quotas_request::OpData::default().with_key("producer_byte_rate".into()).with_value(1.0);
+    let quota = alter_client_quotas_request::EntryData::default()
+        .with_entity(vec![eve.with_entity_name(Some("eve".into()))])
+        .with_ops(vec![rate]);
     let latest = ListOffsetsPartition::default().with_timestamp(-1);
     vec![
         case(11, produce("secret", 0, batch(b"forged", None)), &[(Write, topic)]),
@@ -276,6 +281,13 @@ fn other_cases() -> Vec<Case> {
         case(3, CreateAclsRequest::default().with_creations(vec![acl]), &[(Alter, cluster)]),
         case(3, DeleteAclsRequest::default().with_filters(vec![filter]), &[(Alter, cluster)]),
         case(1, DescribeClientQuotasRequest::default(), &[(DescribeConfigs, cluster)]),
+        case(1, AlterClientQuotasRequest::default().with_entries(vec![quota]), &[(AlterConfigs, cluster)]),
+        case(1, ListConfigResourcesRequest::default(), &[(DescribeConfigs, cluster)]),
+        case(4, describe(8, "1"), &[(DescribeConfigs, cluster)]),
+        case(1, edit(8, "1"), &[(AlterConfigs, cluster)]),
+        case(2, DescribeQuorumRequest::default(), &[(Describe, cluster)]),
+        case(2, UpdateFeaturesRequest::default(), &[(Alter, cluster)]),
+        case(0, UnregisterBrokerRequest::default().with_broker_id(BrokerId(9)), &[(Alter, cluster)]),
         case(0, DescribeUserScramCredentialsRequest::default(), &[(Describe, cluster)]),
         case(
             0,
@@ -286,13 +298,13 @@ fn other_cases() -> Vec<Case> {
     ]
 }
 
-fn dial(cluster: &Cluster, identity: Option<&Pem>) -> Secured {
+pub(super) fn dial(cluster: &Cluster, identity: Option<&Pem>) -> Secured {
     Wire(Box::new(cluster.tls(&cluster.address(1), identity)))
 }
 
 impl Secured {
     /// Returns the error of the last step. Version 0 of the handshake has no way to give one.
-    fn log_in(&mut self, version: i16, mechanism: Mechanism, user: &str, password: &str) -> i16 {
+    pub(super) fn log_in(&mut self, version: i16, mechanism: Mechanism, user: &str, password: &str) -> i16 {
         assert_eq!(
             self.ask(version, &SaslHandshakeRequest::default().with_mechanism(mechanism.name().into())).error_code,
             0
@@ -316,8 +328,14 @@ impl Secured {
         code
     }
 
+    /// For a mechanism that has only one message.
+    pub(super) fn log_in_with(&mut self, mechanism: &'static str, message: &str) -> SaslAuthenticateResponse {
+        assert_eq!(self.ask(1, &SaslHandshakeRequest::default().with_mechanism(mechanism.into())).error_code, 0);
+        self.ask(2, &SaslAuthenticateRequest::default().with_auth_bytes(message.to_owned().into()))
+    }
+
     /// Whether the node hangs up with no word in answer.
-    fn is_ignored(&mut self, frame: &[u8]) -> bool {
+    pub(super) fn is_ignored(&mut self, frame: &[u8]) -> bool {
         let outcome = self.0.write_all(frame).and_then(|()| self.0.read(&mut [0]));
         outcome.map_or_else(|error| error.kind() != std::io::ErrorKind::WouldBlock, |len| len == 0)
     }
@@ -341,7 +359,8 @@ impl Secured {
 
 #[tokio::test]
 async fn every_request_is_refused_without_good_credentials() {
-    let cluster = Cluster::with_secrets().await;
+    let mut cluster = Cluster::with_secrets().await;
+    cluster.take_tokens("file:/dev/null", &[("sasl.jaas.config", "PlainLoginModule required user_jo=hers;")]).await;
     cluster.admin.add_acls([Acl::allow("*", Operation::All, Resource::topic("*"))]).await.unwrap();
     let offered = dial(&cluster, None).ask(0, &ApiVersionsRequest::default()).api_keys;
     let open = [ApiVersionsRequest::KEY, SaslHandshakeRequest::KEY, SaslAuthenticateRequest::KEY];
@@ -357,6 +376,15 @@ async fn every_request_is_refused_without_good_credentials() {
         assert_eq!(wire.log_in(1, Mechanism::Sha256, "ann", "wrong"), 58);
         assert!(wire.is_ignored(&case.frame), "a wrong password, {}", case.key);
         let mut wire = dial(&cluster, None);
+        assert_eq!(wire.log_in_with("PLAIN", "admin\0ann\0right").error_code, 58);
+        assert!(wire.is_ignored(&case.frame), "another user's name, {}", case.key);
+        let mut wire = dial(&cluster, None);
+        assert_eq!(wire.log_in_with("PLAIN", "\0ann\0hers").error_code, 58);
+        assert!(wire.is_ignored(&case.frame), "the password of a JAAS user, {}", case.key);
+        let mut wire = dial(&cluster, None);
+        assert_eq!(wire.log_in_with("OAUTHBEARER", "n,,\x01auth=Bearer\x01\x01").error_code, 58);
+        assert!(wire.is_ignored(&case.frame), "no token, {}", case.key);
+        let mut wire = dial(&cluster, None);
         wire.ask(1, &SaslHandshakeRequest::default().with_mechanism("SCRAM-SHA-512".into()));
         assert!(wire.is_ignored(&case.frame), "half a login, {}", case.key);
         for (what, pem) in &bad {
@@ -365,6 +393,16 @@ async fn every_request_is_refused_without_good_credentials() {
     }
     assert_eq!(cluster.everything().await, before);
     assert!(!dial(&cluster, Some(&cluster.certificate("admin"))).is_ignored(&cases()[1].frame));
+    assert_eq!(dial(&cluster, None).log_in_with("PLAIN", "\0jo\0hers").error_code, 0);
+    let node = describe_configs_request::DescribeConfigsResource::default()
+        .with_resource_type(4)
+        .with_resource_name("1".into());
+    let request = DescribeConfigsRequest::default().with_resources(vec![node.with_configuration_keys(None)]);
+    let described = format!(
+        "{:?}",
+        dial(&cluster, Some(&cluster.certificate("admin"))).ask(4, &request.with_include_synonyms(true))
+    );
+    assert!(described.contains("sasl.jaas.config") && !described.contains("user_jo"));
 }
 
 #[tokio::test]
@@ -400,7 +438,14 @@ async fn each_way_of_logging_in_gives_the_users_rights() {
         assert_eq!(values(&wire.ask(12, &fetch("secret", [0])).responses[0].partitions[0].records), ["0"]);
         assert_eq!(wire.write("secret", 0, batch(b"forged", None)).error_code, 29);
     }
-    let refused = dial(&cluster, None).ask(1, &SaslHandshakeRequest::default().with_mechanism("PLAIN".into()));
-    assert_eq!((refused.error_code, refused.mechanisms.len()), (33, 2));
+    let refused = dial(&cluster, None).ask(1, &SaslHandshakeRequest::default().with_mechanism("GSSAPI".into()));
+    assert_eq!((refused.error_code, refused.mechanisms.len()), (33, 3));
+    for (message, code) in
+        [("\0ann\0right", 0), ("ann\0ann\0right", 0), ("\0ann\0wrong", 58), ("\0bo\0right", 58), ("ann\0right", 58)]
+    {
+        let mut wire = dial(&cluster, None);
+        assert_eq!(wire.log_in_with("PLAIN", message).error_code, code, "{message:?}");
+        assert_eq!(wire.is_ignored(&frame(12, &fetch("secret", [0]))), code != 0);
+    }
     assert!(dial(&cluster, None).is_ignored(&(1u32 << 20).to_be_bytes()));
 }

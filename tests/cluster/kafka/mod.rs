@@ -6,8 +6,12 @@ mod failover;
 mod fairness;
 mod fetch_sessions;
 mod hostile;
+mod listeners;
 mod producers;
+mod quotas;
 mod replicas;
+mod tokens;
+mod tools;
 mod transactions;
 
 use std::io::{Read, Write};

@@ -27,7 +27,7 @@ async fn a_follower_names_the_leader_and_the_leader_names_the_follower_in_the_cl
     let cluster = nodes(2).set_on(1, "broker.rack", "far").set_on(2, "broker.rack", "near").start().await;
     cluster.topic("t", [1, 2], &[]).await;
     let (mut leader, mut follower) = (Wire::to(&cluster, 1), Wire::to(&cluster, 2));
-    let leaders_port = i32::from(cluster.nodes.layout.settings(NodeId(1)).unwrap().listener.port);
+    let leaders_port = i32::from(cluster.nodes.layout.settings(NodeId(1)).unwrap().listener().port);
     let refused = follower.ask(11, &produce("t", 0, batch(b"lost", None)));
     let answer = &refused.responses[0].partition_responses[0];
     assert_eq!((answer.error_code, answer.current_leader.leader_id.0), (NOT_LEADER, 1));

@@ -12,7 +12,9 @@ use crate::under_load::{acks_resume, assert_nothing_amiss, loaded};
 
 const REPLICATED: &str = "--replication-factor 3 --config min.insync.replicas=2";
 /// Commands that need feature level 2.
-const OF_LEVEL_2: [&str; 2] = [
+const OF_LEVEL_2: [&str; 4] = [
+    "configs alter --config compression.type=uncompressed",
+    "quotas alter --client upgraded --config producer_byte_rate=1000",
     "configs alter --config producer.id.expiration.ms=600000 --transport tcp",
     "acls add --user ann --operation write --transactional-id upgraded",
 ];

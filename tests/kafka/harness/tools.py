@@ -15,9 +15,11 @@ _MAIN_CLASSES = {
     "consumer-groups": "consumer.group.ConsumerGroupCommand",
     "consumer-perf-test": "ConsumerPerformance",
     "delete-records": "DeleteRecordsCommand",
+    "features": "FeatureCommand",
     "get-offsets": "GetOffsetShell",
     "leader-election": "LeaderElectionCommand",
     "log-dirs": "LogDirsCommand",
+    "metadata-quorum": "MetadataQuorumCommand",
     "producer-perf-test": "ProducerPerformance",
     "reassign-partitions": "reassign.ReassignPartitionsCommand",
     "topics": "TopicCommand",
@@ -48,5 +50,5 @@ class Tools:
         tool, *words = shlex.split(command)
         jvm = java(f"org.apache.kafka.tools.{_MAIN_CLASSES[tool]}", write_archive=not CLASS_ARCHIVE.exists())
         server = ["--bootstrap-server", self._bootstrap]
-        words = server + words if tool == "transactions" else words + server
+        words = server + words if tool in ("features", "metadata-quorum", "transactions") else words + server
         return self._processes.start(f"kafka-{command}", [*jvm, *words])

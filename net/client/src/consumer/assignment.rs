@@ -21,11 +21,13 @@ struct PartitionProgress {
     /// The offset that may be committed.
     processed: Offset,
     committed: Offset,
+    /// The lowest position since the member got the partition, or was rewound.
+    first: Offset,
 }
 
 impl PartitionProgress {
     fn at(committed: Offset) -> PartitionProgress {
-        PartitionProgress { position: committed, reached: committed, processed: committed, committed }
+        PartitionProgress { position: committed, reached: committed, processed: committed, committed, first: committed }
     }
 
     /// Whether a reader that starts at `offset` gets the record that this member would yield next.
@@ -50,7 +52,7 @@ pub(super) struct Assignment {
     /// The stream has yielded records that were not committed, and another member may since have read them too.
     pub has_lost_progress: bool,
     /// The member has left the group after an error, so the stream ends.
-    has_ended: bool,
+    pub has_ended: bool,
     error: Option<Error>,
     waker: Option<Waker>,
 }
@@ -70,6 +72,7 @@ impl Assignment {
         *progress = PartitionProgress {
             position,
             reached: position,
+            first: progress.first.min(position),
             processed: if self.manual_commit { progress.processed } else { position },
             ..*progress
         };
@@ -87,6 +90,16 @@ impl Assignment {
 
     pub fn mark_done(&mut self) {
         self.partitions.values_mut().for_each(|progress| progress.processed = progress.reached);
+    }
+
+    /// Makes `offset` the one to commit. Returns false if the partition is no longer assigned to this member, or if the
+    /// offset is from a record of an earlier assignment or position.
+    pub fn store(&mut self, partition: PartitionId, offset: Offset) -> bool {
+        let progress = self
+            .partitions
+            .get_mut(&partition)
+            .filter(|progress| (progress.first..=progress.reached).contains(&offset));
+        progress.map(|progress| progress.processed = offset).is_some()
     }
 
     pub fn is_all_done(&self) -> bool {

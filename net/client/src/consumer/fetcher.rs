@@ -8,7 +8,7 @@ use abreast_net::api::{Fetch, Fetched, FindOffset, FoundOffset, OffsetQuery};
 use abreast_net::frame::{Frame, OutgoingFrame};
 use abreast_net::transactions::{FetchCommitted, FetchedCommitted, FindStableOffset, FoundStableOffset};
 use abreast_net::{NetError, Refusal};
-use abreast_record::{BatchHeader, Offset, PartitionId, TopicId};
+use abreast_record::{BatchHeader, LeaderEpoch, Offset, PartitionId, TopicId};
 use bytes::Bytes;
 use futures_util::TryFutureExt;
 use futures_util::future::try_join_all;
@@ -192,7 +192,16 @@ impl FetchContext {
             Position::Beginning => OffsetQuery::Earliest,
             Position::End => OffsetQuery::Latest,
             Position::Time(time) => OffsetQuery::Time(abreast_record::unix_millis(time)),
+            Position::BeforeEnd(count) => {
+                let end = self.find_offset(partition, OffsetQuery::Latest).await?;
+                let start = self.find_offset(partition, OffsetQuery::Earliest).await?;
+                return Ok(Offset(end.0.saturating_sub(count)).max(start));
+            }
         };
+        self.find_offset(partition, query).await
+    }
+
+    async fn find_offset(&self, partition: u32, query: OffsetQuery) -> Result<Offset, Error> {
         let request = |leader: &Route| {
             let request = FindOffset { partition: leader.partition, leader_epoch: leader.epoch, query };
             match self.settings.isolation {
@@ -231,23 +240,27 @@ impl FetchContext {
         checked.map(|()| frame.payload.freeze()).map_err(from_net)
     }
 
-    pub async fn resolve_all(
-        &self,
-        partitions: Vec<u32>,
-        position: Position,
-    ) -> Result<BTreeMap<PartitionId, Offset>, Error> {
-        let lookups = partitions
+    /// Looks up the offset of a position in each of these partitions.
+    pub async fn resolve_all(&self, positions: Vec<(u32, Position)>) -> Result<BTreeMap<PartitionId, Offset>, Error> {
+        let lookups = positions
             .into_iter()
-            .map(|index| self.resolve(index, position).map_ok(move |found| (self.id_of(index), found)));
+            .map(|(index, position)| self.resolve(index, position).map_ok(move |found| (self.id_of(index), found)));
         Ok(try_join_all(lookups.collect::<Vec<_>>()).await?.into_iter().collect())
     }
 
-    /// Fetches from `offset` until `end`, or without end if that is `None`.
-    pub async fn fetch(self: Arc<Self>, partition: u32, fetcher_id: u64, mut offset: Offset, end: Option<Offset>) {
+    /// Fetches from `offset` until `end`, or without end if that is `None`. `last_epoch` is that of the record before `offset`,
+    /// if it is known. The leader uses it to tell whether that record has been truncated.
+    pub async fn fetch(
+        self: Arc<Self>,
+        partition: u32,
+        fetcher_id: u64,
+        mut offset: Offset,
+        mut last_epoch: Option<LeaderEpoch>,
+        end: Option<Offset>,
+    ) {
         let send_event = |update| {
             drop(self.settings.events.send(FetchEvent::Update { partition: self.id_of(partition), fetcher_id, update }))
         };
-        let mut last_epoch = None;
         let mut use_leader_until = Instant::now();
         let outcome = loop {
             if end == Some(offset) || (last_epoch.is_some() && end.is_some_and(|end| offset > end)) {

@@ -17,17 +17,18 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::Position;
 use super::assignment::Assignment;
 use super::assignors::{COOPERATIVE_STICKY, PartitionCounts, RANGE, assign};
 use super::fetcher::FetchContext;
+use super::position::Starts;
+use super::rebalance::RebalanceListener;
 use super::topics::Topics;
+use super::{Committer, Position, Rebalance, TopicPartition};
 use crate::cluster::millis;
 use crate::coordinator::Coordinator;
 use crate::streams::lock;
 use crate::{Error, ErrorCode, ErrorKind, IsolationLevel};
 
-const CLIENT_ID: &str = "abreast";
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const REJOIN_DELAY: Duration = Duration::from_millis(20);
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -76,7 +77,8 @@ impl Membership {
         topics: Arc<Topics>,
         group: String,
         config: GroupConfig,
-        start: Position,
+        starts: Starts,
+        listener: RebalanceListener,
     ) -> Result<Membership, Error> {
         let coordinator = Coordinator::find(&topics.settings.cluster, group).await?;
         let all: Vec<_> = topics.all().into_iter().map(|topic| (topic.partition_count(), topic)).collect();
@@ -100,7 +102,8 @@ impl Membership {
             topics,
             coordinator,
             config,
-            start,
+            starts,
+            listener,
             first_added,
             assignment,
             marked_done: Notify::new(),
@@ -113,6 +116,15 @@ impl Membership {
 
     pub(super) fn assignment(&self) -> MutexGuard<'_, Assignment> {
         self.member.assignment()
+    }
+
+    pub fn committer(&self) -> Result<Committer, Error> {
+        if !self.member.config.manual_commit {
+            let message =
+                "a committer needs a consumer with manual_commit, which commits only what the application says";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        Ok(Committer(Arc::downgrade(&self.member)))
     }
 
     pub fn mark_done(&self) {
@@ -161,26 +173,29 @@ impl Membership {
     pub async fn close(mut self) -> Result<(), Error> {
         self.task.abort();
         let _ = (&mut self.task).await;
+        let notified = self.member.listener.unassign(Rebalance::Revoked);
         let committed = self.member.commit().await;
         self.member.leave().await;
-        committed
+        committed.and(notified)
     }
 }
 
 impl Drop for Membership {
     fn drop(&mut self) {
         self.task.abort();
+        self.assignment().has_ended = true;
         let member = self.member.clone();
         self.runtime.spawn(async move { member.leave().await });
     }
 }
 
 /// The state that the membership task shares with the consumer.
-struct Member {
+pub(super) struct Member {
     topics: Arc<Topics>,
     coordinator: Coordinator,
     config: GroupConfig,
-    start: Position,
+    starts: Starts,
+    listener: RebalanceListener,
     /// In each topic, this partition and the later ones were added after the group began to read. A topic that a pattern
     /// has found later is not listed.
     first_added: BTreeMap<TopicId, u32>,
@@ -211,10 +226,24 @@ impl Member {
         MemberIdentity { id: self.assignment().member_id.clone(), instance: self.config.instance.clone() }
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.assignment().has_ended
+    }
+
+    pub fn store_offset(&self, topic: &str, partition: u32, next: Offset) -> bool {
+        let is_stored =
+            self.topics.named(topic).is_some_and(|topic| self.assignment().store(topic.id_of(partition), next));
+        self.marked_done.notify_one();
+        is_stored
+    }
+
     async fn run(self: Arc<Self>) {
         loop {
             let Err(error) = self.run_generation().await;
             self.assignment().pause();
+            let can_commit = error.code() == Some(ErrorCode::RebalanceInProgress);
+            let notified = self.listener.unassign(if can_commit { Rebalance::Revoked } else { Rebalance::Lost });
+            let error = notified.err().unwrap_or(error);
             match error.code() {
                 Some(ErrorCode::RebalanceInProgress) => self.commit_before_rebalance().await,
                 Some(ErrorCode::IllegalGeneration) => {}
@@ -263,7 +292,7 @@ impl Member {
             let request = api::JoinGroup {
                 group: self.coordinator.key.clone(),
                 member: self.name(),
-                client_id: CLIENT_ID.into(),
+                client_id: self.topics.settings.cluster.connections.client_id.clone(),
                 client_host: String::new(),
                 session_timeout: millis(self.config.session_timeout).try_into().unwrap_or(i32::MAX),
                 rebalance_timeout: millis(REBALANCE_TIMEOUT) as i32,
@@ -389,12 +418,13 @@ impl Member {
         indexes: Vec<u32>,
     ) -> Result<BTreeMap<PartitionId, Offset>, Error> {
         let first_added = self.first_added.get(&topic.topic).copied().unwrap_or(0);
-        let (added, original) = indexes.into_iter().partition(|&index| index >= first_added);
-        // Producers can write to a new partition before any member has heard of it.
-        let start_of_added = if let Position::Time(_) = self.start { self.start } else { Position::Beginning };
-        let mut starts = topic.resolve_all(original, self.start).await?;
-        starts.extend(topic.resolve_all(added, start_of_added).await?);
-        Ok(starts)
+        let position_in = |index: u32| match (self.starts.own_position(&topic.name, index), self.starts.default) {
+            (Some(position), _) | (None, position @ Position::Time(_)) => position,
+            // Producers can write to a new partition before any member has heard of it.
+            (None, _) if index >= first_added => Position::Beginning,
+            (None, position) => position,
+        };
+        topic.resolve_all(indexes.into_iter().map(|index| (index, position_in(index))).collect()).await
     }
 
     /// Finds the starting offset of each partition, and resumes the stream.
@@ -422,6 +452,10 @@ impl Member {
         // Commit the starting offsets now. Otherwise, if this member died before its first commit, the next member would
         // start at a later offset and skip the records in between.
         self.commit_offsets(generation, &starts).await?;
+        let named = topics.iter().flat_map(|(topic, indexes)| {
+            indexes.iter().map(|&(partition, ())| TopicPartition { topic: topic.name.clone(), partition })
+        });
+        self.listener.assign(named.collect())?;
         self.assignment().resume(generation, committed.into_iter().chain(starts));
         Ok(())
     }
@@ -449,7 +483,7 @@ impl Member {
         }
     }
 
-    async fn commit(&self) -> Result<(), Error> {
+    pub async fn commit(&self) -> Result<(), Error> {
         let _guard = self.commit_lock.lock().await;
         let (generation, offsets) = {
             let assignment = self.assignment();

@@ -1,10 +1,10 @@
 //! Yields the records that the fetchers have fetched, in order within each partition.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use abreast_record::{BatchError, Offset, PartitionId, Records};
+use abreast_record::{BatchError, LeaderEpoch, Offset, PartitionId, Records};
 use bytes::{Buf, Bytes};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
@@ -19,6 +19,8 @@ struct Partition {
     topic: Arc<FetchContext>,
     /// The offset of the next record to yield.
     position: Offset,
+    /// The leader epoch of the last record that was yielded.
+    last_epoch: Option<LeaderEpoch>,
     end: Option<Offset>,
     /// Identifies the partition's current fetcher. Events from earlier fetchers are ignored.
     fetcher_id: u64,
@@ -63,6 +65,9 @@ pub(super) struct Reader {
     pub topics: Arc<Topics>,
     queue: mpsc::UnboundedReceiver<FetchEvent>,
     partitions: BTreeMap<PartitionId, Partition>,
+    /// The partitions that the application has paused. They have no fetcher. A member of a group may pause a partition
+    /// before the reader has heard of its assignment.
+    paused: BTreeSet<PartitionId>,
     /// The offset at which to stop in each partition. `None` if the consumer reads without end.
     pub ends: Option<BTreeMap<PartitionId, Offset>>,
     reply: Option<CurrentReply>,
@@ -89,6 +94,7 @@ impl Reader {
             topics,
             queue,
             partitions: BTreeMap::new(),
+            paused: BTreeSet::new(),
             ends,
             reply: None,
             last_fetcher_id: 0,
@@ -109,14 +115,45 @@ impl Reader {
 
     /// Starts reading a partition at `position`, and discards what was already fetched from it.
     pub fn start_partition(&mut self, topic: Arc<FetchContext>, index: u32, position: Offset) {
+        self.continue_partition(topic, index, position, None);
+    }
+
+    fn continue_partition(
+        &mut self,
+        topic: Arc<FetchContext>,
+        index: u32,
+        position: Offset,
+        last_epoch: Option<LeaderEpoch>,
+    ) {
         let id = topic.id_of(index);
         let end = self.ends.as_ref().map(|ends| ends.get(&id).copied().unwrap_or_default());
         self.reply.take_if(|reply| reply.partition == id);
         self.skipped.remove(&id);
         self.last_fetcher_id += 1;
-        let fetcher =
-            Some(tokio::spawn(topic.clone().fetch(index, self.last_fetcher_id, position, end)).abort_handle());
-        self.partitions.insert(id, Partition { topic, position, end, fetcher_id: self.last_fetcher_id, fetcher });
+        let fetcher = (!self.paused.contains(&id)).then(|| {
+            tokio::spawn(topic.clone().fetch(index, self.last_fetcher_id, position, last_epoch, end)).abort_handle()
+        });
+        self.partitions
+            .insert(id, Partition { topic, position, last_epoch, end, fetcher_id: self.last_fetcher_id, fetcher });
+    }
+
+    /// Discards what was fetched from the partition, so that those records do not use up the other partitions' memory.
+    pub fn pause(&mut self, partition: PartitionId) {
+        if self.paused.insert(partition) {
+            self.restart_partition(partition);
+        }
+    }
+
+    pub fn resume(&mut self, partition: PartitionId) {
+        if self.paused.remove(&partition) {
+            self.restart_partition(partition);
+        }
+    }
+
+    fn restart_partition(&mut self, id: PartitionId) {
+        if let Some(partition) = self.partitions.get(&id) {
+            self.continue_partition(partition.topic.clone(), id.index, partition.position, partition.last_epoch);
+        }
     }
 
     /// Reads only these partitions from now on. Fetched records are kept for a partition whose position has not
@@ -124,6 +161,7 @@ impl Reader {
     pub fn reassign(&mut self, positions: BTreeMap<PartitionId, Offset>) {
         self.partitions.retain(|id, partition| positions.get(id) == Some(&partition.position));
         self.skipped.clear();
+        self.paused.retain(|id| positions.contains_key(id));
         self.reply.take_if(|reply| !self.partitions.contains_key(&reply.partition));
         let topics = self.topics.by_id();
         for (id, position) in positions {
@@ -144,6 +182,7 @@ impl Reader {
                 Ok(Some(record)) if partition.end.is_none_or(|end| record.offset < end) => {
                     let abreast_record::Record { offset, timestamp, key, value, headers } = record;
                     partition.position = offset.plus(1);
+                    partition.last_epoch = reply.records.as_ref().map(|records| records.header().leader_epoch);
                     let topic = partition.topic.name.clone();
                     let timestamp = from_unix_millis(timestamp);
                     return Some(Ok((
@@ -176,7 +215,8 @@ impl Reader {
                 return Poll::Ready(Some(item));
             }
             let waits_for_topics = self.follower.is_some() && self.topics.is_pattern();
-            if !waits_for_topics && self.partitions.values().all(|partition| partition.fetcher.is_none()) {
+            let waits_for_more = waits_for_topics || !self.paused.is_empty();
+            if !waits_for_more && self.partitions.values().all(|partition| partition.fetcher.is_none()) {
                 return Poll::Ready(None);
             }
             let (partition, fetcher_id, update) = match ready!(self.queue.poll_recv(context)) {
@@ -188,6 +228,7 @@ impl Reader {
                 Some(FetchEvent::TopicGone(topic)) => {
                     self.partitions.retain(|id, _| id.topic != topic);
                     self.skipped.retain(|id, _| id.topic != topic);
+                    self.paused.retain(|id| id.topic != topic);
                     continue;
                 }
                 Some(FetchEvent::PatternFailed(error)) => return Poll::Ready(Some(Err(error))),

@@ -115,11 +115,18 @@ impl Topics {
         added.into_iter().filter(|outcome| !outcome.as_ref().is_err_and(is_gone)).collect()
     }
 
-    /// The offset of `position` in every partition of every topic.
-    pub async fn resolve_all(&self, position: Position) -> Result<BTreeMap<PartitionId, Offset>, Error> {
+    /// For every partition of every topic, the offset of the position that `position_in` gives for it.
+    pub async fn resolve_all(
+        &self,
+        position_in: impl Fn(&str, u32) -> Position,
+    ) -> Result<BTreeMap<PartitionId, Offset>, Error> {
         let topics = self.all();
-        let lookups = topics.iter().map(|topic| topic.resolve_all((0..topic.partition_count()).collect(), position));
-        Ok(try_join_all(lookups).await?.into_iter().flatten().collect())
+        let lookups = topics.iter().map(|topic| {
+            topic.resolve_all(
+                (0..topic.partition_count()).map(|index| (index, position_in(&topic.name, index))).collect(),
+            )
+        });
+        Ok(try_join_all(lookups.collect::<Vec<_>>()).await?.into_iter().flatten().collect())
     }
 
     /// Tells the reader of each partition that is added, and of each topic that a pattern gains or loses. `counts` has

@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 use abreast_net::api::{Acks, GetNodeStatus, NewProducer};
 use abreast_record::{BatchBuilder, Compression, HEADER_LEN, MAX_BATCH_LEN, ProducerEpoch, ProducerId};
 use futures_util::future::join_all;
-pub use partitioner::partition_for_key;
+pub use partitioner::{Partitioner, partition_for_key};
 pub use record::{Delivered, Delivery, Record};
 use rustc_hash::FxHashMap;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
@@ -37,6 +37,7 @@ struct Settings {
     acks: Acks,
     idempotent: bool,
     compression: Compression,
+    partitioner: Partitioner,
     linger: Duration,
     batch_bytes: usize,
     memory_bytes: usize,
@@ -57,6 +58,7 @@ impl ProducerBuilder {
             acks: Acks::All,
             idempotent: true,
             compression: Compression::None,
+            partitioner: Partitioner::JAVA,
             linger: Duration::from_millis(1),
             batch_bytes: 256 << 10,
             memory_bytes: 32 << 20,
@@ -82,6 +84,13 @@ impl ProducerBuilder {
     /// The compression codec. The default is none. A batch that the codec does not shrink is sent uncompressed.
     pub fn compression(mut self, compression: Compression) -> Self {
         self.settings.compression = compression;
+        self
+    }
+
+    /// How a record's key decides its partition. The default is [`Partitioner::JAVA`]. A service that has written with
+    /// rdkafka needs [`Partitioner::LIBRDKAFKA`], so that its keys stay in their partitions.
+    pub fn partitioner(mut self, partitioner: Partitioner) -> Self {
+        self.settings.partitioner = partitioner;
         self
     }
 
@@ -313,7 +322,11 @@ impl Producer {
             // arrived.
             let callers = shared.streams.open_callers();
             let arrived = join_all(callers.iter().map(|caller| caller.call(&GetNodeStatus)).collect::<Vec<_>>());
-            let _ = tokio::time::timeout(shared.cluster.request_timeout, arrived).await;
+            if tokio::time::timeout(shared.cluster.request_timeout, arrived).await.is_err() {
+                let error =
+                    Error::new(ErrorKind::TimedOut, "a node has not yet read all the records that were sent to it");
+                lock(&shared.first_error).get_or_insert(error.with_may_have_landed(true));
+            }
         }
         lock(&shared.first_error).take().map_or(Ok(()), Err)
     }
@@ -355,10 +368,10 @@ impl Topic {
             return Err(Error::refused(ErrorCode::MessageTooLarge, message));
         }
         let batch_bytes = settings.batch_bytes.min(limit.saturating_sub(HEADER_LEN));
-        let partition = match (record.partition, &record.key) {
-            (Some(partition), _) => view.check_partition(partition).map(|()| partition)?,
-            (None, Some(key)) => partition_for_key(key, topic.partitions.len() as u32),
-            (None, None) => self.sticky.choose(&topic.partitions, len, batch_bytes),
+        let by_key = || settings.partitioner.choose(&view.name, record.key.as_deref(), topic.partitions.len() as u32);
+        let partition = match record.partition.or_else(by_key) {
+            Some(partition) => view.check_partition(partition).map(|()| partition)?,
+            None => self.sticky.choose(&topic.partitions, len, batch_bytes),
         };
         Ok(Placement { partition, batch_bytes })
     }

@@ -1,6 +1,58 @@
 //! Chooses the partition for a record.
 
+use std::sync::Arc;
+
 use abreast_net::api::PartitionMetadata;
+
+/// How a producer chooses the partition of a record that names none.
+///
+/// All producers of a topic must use the same one. Otherwise the records of one key go to different partitions, and lose
+/// their order.
+#[derive(Clone)]
+pub struct Partitioner(Rule);
+
+type CustomRule = dyn Fn(&str, Option<&[u8]>, u32) -> Option<u32> + Send + Sync;
+
+#[derive(Clone)]
+enum Rule {
+    Java,
+    Librdkafka,
+    Custom(Arc<CustomRule>),
+}
+
+impl Partitioner {
+    /// The default of Kafka's Java producer and of franz-go, which hashes the key with murmur2.
+    pub const JAVA: Partitioner = Partitioner(Rule::Java);
+
+    /// The default of librdkafka, `consistent_random`, and so of rdkafka, confluent-kafka and kcat. It hashes the key with
+    /// CRC-32, and treats an empty key as no key.
+    pub const LIBRDKAFKA: Partitioner = Partitioner(Rule::Librdkafka);
+
+    /// Calls `choose` with the topic's name, the record's key and the topic's number of partitions. If it returns `None`,
+    /// the record may go to any partition. If it returns a partition that does not exist, `send` fails.
+    pub fn custom(choose: impl Fn(&str, Option<&[u8]>, u32) -> Option<u32> + Send + Sync + 'static) -> Partitioner {
+        Partitioner(Rule::Custom(Arc::new(choose)))
+    }
+
+    /// `None` if any partition will do.
+    pub(super) fn choose(&self, topic: &str, key: Option<&[u8]>, partitions: u32) -> Option<u32> {
+        match &self.0 {
+            Rule::Java => key.map(|key| partition_for_key(key, partitions)),
+            Rule::Librdkafka => key.filter(|key| !key.is_empty()).map(|key| crc32fast::hash(key) % partitions.max(1)),
+            Rule::Custom(choose) => choose(topic, key, partitions),
+        }
+    }
+}
+
+impl std::fmt::Debug for Partitioner {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self.0 {
+            Rule::Java => "Partitioner::JAVA",
+            Rule::Librdkafka => "Partitioner::LIBRDKAFKA",
+            Rule::Custom(_) => "Partitioner::custom",
+        })
+    }
+}
 
 /// The partition that Kafka's Java producer picks for this key, out of `partitions`.
 pub fn partition_for_key(key: &[u8], partitions: u32) -> u32 {

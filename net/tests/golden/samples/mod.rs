@@ -7,10 +7,12 @@
 pub mod admin;
 pub mod api;
 mod assignment;
+mod backup;
 pub mod groups;
 pub mod hello;
 mod level;
 pub mod peer;
+pub mod quotas;
 mod transactions;
 
 use abreast_record::{NodeId, PartitionId, TopicId};
@@ -21,7 +23,7 @@ use crate::sample::Sample;
 pub fn added_in(protocol: u16) -> Vec<Sample> {
     let groups: &[fn() -> Vec<Sample>] = match protocol {
         1 => &[hello::samples, peer::samples, api::samples, admin::samples, groups::samples, assignment::samples],
-        2 => &[level::samples, transactions::samples],
+        2 => &[level::samples, transactions::samples, quotas::samples, backup::samples],
         _ => panic!("protocol {protocol} has no samples; add a module for its messages"),
     };
     groups.iter().flat_map(|samples| samples()).collect()

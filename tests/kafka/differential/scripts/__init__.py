@@ -7,6 +7,8 @@ from differential.scripts import (
     fetch_sessions,
     groups,
     offsets,
+    operators,
+    quotas,
     reading,
     settings,
     topics,
@@ -27,6 +29,8 @@ _MODULES = [
     consumer_groups,
     transactions,
     access,
+    quotas,
+    operators,
 ]
 
 SCRIPTS: dict[str, Script] = {script.__name__: script for module in _MODULES for script in module.SCRIPTS}

@@ -103,7 +103,10 @@ def listing_offsets(broker: Conversation) -> None:
         broker.step("unknown topic", list_offsets("listed-missing", LATEST).at(version))
         broker.step("unknown partition", list_offsets("listed", LATEST, (0, 7)).at(version))
         broker.step("a partition twice", list_offsets("listed", LATEST, (0, 0)).at(version))
-    broker.step("query from a later version", list_offsets("listed", -4))
+    for version in (7, 8, 9):
+        broker.step("earliest local", list_offsets("listed", -4, (0, 1)).at(version))
+        broker.step("latest tiered", list_offsets("listed", -5, (0, 1)).at(version))
+    broker.step("query from a later version", list_offsets("listed", -6))
     broker.step("unknown query", list_offsets("listed", -99))
     broker.step("current epoch", list_offsets("listed", LATEST, epoch=0))
     broker.step("future epoch", list_offsets("listed", LATEST, epoch=5))

@@ -1,7 +1,18 @@
 """Describing and changing the settings of topics and of the cluster."""
 
+from differential.batches import CODECS, batch, record
 from differential.conversation import Condition, Conversation, Request
-from differential.requests import Settings, configs, given_topic
+from differential.requests import (
+    Settings,
+    configs,
+    create_topics,
+    error_codes,
+    fetch,
+    given_topic,
+    new_topic,
+    position,
+    produce,
+)
 from differential.schema import Json, versions
 
 TOPIC, BROKER = 2, 4
@@ -126,4 +137,40 @@ def cluster_settings(broker: Conversation) -> None:
     broker.settled("a topic's, deleted", inherited, _shows("retention.bytes", "-1"))
 
 
-SCRIPTS = [describing_settings, replacing_settings, changing_settings, cluster_settings]
+def every_topic_setting(broker: Conversation) -> None:
+    """Each setting that a broker describes is given back to it, as a Terraform file does."""
+    given_topic(broker, "defaults", 1, {})
+    described = broker.ask(_describe(_resource("defaults")))["results"][0]["configs"]
+    defaults = {each["name"]: each["value"] or "" for each in described if each["name"] != "replica.stall.time.max.ms"}
+    creation = create_topics(new_topic("defaults-again", 1, 1, defaults))
+    broker.record("with every default", creation, {"errors": sorted(error_codes(broker.ask(creation))), **defaults})
+    for name, value in [("compression.gzip.level", "0"), ("compression.lz4.level", "18"), ("local.retention.ms", "-3")]:
+        broker.step(f"{name} out of range", _change(_resource("defaults"), (name, SET, value)))
+    broker.step("tiered storage", _change(_resource("defaults"), ("remote.storage.enable", SET, "true")))
+    broker.step("no cleanup", _change(_resource("defaults"), ("cleanup.policy", SET, "")))
+
+
+def settings_on_records(broker: Conversation) -> None:
+    topic_id = given_topic(broker, "recoded", 1, {"retention.ms": "-1", "compression.type": "uncompressed"})
+    for codec in CODECS:
+        broker.step(codec, produce("recoded", batch(2, codec=codec)))
+    broker.step("what was stored", fetch("recoded", topic_id, position(0)))
+
+    given_topic(broker, "recent", 1, {"message.timestamp.before.max.ms": "3600000"})
+    broker.step("too old", produce("recent", batch(2)))
+    broker.step("no timestamp", produce("recent", batch(time=-1)))
+
+    given_topic(broker, "short", 1, {"retention.ms": "-1", "max.decompressed.message.bytes": "100"})
+    for codec in ("none", "gzip"):
+        for size in (90, 200):
+            broker.step(f"{size} bytes, {codec}", produce("short", batch([record(0, bytes(size))], codec=codec)))
+
+
+SCRIPTS = [
+    every_topic_setting,
+    settings_on_records,
+    describing_settings,
+    replacing_settings,
+    changing_settings,
+    cluster_settings,
+]

@@ -2,6 +2,7 @@
 
 use rustls::ServerConfig;
 use rustls::version::{TLS12, TLS13};
+use x509_parser::x509::X509Version;
 
 use crate::tls::{TlsError, certificates, client_verifier, private_key, provider, unusable};
 
@@ -33,6 +34,11 @@ impl ListenerTls<'_> {
             }
         };
         let chain = certificates(self.certificate, "certificate")?;
+        if x509_parser::parse_x509_certificate(&chain[0]).is_ok_and(|(_, parsed)| parsed.version() != X509Version::V3) {
+            return Err(unusable("certificate")(
+                "it is not of X.509 version 3; sign it with extensions, such as subjectAltName",
+            ));
+        }
         builder.with_single_cert(chain, private_key(self.key, "key")?).map_err(unusable("key"))
     }
 }

@@ -53,12 +53,15 @@ pub(super) struct ConnectionOptions {
     /// Use the address and the certificate of the node that this process's environment describes, as in its container
     #[arg(long, global = true, env = "ABREAST_AS_NODE", value_parser = clap::builder::FalseyValueParser::new())]
     pub as_node: bool,
+    /// The same for the node that has this file
+    #[arg(long, global = true, value_name = "FILE")]
+    node_config: Option<PathBuf>,
     /// How to reach the nodes. TCP also works where UDP is blocked, and through a forwarded port
     #[arg(long, global = true, env = "ABREAST_TRANSPORT", default_value = "quic", ignore_case = true)]
     pub transport: TransportOption,
     /// The client id, which chooses a quota, and which descriptions of groups show
     #[arg(long, global = true, value_name = "ID", default_value = DEFAULT_CLIENT_ID)]
-    client_id: String,
+    pub client_id: String,
     /// How long to keep trying a request or a record
     #[arg(long, global = true, value_name = "N", default_value_t = 30_000, value_parser = clap::value_parser!(u32).range(1..))]
     timeout_ms: u32,
@@ -92,7 +95,7 @@ impl ConnectionOptions {
 
     /// An address, a CA or a login that is given replaces the node's.
     fn builder_as_node(&self) -> anyhow::Result<ClientBuilder> {
-        let config = node_config(None)?;
+        let config = node_config(self.node_config.as_deref())?;
         let OwnCertificate { authority, certificate, key } = OwnCertificate::read(&config)?;
         let own = config.node.public_address().to_string();
         let server = if self.bootstrap_server == DEFAULT_SERVER { &own } else { &self.bootstrap_server };
@@ -101,7 +104,11 @@ impl ConnectionOptions {
     }
 
     pub async fn connect(&self) -> anyhow::Result<Client> {
-        let builder = if self.as_node { self.builder_as_node()? } else { Client::builder(&self.bootstrap_server) };
+        let builder = if self.as_node || self.node_config.is_some() {
+            self.builder_as_node()?
+        } else {
+            Client::builder(&self.bootstrap_server)
+        };
         let mut builder =
             builder.client_id(&self.client_id).transport(self.transport.into()).request_timeout(self.timeout());
         if let Some(path) = &self.ca_file {

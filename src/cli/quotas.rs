@@ -68,6 +68,10 @@ fn entity_json(entity: &QuotaEntity) -> Value {
 impl Quotas {
     pub async fn run(self) -> anyhow::Result<()> {
         let json = self.connection.json;
+        anyhow::ensure!(
+            self.connection.client_id == abreast_net::quotas::DEFAULT_CLIENT_ID,
+            "--client-id is this command's own id; name the client id of a quota with --client"
+        );
         let work = async |client: &abreast_client::Client| match self.action {
             Action::Alter(alter) => alter.run(&client.admin(), json).await,
             Action::List => list(&client.admin(), json).await,
@@ -82,7 +86,8 @@ impl Alter {
             name.map(QuotaName::Named).or(is_default.then_some(QuotaName::Default))
         };
         let mut entity = QuotaEntity::default();
-        entity.user = name(self.user, self.user_defaults);
+        entity.user =
+            name(self.user.map(|user| user.strip_prefix("User:").unwrap_or(&user).to_owned()), self.user_defaults);
         entity.client_id = name(self.client, self.client_defaults);
         entity.ip = name(self.ip, self.ip_defaults);
         let removed = self.delete_config.into_iter().map(|name| (name, None));

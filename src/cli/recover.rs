@@ -23,7 +23,7 @@ pub(super) struct Recover {
     /// The file of the surviving node, if it has one
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The nodes whose disks are lost. Without --execute, this only says what may be lost
+    /// The nodes whose disks are lost. This node becomes the only voter
     #[arg(long, value_name = "2,3", value_delimiter = ',', group = "step")]
     lost: Vec<u32>,
     /// The lost nodes will return with blank disks, and get their replicas back. Until then min.insync.replicas may not be met
@@ -32,8 +32,8 @@ pub(super) struct Recover {
     /// Raise the feature level to 2 if it is lower, which a recovery needs
     #[arg(long, conflicts_with = "join")]
     upgrade: bool,
-    /// Make this node the only voter of the recovered cluster
-    #[arg(long, conflicts_with = "join")]
+    /// Change the node's files. Without this, the command only says what would happen
+    #[arg(long)]
     execute: bool,
     /// Bring this node and its data into the cluster that was recovered on another node, which must be running
     #[arg(long, group = "step")]
@@ -51,6 +51,12 @@ fn before_start(config: &NodeConfig, cluster: ClusterId) -> String {
 impl Recover {
     pub async fn run(self, json: bool) -> anyhow::Result<()> {
         let config = node_config(self.config.as_deref())?;
+        if self.join && !self.execute {
+            let text = "When it starts in the recovered cluster, this node drops every record that the partition's leader lacks. If \
+                        a partition has had an unclean election, that may be the only copy, so first copy the data directory.\n\
+                        Nothing has been changed. To join, add --execute.";
+            return Ok(json_or_line(json, json!({}), text)?);
+        }
         if self.join {
             let cluster = recovery::join(&config).await?;
             let text = format!("This node belongs to the recovered cluster. {}", before_start(&config, cluster));
@@ -126,7 +132,7 @@ fn describe(plan: &Plan) -> std::io::Result<()> {
                 "the survivors were out of sync, so records are lost. Offline until `abreast cluster elect --unclean`:"
             }
             Outlook::Gone => {
-                "no replica has survived, so all records are lost. Offline until a lost node returns and you run `abreast cluster elect --unclean`:"
+                "no replica has survived, so all records are lost. Offline until a lost or blank node takes their place and you run `abreast cluster elect --unclean`:"
             }
         };
         output::line(format_args!("{count}: {meaning}"))?;

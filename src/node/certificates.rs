@@ -133,7 +133,14 @@ impl CertificateFiles {
             Some(password) => {
                 keystore::identity_as_pem(&self.of_listeners[path], password).with_context(|| format!("in {path:?}"))
             }
-            None => Ok(self.of_listeners[path].clone()),
+            None => {
+                let pem = &self.of_listeners[path];
+                ensure!(
+                    CertificateSubject::in_pem(pem).is_ok(),
+                    "{path:?} holds no PEM certificate; for a Java keystore, set ssl.keystore.password"
+                );
+                Ok(pem.clone())
+            }
         }
     }
 

@@ -35,6 +35,13 @@ async fn an_export_is_imported_whole_and_changes_nothing_that_exists() {
     assert_eq!(import("")["added"], json!(["1 offset of group \"g\" in topic \"t\""]));
     assert_eq!(target.json("cluster export"), serde_json::from_str::<serde_json::Value>(&exported).unwrap());
 
+    let mut trimmed: serde_json::Value = serde_json::from_str(&exported).unwrap();
+    source.admin.delete_records("t", 0, Some(Offset(2))).await.unwrap();
+    trimmed["groups"] = json!({"later": source.json("cluster export")["groups"]["g"]});
+    std::fs::write(&file, trimmed.to_string()).unwrap();
+    assert!(import("--dry-run")["left_out"][0].as_str().unwrap().contains("could skip records"));
+    std::fs::write(&file, &exported).unwrap();
+
     target.succeeds("configs alter --config num.partitions=5", b"");
     target.admin.reset_group_offsets("g", vec![("t".into(), 0, Offset(5))]).await.unwrap();
     let changed = target.json("cluster export");
@@ -46,7 +53,7 @@ async fn an_export_is_imported_whole_and_changes_nothing_that_exists() {
         (r#"{"format": 1, "topic": {}}"#, "unknown field `topic`"),
         ("topics", "not a file from"),
         (
-            r#"{"format": 1, "topics": {"wide": {"partitions": 1, "replication_factor": 3}}}"#,
+            r#"{"format": 1, "topics": {"wide": {"partitions": 1, "replication_factor": 3, "settings": {"min.insync.replicas": "2"}}}}"#,
             "1 item could not be added",
         ),
     ] {

@@ -92,7 +92,7 @@ async fn the_command_line_sets_lists_and_checks_quotas_which_outlast_a_restart()
     let alter = |options: &str| cluster.run(&format!("quotas alter {options}"), b"");
     for options in [
         "--user ann --client-defaults --config producer_byte_rate=1000 --config request_percentage=12.5",
-        "--user ann --client-defaults --delete-config producer_byte_rate",
+        "--user User:ann --client-defaults --delete-config producer_byte_rate",
         "--ip ::ffff:10.0.0.1 --config connection_creation_rate=5",
     ] {
         assert!(alter(options).status.success(), "{options}");
@@ -103,6 +103,7 @@ async fn the_command_line_sets_lists_and_checks_quotas_which_outlast_a_restart()
         ("--user ann --config request_percentage=NaN", "a number above 0"),
         ("--user ann --config connection_creation_rate=5", "only for an IP address"),
         ("--ip-defaults --config producer_byte_rate=5", "only for a user or a client id"),
+        ("--user ann --client-id app --config producer_byte_rate=5", "with --client"),
         ("--ip host --config connection_creation_rate=5", "not an IP address"),
         ("--ip ::1 --user ann --config connection_creation_rate=5", "an IP address alone"),
     ] {

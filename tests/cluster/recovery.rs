@@ -47,7 +47,7 @@ async fn a_survivor_serves_its_records_and_offsets_and_the_old_voters_stay_out()
         (&serde_json::json!({"gone": [0]}), &serde_json::json!([0]))
     );
     assert!(files_in(&cluster.file("node-1/fast/quorum")) == before);
-    assert_fails(recover(&cluster, 4, "--join"), &["first start the node"]);
+    assert_fails(recover(&cluster, 4, "--join --execute"), &["first start the node"]);
     let report = json_of(recover(&cluster, 1, "--lost 2,3 --execute --json"));
     set_cluster_id(&mut cluster, 1, &report);
     cluster.start([1]).await;
@@ -58,7 +58,7 @@ async fn a_survivor_serves_its_records_and_offsets_and_the_old_voters_stay_out()
         eventually(async || holds(cluster.log(node), |log| log.contains("stopping: the cluster was recovered"))).await;
     }
     cluster.kill([2, 3]);
-    let joined = json_of(recover(&cluster, 4, "--join --json"));
+    let joined = json_of(recover(&cluster, 4, "--join --execute --json"));
     assert_eq!(joined["cluster_id"], report["cluster_id"]);
     set_cluster_id(&mut cluster, 4, &joined);
     cluster.start([4]).await;

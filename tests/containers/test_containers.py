@@ -116,12 +116,16 @@ def test_a_sole_node_takes_java_keystores(engine, tmp_path):
     engine.start(node)
     client = {"bootstrap.servers": "localhost:7000", "security.protocol": "SSL"}
     client["ssl.ca.location"] = str(tmp_path / "server.pem")
-    assert_round_trip(
-        client | {"ssl.keystore.location": str(tmp_path / "client.jks"), "ssl.keystore.password": "changeit"}
-    )
+    identity = {"ssl.keystore.location": str(tmp_path / "client.jks"), "ssl.keystore.password": "changeit"}
+    assert_round_trip(client | identity)
     with pytest.raises(KafkaException):
         AdminClient(client).list_topics(timeout=2)
 
+    engine.stop(node)
+    export = ["-export", "-nokeys", "-in", tmp_path / "client.pem", "-passout", "pass:changeit"]
+    system("openssl", "pkcs12", *export, "-out", tmp_path / "trust.jks")
+    engine.start(node)
+    assert "notes" in AdminClient(client | identity).list_topics(timeout=60).topics
     engine.stop(node)
     keytool("old.jks", "-storetype", "JKS", "-importcert", "-alias", "client", "-file", tmp_path / "client.pem")
     for changed, cause in [

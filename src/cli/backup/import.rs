@@ -21,12 +21,12 @@ const ACLS_AT_ONCE: usize = 500;
 pub(in crate::cli) struct Import {
     /// A file that `abreast cluster export` has written
     file: PathBuf,
-    /// Give the new topics at most this many replicas, as for a smaller cluster
+    /// Give the new topics at most this many replicas and this min.insync.replicas, as for a smaller cluster
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     max_replication_factor: Option<u32>,
-    /// Also commit offsets that are past the end of their partition. A group then skips the records before that offset
+    /// Also commit offsets in partitions that do not have their records at the old offsets. A group may then skip records
     #[arg(long)]
-    offsets_past_end: bool,
+    all_offsets: bool,
     /// Only say what would be added
     #[arg(long)]
     dry_run: bool,
@@ -120,6 +120,14 @@ impl Import {
         for (name, mut topic) in wanted.topics {
             let what = format!("topic {name:?}");
             topic.replication_factor = topic.replication_factor.min(self.max_replication_factor.unwrap_or(u32::MAX));
+            if let Some(max) = self.max_replication_factor
+                && let Some(value) = topic
+                    .settings
+                    .get_mut("min.insync.replicas")
+                    .filter(|value| value.parse().is_ok_and(|min: u32| min > max))
+            {
+                *value = max.to_string();
+            }
             if report.is_missing(&what, present.topics.get(&name), &topic) {
                 let new = NewTopic::new(name).partitions(topic.partitions).replication_factor(topic.replication_factor);
                 report
@@ -182,17 +190,20 @@ impl Import {
                 Err(error) if error.code() == Some(abreast_client::ErrorCode::UnknownTopicOrPartition) => Vec::new(),
                 described => described?.partitions,
             };
-            let end_of =
-                |partition: u32| partitions.get(partition as usize).and_then(|partition| partition.high_watermark);
+            let has_same_offsets = |partition: u32, offset: Offset| {
+                let old_start =
+                    wanted.log_starts.get(topic).and_then(|starts| starts.get(&partition)).map_or(0, |&start| start);
+                let [start, end] =
+                    partitions.get(partition as usize).map_or([None; 2], |it| [it.log_start, it.high_watermark]);
+                offset <= end.unwrap_or_default() && start.unwrap_or_default().0 >= old_start
+            };
             let missing = offsets.iter().filter(|(partition, _)| own(partition).is_none());
-            let (usable, past_end): (Vec<_>, Vec<_>) =
-                missing.map(|(&partition, &offset)| (topic.clone(), partition, Offset(offset))).partition(
-                    |&(_, partition, offset)| self.offsets_past_end || offset <= end_of(partition).unwrap_or_default(),
-                );
-            if !past_end.is_empty() {
-                let remedy =
-                    "the partitions end before them. Import again when the records are back, or add --offsets-past-end";
-                report.left_out.push(format!("{}: {remedy}", what(past_end.len())));
+            let (usable, unusable): (Vec<_>, Vec<_>) = missing
+                .map(|(&partition, &offset)| (topic.clone(), partition, Offset(offset)))
+                .partition(|&(_, partition, offset)| self.all_offsets || has_same_offsets(partition, offset));
+            if !unusable.is_empty() {
+                let remedy = "the partitions do not have their records at the old offsets, so the group could skip records. Import again when they have, or add --all-offsets";
+                report.left_out.push(format!("{}: {remedy}", what(unusable.len())));
             }
             if !usable.is_empty() {
                 report.add(what(usable.len()), admin.reset_group_offsets(name, usable)).await;

@@ -51,6 +51,9 @@ struct Group {
     settings: Settings,
     /// The committed offsets, by topic and partition.
     offsets: BTreeMap<String, BTreeMap<u32, u64>>,
+    /// Where those partitions started, if not at 0. A partition that starts earlier has its records at other offsets.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    log_starts: BTreeMap<String, BTreeMap<u32, u64>>,
 }
 
 impl Backup {
@@ -76,7 +79,10 @@ impl Backup {
             for (partition, offset) in
                 group.partitions.iter().filter_map(|partition| Some((partition, partition.committed?)))
             {
-                let offsets = &mut groups.entry(group.name.clone()).or_default().offsets;
+                let Group { offsets, log_starts, .. } = groups.entry(group.name.clone()).or_default();
+                if let Some(start) = partition.log_start.filter(|start| start.0 > 0) {
+                    log_starts.entry(partition.topic.clone()).or_default().insert(partition.partition, start.0);
+                }
                 offsets.entry(partition.topic.clone()).or_default().insert(partition.partition, offset.0);
             }
         }

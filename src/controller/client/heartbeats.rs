@@ -83,7 +83,7 @@ impl ControllerClient {
             Ok(Standing::Blank { .. }) => return,
             Ok(Standing::Member { former, .. }) if former.contains(&self.network.identity.cluster) => {
                 crate::fatal(format_args!(
-                    "the cluster was recovered on voter {voter}, and this node's data is from before that. To bring the data \
+                    "the cluster was recovered on voter {voter}, and this node's data directory is from before that. To bring it \
                  into the recovered cluster, run `abreast cluster recover --join` here"
                 ))
             }

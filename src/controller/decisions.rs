@@ -16,7 +16,8 @@ use super::protocol::Doubt;
 use super::shutdown::ControlledShutdowns;
 use super::{Draft, LastHeartbeats, admin};
 use crate::metadata::{
-    Change, EventKind, FeatureLevel, Image, NodeInfo, NodeStatus, Reason, node_removed, records_behind, with_commas,
+    Change, EventKind, FeatureLevel, Image, NodeInfo, NodeStatus, PartitionState, Reason, node_removed, records_behind,
+    with_commas,
 };
 use crate::replication::{HandOverReason, ReplicaRequest};
 
@@ -460,7 +461,11 @@ fn set_statuses(draft: &mut Draft, status: NodeStatus, reason: Reason, nodes: &B
         draft.push(Change::Node(NodeInfo { status, ..node.clone() }));
         draft.record_event(None, Some(id), EventKind::Node, reason, text.clone());
     }
-    for partition in draft.partitions_where(|state| nodes.keys().any(|&id| state.is_electable(id))) {
+    // A replica that returns after a crash is not electable, but a damaged leader gives way to a comparison with its log.
+    let is_affected = |state: &PartitionState, id| {
+        state.is_electable(id) || (!state.damaged.is_empty() && state.is_election_candidate(id))
+    };
+    for partition in draft.partitions_where(|state| nodes.keys().any(|&id| is_affected(state, id))) {
         let old_leader = draft.image().partition(partition).and_then(|state| state.leader);
         let cause =
             |node| Cause::new(reason, nodes.get(&node).or_else(|| nodes.get(&old_leader?)).unwrap_or(first_text));

@@ -91,6 +91,7 @@ impl ModelLog {
             self.compaction = Some(pass);
         } else {
             self.cleaned = pass.end;
+            self.most_cleaned = self.most_cleaned.max(pass.end);
         }
     }
 }

@@ -26,6 +26,8 @@ pub struct ModelLog {
     pub synced: Offset,
     /// The offset up to which the log is compacted.
     pub cleaned: Offset,
+    /// The highest value that `cleaned` has had. The other replicas may have heard of it, though a crash has lost it here.
+    pub most_cleaned: Offset,
     pub compaction: Option<CompactionPass>,
     checkpoint: Checkpoint,
     truncations: u64,

@@ -239,7 +239,7 @@ fn can_restore(world: &World, id: NodeId) -> bool {
     let is_prefix = |(copy, log): (&ModelLog, &ModelLog)| {
         let last = copy.written.last().map(|last| (Offset(last.header.end_offset().0 - 1), last.header.leader_epoch));
         let is_kept = last.is_none_or(|(at, epoch)| log.batch_at(at).is_some_and(|it| it.header.leader_epoch == epoch));
-        is_kept && (!world.quorum.is_compacted() || log.cleaned <= copy.cleaned) && copy.corrupt_batch.is_none()
+        is_kept && (!world.quorum.is_compacted() || log.most_cleaned <= copy.cleaned) && copy.corrupt_batch.is_none()
     };
     node.backup.as_ref().is_some_and(|backup| backup.logs.iter().zip(&node.logs).all(is_prefix))
 }

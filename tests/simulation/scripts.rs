@@ -456,6 +456,21 @@ fn b19_a_replica_with_bit_rot_gives_way_and_refills() {
 }
 
 #[test]
+fn b19_a_damaged_leader_gives_way_when_a_replica_returns_after_a_crash() {
+    let mut world = with(&[("auto.leader.rebalance.enable", "false")]);
+    let committed = world.write(A);
+    world.stop_and_wait(C);
+    world.kill(B);
+    world.write_with(A, Acks::Leader, 1);
+    world.until_isr(&[A]);
+    world.run(2000);
+    world.corrupt(A, DEFAULT_PARTITION, Offset(1));
+    world.scrub(A);
+    world.run_until(|world| world.state().damaged == [A]);
+    world.assert_all_end_with(&[committed]);
+}
+
+#[test]
 fn b20_a_consumer_learns_that_an_unclean_election_truncated_records_that_it_read() {
     let mut world = with(&[]);
     world.write_with(A, Acks::All, 80);

@@ -100,6 +100,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: A transaction has held back read_committed consumers for five minutes. The dashboard shows which.
+      - alert: AbreastMirrorNeedsAttention
+        expr: abreast_mirror_problems > 0 or abreast_mirror_lag_records != abreast_mirror_lag_records
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: The mirror has a problem, or does not know its lag. `abreast mirror status` says why.
       - alert: AbreastCertificateExpiring
         expr: abreast_certificate_expiry_timestamp_seconds - time() < 30 * 86400
         for: 5m

@@ -29,6 +29,7 @@ mod log_levels;
 #[doc(hidden)]
 pub mod metadata;
 mod metrics;
+mod mirror;
 mod native;
 mod node;
 mod replica;

@@ -37,6 +37,7 @@ pub struct Metrics {
     pub bytes_consumed: IntCounter,
     /// For each kind of quota, in the order of `QuotaKind`.
     pub throttled_seconds: [Counter; 4],
+    pub mirror_bytes: IntCounter,
     records_produced: IntCounter,
     bytes_produced: IntCounter,
     replication_sent: IntCounter,
@@ -104,6 +105,10 @@ impl Default for Metrics {
         let throttled = Opts::new("throttled_seconds_total", "How long connections have waited for their quotas.");
         let throttled = register(&registry, CounterVec::new(throttled, &["quota"]));
         Metrics {
+            mirror_bytes: counter(
+                "mirror_copied_bytes_total",
+                "Bytes of batches that this node has fetched from the mirror's source.",
+            ),
             throttled_seconds: ["produce", "fetch", "request", "connection"]
                 .map(|kind| throttled.with_label_values(&[kind])),
             replication_links: ["quic", "tcp"].map(|transport| links.with_label_values(&[transport])),

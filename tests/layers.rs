@@ -13,6 +13,7 @@ const LAYERS: &[&[&str]] = &[
     &["setup"],
     &["node"],
     &["native", "kafka", "http"],
+    &["mirror"],
     &["broker"],
     &["groups", "transactions"],
     &["coordinator"],

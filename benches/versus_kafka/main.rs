@@ -32,7 +32,10 @@ fn main() -> anyhow::Result<()> {
     if options.redraw {
         return publish(&options, &Results::read(&options.json)?);
     }
-    if compare::needs_kafka_tools(&options) {
+    if options.wants(rows::Name::Mirror) {
+        Tools::new(&options.program)?.install_mirror_maker()?;
+    }
+    if compare::needs_kafka_tools(&options) || options.wants(rows::Name::Mirror) {
         // Installing needs the network, which the namespace does not have.
         Tools::new(&options.program)?.build()?;
     }

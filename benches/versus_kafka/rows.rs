@@ -47,6 +47,7 @@ pub enum Name {
     Transactions,
     TransactionalIds,
     FetchSessions,
+    Mirror,
 }
 
 impl std::fmt::Display for Name {

@@ -22,6 +22,11 @@ pub struct Tools {
     resident: RefCell<Option<Rc<Generator>>>,
 }
 
+fn java_command() -> Command {
+    let home = std::env::var_os("JAVA_HOME").filter(|home| !home.is_empty());
+    Command::new(home.map_or("java".into(), |home| Path::new(&home).join("bin/java")))
+}
+
 impl Tools {
     pub fn new(program: &Path) -> anyhow::Result<Tools> {
         let directory = std::env::var_os("KAFKA_TOOLS_DIR").unwrap_or(format!("{REPOSITORY}/target/kafka").into());
@@ -41,11 +46,29 @@ impl Tools {
     /// A JVM with Kafka and the Java generator on its class path.
     pub fn java(&self, log_level: &str) -> anyhow::Result<Command> {
         self.build()?;
-        let home = std::env::var_os("JAVA_HOME").filter(|home| !home.is_empty());
-        let mut java = Command::new(home.map_or("java".into(), |home| Path::new(&home).join("bin/java")));
+        let mut java = java_command();
         java.arg("-cp").arg(format!("{0}/jars/*:{0}/generators", self.directory.display()));
         java.arg(format!("-Dorg.slf4j.simpleLogger.defaultLogLevel={log_level}")).arg("-XX:-UsePerfData");
         Ok(java)
+    }
+
+    pub fn install_mirror_maker(&self) -> anyhow::Result<()> {
+        let mut install = Command::new(format!("{REPOSITORY}/tests/kafka/install"));
+        Process::succeed(install.arg("mirror-maker").env("KAFKA_TOOLS_DIR", &self.directory))
+    }
+
+    pub fn mirror_maker(&self) -> Command {
+        let mut java = java_command();
+        java.arg("-cp").arg(self.directory.join("mirror-maker/*"));
+        java.args([
+            "-Xms2g",
+            "-Xmx2g",
+            "-XX:+UseParallelGC",
+            "-XX:-UsePerfData",
+            "-Dorg.slf4j.simpleLogger.defaultLogLevel=error",
+        ]);
+        java.arg("org.apache.kafka.connect.mirror.MirrorMaker");
+        java
     }
 
     pub fn begin(&self, client: Client, words: &[String]) -> anyhow::Result<Rc<Generator>> {

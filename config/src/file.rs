@@ -169,13 +169,25 @@ fn parse_toml(text: &str) -> Result<Vec<(String, String)>, String> {
 /// As in Kafka, the last line of a name counts. An empty value means that the setting is not set, except for a list that
 /// may be empty.
 fn parse_properties(text: &str) -> Result<Vec<(String, String)>, String> {
-    let mut pairs = BTreeMap::new();
-    let mut lines = java_properties::PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8);
-    lines.read_into(|name, value| drop(pairs.insert(name, value))).map_err(|error| error.to_string())?;
+    let pairs = properties_in(text)?;
     let is_unset = |name: &str, value: &str| {
         value.trim().is_empty() && name != "log.cleanup.policy" && GivenSettings::is_known(name)
     };
     Ok(pairs.into_iter().filter(|(name, value)| !is_unset(name, value)).collect())
+}
+
+fn properties_in(text: &str) -> Result<BTreeMap<String, String>, String> {
+    let mut pairs = BTreeMap::new();
+    let mut lines = java_properties::PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8);
+    lines.read_into(|name, value| drop(pairs.insert(name, value))).map_err(|error| error.to_string())?;
+    Ok(pairs)
+}
+
+/// Reads any file of Java properties, such as a Kafka client's.
+pub fn read_properties(path: &Path) -> Result<BTreeMap<String, String>, ConfigError> {
+    read_text(path)
+        .and_then(|text| properties_in(&text))
+        .map_err(|problem| ConfigError::File { path: path.into(), problem })
 }
 
 /// Refuses a list of directories, which Kafka allows. As one path, the list would put the data on another disk. A node

@@ -48,13 +48,20 @@ impl FromStr for JaasUsers {
         if !text.contains(PLAIN_MODULE) || text.contains('\\') {
             return Err(());
         }
-        let option = pattern(r#"([^\s=;"']+)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s;]+))"#);
-        let user = |found: regex_lite::Captures| {
-            let password = found.iter().skip(2).flatten().next().filter(|password| !password.is_empty())?;
-            Some((found[1].strip_prefix("user_")?.to_owned(), Secret(password.as_str().into())))
-        };
-        Ok(JaasUsers(option.captures_iter(text).filter_map(user).collect()))
+        let user =
+            |(name, password): (String, String)| Some((name.strip_prefix("user_")?.to_owned(), Secret(password)));
+        Ok(JaasUsers(options_in(text).into_iter().filter_map(user).collect()))
     }
+}
+
+/// The options of a login module, such as `username="ann"`, without those that are empty.
+pub fn options_in(entry: &str) -> BTreeMap<String, String> {
+    let option = pattern(r#"([^\s=;"']+)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s;]+))"#);
+    let as_pair = |found: regex_lite::Captures| {
+        let value = found.iter().skip(2).flatten().next().filter(|value| !value.is_empty())?;
+        Some((found[1].to_owned(), value.as_str().to_owned()))
+    };
+    option.captures_iter(entry).filter_map(as_pair).collect()
 }
 
 #[cfg(test)]

@@ -28,6 +28,7 @@ pub mod keystore;
 pub mod level;
 #[cfg(feature = "node")]
 pub mod listener_tls;
+pub mod mirror;
 pub mod peer;
 pub mod quic;
 pub mod quotas;

@@ -42,3 +42,17 @@ impl ListenerTls<'_> {
         builder.with_single_cert(chain, private_key(self.key, "key")?).map_err(unusable("key"))
     }
 }
+
+/// TLS for this node as a client of Kafka's protocol. `identity` is a certificate with its key, in PEM.
+pub fn client_config(roots: rustls::RootCertStore, identity: Option<&[u8]>) -> Result<rustls::ClientConfig, TlsError> {
+    let builder = rustls::ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let builder = builder.map_err(unusable("TLS library"))?.with_root_certificates(roots);
+    let Some(identity) = identity else { return Ok(builder.with_no_client_auth()) };
+    let chain = certificates(identity, "client certificate")?;
+    builder.with_client_auth_cert(chain, private_key(identity, "client's key")?).map_err(unusable("client's key"))
+}
+
+/// The CAs in a PEM file.
+pub fn authorities_in(pem: &[u8]) -> Result<Vec<rustls::pki_types::CertificateDer<'static>>, TlsError> {
+    certificates(pem, "truststore")
+}

@@ -123,6 +123,13 @@ impl ClientSession {
         Ok(outcome)
     }
 
+    /// Fails unless the client may see the mirror's status or, with `is_changing`, do anything with the mirror.
+    pub fn authorize_mirror(&self, is_changing: bool) -> Result<crate::access::grant::ClusterGrant, Refusal> {
+        self.check(if is_changing { Operation::Alter } else { Operation::Describe }, ResourceRef::Cluster)?;
+        self.image().require_level(FeatureLevel(2), "a mirror")?;
+        self.authorize_cluster()
+    }
+
     /// All the metadata, with what checks each password. Whoever may alter the cluster can set any password and ACL anyway.
     pub fn export_metadata(&self) -> Result<Arc<Image>, Refusal> {
         self.check(Operation::Alter, ResourceRef::Cluster).map(|()| self.image())

@@ -40,7 +40,7 @@ pub use records::ProduceRequest;
 pub use session::ClientSession;
 pub use shards::{JobQueue, ShardSenders};
 pub use shared::{Admission, NodeShared, TcpArrival};
-pub use stats::{LogStats, ShardStats, TransactionStats};
+pub use stats::{LogStats, MirrorLag, MirrorReport, ShardStats, TransactionStats};
 use tokio::time::timeout;
 
 use self::liveness::Liveness;
@@ -120,6 +120,11 @@ impl Broker {
 
     pub fn image(&self) -> Arc<Image> {
         self.snapshot.image()
+    }
+
+    /// For the node's own work that acts for no client.
+    pub fn controller(&self) -> &ControllerHandle {
+        &self.controller
     }
 
     pub fn active_controller(&self) -> Option<NodeId> {

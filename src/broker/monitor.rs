@@ -99,7 +99,8 @@ impl Monitor {
             GroupQuery::None => (false, None),
             GroupQuery::All { members_of } => (true, members_of.filter(|_| is_detailed).map(str::to_owned)),
         };
-        let mut requests = vec![StatsRequest { logs: Vec::new(), groups, is_detailed, members_of }; shard_count];
+        let mut requests =
+            vec![StatsRequest { logs: Vec::new(), groups, is_detailed, members_of, disk: false }; shard_count];
         for &id in logs {
             requests[NodeInfo::shard_of(id, shard_count)].logs.push(id);
         }

@@ -9,6 +9,7 @@ use abreast_net::Dialer;
 use abreast_net::hello::NodeIdentity;
 use abreast_net::tls::Credentials;
 use abreast_record::{ClusterId, NodeEpoch};
+use arc_swap::{ArcSwap, ArcSwapOption};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -40,6 +41,10 @@ pub struct NodeShared {
     /// The id in the node's data directory. It differs from `cluster.id` if that is a name.
     pub cluster: ClusterId,
     pub credentials: Credentials,
+    /// The CA, and this node's certificate and key, in PEM. With them the mirror is a client of this cluster.
+    pub own_pem: ArcSwap<[Vec<u8>; 3]>,
+    /// On the node that oversees the mirror, the latest report and its time.
+    pub mirror_report: ArcSwapOption<(std::time::Instant, super::MirrorReport)>,
     /// When the certificate in use expires, in Unix seconds.
     pub certificate_expiry: AtomicU64,
     /// In the order of the configuration's listeners, so the main one is first.
@@ -60,6 +65,8 @@ impl NodeShared {
         Arc::new(NodeShared {
             cluster,
             credentials,
+            own_pem: ArcSwap::default(),
+            mirror_report: ArcSwapOption::default(),
             certificate_expiry: AtomicU64::new(0),
             authorizer: Authorizer::new(&config.node, metrics.clone()),
             listeners: config.listeners.iter().cloned().map(ClientListener::new).collect(),

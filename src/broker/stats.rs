@@ -1,6 +1,8 @@
 //! What a shard reports of its replicas, groups and transactions, for the metrics and the dashboard. Nodes also ask each other for
 //! this, as JSON.
 
+use std::time::Duration;
+
 use abreast_net::Refusal;
 use abreast_record::{NodeId, Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
@@ -15,6 +17,9 @@ use crate::replica::BlockingTransaction;
 const MAX_OFFSETS: usize = 200_000;
 /// The most open transactions that one shard reports.
 const MAX_TRANSACTIONS: usize = 20;
+/// After this long, a report of the mirror's lag no longer counts, and the lag is unknown.
+const MAX_MIRROR_REPORT_AGE: Duration = Duration::from_secs(10);
+const DISK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What one shard is asked to report on.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -28,6 +33,28 @@ pub struct StatsRequest {
     /// The group whose members to list. Since level 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) members_of: Option<String>,
+    /// Whether to report the free space of the node's disk. Since level 2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) disk: bool,
+}
+
+/// The mirror's progress, in offsets. `None` stands for unknown.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct MirrorReport {
+    pub lag: Option<u64>,
+    pub total: Option<u64>,
+    pub seconds_left: Option<u64>,
+    pub topics: Vec<MirrorLag>,
+    pub problem_count: u64,
+    pub problems: Vec<String>,
+}
+
+/// One topic of a [`MirrorReport`].
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MirrorLag {
+    pub name: String,
+    pub lag: Option<u64>,
+    pub total: Option<u64>,
 }
 
 /// How far one replica has got.
@@ -75,6 +102,12 @@ pub struct ShardStats {
     /// The oldest open transactions of the shard's loaded coordinators. Since level 2.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub transactions: Vec<TransactionStats>,
+    /// Only the first shard of the node that oversees the mirror reports this. Since level 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mirror: Option<MirrorReport>,
+    /// Since level 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk_free_bytes: Option<u64>,
 }
 
 impl ShardStats {
@@ -86,11 +119,30 @@ impl ShardStats {
         self.loading.extend(other.loading);
         self.dashboard_url = self.dashboard_url.or(other.dashboard_url);
         self.metrics = self.metrics.or(other.metrics);
+        self.mirror = self.mirror.or(other.mirror);
         self
     }
 }
 
 impl Broker {
+    async fn own_free_space(&self) -> Option<u64> {
+        let path = self.shared.config.node.data_directory.clone();
+        let space = tokio::task::spawn_blocking(move || nix::sys::statvfs::statvfs(&path)).await.ok()?.ok()?;
+        Some(space.blocks_available() * space.fragment_size())
+    }
+
+    /// The free bytes on a broker's disk, or `None` if it does not answer.
+    pub async fn free_space(&self, grant: ClusterGrant, node: &crate::metadata::NodeInfo) -> Option<u64> {
+        let request = StatsRequest { disk: true, ..StatsRequest::default() };
+        let asking = async {
+            match node.id == self.node_id() {
+                true => self.own_free_space().await,
+                false => self.peers.stats(grant, node, 0, &request).await?.disk_free_bytes,
+            }
+        };
+        tokio::time::timeout(DISK_TIMEOUT, asking).await.ok()?
+    }
+
     pub(super) async fn stats(&self, grant: ClusterGrant, request: StatsRequest) -> ShardStats {
         let grants: Vec<_> = request.logs.into_iter().map(|id| grant.describe(id)).collect();
         let logs = self.router.statuses(&grants).await.into_iter().map(|status| LogStats {
@@ -118,7 +170,15 @@ impl Broker {
         });
         self.router.flush_metrics();
         let metrics = (self.router.shard == 0).then(|| self.shared.metrics.snapshot());
+        let mirror = self
+            .shared
+            .mirror_report
+            .load_full()
+            .filter(|it| self.router.shard == 0 && it.0.elapsed() < MAX_MIRROR_REPORT_AGE);
+        let disk_free_bytes = if request.disk { self.own_free_space().await } else { None };
         ShardStats {
+            mirror: mirror.map(|it| it.1.clone()),
+            disk_free_bytes,
             logs: logs.collect(),
             groups,
             groups_left_out,

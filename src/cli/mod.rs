@@ -17,6 +17,7 @@ mod groups;
 mod init;
 mod lines;
 mod logging;
+mod mirror;
 mod moves;
 mod offsets;
 mod options;
@@ -85,6 +86,8 @@ enum Command {
     Configs(configs::Configs),
     /// Show the cluster's health, move replicas, and change its nodes
     Cluster(cluster::Cluster),
+    /// Copy a Kafka or Abreast cluster into this one, with the same offsets
+    Mirror(mirror::Mirror),
     /// Set, list and delete users' passwords
     Users(users::Users),
     /// Add, list and remove access control rules (ACLs)
@@ -164,6 +167,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Transactions(command) => block_on(command.run()),
         Command::Configs(command) => block_on(command.run()),
         Command::Cluster(command) => block_on(command.run()),
+        Command::Mirror(command) => block_on(command.run()),
         Command::Events(command) => block_on(command.run()),
         Command::Verify(command) => block_on(command.run()),
         Command::Chaos(command) => block_on(command.run()),

@@ -15,6 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::node::{OwnCertificate, read_pem};
 
 const MAX_PASSWORD_LEN: usize = 1024;
+const DEFAULT_TIMEOUT_MILLIS: u32 = 30_000;
 const DEFAULT_SERVER: &str = "localhost:9092";
 
 /// The configuration that `abreast serve` would have with this file, or with none, in this environment.
@@ -63,7 +64,7 @@ pub(super) struct ConnectionOptions {
     #[arg(long, global = true, value_name = "ID", default_value = DEFAULT_CLIENT_ID)]
     pub client_id: String,
     /// How long to keep trying a request or a record
-    #[arg(long, global = true, value_name = "N", default_value_t = 30_000, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, global = true, value_name = "N", default_value_t = DEFAULT_TIMEOUT_MILLIS, value_parser = clap::value_parser!(u32).range(1..))]
     timeout_ms: u32,
     /// Print JSON
     #[arg(long, global = true)]
@@ -73,6 +74,13 @@ pub(super) struct ConnectionOptions {
 impl ConnectionOptions {
     pub fn timeout(&self) -> Duration {
         Duration::from_millis(self.timeout_ms.into())
+    }
+
+    /// For a command whose requests take long, unless `--timeout-ms` was given.
+    pub fn raise_timeout(&mut self, timeout: Duration) {
+        if self.timeout_ms == DEFAULT_TIMEOUT_MILLIS {
+            self.timeout_ms = timeout.as_millis() as u32;
+        }
     }
 
     /// The client's certificate and its key.

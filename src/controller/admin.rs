@@ -52,6 +52,7 @@ fn decide(controller: &Controller, draft: &mut Draft, token: u64, change: AdminC
             create_topic(draft, &name, partitions, replication_factor, assignment, &settings)?;
         }
         AdminChange::AlterTopic { name, partitions, assignment, settings } => {
+            super::mirror::check_alterable(draft.image(), &name, partitions.is_some() || !assignment.is_empty())?;
             alter_topic(draft, &name, partitions, assignment, &settings)?
         }
         AdminChange::DeleteTopic { .. } if !draft.image().cluster_settings().delete_topics => {
@@ -235,7 +236,7 @@ pub(super) fn check_replicas(
     Err(Refusal::new(ErrorCode::InvalidReplicaAssignment, format!("partition {index} {problem}")))
 }
 
-fn create_topic(
+pub(super) fn create_topic(
     draft: &mut Draft,
     name: &str,
     partitions: Option<u32>,
@@ -270,7 +271,7 @@ fn create_topic(
     Ok(())
 }
 
-fn alter_topic(
+pub(super) fn alter_topic(
     draft: &mut Draft,
     name: &str,
     partitions: Option<u32>,

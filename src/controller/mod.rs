@@ -22,6 +22,7 @@ mod isr;
 mod leader_watch;
 mod level_mark;
 mod membership;
+mod mirror;
 mod moves;
 mod pipeline;
 mod placement;
@@ -41,6 +42,7 @@ use self::draft::Draft;
 pub use self::health::{Health, NodeHealth, NodeState, PartitionCounts, health, is_under_replicated};
 pub use self::heartbeats::LastHeartbeats;
 pub(crate) use self::level_mark::LevelMark;
+pub use self::mirror::{MirrorEdit, TopicCopy};
 pub use self::moves::moves_under_way;
 pub use self::pipeline::{Completion, Pipeline, Request, Response, TakeOver};
 pub use self::requests::{

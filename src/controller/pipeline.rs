@@ -14,8 +14,8 @@ use abreast_record::{NodeEpoch, NodeId, PartitionId};
 
 use super::protocol::{Doubt, Heartbeat, HeartbeatResponse};
 use super::{
-    AdminOutcome, AdminRequest, Controller, Draft, GroupEdits, Health, LastHeartbeats, QuotaEdits, Registration, admin,
-    health, quotas,
+    AdminOutcome, AdminRequest, Controller, Draft, GroupEdits, Health, LastHeartbeats, MirrorEdit, QuotaEdits,
+    Registration, admin, health, mirror, quotas,
 };
 use crate::metadata::{
     Change, ChangeSet, EventKind, FeatureLevel, Image, NodeInfo, NodeStatus, Reason, Release, TRANSACTIONS_TOPIC,
@@ -49,6 +49,8 @@ pub enum Request {
     AlterGroup(GroupEdits),
     /// Its response is [`Response::Admin`].
     AlterQuotas(QuotaEdits),
+    /// Its response is [`Response::Admin`].
+    AlterMirror(MirrorEdit),
 }
 
 /// The response to each kind of [`Request`], in the same order.
@@ -204,6 +206,8 @@ impl<C> Pipeline<C> {
             Request::AlterGroup(edits) => admin::alter_group(&mut self.draft, edits)
                 .map(|()| Response::Admin(AdminOutcome { version: self.draft.version(), moves: Vec::new() })),
             Request::AlterQuotas(edits) => quotas::alter_quotas(&mut self.draft, edits)
+                .map(|()| Response::Admin(AdminOutcome { version: self.draft.version(), moves: Vec::new() })),
+            Request::AlterMirror(edit) => mirror::alter_mirror(&mut self.draft, edit)
                 .map(|()| Response::Admin(AdminOutcome { version: self.draft.version(), moves: Vec::new() })),
             Request::Health { stopping, voters } => {
                 return self.health_requests.push(HealthRequest { arrived: now, stopping, voters, caller });

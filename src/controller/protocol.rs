@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::quorum::{RaftCall, VoterId};
-use super::{GroupEdits, QuotaEdits, Registration};
+use super::{GroupEdits, MirrorEdit, QuotaEdits, Registration};
 use crate::metadata::{ChangeSet, Image, Release, Voters};
 use crate::replication::ReplicaRequest;
 
@@ -65,6 +65,8 @@ pub(crate) enum Control {
     AlterQuotas(QuotaEdits),
     /// The response is a [`QuorumDescription`]. Since level 2.
     DescribeQuorum,
+    /// The response is the native message `Administered`. Since level 2.
+    AlterMirror(MirrorEdit),
 }
 
 /// How far each node has got in the metadata, as the active controller sees it.

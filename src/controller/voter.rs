@@ -255,7 +255,10 @@ impl Voter {
             Control::Relayed { node: origin, request } => {
                 return self.handle_relayed(node, origin, *request, responder);
             }
-            request @ (Control::AlterGroup(_) | Control::AlterQuotas(_) | Control::DescribeQuorum)
+            request @ (Control::AlterGroup(_)
+            | Control::AlterQuotas(_)
+            | Control::AlterMirror(_)
+            | Control::DescribeQuorum)
                 if let Some(controller) = self.relay_for(node) =>
             {
                 return controller.forward(protocol::encode(&request), responder);
@@ -268,6 +271,7 @@ impl Voter {
             Control::Replicas { epoch, requests } => Request::Replicas(epoch, requests),
             Control::AlterGroup(edits) => Request::AlterGroup(edits),
             Control::AlterQuotas(edits) => Request::AlterQuotas(edits),
+            Control::AlterMirror(edit) => Request::AlterMirror(edit),
             Control::DescribeQuorum => return self.actor.do_send(DescribeQuorum(responder)),
         };
         self.actor.do_send(FromNode { node, request, responder, relay_response });

@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 
 use super::known_groups::{KnownGroup, KnownGroups, coordinator_partitions};
 use crate::access::grant::ClusterGrant;
-use crate::broker::{GroupQuery, LeaderLogs, Monitor, ShardStats};
+use crate::broker::{GroupQuery, LeaderLogs, MirrorReport, Monitor, ShardStats};
 use crate::controller::{NodeState, health};
 use crate::metadata::{EventKind, Image, Reason, Release, json_name};
 use crate::metrics::{new_registry, register};
@@ -99,6 +99,9 @@ pub(super) async fn render(monitor: &Monitor, grant: ClusterGrant, known_groups:
         scrape.gauge_if_known("log_size_bytes", "The size of this node's replicas.", log_size);
         lag_families.extend(replica_lags(&image, me, &stats));
         add_transactions(&scrape, &stats, stats.logs.len() == held.len());
+        if image.mirror_overseer() == Some(me) {
+            add_mirror(&scrape, stats.mirror.as_ref());
+        }
 
         let read = stats.groups.iter().flat_map(|group| group.committed()).map(|(id, _)| id);
         let logs =
@@ -206,6 +209,19 @@ fn add_groups(scrape: &Scrape, stats: &ShardStats, unknown: &[KnownGroup]) {
         "Groups that are not reported, because there are too many.",
         stats.groups_left_out as u64,
     );
+}
+
+fn add_mirror(scrape: &Scrape, report: Option<&MirrorReport>) {
+    let gauge =
+        |name, help, value: fn(&MirrorReport) -> Option<u64>| scrape.gauge_if_known(name, help, report.and_then(value));
+    gauge("mirror_lag_records", "How many of the source's offsets the mirror has yet to copy.", |report| report.lag);
+    gauge("mirror_source_records", "How many offsets the mirrored topics have at the source.", |report| report.total);
+    gauge("mirror_remaining_seconds", "How long the mirror needs to become level.", |report| report.seconds_left);
+    gauge("mirror_problems", "How many problems `abreast mirror status` lists.", |report| Some(report.problem_count));
+    let lags = scrape.gauges("mirror_topic_lag_records", "The lag of one mirrored topic.", &["topic"]);
+    for topic in report.iter().flat_map(|report| &report.topics) {
+        lags.with_label_values(&[&topic.name]).set(or_nan(topic.lag));
+    }
 }
 
 /// A hanging transaction has no coordinator, so the replicas' own view counts too.

@@ -13,7 +13,7 @@ use super::filter::Filter;
 use super::known_groups::{KnownGroups, coordinator_partitions};
 use super::{group_rows, transaction_rows};
 use crate::access::grant::ClusterGrant;
-use crate::broker::{GroupQuery, LeaderLogs, LogStats, Monitor, TransactionStats};
+use crate::broker::{GroupQuery, LeaderLogs, LogStats, MirrorReport, Monitor, TransactionStats};
 use crate::controller::{health, is_under_replicated};
 use crate::groups::GroupProgress;
 use crate::metadata::{Image, is_internal_topic};
@@ -75,6 +75,7 @@ struct Reports {
     groups_left_out: usize,
     loading: BTreeSet<PartitionId>,
     transactions: Vec<TransactionStats>,
+    mirror: Option<MirrorReport>,
 }
 
 impl Reports {
@@ -103,6 +104,7 @@ impl Reports {
             reports.groups_left_out += stats.groups_left_out;
             reports.transactions.extend(stats.transactions);
             reports.loading.extend(stats.loading);
+            reports.mirror = reports.mirror.or(stats.mirror);
         }
         reports
     }
@@ -199,6 +201,11 @@ pub(super) async fn render(monitor: &Monitor, grant: ClusterGrant, known_groups:
         "groups": group_rows::rows(&image, &leader_logs, &reports.groups, &unknown_groups),
         "group": selected.map(|group| group_rows::details(&image, &leader_logs, group)),
         "transactions": transaction_rows::rows(&image, &reports.transactions, shown_logs),
+        "mirror": image.mirror.as_ref().map(|mirror| json!({
+            "source": mirror.options.access.servers,
+            "isPaused": mirror.is_paused,
+            "report": reports.mirror.clone().unwrap_or_default(),
+        })),
         "events": event_lines(&image, &query.filter, !query.every_event),
     });
     overview.to_string()

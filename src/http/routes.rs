@@ -32,13 +32,14 @@ const HOW_TO_LOG_IN: &str = "Log in as a user who may describe the cluster. An a
                              abreast users set NAME --generate\n  \
                              abreast acls add --user NAME --operation describe --cluster";
 /// The dashboard's files: path, content type and content.
-const FILES: [(&str, &str, &str); 9] = [
+const FILES: [(&str, &str, &str); 10] = [
     ("/", "text/html; charset=utf-8", include_str!("dashboard/index.html")),
     ("/dashboard/style.css", "text/css; charset=utf-8", include_str!("dashboard/style.css")),
     ("/dashboard/main.js", SCRIPT, include_str!("dashboard/main.js")),
     ("/dashboard/grid.js", SCRIPT, include_str!("dashboard/grid.js")),
     ("/dashboard/groups.js", SCRIPT, include_str!("dashboard/groups.js")),
     ("/dashboard/transactions.js", SCRIPT, include_str!("dashboard/transactions.js")),
+    ("/dashboard/mirror.js", SCRIPT, include_str!("dashboard/mirror.js")),
     ("/dashboard/status.js", SCRIPT, include_str!("dashboard/status.js")),
     ("/dashboard/plots.js", SCRIPT, include_str!("dashboard/plots.js")),
     ("/dashboard/page.js", SCRIPT, include_str!("dashboard/page.js")),

@@ -10,7 +10,7 @@ use abreast_record::{NodeId, PartitionId, TopicId};
 use imbl::Vector;
 use serde::{Deserialize, Serialize};
 
-use super::{Event, FeatureLevel, Image, NodeInfo, PartitionState, Topic, Voters};
+use super::{Event, FeatureLevel, Image, Mirror, MirroredTopic, NodeInfo, PartitionState, Topic, Voters};
 
 /// An image keeps this many of the latest events.
 const MAX_EVENTS: usize = 10_000;
@@ -62,6 +62,9 @@ pub enum Change {
     GroupSettings(Arc<str>, Overrides),
     /// Replaces an entity's quotas.
     Quotas(QuotaEntity, Overrides),
+    /// Starts, changes or ends the mirror.
+    Mirror(Option<Arc<Mirror>>),
+    MirroredTopic(TopicId, Arc<MirroredTopic>),
 }
 
 /// One entry of the Raft log.
@@ -116,6 +119,7 @@ impl Image {
             Change::DeleteTopic(id) => {
                 if let Some(topic) = self.topics.remove(&id) {
                     self.names.remove(&topic.name);
+                    self.mirrored.remove(&id);
                     topic.all_partitions().for_each(|(id, _)| _ = self.moving.remove(&id));
                 }
             }
@@ -161,6 +165,8 @@ impl Image {
             Change::GroupSettings(group, settings) if settings.is_empty() => drop(self.group_overrides.remove(&group)),
             Change::GroupSettings(group, settings) => drop(self.group_overrides.insert(group, settings)),
             Change::Quotas(entity, quotas) => self.quotas.set(entity, quotas),
+            Change::Mirror(mirror) => self.mirror = mirror,
+            Change::MirroredTopic(id, topic) => drop(self.mirrored.insert(id, topic)),
             Change::NodeSettings(node, settings) => drop(self.node_settings.insert(node, settings)),
             Change::Throttle(rate) => self.throttle = rate,
             Change::AddAcl(acl) => self.acls.insert(acl),

@@ -37,6 +37,8 @@ pub enum EventKind {
     Access,
     /// The feature level was raised.
     Upgrade,
+    /// The mirror, or a mirrored topic, changed its state.
+    Mirror,
 }
 
 /// Why it changed.
@@ -69,6 +71,8 @@ pub enum Reason {
     Truncated,
     DiskFull,
     DiskFreed,
+    /// Something happened at the mirror's source.
+    Source,
 }
 
 /// The name of an enum variant in JSON output.

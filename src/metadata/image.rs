@@ -11,7 +11,9 @@ use abreast_record::{ClusterId, Compression, DirectoryId, NodeEpoch, NodeId, Par
 use imbl::{OrdMap, OrdSet, Vector};
 use serde::{Deserialize, Serialize};
 
-use super::{Acls, Event, EventKind, FeatureLevel, PartitionState, Quotas, Reason, Users, quoted};
+use super::{
+    Acls, Event, EventKind, FeatureLevel, Mirror, MirroredTopic, PartitionState, Quotas, Reason, Users, quoted,
+};
 
 /// Where a broker is in its life cycle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -183,6 +185,12 @@ pub struct Image {
     /// Each time that the quorum was lost and recovered. Since level 2.
     #[serde(default, skip_serializing_if = "Vector::is_empty")]
     pub recoveries: Vector<Recovery>,
+    /// Since level 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mirror: Option<Arc<Mirror>>,
+    /// The topics that a mirror has created. They outlast the mirror. Since level 2.
+    #[serde(default, skip_serializing_if = "OrdMap::is_empty")]
+    pub mirrored: OrdMap<TopicId, Arc<MirroredTopic>>,
     #[serde(skip)]
     pub(super) resolved_settings: ResolvedSettings,
 }

@@ -52,7 +52,12 @@ impl Change {
             | Change::Throttle(_)
             | Change::User(..)
             | Change::DecoySecret(_) => FeatureLevel(1),
-            Change::Level(_) | Change::DiskFull(..) | Change::GroupSettings(..) | Change::Quotas(..) => FeatureLevel(2),
+            Change::Level(_)
+            | Change::DiskFull(..)
+            | Change::GroupSettings(..)
+            | Change::Quotas(..)
+            | Change::Mirror(_)
+            | Change::MirroredTopic(..) => FeatureLevel(2),
         }
     }
 }
@@ -63,7 +68,7 @@ impl EventKind {
         match self {
             Controller | Node | IsrJoin | IsrLeave | Leader | Offline | PossibleLoss | Damage | Alert | Move
             | Voter | Access => FeatureLevel(1),
-            Upgrade => FeatureLevel(2),
+            Upgrade | Mirror => FeatureLevel(2),
         }
     }
 }
@@ -75,7 +80,7 @@ impl Reason {
             Elected | Started | Restarted | Returned | Fenced | Shutdown | CaughtUp | Lagged | Silent | Stalled
             | LosingGround | HandedOver | Preferred | LogsCompared | UncleanElection | Damaged | Repaired
             | Settings | Requested | Moved | Cancelled | Removed => FeatureLevel(1),
-            Truncated | DiskFull | DiskFreed => FeatureLevel(2),
+            Truncated | DiskFull | DiskFreed | Source => FeatureLevel(2),
         }
     }
 }

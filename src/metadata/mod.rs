@@ -9,6 +9,7 @@ mod change;
 mod events;
 mod image;
 mod level;
+mod mirror;
 mod names;
 mod partition;
 mod quotas;
@@ -23,6 +24,7 @@ pub use events::{Event, EventKind, Reason, json_name};
 pub(crate) use events::{records_behind, with_commas};
 pub use image::{Image, NodeInfo, NodeStatus, Nodes, Recovery, Topic, VoterInfo, Voters, node_removed};
 pub use level::{acl_level, check_node_supports, setting_level};
+pub use mirror::{Mirror, MirrorOptions, MirrorState, MirroredTopic, SourceAccess, SourceLogin, SourceTls};
 pub use names::{
     ANONYMOUS, MAX_GROUP_NAME_LEN, MAX_NAME_LEN, MAX_TRANSACTIONAL_ID_LEN, NamePattern, check_topic_name,
     check_user_name, quoted,

@@ -1,9 +1,10 @@
-//! The native requests of `abreast cluster export` and `import`.
+//! The native requests of `abreast cluster export`, `import` and `abreast mirror`.
 
 use std::rc::Rc;
 
 use abreast_config::Overrides;
-use abreast_net::{Refusal, backup as wire};
+use abreast_net::mirror::{MirrorReply, MirrorRequest};
+use abreast_net::{ErrorCode, Refusal, backup as wire};
 
 use super::duration;
 use crate::broker::ClientSession;
@@ -53,4 +54,17 @@ pub(super) async fn alter_group_settings(
 ) -> Result<wire::GroupSettingsAltered, Refusal> {
     session.alter_group_settings(GroupEdits { group, settings, dry_run: false }, duration(timeout)).await?;
     Ok(wire::GroupSettingsAltered { version: session.image().version })
+}
+
+pub(super) async fn mirror(
+    session: Rc<ClientSession>,
+    MirrorRequest(json): MirrorRequest,
+) -> Result<MirrorReply, Refusal> {
+    let command = serde_json::from_slice(&json).ok();
+    let grant = session.authorize_mirror(!matches!(command, Some(crate::mirror::Command::Status)))?;
+    // The parser's own message could quote a password.
+    let command = command
+        .ok_or_else(|| Refusal::new(ErrorCode::InvalidRequest, "this node does not know the mirror's command"))?;
+    let reply = crate::mirror::carry_out(session.broker(), grant, command).await?;
+    Ok(MirrorReply { version: session.image().version, json: reply.to_string().into_bytes() })
 }

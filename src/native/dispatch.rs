@@ -96,6 +96,7 @@ fn dispatch(call: Call, frame: Frame) {
         quotas_wire::ListQuotas => large(quotas::list),
         backup_wire::ExportMetadata => large(backup::export),
         backup_wire::AlterGroupSettings => small(backup::alter_group_settings),
+        abreast_net::mirror::MirrorRequest => large(backup::mirror),
         level::GetRelease => small(admin::release),
         level::GetReleases => large(admin::releases),
         level::RaiseLevel => small(admin::raise_level),

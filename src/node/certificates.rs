@@ -52,6 +52,7 @@ pub struct CertificateFiles {
 /// All that a node makes from its certificate files.
 pub struct LoadedTls {
     pub credentials: Credentials,
+    own: OwnCertificate,
     /// For each listener, and then for HTTP. `None` for one without TLS.
     listeners: Vec<Option<ServerConfig>>,
     revoked: HashSet<CertificateId>,
@@ -120,6 +121,7 @@ impl CertificateFiles {
         }
         Ok(LoadedTls {
             credentials,
+            own: self.own.clone(),
             listeners,
             revoked: revoked_certificates(&self.revocations)?.into_iter().collect(),
             expires,
@@ -187,6 +189,7 @@ impl LoadedTls {
     /// Makes the node use all this for new connections. Returns when the first of the certificates expires.
     pub(super) fn install(self, shared: &NodeShared) -> SystemTime {
         shared.credentials.renew(&self.credentials);
+        shared.own_pem.store(Arc::new([self.own.authority, self.own.certificate, self.own.key]));
         for (listener, tls) in shared.listeners.iter().chain([&shared.http_listener]).zip(self.listeners) {
             listener.tls.store(tls.map(Arc::new));
         }

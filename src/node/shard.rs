@@ -146,6 +146,7 @@ impl ShardConfig {
         spawn_local(broker.clone().run_verifications(verifications));
         spawn_local(broker.clone().run_marker_tasks(marker_tasks));
         spawn_local(self.kafka_connections.run(broker.clone(), native::serve_tcp));
+        crate::mirror::spawn(broker.clone(), replicas.clone(), index);
         spawn_local(native::accept(listener, broker));
         spawn_local(replicas.clone().run_reporting(index));
         spawn_local(replica::run_producer_expiry(replicas.clone()));

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use abreast_config::TopicSettings;
 use abreast_net::peer::{Cursor, FollowerEntry, FollowerMessage, LeaderMessage};
 use abreast_net::{ErrorCode, Refusal};
-use abreast_record::{CheckedBatch, LeaderEpoch, Offset, PartitionId};
+use abreast_record::{CheckedBatch, LeaderEpoch, Offset, PartitionId, ProducerEpoch};
 use abreast_storage::{Batch, Log, LogConfig, ReadError, RecoveredLog, Report, Retention, StorageError, Store};
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, SpawnHandle};
 use bytes::Bytes;
@@ -24,11 +24,12 @@ use super::latency::ProduceLatency;
 use super::producer_expiry::PastLogEnds;
 use super::{
     ActiveProducer, Append, AppendError, AppendReply, Appended, BlockingTransaction, Checksum, ChecksumRequest,
-    FetchPosition, FoundOffset, OffsetQuery, PendingVerification, Probe, ReplicaHandle, ReplicaManager, ReplicaStatus,
-    Reply, intake,
+    FetchPosition, FoundOffset, MirroredWrite, OffsetQuery, PendingVerification, Probe, ReplicaHandle, ReplicaManager,
+    ReplicaStatus, Reply, intake,
 };
 use crate::replication::{
-    Acks, Assignment, Effect, IsolationLevel, LinkId, Peer, ReadRequest, Replica, Route, Verification, Verified, Write,
+    Acks, Assignment, CopiedBatches, Effect, IsolationLevel, LinkId, Peer, ReadRequest, Replica, Route, Verification,
+    Verified, Write,
 };
 
 /// Beside live writes, a follower that catches up is sent its backlog in pieces of this size.
@@ -48,6 +49,7 @@ pub(super) struct Setup {
 /// A message in the actor's mailbox. [`ReplicaHandle`] has a method for each that comes from outside the actor.
 pub(super) enum Command {
     Append(Append, AppendReply),
+    Copy(CopiedBatches, AppendReply),
     Fetch(PendingFetch),
     Probe(FetchPosition, Reply<Probe>),
     FindOffset {
@@ -225,6 +227,8 @@ impl Handler<Command> for ReplicaActor {
         let was_leader = self.protocol.is_leader();
         match command {
             Command::Append(request, reply) => self.append(now, request, reply),
+            Command::Copy(_, reply) if self.manager.store.is_full() => return reply(Err(self.disk_full().into())),
+            Command::Copy(copied, reply) => self.protocol.on_copy(now, copied, reply),
             Command::Fetch(fetch) => self.consumers.fetch(fetch, &self.protocol, &self.log, context.address(), now),
             Command::Probe(position, reply) => return reply(self.consumers.probe(&self.protocol, position, now)),
             Command::FindOffset { current_leader_epoch, query, isolation, reply } => {
@@ -323,14 +327,25 @@ impl Handler<Command> for ReplicaActor {
 }
 
 impl ReplicaActor {
+    fn disk_full(&self) -> Refusal {
+        let message = format!("node {}'s disk is full; writes resume when space is free", self.manager.node);
+        Refusal::new(ErrorCode::StorageError, message)
+    }
+
     fn append(&mut self, now: Instant, request: Append, reply: AppendReply) {
         if self.manager.store.is_full() && self.protocol.is_leader() {
-            let message = format!("node {}'s disk is full; writes resume when space is free", self.manager.node);
-            return reply(Err(Refusal::new(ErrorCode::StorageError, message).into()));
+            return reply(Err(self.disk_full().into()));
+        }
+        if self.protocol.assignment().policy.is_mirrored
+            && self.protocol.is_leader()
+            && request.checked.header.marker().is_none()
+        {
+            return self.manager.mirrored_writes.push(MirroredWrite { partition: self.id, request, reply });
         }
         let Append { checked, bytes, acks, follows_refused_batch, transaction, arrived, deadline } = request;
         let CheckedBatch { header, keyless, .. } = checked;
         self.manager.store.background.on_live_write(bytes.len());
+        self.manager.mirror_scheduler.on_live_write(0);
         self.manager.watch_for_pauses();
         let write = Write { header, keyless, follows_refused_batch, transaction, bytes, acks, deadline, waiter: reply };
         if let Some(write) =
@@ -388,6 +403,8 @@ impl ReplicaActor {
             let (_, since) = *self.blocked_since.get_or_insert((open.first, now));
             BlockingTransaction { producer, first_offset: open.first, seen_for_ms: (now - since).as_millis() as u64 }
         });
+        let is_mirrored = self.protocol.assignment().policy.is_mirrored;
+        let open = self.protocol.log_metadata().producers.transactions.all_open().take_while(|_| is_mirrored);
         ReplicaStatus {
             partition: self.id,
             start: self.protocol.log_metadata().start,
@@ -396,6 +413,7 @@ impl ReplicaActor {
             size_bytes: self.log.size_bytes(),
             follower_lags: self.protocol.lags(),
             blocker,
+            open_transactions: open.map(|(id, open)| ProducerEpoch { id, epoch: open.epoch }).collect(),
         }
     }
 

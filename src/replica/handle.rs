@@ -14,7 +14,7 @@ use super::{
     ActiveProducer, Append, AppendReply, Checksum, ChecksumRequest, FetchPosition, FetchRequest, Fetched, FoundOffset,
     OffsetQuery, Probe, ReplicaStatus, Reply,
 };
-use crate::replication::IsolationLevel;
+use crate::replication::{CopiedBatches, IsolationLevel};
 
 /// Sends requests to one replica's actor, from the thread of that replica's shard. It is cheap to clone.
 ///
@@ -30,6 +30,11 @@ impl ReplicaHandle {
     /// The reply comes once the batch has the acks that it asks for.
     pub fn append(&self, request: Append, reply: AppendReply) {
         self.0.do_send(Command::Append(request, reply));
+    }
+
+    /// The reply comes once the batches are committed.
+    pub fn copy(&self, copied: CopiedBatches, reply: AppendReply) {
+        self.0.do_send(Command::Copy(copied, reply));
     }
 
     pub fn fetch(&self, request: FetchRequest, reply: Reply<Fetched>) {

@@ -125,6 +125,7 @@ impl ReplicaLifecycle {
         self.removing.retain(|_, removed| removed.try_recv() == Err(TryRecvError::Empty));
         for topic in image.topics.values() {
             let before = old.topics.get(&topic.id).filter(|before| !affects_all && before.overrides == topic.overrides);
+            let before = before.filter(|_| old.is_mirrored(topic.id) == image.is_mirrored(topic.id));
             let mut settings = None;
             for (id, state) in topic.all_partitions() {
                 let old_state = before.and_then(|before| before.partitions.get(id.index as usize));
@@ -150,7 +151,10 @@ impl ReplicaLifecycle {
                     continue;
                 }
                 let settings = settings.get_or_insert_with(|| Arc::new(image.topic_settings(&topic.overrides))).clone();
-                let policy = Policy::new(&cluster_settings, &settings, image.level);
+                let policy = Policy {
+                    is_mirrored: image.is_mirrored(topic.id),
+                    ..Policy::new(&cluster_settings, &settings, image.level)
+                };
                 let assignment = Assignment { state: state.clone(), nodes: image.nodes.clone(), policy };
                 let setup = Setup { topic: topic.name.clone(), assignment, settings };
                 match self.manager.replica(id) {

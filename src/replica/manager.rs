@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::actor::LinkEvent;
 use super::follower_link::FollowerLinks;
 use super::leader_link::LeaderLinks;
-use super::{PendingVerification, ReplicaHandle, Throttles, VerificationQueue};
+use super::{MirroredWrites, PendingVerification, ReplicaHandle, Throttles, VerificationQueue};
 use crate::controller::client::ControllerHandle;
 use crate::metrics::ShardMetrics;
 use crate::replication::ShardHealth;
@@ -32,6 +32,9 @@ const PAUSE_CHECK_INTERVAL: Duration = Duration::from_millis(25);
 pub struct ReplicaManager {
     pub node: NodeId,
     pub metrics: ShardMetrics,
+    pub mirrored_writes: MirroredWrites,
+    /// Paces the mirror beside producers. The store's scheduler would take the mirror's own replication for live writes.
+    pub mirror_scheduler: abreast_storage::BackgroundScheduler,
     pub(super) store: Rc<Store>,
     pub(super) replicas: RefCell<FxHashMap<PartitionId, ReplicaHandle>>,
     pub(super) follower_links: FollowerLinks,
@@ -59,6 +62,8 @@ impl ReplicaManager {
         let manager = Rc::new(ReplicaManager {
             node: identity.node,
             metrics,
+            mirrored_writes: MirroredWrites::default(),
+            mirror_scheduler: Default::default(),
             store,
             replicas: RefCell::default(),
             follower_links: FollowerLinks::new(dialer, transport == ReplicationTransport::Tcp, identity),

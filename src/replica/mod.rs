@@ -14,6 +14,7 @@ mod leader_link;
 mod lifecycle;
 mod link_frames;
 mod manager;
+mod mirrored_writes;
 mod producer_expiry;
 mod reply;
 mod requests;
@@ -27,6 +28,7 @@ pub use handle::ReplicaHandle;
 pub use intake::{check_batch, inspect_records, recompress};
 pub use lifecycle::{FoundLog, LogEnds, RecoveryProgress, ReplicaLifecycle};
 pub use manager::ReplicaManager;
+pub use mirrored_writes::{MirroredWrite, MirroredWrites};
 pub use producer_expiry::run_producer_expiry;
 pub use reply::{Reply, ReplyFuture};
 pub use requests::{

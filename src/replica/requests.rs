@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use abreast_net::Refusal;
-use abreast_record::{BatchHeader, CheckedBatch, LeaderEpoch, NodeId, Offset, PartitionId, ProducerId};
+use abreast_record::{BatchHeader, CheckedBatch, LeaderEpoch, NodeId, Offset, PartitionId, ProducerEpoch, ProducerId};
 use abreast_storage::{AbortedBatches, Batch, ProducerDescription};
 use bytes::BytesMut;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
@@ -195,6 +195,8 @@ pub struct ReplicaStatus {
     pub follower_lags: Vec<(NodeId, u64)>,
     /// The open transaction that holds back the last stable offset.
     pub blocker: Option<BlockingTransaction>,
+    /// On a mirrored partition, the producers that have a transaction open.
+    pub open_transactions: Vec<ProducerEpoch>,
 }
 
 /// The open transaction at which a partition's `ReadCommitted` consumers wait.

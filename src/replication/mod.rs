@@ -5,6 +5,7 @@
 //! depends on time.
 
 mod backoff;
+mod copying;
 mod follower;
 mod isr;
 mod leader;
@@ -28,6 +29,7 @@ use abreast_config::{ClusterSettings, TopicSettings};
 use abreast_record::{NodeId, Offset};
 use abreast_storage::{LogMetadata, ProducerStates, Progress, RecoveredLog};
 pub(crate) use backoff::Backoff;
+pub use copying::{COPIED_PRODUCER, CopiedBatches, abort_marker};
 pub use link::{KEEP_ALIVE_INTERVAL, LinkMonitor};
 pub use messages::{
     Effect, HandOverReason, LinkId, LogReport, Peer, Proposal, ReadRequest, RemovalReason, ReplicaRequest, Route,
@@ -54,6 +56,8 @@ pub struct Policy {
     pub needs_keys: bool,
     /// Decides which requests the replica may send to the controller.
     pub level: FeatureLevel,
+    /// Only the mirror appends to the partition.
+    pub is_mirrored: bool,
 }
 
 impl Policy {
@@ -65,6 +69,7 @@ impl Policy {
             max_batch_bytes: topic.max_batch_bytes,
             needs_keys: topic.cleanup.compact,
             level,
+            is_mirrored: false,
         }
     }
 }
@@ -320,6 +325,9 @@ impl<W> Replica<W> {
                 }
             }
         };
+        if !self.local.assignment.policy.is_mirrored {
+            self.abort_copied_transactions(now);
+        }
     }
 
     /// Gives up the replica's role, and responds to every waiting producer.

@@ -216,23 +216,44 @@ impl<W> LeaderState<W> {
             Ok(original) => original,
             Err(refusal) => return local.effects.push(Effect::Respond(write.waiter, Err(refusal))),
         };
-        let Write { mut header, mut bytes, acks, deadline, waiter, .. } = write;
-        header.base_offset = original.unwrap_or(local.log.end);
+        let Write { header, bytes, acks, deadline, waiter, .. } = write;
+        let base = original.unwrap_or(local.log.end);
+        let end = base.plus(header.span.into());
         if original.is_none() {
-            header.leader_epoch = local.state().leader_epoch;
-            abreast_record::stamp(&mut bytes, header.base_offset, header.leader_epoch);
-            local.log.record(&header);
-            local.effects.push(Effect::Append(Batch { header, bytes: bytes.freeze() }));
-            self.appended.extend_to(local.log.end, now);
+            self.append(local, now, header, bytes);
         }
-        let base = header.base_offset;
-        let end = header.end_offset();
         let waiter = Waiter { base, end, arrived: now, deadline, waiter };
         match acks {
             Acks::None => local.effects.push(Effect::Respond(waiter.waiter, Ok(base))),
             Acks::Leader => self.waiters.add(|waiters| &mut waiters.for_disk, waiter),
             Acks::All => self.waiters.add(|waiters| &mut waiters.for_commit, waiter),
         }
+        self.advance(local, now);
+    }
+
+    /// Puts the batch at the end of the log, in this leader's epoch.
+    pub fn append(&mut self, local: &mut LocalReplica<W>, now: Instant, mut header: BatchHeader, mut bytes: BytesMut) {
+        header.base_offset = local.log.end;
+        header.leader_epoch = local.state().leader_epoch;
+        abreast_record::stamp(&mut bytes, header.base_offset, header.leader_epoch);
+        local.log.record(&header);
+        local.effects.push(Effect::Append(Batch { header, bytes: bytes.freeze() }));
+        self.appended.extend_to(local.log.end, now);
+    }
+
+    /// Responds with `base` once all that is in the log now is committed.
+    pub fn respond_when_committed(
+        &mut self,
+        local: &mut LocalReplica<W>,
+        now: Instant,
+        base: Offset,
+        deadline: Instant,
+        waiter: W,
+    ) {
+        self.waiters.add(
+            |waiters| &mut waiters.for_commit,
+            Waiter { base, end: local.log.end, arrived: now, deadline, waiter },
+        );
         self.advance(local, now);
     }
 
@@ -255,6 +276,12 @@ impl<W> LeaderState<W> {
 impl<W> Replica<W> {
     pub fn on_write(&mut self, now: Instant, write: Write<W>) {
         match &mut self.role {
+            // No transaction of this cluster has written here, so a marker has nothing to end. It would shift the offsets.
+            Role::Leader(_) if self.local.assignment.policy.is_mirrored => {
+                let outcome = write.header.marker().map(|_| self.local.log.end);
+                let refusal = || Refusal::new(ErrorCode::PolicyViolation, "only the mirror writes to this partition");
+                self.local.effects.push(Effect::Respond(write.waiter, outcome.ok_or_else(refusal)));
+            }
             Role::Leader(leader_state) => leader_state.on_write(&mut self.local, now, write, false),
             _ => self.local.effects.push(Effect::Respond(write.waiter, Err(self.not_leader()))),
         }

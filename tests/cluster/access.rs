@@ -132,6 +132,8 @@ fn other_cases() -> Vec<Case> {
         case(level::GetRelease, &[(Describe, cluster)]),
         case(level::GetReleases, &[(Describe, cluster)]),
         case(level::RaiseLevel { level: level::FeatureLevel::HIGHEST, timeout: 30_000 }, &[(Alter, cluster)]),
+        case(abreast_net::mirror::MirrorRequest(b"\"Stop\"".into()), &[(Alter, cluster)]),
+        case(abreast_net::mirror::MirrorRequest(b"\"Status\"".into()), &[(Describe, cluster)]),
         case(abreast_net::backup::ExportMetadata, &[(Alter, cluster)]),
         case(
             abreast_net::backup::AlterGroupSettings { group: "secret".into(), settings: Vec::new(), timeout: 30_000 },

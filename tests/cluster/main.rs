@@ -23,6 +23,7 @@ mod http;
 mod in_sync;
 mod kafka;
 mod membership;
+mod mirror;
 mod moves;
 mod namespaces;
 mod operations_guide;

@@ -237,6 +237,23 @@ test("an open transaction is shown with what it holds back, and its id stays tex
   await until("the table to go", () => page.locator("#transactions-panel").isHidden());
 });
 
+// tests/cluster/mirror/ checks what a node reports of a real mirror.
+test("the mirror's progress is shown, and an unknown lag is not zero", async () => {
+  const overview = await page.evaluate(async () => (await fetch(`${location.origin}/dashboard/overview`)).json());
+  const topics = [{ name: "orders", lag: 1500, total: 6000 }];
+  const report = { lag: 1500, total: 6000, seconds_left: 150, topics, problems: [MARKUP] };
+  overview.mirror = { source: ["kafka1:9092"], isPaused: false, report };
+  await page.route("**/overview*", (route) => route.fulfill({ json: overview }));
+  await shows("#mirror-summary", /75%, a lag of 1,500 offsets, and 3 min to go/);
+  assert.equal(await textOf("#mirror-problems li"), MARKUP);
+  await shoot("mirror");
+  report.lag = topics[0].lag = null;
+  await shows("#mirror-topics", /orders\s+unknown\s+unknown/);
+  await shows("#mirror-summary", /^Copied: unknown$/);
+  await page.unroute("**/overview*");
+  await until("the panel to go", () => page.locator("#mirror-panel").isHidden());
+});
+
 const kill = (node) => process.kill(Number(readFileSync(join(directory, `node-${node}/pid`), "utf8")), "SIGKILL");
 
 test("the header shows a possible loss", async () => {

@@ -3,6 +3,7 @@
 mod fetch_sessions;
 mod growth;
 mod limit;
+mod mirror;
 mod replicas;
 mod staying_fast;
 mod transactions;
@@ -13,7 +14,7 @@ use crate::rows::Name;
 type Part = for<'a> fn(&'a Rig<'a>) -> anyhow::Result<()>;
 
 pub fn run<'a>(rig: &'a Rig<'a>) -> anyhow::Result<()> {
-    let parts: [(Name, Part); 11] = [
+    let parts: [(Name, Part); 12] = [
         (Name::Limit, limit::run),
         (Name::Replicas, replicas::run),
         (Name::Partitions, growth::partitions),
@@ -25,6 +26,7 @@ pub fn run<'a>(rig: &'a Rig<'a>) -> anyhow::Result<()> {
         (Name::Transactions, transactions::run),
         (Name::TransactionalIds, transactions::many_ids),
         (Name::FetchSessions, fetch_sessions::run),
+        (Name::Mirror, mirror::run),
     ];
     let mut wanted = parts.into_iter().filter(|&(name, _)| rig.options.wants(name));
     wanted.try_for_each(|(name, part)| rig.attempt(name.to_string(), || part(rig)))

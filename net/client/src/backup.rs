@@ -1,7 +1,8 @@
-//! The [`Admin`] calls that `abreast cluster export` and `import` need beyond the others.
+//! The [`Admin`] calls that `abreast cluster export`, `import` and `abreast mirror` need beyond the others.
 
 use abreast_net::admin::AdminChange;
 use abreast_net::backup::{AlterGroupSettings, ExportMetadata, ExportedMetadata};
+use abreast_net::mirror::MirrorRequest;
 use abreast_net::scram::Verifier;
 
 use crate::cluster::{Fanout, millis};
@@ -26,6 +27,15 @@ impl Admin {
     #[doc(hidden)]
     pub async fn export_metadata(&self) -> Result<ExportedMetadata, Error> {
         self.cluster.call_fresh(&ExportMetadata, |reply| reply.version).await
+    }
+
+    #[doc(hidden)]
+    pub async fn mirror_request(&self, json: Vec<u8>) -> Result<Vec<u8>, Error> {
+        // A promotion takes seconds, and should not run on two nodes at once.
+        let fanout = Fanout { initial: 1, hedge_delay: std::time::Duration::from_secs(30) };
+        let reply = self.cluster.call(&MirrorRequest(json), fanout, |_| Ok(())).await?;
+        self.cluster.require_version(reply.version);
+        Ok(reply.json)
     }
 
     #[doc(hidden)]

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::RETRY_DELAY;
 use crate::controller::protocol::QuorumDescription;
 use crate::controller::quorum::Contact;
-use crate::controller::{AdminOutcome, AdminRequest, GroupEdits, Health, QuotaEdits, protocol, wire};
+use crate::controller::{AdminOutcome, AdminRequest, GroupEdits, Health, MirrorEdit, QuotaEdits, protocol, wire};
 use crate::metadata::{FeatureLevel, Image};
 use crate::replication::ReplicaRequest;
 
@@ -118,6 +118,12 @@ impl ControllerHandle {
     /// Returns the version of the metadata that shows the change.
     pub async fn alter_quotas(&self, edits: QuotaEdits, limit: Duration) -> Result<u64, Refusal> {
         let frame = protocol::encode(&protocol::Control::AlterQuotas(edits));
+        Ok(self.forward_frame::<Administer>(limit, frame).await?.version)
+    }
+
+    /// Returns the version of the metadata that shows the change.
+    pub async fn alter_mirror(&self, edit: MirrorEdit, limit: Duration) -> Result<u64, Refusal> {
+        let frame = protocol::encode(&protocol::Control::AlterMirror(edit));
         Ok(self.forward_frame::<Administer>(limit, frame).await?.version)
     }
 

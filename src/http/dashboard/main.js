@@ -2,6 +2,7 @@
 
 import { showGrid } from "./grid.js";
 import { showGroups } from "./groups.js";
+import { showMirror } from "./mirror.js";
 import { fill, find, grouped, make, showNote } from "./page.js";
 import { showPlots } from "./plots.js";
 import { showFailure, showStatus } from "./status.js";
@@ -101,6 +102,7 @@ async function refresh() {
   showPartitions(overview);
   showGroups(overview, choices.get("group"));
   showTransactions(overview);
+  showMirror(overview);
   showEvents(overview);
   return REFRESH_INTERVAL_MILLIS;
 }

@@ -20,6 +20,10 @@
  * @typedef {{ partitions: GroupPartition[], partitionCount: number, members: Member[], memberCount: number }} GroupDetails
  * @typedef {{ id: string | null, state: string | null, producer: string, seconds: number,
  *   heldBack: { topic: string, index: number, records: number }[] }} Transaction
+ * @typedef {{ lag: number | null, total: number | null }} Progress
+ * @typedef {Progress & { seconds_left: number | null, topics: (Progress & { name: string })[],
+ *   problems: string[] }} MirrorReport
+ * @typedef {{ source: string[], isPaused: boolean, report: MirrorReport }} Mirror
  * @typedef {{ time: number, text: string, isAlarming: boolean, more: number }} EventLine
  * @typedef {{ total: number, offline: number, under_replicated: number, moving: number }} Counts
  * @typedef {{ cluster: string, me: number, time: number, controller: number | null, problems: string[],
@@ -27,7 +31,7 @@
  *   releases: Record<string, { version: string } | null>, dashboards: Record<string, string>,
  *   readings: Record<string, NodeMetrics>, bounds: number[], page: number, pageLength: number, matching: number,
  *   partitions: Partition[], groupCount: number, silentCoordinators: number, groups: Group[],
- *   group: GroupDetails | null, transactions: Transaction[],
+ *   group: GroupDetails | null, transactions: Transaction[], mirror: Mirror | null,
  *   events: { lines: EventLine[], leftOut: number } }} Overview
  */
 

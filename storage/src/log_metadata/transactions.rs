@@ -114,6 +114,10 @@ impl Transactions {
         self.open.get(&id)
     }
 
+    pub fn all_open(&self) -> impl Iterator<Item = (ProducerId, OpenTransaction)> {
+        self.open.iter().map(|(&id, &open)| (id, open))
+    }
+
     pub fn open_count(&self) -> usize {
         self.open.len()
     }

@@ -122,6 +122,7 @@ impl Workloads {
         for line in OF_LEVEL_2 {
             assert_fails(mixed.cluster.run(line, b""), &["abreast cluster upgrade"]);
         }
+        assert_fails(mixed.cluster.run("mirror start --source 127.0.0.1:1", b""), &["abreast cluster upgrade"]);
         let refusal = mixed.cluster.client.producer().build_transactional("upgraded").await.err().unwrap();
         assert!(refusal.to_string().contains("abreast cluster upgrade"), "{refusal}");
     }
@@ -148,6 +149,18 @@ impl Workloads {
         assert_eq!(mixed.run(Binary::Old, consume, ""), "first\naborted\nlast\n");
         assert_eq!(mixed.run(Binary::New, &format!("{consume} --isolation-level read_committed"), ""), "first\nlast\n");
         mixed.run(Binary::Old, "verify --topic transacted", "");
+
+        // The first release's client reads a mirrored topic whose log starts with a gap, and the mirror's events.
+        let source = nodes(1).start().await;
+        source.topic("mirrored", [1], &[]).await;
+        source.write("mirrored", 0..2).await;
+        source.admin.delete_records("mirrored", 0, None).await.unwrap();
+        source.write("mirrored", 2..4).await;
+        for line in [&format!("mirror start --source {}", source.address(1)), "mirror promote", "mirror stop"] {
+            mixed.run(Binary::New, line, "");
+        }
+        assert_eq!(mixed.run(Binary::Old, "consume --topic mirrored --from-beginning --until-end", ""), "2\n3\n");
+        assert!(mixed.run(Binary::Old, "events", "").contains("was promoted"));
     }
 
     /// Makes enough changes that the voters write a snapshot, and drop the Raft entries that a stopped voter lacks.

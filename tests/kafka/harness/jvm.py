@@ -1,6 +1,6 @@
 """Command lines for the JVM, tuned to start quickly."""
 
-from harness.installed import CLASSES, JARS, TOOLS
+from harness.installed import CLASSES, JARS, OLD_JARS, TOOLS
 
 CLASS_ARCHIVE = TOOLS / "classes.jsa"
 _QUICK = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Xmx512m", "-Xlog:disable"]
@@ -19,3 +19,8 @@ def java(main: str, *, log_level: str = "warn", write_archive: bool = False) -> 
         f"-Dorg.slf4j.simpleLogger.defaultLogLevel={log_level}",
         *["-cp", class_path, main],
     ]
+
+
+def old_java(main: str) -> list[str]:
+    """With the jars of Kafka 2.7."""
+    return ["java", *_QUICK, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp", f"{OLD_JARS}/*", main]

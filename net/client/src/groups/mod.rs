@@ -177,10 +177,31 @@ impl Admin {
     /// Sets a group's offsets, each given with its topic and partition. Creates the group if it does not exist. Fails
     /// with `NonEmptyGroup` while the group has members.
     pub async fn reset_group_offsets(&self, name: &str, offsets: Vec<(String, u32, Offset)>) -> Result<(), Error> {
+        let with_no_metadata = offsets.into_iter().map(|(topic, index, offset)| (topic, index, offset, String::new()));
+        self.import_group_offsets(name, with_no_metadata.collect()).await
+    }
+
+    /// Like `reset_group_offsets`, with the metadata of each offset.
+    #[doc(hidden)]
+    pub async fn import_group_offsets(
+        &self,
+        name: &str,
+        offsets: Vec<(String, u32, Offset, String)>,
+    ) -> Result<(), Error> {
         let mut topics = BTreeMap::<_, Vec<_>>::new();
-        offsets.into_iter().for_each(|(topic, index, offset)| topics.entry(topic).or_default().push((index, offset)));
+        for (topic, index, offset, metadata) in offsets {
+            let offset = offset.0.try_into().unwrap_or(i64::MAX);
+            topics.entry(topic).or_default().push(api::PartitionOffset {
+                partition: index as i32,
+                offset,
+                leader_epoch: -1,
+                metadata,
+            });
+        }
         let coordinator = Coordinator::find(&self.cluster, name.into()).await?;
-        match coordinator.commit(NO_GENERATION, MemberIdentity::NON_MEMBER, topics.into_iter().collect()).await {
+        let mut request = coordinator.commit_request(NO_GENERATION, MemberIdentity::NON_MEMBER, Vec::new());
+        request.topics = topics.into_iter().collect();
+        match coordinator.change(&request).await.and_then(|reply| coordinator.check(reply.topics)) {
             Err(error) if error.code() == Some(ErrorCode::UnknownMemberId) => {
                 Err(coordinator.with_subject(Error::refused(ErrorCode::NonEmptyGroup, "the group has members")))
             }

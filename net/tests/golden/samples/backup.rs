@@ -1,6 +1,7 @@
-//! Protocol 2: export and import.
+//! Protocol 2: export, import and the mirror.
 
 use abreast_net::backup::*;
+use abreast_net::mirror::*;
 
 use crate::sample::Sample;
 
@@ -17,6 +18,8 @@ pub fn samples() -> Vec<Sample> {
     };
     let edits = vec![("a".into(), Some("12".into())), ("b".into(), None)];
     vec![
+        Sample::frame("mirror", MirrorRequest(b"\"Status\"".into())),
+        Sample::frame("mirror.reply", MirrorReply { version: 11, json: b"null".into() }),
         Sample::frame("export_metadata", ExportMetadata),
         Sample::frame("export_metadata.reply", exported),
         Sample::frame(

@@ -1,0 +1,146 @@
+//! Copies the topics of another cluster, the source, at their own offsets. The source speaks Kafka's protocol.
+//!
+//! - On each shard, the [`copier`] fetches the partitions that the shard leads, and the [`forwarder`] refuses their writes
+//!   or passes them on.
+//! - On one node, the [`overseer`] copies what is not records: topics, settings, ACLs and committed offsets.
+//! - Any node carries out an operator's [`Command`]. It asks both clusters afresh, so no node keeps state for another.
+
+mod batches;
+mod check;
+mod copier;
+mod forecast;
+mod forwarder;
+mod offsets;
+mod overseer;
+mod promotion;
+pub mod source;
+mod status;
+mod translate;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use abreast_client::Client;
+use abreast_net::{ErrorCode, Refusal};
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+
+pub use self::check::{Finding, Verdict};
+pub use self::forecast::Forecast;
+pub use self::promotion::Promotion;
+use self::source::Source;
+pub use self::status::{Status, TopicStatus};
+use crate::access::grant::ClusterGrant;
+use crate::broker::Broker;
+use crate::controller::MirrorEdit;
+use crate::metadata::{MirrorOptions, NamePattern};
+use crate::replica::ReplicaManager;
+
+const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(10);
+/// A command that takes longer fails. The command line waits a little longer than this.
+pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// What an operator asks of the mirror. This is JSON in a native request.
+#[derive(Serialize, Deserialize)]
+pub enum Command {
+    /// The reply is a list of [`Finding`]s.
+    Check(MirrorOptions),
+    Start(MirrorOptions),
+    /// The reply is a [`Status`].
+    Status,
+    /// The reply is a [`Promotion`].
+    Promote {
+        topics: Option<String>,
+        force: bool,
+    },
+    Pause,
+    Resume,
+    Stop,
+}
+
+/// Selects names by a pattern. Without one, it selects all.
+pub struct Selection(Option<NamePattern>);
+
+impl Selection {
+    pub fn new(pattern: Option<&str>) -> Result<Selection, Refusal> {
+        pattern.map(NamePattern::new).transpose().map(Selection)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.as_ref().is_none_or(|pattern| pattern.is_match(name))
+    }
+}
+
+/// Starts one shard's tasks. They do nothing while the cluster has no mirrored topic.
+pub fn spawn(broker: Rc<Broker>, replicas: Rc<ReplicaManager>, shard: usize) {
+    let progress = Rc::new(copier::Progress::default());
+    spawn_local(copier::run(broker.clone(), replicas.clone(), shard, progress.clone()));
+    spawn_local(forwarder::run(broker.clone(), replicas, progress));
+    if shard == 0 {
+        spawn_local(overseer::run(broker));
+    }
+}
+
+/// Returns once this node's metadata shows the change.
+async fn edit(broker: &Broker, edit: MirrorEdit) -> Result<(), Refusal> {
+    let version = broker.controller().alter_mirror(edit, CONTROLLER_TIMEOUT).await?;
+    let mut view = broker.controller().view.clone();
+    let _ = timeout(CONTROLLER_TIMEOUT, view.wait_for(|view| view.image.version >= version)).await;
+    Ok(())
+}
+
+/// A client of this node's own cluster, which has every right.
+async fn own_client(broker: &Broker) -> anyhow::Result<Client> {
+    let [authority, certificate, key] = (**broker.shared.own_pem.load()).clone();
+    let addresses: Vec<_> = broker.image().nodes.values().map(|node| node.shards[0].clone()).collect();
+    let builder = Client::builder(addresses.join(",")).ca_certificate(authority).client_certificate(certificate, key);
+    Ok(builder.request_timeout(CONTROLLER_TIMEOUT).connect().await?)
+}
+
+/// The caller must have checked the client's right to this command.
+pub async fn carry_out(broker: &Broker, grant: ClusterGrant, command: Command) -> Result<Value, Refusal> {
+    let work = async {
+        match command {
+            Command::Check(options) => return Ok(json!(check::check(broker, grant, &options).await?)),
+            Command::Status => {
+                let source = broker.image().mirror.as_deref().map(Source::of_mirror).transpose()?;
+                return Ok(json!(status::status(broker, source.as_ref(), &own_client(broker).await?.admin()).await?));
+            }
+            Command::Promote { topics, force } => {
+                return Ok(json!(promotion::promote(broker, &Selection::new(topics.as_deref())?, force).await?));
+            }
+            Command::Start(options) => start(broker, options).await?,
+            Command::Pause => edit(broker, MirrorEdit::Pause).await?,
+            Command::Resume => edit(broker, MirrorEdit::Resume).await?,
+            Command::Stop => edit(broker, MirrorEdit::Stop).await?,
+        }
+        anyhow::Ok(Value::Null)
+    };
+    let outcome = timeout(COMMAND_TIMEOUT, Box::pin(work)).await.context("the command took too long").flatten();
+    outcome.map_err(|error| {
+        error
+            .downcast::<Refusal>()
+            .unwrap_or_else(|error| Refusal::new(ErrorCode::InvalidRequest, format!("{error:#}")))
+    })
+}
+
+/// Returns once the topics that the source has now exist here.
+async fn start(broker: &Broker, options: MirrorOptions) -> anyhow::Result<()> {
+    Selection::new(options.topics.as_deref())?;
+    Selection::new(options.groups.as_deref())?;
+    let metadata = Source::new(&options.access, None)?.metadata(Some(&[])).await?;
+    let image = broker.image();
+    let mut own_addresses =
+        image.nodes.values().flat_map(|node| node.shards.iter().take(1).chain(node.listeners.values()));
+    ensure!(
+        metadata.cluster != broker.cluster_name().to_string()
+            || !own_addresses.any(|own| metadata.brokers.values().any(|other| other == own)),
+        "the source is this cluster itself"
+    );
+    edit(broker, MirrorEdit::Start { options, source_cluster: metadata.cluster }).await?;
+    let mirror = broker.image().mirror.clone().context("the mirror has been stopped again")?;
+    overseer::TopicSync::default().run(broker, &mirror, &Source::of_mirror(&mirror)?).await
+}

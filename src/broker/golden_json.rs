@@ -96,7 +96,10 @@ fn unreleased<T: DeserializeOwned>() -> Vec<String> {
 /// that it is sent at no lower level than the one that brought it.
 #[test]
 fn the_variants_that_are_new_since_level_1_are_known() {
-    assert_eq!(unreleased::<Change>(), ["Level", "DiskFull", "GroupSettings", "Quotas", "Mirror", "MirroredTopic"]);
+    assert_eq!(
+        unreleased::<Change>(),
+        ["Level", "DiskFull", "GroupSettings", "Quotas", "Mirror", "MirroredTopic", "MirroredAcl"]
+    );
     assert_eq!(unreleased::<Reason>(), ["truncated", "disk_full", "disk_freed", "source"]);
     assert_eq!(unreleased::<ReplicaRequest>(), ["LeaderLacks"]);
     assert_eq!(unreleased::<EventKind>(), ["upgrade", "mirror"]);

@@ -17,7 +17,7 @@ const MAX_ACLS: usize = 50_000;
 const MAX_GROUP_NAME_LEN: usize = 4096;
 
 /// Checks an ACL, and returns it with its host in the standard form. The error says what is wrong.
-fn check_acl(mut acl: Acl) -> Result<Acl, String> {
+pub fn check_acl(mut acl: Acl) -> Result<Acl, String> {
     let resource = &acl.resource;
     match resource.kind {
         ResourceKind::Cluster if resource.prefixed => return Err("an ACL for the cluster cannot be prefixed".into()),

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use abreast_config::Overrides;
+use abreast_net::access::Acl;
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{Offset, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::{Draft, admin};
+use super::{Draft, accounts, admin};
 use crate::metadata::{
     Change, EventKind, FeatureLevel, Image, Mirror, MirrorOptions, MirrorState, MirroredTopic, Reason, quoted,
 };
@@ -38,6 +39,11 @@ pub enum MirrorEdit {
     Stop,
     /// Creates the topic, or brings its settings and its number of partitions up to date.
     Topic(TopicCopy),
+    /// Only ACLs that a mirror has added are removed.
+    Acls {
+        add: Vec<Acl>,
+        remove: Vec<Acl>,
+    },
     Halt(PartitionId, String),
     /// Records something at the source that an operator has to know.
     Alert(PartitionId, String),
@@ -103,6 +109,13 @@ pub(super) fn alter_mirror(draft: &mut Draft, edit: MirrorEdit) -> Result<(), Re
         MirrorEdit::Stop => {}
         MirrorEdit::Topic(copy) if mirror?.source_cluster == copy.source_cluster => copy_topic(draft, copy)?,
         MirrorEdit::Topic(_) => return Err(invalid("the mirror has another source now")),
+        MirrorEdit::Acls { mut add, mut remove } if draft.image().follows_source_acls() => {
+            add.retain(|acl| !draft.image().acls.contains(acl));
+            remove.retain(|acl| draft.image().mirrored_acls.contains(acl));
+            accounts::alter_acls(draft, add.clone(), remove)?;
+            add.into_iter().for_each(|acl| draft.push(Change::MirroredAcl(acl)));
+        }
+        MirrorEdit::Acls { .. } => {}
         MirrorEdit::Halt(id, reason) => {
             if edit_copying(draft, id.topic, |topic| _ = topic.halted.entry(id.index).or_insert(reason.clone())) {
                 let text = format!("the mirror has stopped copying {}: {reason}", draft.partition_name(id));

@@ -35,6 +35,7 @@ mod shutdown;
 mod voter;
 mod wire;
 
+pub use self::accounts::check_acl;
 pub use self::admin::{MAX_CLUSTER_PARTITIONS, MAX_TOPIC_PARTITIONS};
 use self::decisions::Controller;
 pub use self::decisions::Registration;

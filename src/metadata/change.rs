@@ -65,6 +65,8 @@ pub enum Change {
     /// Starts, changes or ends the mirror.
     Mirror(Option<Arc<Mirror>>),
     MirroredTopic(TopicId, Arc<MirroredTopic>),
+    /// Marks an ACL as a copy of one at the mirror's source.
+    MirroredAcl(Acl),
 }
 
 /// One entry of the Raft log.
@@ -166,11 +168,20 @@ impl Image {
             Change::GroupSettings(group, settings) => drop(self.group_overrides.insert(group, settings)),
             Change::Quotas(entity, quotas) => self.quotas.set(entity, quotas),
             Change::Mirror(mirror) => self.mirror = mirror,
-            Change::MirroredTopic(id, topic) => drop(self.mirrored.insert(id, topic)),
+            Change::MirroredTopic(id, topic) => {
+                if !topic.is_copying() {
+                    self.mirrored_acls.clear();
+                }
+                self.mirrored.insert(id, topic);
+            }
+            Change::MirroredAcl(acl) => drop(self.mirrored_acls.insert(acl)),
             Change::NodeSettings(node, settings) => drop(self.node_settings.insert(node, settings)),
             Change::Throttle(rate) => self.throttle = rate,
             Change::AddAcl(acl) => self.acls.insert(acl),
-            Change::RemoveAcl(acl) => self.acls.remove(&acl),
+            Change::RemoveAcl(acl) => {
+                self.acls.remove(&acl);
+                self.mirrored_acls.remove(&acl);
+            }
             Change::User(name, verifiers) => self.users.set(name, verifiers),
             Change::DecoySecret(secret) => self.users.decoy_secret = Some(secret),
             Change::Level(level) => self.level = self.level.max(level),

@@ -191,6 +191,9 @@ pub struct Image {
     /// The topics that a mirror has created. They outlast the mirror. Since level 2.
     #[serde(default, skip_serializing_if = "OrdMap::is_empty")]
     pub mirrored: OrdMap<TopicId, Arc<MirroredTopic>>,
+    /// The ACLs that a mirror has added, and so may remove again. A promotion empties this. Since level 2.
+    #[serde(default, skip_serializing_if = "OrdSet::is_empty")]
+    pub mirrored_acls: OrdSet<abreast_net::access::Acl>,
     #[serde(skip)]
     pub(super) resolved_settings: ResolvedSettings,
 }

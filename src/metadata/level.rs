@@ -57,7 +57,8 @@ impl Change {
             | Change::GroupSettings(..)
             | Change::Quotas(..)
             | Change::Mirror(_)
-            | Change::MirroredTopic(..) => FeatureLevel(2),
+            | Change::MirroredTopic(..)
+            | Change::MirroredAcl(_) => FeatureLevel(2),
         }
     }
 }

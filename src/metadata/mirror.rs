@@ -101,6 +101,13 @@ impl Image {
         self.nodes.values().find(|node| node.is_active()).map(|node| node.id)
     }
 
+    /// After the first promotion, the ACLs are this cluster's own. So clearing up the source takes no rights away here.
+    pub fn follows_source_acls(&self) -> bool {
+        self.mirror.as_ref().is_some_and(|mirror| {
+            self.mirrored.values().all(|topic| topic.is_copying() || topic.source_cluster != mirror.source_cluster)
+        })
+    }
+
     /// Whether only the mirror may append to this topic.
     pub fn is_mirrored(&self, topic: TopicId) -> bool {
         self.mirrored.get(&topic).is_some_and(|mirrored| mirrored.is_copying())

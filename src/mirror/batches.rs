@@ -4,7 +4,8 @@
 //! aborted transactions are copied too, so that consumers of both isolation levels see what they see at the source.
 
 use abreast_record::{
-    BatchError, BatchHeader, BatchKind, ClusterId, LeaderEpoch, MAX_BATCH_LEN, Offset, ProducerId, Records,
+    BatchError, BatchHeader, BatchKind, ClusterId, HEADER_LEN, LeaderEpoch, MAX_BATCH_LEN, Offset, ProducerId, Records,
+    take_kafka_batch,
 };
 use abreast_storage::Batch;
 use bytes::{Bytes, BytesMut};
@@ -15,8 +16,9 @@ use crate::replication::COPIED_PRODUCER;
 const FORWARDED_PRODUCER: u64 = 1 << 61;
 /// The most offsets that one batch can cover.
 const MAX_SPAN: u64 = i32::MAX as u64;
-/// A larger gap would take more than 60 MB of empty batches. No real log has one.
-const MAX_GAP: u64 = 1_000_000 * MAX_SPAN;
+/// The most offsets that one fetch may add to a partition. A larger gap would take more than 2 MB of empty batches.
+/// No real log has one.
+const MAX_ADVANCE: u64 = 1 << 46;
 
 /// Maps producer ids between the two clusters, with no state. So every leader maps them alike.
 ///
@@ -61,13 +63,13 @@ pub(super) enum Halt {
     Unreadable(Offset, BatchError),
 }
 
-/// `None` if the first batch is cut short. `at` is for the error.
-pub(super) fn first_header(fetched: &[u8], at: Offset) -> Result<Option<BatchHeader>, Halt> {
+/// Takes the first batch off `fetched`. `None` if that batch is cut short. `at` is for the error.
+pub(super) fn take_batch(fetched: &mut BytesMut, at: Offset) -> Result<Option<(BatchHeader, BytesMut)>, Halt> {
     // The length and the format are in the same place in every format. A message of an old one can be shorter than a header.
     let len = fetched.get(8..).and_then(<[u8]>::first_chunk).map_or(0, |&len| u32::from_be_bytes(len) as usize);
-    match (fetched.get(16), BatchHeader::parse_checked(fetched)) {
-        (_, Ok(header)) => Ok(Some(header)),
-        (Some(&format @ (0 | 1)), _) => Err(Halt::OldFormat(at, format)),
+    match (fetched.get(16).copied(), take_kafka_batch(fetched)) {
+        (_, Ok(batch)) => Ok(Some(batch)),
+        (Some(format @ (0 | 1)), _) => Err(Halt::OldFormat(at, format)),
         _ if len > MAX_BATCH_LEN => Err(Halt::TooLarge(at, len)),
         (_, Err(BatchError::Incomplete { .. })) => Ok(None),
         (_, Err(error)) => Err(Halt::Unreadable(at, error)),
@@ -76,12 +78,19 @@ pub(super) fn first_header(fetched: &[u8], at: Offset) -> Result<Option<BatchHea
 
 /// The batches that are to be appended next, with no gap between them.
 pub(super) struct Converted {
+    start: Offset,
     pub end: Offset,
     pub batches: Vec<(BatchHeader, BytesMut)>,
+    /// Abort markers that take the place of the first offsets that the source lacks.
+    pub aborts: Vec<(BatchHeader, BytesMut)>,
 }
 
 impl Converted {
-    pub fn push(&mut self, mut header: BatchHeader, bytes: BytesMut) {
+    pub fn starting_at(start: Offset) -> Converted {
+        Converted { start, end: start, batches: Vec::new(), aborts: Vec::new() }
+    }
+
+    fn push(&mut self, mut header: BatchHeader, bytes: BytesMut) {
         header.base_offset = self.end;
         self.end = header.end_offset();
         self.batches.push((header, bytes));
@@ -89,8 +98,13 @@ impl Converted {
 
     /// Covers the offsets up to `until` with empty batches, as compaction does.
     pub fn fill(&mut self, until: Offset) -> Result<(), Halt> {
-        if until.past(self.end) > MAX_GAP {
+        if until.past(self.start) > MAX_ADVANCE {
             return Err(Halt::Unreadable(until, BatchError::Malformed("its offset is too large")));
+        }
+        while self.end < until
+            && let Some((header, bytes)) = self.aborts.pop()
+        {
+            self.push(header, bytes);
         }
         while self.end < until {
             let Batch { header, bytes } =
@@ -100,11 +114,18 @@ impl Converted {
         Ok(())
     }
 
-    /// Adds the source's batches that lie past the end. A batch that ends right there must be `last_copied`, if that is given.
-    pub fn add(&mut self, mut fetched: BytesMut, last_copied: Option<&Batch>, ids: ProducerIds) -> Result<(), Halt> {
+    /// Adds the source's batches that lie between the end and `stable_end`. A batch that ends right at the end must be
+    /// `last_copied`, if that is given.
+    pub fn add(
+        &mut self,
+        mut fetched: BytesMut,
+        stable_end: Offset,
+        last_copied: Option<&Batch>,
+        ids: ProducerIds,
+    ) -> Result<(), Halt> {
         loop {
-            let Some(mut header) = first_header(&fetched, self.end)? else { return Ok(()) };
-            let mut bytes = fetched.split_to(header.len);
+            let next = take_batch(&mut fetched, self.end)?.filter(|(header, _)| header.end_offset() <= stable_end);
+            let Some((mut header, mut bytes)) = next else { return Ok(()) };
             if header.record_count == 0 {
                 self.fill(header.end_offset())?;
             } else if header.base_offset >= self.end {
@@ -124,6 +145,19 @@ impl Converted {
     }
 }
 
+/// Whether the batch here has the records that were forwarded to `base_offset`. The source may have compressed them anew,
+/// and given them its own timestamps.
+pub(super) fn is_copy_of(own: &Batch, forwarded: &Batch, base_offset: Offset) -> bool {
+    let shape = |batch: &Batch| (batch.header.span, batch.header.record_count);
+    let contents = |batch: &Batch| -> Option<Vec<_>> {
+        Records::open(&batch.bytes).ok()?.map(|record| record.ok().map(|it| (it.key, it.value, it.headers))).collect()
+    };
+    own.header.base_offset == base_offset
+        && shape(own) == shape(forwarded)
+        && (own.bytes[HEADER_LEN..] == forwarded.bytes[HEADER_LEN..]
+            || contents(own).is_some_and(|own| Some(own) == contents(forwarded)))
+}
+
 /// Compaction on either side may have removed records from the batch, and encoded the others anew.
 fn is_same(own: &Batch, header: &BatchHeader, bytes: &[u8]) -> bool {
     if (own.header.base_offset, own.header.kind) != (header.base_offset, header.kind) {
@@ -139,11 +173,12 @@ fn is_same(own: &Batch, header: &BatchHeader, bytes: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use abreast_record::{BatchBuilder, Compression, HEADER_LEN, ProducerEpoch};
+    use abreast_record::{BatchBuilder, Compression, ProducerEpoch};
 
     use super::*;
 
     const IDS: ProducerIds = ProducerIds(ClusterId(u64::MAX - 7));
+    const STABLE_END: Offset = Offset(1 << 62);
 
     fn batch(base: u64, values: &[&str], producer: Option<ProducerId>) -> Batch {
         let mut builder = BatchBuilder::with_capacity(100);
@@ -155,8 +190,8 @@ mod tests {
     }
 
     fn convert(end: u64, fetched: &[u8], last_copied: Option<&Batch>) -> Result<Vec<BatchHeader>, Halt> {
-        let mut converted = Converted { end: Offset(end), batches: Vec::new() };
-        converted.add(fetched.into(), last_copied, IDS)?;
+        let mut converted = Converted::starting_at(Offset(end));
+        converted.add(fetched.into(), STABLE_END, last_copied, IDS)?;
         assert!(converted.batches.iter().all(|(_, bytes)| BatchHeader::parse_checked(bytes).is_ok()));
         Ok(converted.batches.into_iter().map(|(header, _)| header).collect())
     }
@@ -171,7 +206,31 @@ mod tests {
             .map(|header| (header.base_offset.0, header.record_count))
             .collect();
         assert_eq!(spans, [(3, 0), (3 + MAX_SPAN, 0), (3 + 2 * MAX_SPAN, 0), (far, 2)]);
-        assert!(matches!(convert(0, &batch(1 << 62, &["a"], None).bytes, None), Err(Halt::Unreadable(..))));
+        let two_gaps = [1, 2].map(|step| batch(step * (MAX_ADVANCE - 1), &["a"], None).bytes).concat();
+        assert!(matches!(convert(0, &two_gaps, None), Err(Halt::Unreadable(..))));
+        assert_eq!(convert(STABLE_END.0 - 1, &batch(STABLE_END.0 - 1, &["a", "b"], None).bytes, None), Ok(Vec::new()));
+    }
+
+    #[test]
+    fn abort_markers_take_only_offsets_that_the_source_lacks() {
+        let mut converted = Converted::starting_at(Offset(3));
+        converted.aborts = (0..5).map(|id| crate::replication::abort_marker(ProducerId(id), 0, -1)).collect();
+        converted.add(batch(5, &["a"], None).bytes[..].into(), STABLE_END, None, IDS).unwrap();
+        let kinds = converted.batches.iter().map(|(header, _)| (header.base_offset.0, header.marker().is_some()));
+        assert_eq!(kinds.collect::<Vec<_>>(), [(3, true), (4, true), (5, false)]);
+    }
+
+    #[test]
+    fn a_forwarded_batch_counts_as_copied_only_with_its_records_at_its_offset() {
+        let forwarded = batch(0, &["a", "b"], None);
+        let mut builder = BatchBuilder::with_capacity(100);
+        ["a", "b"].iter().for_each(|value| builder.push(77, None, Some(value.as_bytes()), &[]));
+        let (header, bytes) = builder.finish_as(BatchKind::Plain, Compression::Lz4, None);
+        assert!(is_copy_of(&Batch { header, bytes: bytes.freeze() }, &forwarded, Offset(0)));
+        assert!(is_copy_of(&batch(3, &["a", "b"], None), &forwarded, Offset(3)));
+        for other in [batch(3, &["a", "x"], None), batch(2, &["a", "b"], None), batch(3, &["a"], None)] {
+            assert!(!is_copy_of(&other, &forwarded, Offset(3)));
+        }
     }
 
     #[test]

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use indicatif::DecimalBytes;
 use serde::{Deserialize, Serialize};
 
-use super::batches::first_header;
+use super::batches::take_batch;
 use super::source::{Bound, FetchLimits, Metadata, Source, SourceTopic};
 use super::{Selection, translate};
 use crate::access::grant::ClusterGrant;
@@ -152,8 +152,8 @@ impl Check<'_> {
                     anyhow::bail!(offline)
                 };
                 let limits = FetchLimits { max_bytes: 1, max_partition_bytes: 1, max_wait: Duration::ZERO };
-                first_header(
-                    &source.fetch(leader, &[(wanted, starts[0])], limits).await?.remove(0)?.batches,
+                take_batch(
+                    &mut source.fetch(leader, &[(wanted, starts[0])], limits).await?.remove(0)?.batches,
                     starts[0],
                 )?;
                 Ok(())

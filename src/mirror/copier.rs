@@ -19,12 +19,12 @@ use tokio::time::sleep;
 
 use super::batches::{Converted, Halt, ProducerIds};
 use super::source::{Bound, FetchLimits, Fetched, Source, SourceError, Wanted};
-use super::{Selection, edit};
+use super::{Selection, edit, read_own_batch};
 use crate::broker::Broker;
 use crate::controller::MirrorEdit;
 use crate::metadata::{Image, Mirror};
-use crate::replica::{AppendError, Appended, FetchPosition, FetchRequest, ReplicaManager, ReplyFuture, SendBudget};
-use crate::replication::{CopiedBatches, IsolationLevel, abort_marker};
+use crate::replica::{AppendError, Appended, ReplicaManager, ReplyFuture};
+use crate::replication::{CopiedBatches, abort_marker};
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 const MAX_WAIT: Duration = Duration::from_millis(500);
@@ -113,6 +113,7 @@ pub(super) async fn run(broker: Rc<Broker>, replicas: Rc<ReplicaManager>, shard:
                     waiting: RefCell::new(partitions.clone()),
                     arrivals: RefCell::default(),
                     last_logged: RefCell::default(),
+                    alerted: RefCell::default(),
                 };
                 tasks.spawn_local(Rc::new(copier).route_partitions());
             }
@@ -133,8 +134,8 @@ struct Active {
     from: Offset,
     /// The batch before `end`, until the first fetch has been compared with it.
     last_copied: Option<Batch>,
-    /// Batches that go before those of the next fetch.
-    prepared: Vec<(abreast_record::BatchHeader, BytesMut)>,
+    /// Markers for the transactions whose own markers may have expired at the source.
+    aborts: Vec<(abreast_record::BatchHeader, BytesMut)>,
     commit: Option<ReplyFuture<Appended, AppendError>>,
 }
 
@@ -150,6 +151,8 @@ struct Copier {
     /// For each broker that has a task, the partitions which that task has yet to take.
     arrivals: RefCell<BTreeMap<String, Vec<(Led, Wanted)>>>,
     last_logged: RefCell<Option<Instant>>,
+    /// For each partition, the end of the copy at its last alert about expired records.
+    alerted: RefCell<HashMap<PartitionId, Offset>>,
 }
 
 impl Copier {
@@ -259,26 +262,8 @@ impl Copier {
             .filter(|status| status.high_watermark == status.end)?;
         let mut last_copied = None;
         if status.end > status.start {
-            let offset = Offset(status.end.0 - 1);
-            let position = FetchPosition {
-                current_leader_epoch: Some(led.leader_epoch),
-                offset,
-                last_epoch: None,
-                isolation: IsolationLevel::ReadUncommitted,
-            };
-            let request = FetchRequest {
-                position,
-                max_bytes: 1,
-                deadline: Instant::now(),
-                budget: SendBudget::default(),
-                is_urgent: true,
-            };
-            last_copied = ReplyFuture::new(|reply| replica.fetch(request, reply))
-                .await
-                .ok()?
-                .batches
-                .pop()
-                .filter(|batch| batch.header.record_count > 0);
+            let last = read_own_batch(&self.replicas, led.id, Offset(status.end.0 - 1)).await?;
+            last_copied = Some(last).filter(|batch| batch.header.record_count > 0);
         }
         let (start, end) = (status.start, status.end);
         Some(Active {
@@ -288,7 +273,7 @@ impl Copier {
             start,
             from: end,
             last_copied,
-            prepared: Vec::new(),
+            aborts: Vec::new(),
             commit: None,
         })
     }
@@ -301,9 +286,10 @@ impl Copier {
             .await
             .map(|status| status.open_transactions)
             .unwrap_or_default();
-        let room = source_start.past(partition.end).try_into().unwrap_or(usize::MAX);
-        partition.prepared =
-            open.into_iter().take(room).map(|producer| abort_marker(producer.id, producer.epoch, -1)).collect();
+        partition.aborts = open.into_iter().map(|producer| abort_marker(producer.id, producer.epoch, -1)).collect();
+        if self.alerted.borrow_mut().insert(partition.led.id, partition.end) == Some(partition.end) {
+            return;
+        }
         let text = format!(
             "the source has deleted the offsets from {} up to {source_start} before they were copied",
             partition.end
@@ -349,12 +335,17 @@ impl Copier {
         // The partitions that got nothing go first in the next fetch.
         let (mut unserved, mut served) = (Vec::new(), Vec::new());
         let mut fetched = fetched.into_iter();
+        let mut has_advanced = false;
         for (mut partition, is_committed) in active.into_iter().zip(committed) {
+            let from = partition.from;
             match fetched.next().filter(|_| is_committed) {
                 Some(Ok(fetched)) => {
                     let next = if fetched.batches.is_empty() { &mut unserved } else { &mut served };
                     match self.append(&mut partition, fetched, bytes) {
-                        Ok(()) => next.push(partition),
+                        Ok(()) => {
+                            has_advanced |= partition.from > from;
+                            next.push(partition);
+                        }
                         Err(halt) => self.halt(partition.led, halt).await,
                     }
                 }
@@ -367,7 +358,8 @@ impl Copier {
             }
         }
         let by_throttle = self.rate.map_or(0.0, |rate| (bytes as f64 / (rate * wanted.len() as f64)).min(3600.0));
-        let pause = if is_throttled_by_source { RETRY_DELAY } else { Duration::from_secs_f64(by_throttle) };
+        let is_in_vain = is_throttled_by_source || bytes > 0 && !has_advanced;
+        let pause = Duration::from_secs_f64(by_throttle).max(if is_in_vain { RETRY_DELAY } else { Duration::ZERO });
         if let Some(rest) = pause.checked_sub(began.elapsed()) {
             sleep(rest).await;
         }
@@ -383,10 +375,15 @@ impl Copier {
             batches = BytesMut::from(&batches[..]);
         }
         let has_batches = !batches.is_empty();
-        let mut converted = Converted { end: partition.end, batches: Vec::new() };
+        let mut converted = Converted::starting_at(partition.end);
         if has_batches || log_start == stable_end {
-            partition.prepared.drain(..).for_each(|(header, bytes)| converted.push(header, bytes));
-            converted.add(batches, partition.last_copied.as_ref(), ProducerIds(self.broker.cluster_id()))?;
+            converted.aborts = std::mem::take(&mut partition.aborts);
+            converted.add(
+                batches,
+                stable_end,
+                partition.last_copied.as_ref(),
+                ProducerIds(self.broker.cluster_id()),
+            )?;
         }
         // An empty log that starts above 0 has no batch to show that.
         if log_start == stable_end {

@@ -10,12 +10,14 @@ use std::time::{Instant, SystemTime};
 
 use abreast_net::{ErrorCode, Refusal};
 use abreast_record::{BatchKind, Offset, PartitionId};
+use abreast_storage::Batch;
 use futures_util::future::join_all;
 use tokio::task::spawn_local;
 use tokio::time::timeout_at;
 
-use super::batches::ProducerIds;
+use super::batches::{ProducerIds, is_copy_of};
 use super::copier::Progress;
+use super::read_own_batch;
 use super::source::{Source, SourceError, Wanted};
 use crate::broker::Broker;
 use crate::metadata::{Image, Mirror, MirrorState, quoted};
@@ -96,6 +98,7 @@ pub(super) async fn run(broker: Rc<Broker>, replicas: Rc<ReplicaManager>, progre
                     source,
                     routes: BTreeMap::new(),
                     progress: progress.clone(),
+                    replicas: replicas.clone(),
                 };
                 forwarder = Source::of_mirror(mirror).ok().map(new);
             }
@@ -127,6 +130,7 @@ struct Forwarder {
     /// Each partition's leader at the source. An entry is dropped after any error.
     routes: BTreeMap<PartitionId, (String, Wanted)>,
     progress: Rc<Progress>,
+    replicas: Rc<ReplicaManager>,
 }
 
 impl Forwarder {
@@ -209,8 +213,15 @@ impl Forwarder {
     ) {
         let end = base_offset.plus(request.checked.header.span.into());
         let (copied, deadline) = (self.progress.watch(partition), request.deadline);
+        let replicas = self.replicas.clone();
         spawn_local(async move {
-            let waiting = async { copied?.wait_for(|&copied| copied >= end).await.ok().map(drop) };
+            let forwarded = Batch { header: request.checked.header, bytes: request.bytes.freeze() };
+            let waiting = async {
+                copied?.wait_for(|&copied| copied >= end).await.ok()?;
+                // After an unclean election at the source, other records can have been copied to these offsets.
+                let own = read_own_batch(&replicas, partition, base_offset).await?;
+                is_copy_of(&own, &forwarded, base_offset).then_some(())
+            };
             reply(match timeout_at(deadline.into(), waiting).await {
                 Ok(Some(())) => Ok(Appended { base_offset, log_start: Offset(0), append_time }),
                 _ => {

@@ -5,6 +5,7 @@
 //! - On one node, the [`overseer`] copies what is not records: topics, settings, ACLs and committed offsets.
 //! - Any node carries out an operator's [`Command`]. It asks both clusters afresh, so no node keeps state for another.
 
+mod acls;
 mod batches;
 mod check;
 mod copier;
@@ -18,10 +19,12 @@ mod status;
 mod translate;
 
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use abreast_client::Client;
 use abreast_net::{ErrorCode, Refusal};
+use abreast_record::{Offset, PartitionId};
+use abreast_storage::Batch;
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -37,7 +40,8 @@ use crate::access::grant::ClusterGrant;
 use crate::broker::Broker;
 use crate::controller::MirrorEdit;
 use crate::metadata::{MirrorOptions, NamePattern};
-use crate::replica::ReplicaManager;
+use crate::replica::{FetchPosition, FetchRequest, ReplicaManager, ReplyFuture, SendBudget};
+use crate::replication::IsolationLevel;
 
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(10);
 /// A command that takes longer fails. The command line waits a little longer than this.
@@ -90,6 +94,20 @@ async fn edit(broker: &Broker, edit: MirrorEdit) -> Result<(), Refusal> {
     let mut view = broker.controller().view.clone();
     let _ = timeout(CONTROLLER_TIMEOUT, view.wait_for(|view| view.image.version >= version)).await;
     Ok(())
+}
+
+/// Reads the committed batch that has this offset from a replica on this shard. `None` if that fails.
+async fn read_own_batch(replicas: &ReplicaManager, id: PartitionId, offset: Offset) -> Option<Batch> {
+    let isolation = IsolationLevel::ReadUncommitted;
+    let request = FetchRequest {
+        position: FetchPosition { current_leader_epoch: None, offset, last_epoch: None, isolation },
+        max_bytes: 1,
+        deadline: Instant::now(),
+        budget: SendBudget::default(),
+        is_urgent: true,
+    };
+    let replica = replicas.replica(id)?;
+    ReplyFuture::new(|reply| replica.fetch(request, reply)).await.ok()?.batches.into_iter().next()
 }
 
 /// A client of this node's own cluster, which has every right.

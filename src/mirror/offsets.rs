@@ -1,6 +1,7 @@
 //! Copies the committed offsets of the source's groups.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
 
 use abreast_client::{Admin, ErrorCode};
 use abreast_record::Offset;
@@ -9,6 +10,10 @@ use futures_util::future::join_all;
 use super::Selection;
 use super::source::{Source, SourceCommit};
 use crate::metadata::quoted;
+
+/// Offsets that have not changed are copied again this often. Otherwise they would expire here, where their group has no
+/// members, while the source keeps them.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(600);
 
 /// For each topic whose offsets are to be copied, the high watermark of each partition here, where that is known.
 pub(super) type CopiedEnds = BTreeMap<String, Vec<Option<Offset>>>;
@@ -23,7 +28,10 @@ pub(super) struct Leftovers {
 
 /// Remembers the source's offsets that have been dealt with, by group, topic and partition.
 #[derive(Default)]
-pub(super) struct OffsetSync(HashMap<String, HashMap<(String, u32), Offset>>);
+pub(super) struct OffsetSync {
+    done: HashMap<String, HashMap<(String, u32), Offset>>,
+    refreshed_at: Option<Instant>,
+}
 
 impl OffsetSync {
     pub async fn run(
@@ -44,19 +52,24 @@ impl OffsetSync {
             anyhow::Ok(all)
         };
         let mut leftovers = Leftovers::default();
-        let mut earlier = std::mem::take(&mut self.0);
+        let mut earlier = std::mem::take(&mut self.done);
+        let refreshes = self.refreshed_at.is_none_or(|time| time.elapsed() > REFRESH_INTERVAL);
+        if refreshes {
+            self.refreshed_at = Some(Instant::now());
+        }
         for of_broker in join_all(metadata.brokers.values().map(read_broker)).await {
             for (committed, group) in
                 of_broker.inspect_err(|error| leftovers.errors.push(format!("{error:#}"))).unwrap_or_default()
             {
                 let mut done = earlier.remove(&group).unwrap_or_default();
-                let copying = async { anyhow::Ok(copy_group(admin, &group, committed?, ends, &mut done).await?) };
+                let copying =
+                    async { anyhow::Ok(copy_group(admin, &group, committed?, ends, &mut done, refreshes).await?) };
                 match copying.await {
                     Ok(true) => {}
                     Ok(false) => leftovers.moved.push(group.clone()),
                     Err(error) => leftovers.errors.push(format!("the group {}: {error:#}", quoted(&group))),
                 }
-                self.0.insert(group, done);
+                self.done.insert(group, done);
             }
         }
         Ok(leftovers)
@@ -73,6 +86,7 @@ async fn copy_group(
     mut committed: Vec<SourceCommit>,
     ends: &CopiedEnds,
     done: &mut HashMap<(String, u32), Offset>,
+    refreshes: bool,
 ) -> Result<bool, abreast_client::Error> {
     let key = |commit: &SourceCommit| (commit.topic.clone(), commit.index);
     committed.retain_mut(|commit| {
@@ -82,7 +96,7 @@ async fn copy_group(
         if commit.offset > end {
             (commit.offset, commit.metadata) = (end, String::new());
         }
-        done.get(&key(commit)) != Some(&commit.offset)
+        refreshes || done.get(&key(commit)) != Some(&commit.offset)
     });
     if committed.is_empty() {
         return Ok(true);

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use abreast_client::{Acl, Admin};
+use abreast_client::Admin;
 use abreast_record::PartitionId;
 use futures_util::future::{join, join_all};
 use tokio::time::sleep;
@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use super::forecast::Forecast;
 use super::offsets::{CopiedEnds, OffsetSync};
 use super::source::Source;
-use super::{Selection, edit, own_client, status, translate};
+use super::{Selection, acls, edit, own_client, status, translate};
 use crate::broker::Broker;
 use crate::controller::client::MetadataView;
 use crate::controller::{MirrorEdit, TopicCopy};
@@ -26,7 +26,6 @@ const INTERVAL: Duration = Duration::from_secs(2);
 /// Settings and ACLs seldom change, and asking for them costs the source more.
 const SETTINGS_INTERVAL: Duration = Duration::from_secs(10);
 const TOPICS_AT_ONCE: usize = 200;
-const ACLS_AT_ONCE: usize = 500;
 
 /// Runs for the life of the node's first shard.
 pub(super) async fn run(broker: Rc<Broker>) {
@@ -65,7 +64,7 @@ async fn watch(broker: &Broker, source: &Source, admin: &Admin, ends: &RefCell<C
         let status = status::status(broker, Some(source), admin).await.ok();
         let report = status.as_ref().map(|status| Arc::new((asked_at, status.report(&mut forecast, asked_at))));
         broker.shared.mirror_report.store(report);
-        ends.replace(status.iter().flat_map(|status| status.copied_ends(&Selection(None))).collect());
+        ends.replace(status.iter().flat_map(|status| status.copied_ends(&broker.image(), &Selection(None))).collect());
         for topic in status.iter().flat_map(|status| &status.topics).filter(|topic| topic.is_promoted) {
             if let Some((problem, own)) = topic.problems.first().zip(broker.image().topic_named(&topic.name))
                 && !alerted.contains(&own.id)
@@ -85,8 +84,7 @@ async fn watch(broker: &Broker, source: &Source, admin: &Admin, ends: &RefCell<C
 struct Overseer {
     topics: TopicSync,
     offsets: OffsetSync,
-    /// The source's ACLs as they were last copied, and when they were read.
-    acls: (BTreeSet<Acl>, Option<Instant>),
+    acls_read_at: Option<Instant>,
 }
 
 impl Overseer {
@@ -105,7 +103,7 @@ impl Overseer {
         loop {
             let outcomes = [
                 self.topics.run(broker, mirror, source).await,
-                self.copy_acls(broker, source, admin).await,
+                self.copy_acls(broker, source).await,
                 self.copy_offsets(mirror, source, admin, &ends.take()).await,
             ];
             let errors: Vec<_> =
@@ -134,29 +132,12 @@ impl Overseer {
         Ok(())
     }
 
-    /// After the first promotion, the ACLs are this cluster's own. So clearing up the source takes no rights away here.
-    async fn copy_acls(&mut self, broker: &Broker, source: &Source, admin: &Admin) -> anyhow::Result<()> {
-        let (copied, read_at) = &mut self.acls;
-        let image = broker.image();
-        let source_cluster = image.mirror.as_ref().map(|mirror| &mirror.source_cluster);
-        let has_promoted =
-            image.mirrored.values().any(|topic| !topic.is_copying() && Some(&topic.source_cluster) == source_cluster);
-        if has_promoted || read_at.is_some_and(|time| time.elapsed() < SETTINGS_INTERVAL) {
+    async fn copy_acls(&mut self, broker: &Broker, source: &Source) -> anyhow::Result<()> {
+        if self.acls_read_at.is_some_and(|time| time.elapsed() < SETTINGS_INTERVAL) {
             return Ok(());
         }
-        *read_at = Some(Instant::now());
-        let wanted: BTreeSet<_> = source.acls().await?.iter().filter_map(|acl| translate::acl(acl).ok()).collect();
-        let mut added: Vec<_> = wanted.difference(copied).filter(|acl| !image.acls.contains(acl)).cloned().collect();
-        // An ACL that denies goes first, so that nobody has too many rights in between.
-        added.sort_by_key(|acl| acl.allows);
-        for acls in added.chunks(ACLS_AT_ONCE) {
-            admin.add_acls(acls.to_vec()).await?;
-        }
-        for acls in copied.difference(&wanted).cloned().collect::<Vec<_>>().chunks(ACLS_AT_ONCE) {
-            admin.remove_acls(acls.to_vec()).await?;
-        }
-        *copied = wanted;
-        Ok(())
+        self.acls_read_at = Some(Instant::now());
+        acls::copy(broker, source).await
     }
 }
 

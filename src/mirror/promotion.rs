@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use super::offsets::{Leftovers, OffsetSync};
 use super::source::Source;
 use super::status::{Status, status};
-use super::{Selection, edit, overseer, own_client};
+use super::{Selection, acls, edit, overseer, own_client};
 use crate::broker::Broker;
 use crate::controller::MirrorEdit;
 use crate::metadata::{Mirror, quoted};
@@ -50,7 +50,14 @@ pub(super) async fn promote(broker: &Broker, selection: &Selection, force: bool)
     // Most offsets are copied before the producers have to wait.
     let mut offsets = OffsetSync::default();
     let before = status(broker, Some(source), &admin).await?;
+    if let Some(name) = before.first_missing(selection) {
+        bail!(
+            "the topic {} has not been created here; see `abreast mirror check`, or leave it out with --topics",
+            quoted(name)
+        );
+    }
     promoter.copy_offsets(&mut offsets, &before).await?;
+    let acl_warning = acls::copy(broker, source).await.err().map(|error| format!("the ACLs may be old: {error:#}"));
     let topics = ids_of(broker, &before, selection);
     let drain = async |time: Duration| match mirror.options.forwards {
         true => {
@@ -70,7 +77,9 @@ pub(super) async fn promote(broker: &Broker, selection: &Selection, force: bool)
     if outcome.is_err() {
         let _ = drain(Duration::ZERO).await;
     }
-    outcome
+    let mut promotion = outcome?;
+    promotion.warnings.extend(acl_warning);
+    Ok(promotion)
 }
 
 fn ids_of(broker: &Broker, status: &Status, selection: &Selection) -> Vec<TopicId> {
@@ -108,7 +117,8 @@ struct Promoter<'a> {
 impl Promoter<'_> {
     async fn copy_offsets(&self, offsets: &mut OffsetSync, status: &Status) -> anyhow::Result<Leftovers> {
         let groups = Selection::new(self.mirror.options.groups.as_deref())?;
-        let leftovers = offsets.run(self.source, self.admin, &groups, &status.copied_ends(self.selection)).await?;
+        let ends = status.copied_ends(&self.broker.image(), self.selection);
+        let leftovers = offsets.run(self.source, self.admin, &groups, &ends).await?;
         ensure!(
             leftovers.errors.is_empty(),
             "the groups' offsets cannot all be copied: {}",
@@ -118,17 +128,29 @@ impl Promoter<'_> {
     }
 
     async fn promote_when_level(&self, offsets: &mut OffsetSync) -> anyhow::Result<Promotion> {
-        let level = self.wait_until_level().await?;
-        let leftovers = self.copy_offsets(offsets, &level).await?;
+        let began = Instant::now();
+        let (level, leftovers) = loop {
+            let level = self.wait_until_level(began).await?;
+            let leftovers = self.copy_offsets(offsets, &level).await?;
+            // With many groups, that step takes a while.
+            let after = status(self.broker, Some(self.source), self.admin).await?;
+            let (before, after) = (level.copying(self.selection), after.copying(self.selection));
+            if before.map(|topic| &topic.source_ends).eq(after.map(|topic| &topic.source_ends)) {
+                break (level, leftovers);
+            }
+            ensure!(
+                began.elapsed() < LEVEL_TIMEOUT,
+                "something still writes to the source; stop those producers first"
+            );
+        };
         let warnings = describe_moved(&leftovers).chain(level.problems.iter().cloned()).collect();
         Ok(Promotion { promoted: commit_promotion(self.broker, &level, self.selection).await?, warnings })
     }
 
     /// Returns a status in which no selected topic has lag, and whose ends at the source have stood still for a while.
-    async fn wait_until_level(&self) -> anyhow::Result<Status> {
+    async fn wait_until_level(&self, began: Instant) -> anyhow::Result<Status> {
         let quiet_period = if self.mirror.options.forwards { QUIET_PERIOD_WHILE_FORWARDING } else { QUIET_PERIOD };
-        let began = Instant::now();
-        let mut unchanged_since = began;
+        let mut unchanged_since = Instant::now();
         let mut written = Vec::new();
         let mut last = None::<Status>;
         loop {
@@ -180,7 +202,8 @@ async fn force_promotion(
     selection: &Selection,
 ) -> anyhow::Result<Promotion> {
     let now = status(broker, link.map(|(_, source)| source), admin).await?;
-    let mut warnings = Vec::new();
+    let missing = now.missing.iter().filter(|name| selection.has(name));
+    let mut warnings: Vec<_> = missing.map(|name| format!("{} has not been created here", quoted(name))).collect();
     for topic in now.copying(selection) {
         let ends: Vec<_> = topic.ends.iter().map(|end| end.map_or("unknown".into(), |end| end.to_string())).collect();
         let from = format!("its partitions end here at {}", ends.join(", "));

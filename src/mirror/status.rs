@@ -70,7 +70,11 @@ impl Status {
     /// The sum over the selected topics that are being copied. `None` if it is unknown for any of them.
     pub fn sum(&self, selection: &Selection, count: fn(&TopicStatus) -> Option<u64>) -> Option<u64> {
         let sum = self.copying(selection).try_fold(0u64, |sum, topic| Some(sum.saturating_add(count(topic)?)));
-        sum.filter(|_| !self.is_source_unknown)
+        sum.filter(|_| !self.is_source_unknown && self.first_missing(selection).is_none())
+    }
+
+    pub fn first_missing(&self, selection: &Selection) -> Option<&str> {
+        self.missing.iter().map(String::as_str).find(|name| selection.has(name))
     }
 
     pub(super) fn report(&self, forecast: &mut Forecast, now: Instant) -> MirrorReport {
@@ -91,8 +95,15 @@ impl Status {
         }
     }
 
-    pub(super) fn copied_ends(&self, selection: &Selection) -> CopiedEnds {
-        self.copying(selection).map(|topic| (topic.name.clone(), topic.ends.clone())).collect()
+    /// An end is left out if the source's offsets may not mean the same records as the offsets here.
+    pub(super) fn copied_ends(&self, image: &Image, selection: &Selection) -> CopiedEnds {
+        let ends_of = |topic: &TopicStatus| {
+            let halted = &image.mirrored.get(&image.topic_named(&topic.name)?.id)?.halted;
+            let ends = (0..).zip(topic.ends.iter().zip(&topic.source_ends));
+            let ends = ends.map(|(index, (own, source))| own.filter(|_| own <= source && !halted.contains_key(&index)));
+            Some((topic.name.clone(), ends.collect()))
+        };
+        self.copying(selection).filter_map(ends_of).collect()
     }
 }
 

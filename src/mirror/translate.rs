@@ -5,7 +5,7 @@ use abreast_net::access::{Acl, Operation, Resource, WILDCARD};
 use abreast_record::MAX_BATCH_LEN;
 
 use super::source::{SourceAcl, SourceSetting, SourceTopic};
-use crate::controller::TopicCopy;
+use crate::controller::{TopicCopy, check_acl};
 use crate::metadata::{Image, check_user_name, quoted};
 
 const MAX_BATCH: &str = "max.message.bytes";
@@ -71,18 +71,18 @@ pub(super) fn topic(
 }
 
 /// The error says why the ACL has no equivalent.
-pub(super) fn acl(acl: &SourceAcl) -> Result<Acl, &'static str> {
+pub(super) fn acl(acl: &SourceAcl) -> Result<Acl, String> {
     let resource = match acl.resource_type {
-        2 => Resource::topic(&acl.name),
-        3 => Resource::group(&acl.name),
+        2 => Resource::topic(&*acl.name),
+        3 => Resource::group(&*acl.name),
         4 => Resource::cluster(),
-        5 => Resource::transactional_id(&acl.name),
-        _ => return Err("Abreast has no such kind of resource"),
+        5 => Resource::transactional_id(&*acl.name),
+        _ => return Err("Abreast has no such kind of resource".into()),
     };
     let resource = match acl.pattern_type {
         3 => resource,
         4 => resource.prefixed(),
-        _ => return Err("Abreast has no such kind of pattern"),
+        _ => return Err("Abreast has no such kind of pattern".into()),
     };
     let user = acl.principal.strip_prefix("User:").filter(|user| *user == WILDCARD || check_user_name(user).is_ok());
     let user = user.ok_or("its principal is not a user's name")?;
@@ -90,10 +90,10 @@ pub(super) fn acl(acl: &SourceAcl) -> Result<Acl, &'static str> {
     let operation = *operation.ok_or("Abreast has no such operation")?;
     let translated =
         if acl.permission == 3 { Acl::allow(user, operation, resource) } else { Acl::deny(user, operation, resource) };
-    match acl.host.as_str() {
-        WILDCARD => Ok(translated),
-        host => host.parse().map(|address| translated.at(address)).map_err(|_| "its host is not an IP address"),
-    }
+    check_acl(match acl.host.as_str() {
+        WILDCARD => translated,
+        host => translated.at(host.parse().map_err(|_| "its host is not an IP address")?),
+    })
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 """`abreast mirror`, with Kafka 4.4 and Kafka 2.7 as the source. tests/cluster/mirror/ has an Abreast source."""
 
+import contextlib
 import json
 import os
 import re
@@ -22,7 +23,7 @@ from harness.waiting import PATIENCE, wait_for
 pytestmark = pytest.mark.native
 
 CODECS = ["gzip", "snappy", "lz4", "zstd"]
-SHAPES = ["compacted", "transactional", "trimmed", "emptied", "empty", "stamped", "large", *CODECS]
+SHAPES = ["compacted", "cleaned", "transactional", "trimmed", "emptied", "empty", "stamped", "large", *CODECS]
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def mirror(target, processes):
     def run(*words, status=0):
         process = Clients(target.bootstrap, processes).abreast("mirror", *words)
         assert status in (process.finish(), None), process.tail()
-        return json.loads(process.lines[0]) if process.lines else process.tail()
+        return json.loads(process.lines[0]) if process.lines else "\n".join(process.errors)
 
     return run
 
@@ -93,8 +94,10 @@ def trim(source):
 
 def fill(source):
     admin, plain = Admin(source), producer_of(source, **{"linger.ms": 1000})
+    compacted = {"cleanup.policy": "compact", "segment.ms": "100", "min.cleanable.dirty.ratio": "0.01"}
     settings = {
-        "compacted": {"cleanup.policy": "compact", "segment.ms": "100", "min.cleanable.dirty.ratio": "0.01"},
+        "compacted": compacted,
+        "cleaned": compacted | {"delete.retention.ms": "100"},
         "stamped": {"message.timestamp.type": "LogAppendTime"},
     }
     for shape in SHAPES:
@@ -114,18 +117,43 @@ def fill(source):
         for each in (one, other):
             each.begin_transaction()
             send(each, "shape-transactional", range(10 * turn, 10 * turn + 10))
+            for topic in ("shape-compacted", "shape-cleaned"):
+                send(each, topic, range(2))
         one.commit_transaction(PATIENCE)
         (other.abort_transaction if turn % 2 else other.commit_transaction)(PATIENCE)
 
-    send(plain, "shape-compacted", range(100), key=lambda number: str(number % 10))
-    fresh = iter(range(1000, 9000, 34))
+    # Kafka keeps an emptied marker only if it is all that remains of a producer's epoch, as after fencing.
+    one.begin_transaction()
+    send(one, "shape-cleaned", range(2))
+    producer_of(source, **{"transactional.id": "one"}).init_transactions(PATIENCE)
 
-    def is_compacted():
+    # The record 101 is a tombstone, and the last one of its key.
+    for topic, count in (("shape-compacted", 102), ("shape-cleaned", 100)):
+        send(plain, topic, range(count), key=lambda number: str(number % 10))
+    fresh = iter(range(1000, 90000, 34))
+
+    def is_compacted(topic, marker_size):
         first = next(fresh)
-        send(plain, "shape-compacted", [first, first + 1])
-        return max(Counter(record["key"] for record in admin.read("shape-compacted")).values()) == 1
+        send(plain, topic, [first, first + 1])
+        is_unique = max(Counter(record["key"] for record in admin.read(topic)).values()) == 1
+        return is_unique and (isinstance(source, OldKafka) or marker_size(marker_sizes(source, topic)))
 
-    wait_for("the source to compact", is_compacted)
+    # The cleaner first makes a marker longer than its 78 bytes, and later leaves only its header.
+    wait_for("longer markers", lambda: is_compacted("shape-compacted", lambda sizes: max(sizes, default=0) > 78))
+    wait_for("emptied markers", lambda: is_compacted("shape-cleaned", lambda sizes: 61 in sizes))
+
+
+def marker_sizes(source, topic):
+    """The sizes of the control batches in the files of all replicas."""
+    sizes = set()
+    for file in source.directory.glob(f"node-*/{topic}-[01]/*.log"):
+        with contextlib.suppress(FileNotFoundError):
+            log = file.read_bytes()
+            while len(log) >= 61:
+                size = 12 + int.from_bytes(log[8:12])
+                sizes |= {size} if log[22] & 0x20 else set()
+                log = log[size:]
+    return sizes
 
 
 @pytest.mark.parametrize("release", ["kafka", "old_kafka"])

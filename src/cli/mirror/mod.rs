@@ -201,8 +201,8 @@ fn has_reached(now: &Status, earlier: &Status, selection: &Selection) -> bool {
 /// Returns early if the copy cannot become level by itself.
 async fn wait_until_level(admin: &Admin, selection: &Selection) -> anyhow::Result<Status> {
     let bar = ProgressBar::new(1).with_style(ProgressStyle::with_template("{wide_bar} {percent}% {msg}")?);
-    let began = Instant::now();
-    let mut last_report = began;
+    let mut last_report = Instant::now();
+    let mut missing_since = None;
     let mut forecast = Forecast::default();
     let mut earlier = None::<(Instant, Status)>;
     let status = loop {
@@ -213,8 +213,12 @@ async fn wait_until_level(admin: &Admin, selection: &Selection) -> anyhow::Resul
         let is_following = earlier
             .as_ref()
             .is_some_and(|(time, earlier)| time.elapsed() <= LEVEL_WITHIN && has_reached(&status, earlier, selection));
-        let awaits_topic = began.elapsed() < CREATION_TIMEOUT && status.missing.iter().any(|name| selection.has(name));
-        if !awaits_topic && (is_stuck || is_following || lag == Some(0)) {
+        missing_since = status.first_missing(selection).map(|_| missing_since.unwrap_or_else(Instant::now));
+        let is_over = match missing_since {
+            Some(time) => time.elapsed() > CREATION_TIMEOUT,
+            None => is_stuck || is_following || lag == Some(0),
+        };
+        if is_over {
             break status;
         }
         if let Some((lag, total)) = lag.zip(status.sum(selection, |topic| topic.total)) {
@@ -289,9 +293,8 @@ async fn promote(admin: &Admin, topics: Option<String>, force: bool, json: bool)
     }
     let promotion: Promotion = ask(admin, Command::Promote { topics, force }).await?;
     let mut lines: Vec<_> = promotion.warnings.iter().map(|warning| format!("Warning: {warning}.")).collect();
-    lines.push(format!(
-        "Promoted {}. The mirror still watches the source for late writes.",
-        pluralize(promotion.promoted.len() as u64, "topic")
-    ));
+    let is_watched = !status.is_source_unknown && !status.source.is_empty();
+    let watching = if is_watched { " The mirror still watches the source for late writes." } else { "" };
+    lines.push(format!("Promoted {}.{watching}", pluralize(promotion.promoted.len() as u64, "topic")));
     Ok(json_or_line(json, json!(promotion), lines.join("\n"))?)
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use abreast_client::{Client, IsolationLevel, Position};
-use abreast_record::{BatchError, BatchHeader, BatchKind, Offset, Record, Records};
+use abreast_record::{BatchError, BatchKind, Offset, Record, Records, take_kafka_batch};
 use anyhow::{Context, ensure};
 use futures_util::TryStreamExt;
 use serde::Serialize;
@@ -27,6 +27,8 @@ struct Comparison {
     compacted: u64,
     /// The offsets at the source that are past the end of the copy.
     not_copied: u64,
+    /// The offsets at the source that are before the start of the copy, because retention here has removed them.
+    deleted_here: u64,
     /// The first difference in each partition that has one.
     differences: Vec<String>,
 }
@@ -55,11 +57,10 @@ impl SourceReader<'_> {
             fetched.aborted.sort_by_key(|&(_, first)| std::cmp::Reverse(first));
             let mut aborting = BTreeSet::new();
             loop {
-                let header = match BatchHeader::parse_checked(&fetched.batches) {
+                let (header, batch) = match take_kafka_batch(&mut fetched.batches) {
                     Err(BatchError::Incomplete { .. }) => break,
-                    header => header?,
+                    batch => batch?,
                 };
-                let batch = fetched.batches.split_to(header.len).freeze();
                 while let Some((producer, _)) = fetched.aborted.pop_if(|(_, first)| *first < header.end_offset()) {
                     aborting.insert(producer);
                 }
@@ -68,7 +69,7 @@ impl SourceReader<'_> {
                 } else {
                     let is_aborted = header.kind == BatchKind::Transactional
                         && header.producer.is_some_and(|it| aborting.contains(&it.id));
-                    for record in Records::open(&batch)? {
+                    for record in Records::open(&batch.freeze())? {
                         self.records.extend(
                             Some((record?, is_aborted)).filter(|(record, _)| self.offsets.contains(&record.offset)),
                         );
@@ -164,6 +165,7 @@ impl Comparison {
                 .with_context(|| format!("partition {index} is missing or offline on one side"))?;
             let ((start, end), (own_start, own_end)) = bounds;
             comparison.not_copied += end.past(own_end.max(start));
+            comparison.deleted_here += own_start.min(end).past(start);
             let offsets = start.max(own_start)..end.min(own_end);
             if !offsets.is_empty() {
                 let reader = SourceReader { source, topic, index, offsets, records: VecDeque::new() };
@@ -191,9 +193,13 @@ pub(super) async fn verify(
             ..Comparison::default()
         };
         let comparison = Comparison::of(client, &source, topic).await.unwrap_or_else(failed);
-        let Comparison { topic, equal, compacted, not_copied, differences, .. } = &comparison;
+        let Comparison { topic, equal, compacted, not_copied, deleted_here, differences, .. } = &comparison;
         if !json {
-            let extra = [(*compacted, "compacted on only one side"), (*not_copied, "not copied yet")];
+            let extra = [
+                (*compacted, "compacted on only one side"),
+                (*not_copied, "not copied yet"),
+                (*deleted_here, "already deleted here"),
+            ];
             let extra: String =
                 extra.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!(", {count} {what}")).collect();
             let summary = if differences.is_empty() {

@@ -1,6 +1,7 @@
 //! The requests that ask the source about all but its records.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use abreast_record::Offset;
 use anyhow::Context;
@@ -35,7 +36,7 @@ pub struct SourceSetting {
 #[derive(Debug)]
 pub struct SourceAcl {
     pub resource_type: i8,
-    pub name: String,
+    pub name: Arc<str>,
     pub pattern_type: i8,
     pub principal: String,
     pub host: String,
@@ -50,6 +51,11 @@ pub struct SourceCommit {
     pub offset: Offset,
     /// Kafka Streams keeps its stream time here.
     pub metadata: String,
+}
+
+/// The name is copied for each partition, so a long one could take much more memory than its response.
+fn topic_name(topic: &mut Reader) -> anyhow::Result<String> {
+    Some(topic.text()?).filter(|name| name.len() <= 255).context("the response has a topic's name that is too long")
 }
 
 impl Source {
@@ -88,7 +94,8 @@ impl Source {
             let (_throttle_time, code, _message) = (response.i32()?, response.i16()?, response.text()?);
             check_code(if code == SECURITY_DISABLED { 0 } else { code })?;
             response.array(|resource| {
-                let (resource_type, name, pattern_type) = (resource.i8()?, resource.text()?, resource.i8()?);
+                let (resource_type, name, pattern_type) =
+                    (resource.i8()?, Arc::<str>::from(resource.text()?), resource.i8()?);
                 resource.array(|acl| {
                     let (principal, host, operation, permission) = (acl.text()?, acl.text()?, acl.i8()?, acl.i8()?);
                     Ok(SourceAcl {
@@ -134,7 +141,7 @@ impl Source {
         let read = |response: &mut Reader| {
             let _throttle_time = response.i32()?;
             let topics = response.array(|topic| {
-                let name = topic.text()?;
+                let name = topic_name(topic)?;
                 topic.array(|partition| {
                     let (index, offset, metadata, code) =
                         (partition.i32()?, partition.i64()?, partition.text()?, partition.i16()?);
@@ -161,7 +168,7 @@ impl Source {
             response.array(|directory| {
                 let (_code, _path) = (directory.i16()?, directory.text()?);
                 directory.array(|topic| {
-                    let name = topic.text()?;
+                    let name = topic_name(topic)?;
                     topic.array(|replica| {
                         let (index, size, _lag, _is_future) =
                             (replica.i32()?, replica.i64()?, replica.i64()?, replica.i8()?);

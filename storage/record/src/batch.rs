@@ -101,6 +101,14 @@ fn field<const N: usize>(header: &[u8; HEADER_LEN], at: Range<usize>) -> [u8; N]
 impl BatchHeader {
     /// Parses the header at the start of `bytes`. The rest of the batch may be missing, unless it is a marker.
     pub fn parse(bytes: &[u8]) -> Result<BatchHeader, BatchError> {
+        BatchHeader::parse_with(bytes, marker::parse_kind)
+    }
+
+    /// `control_kind` gets the bytes and the length of a control batch.
+    pub(crate) fn parse_with(
+        bytes: &[u8],
+        control_kind: impl Fn(&[u8], usize) -> Result<BatchKind, BatchError>,
+    ) -> Result<BatchHeader, BatchError> {
         if let Some(&version) = bytes.get(MAGIC).filter(|&&version| version != 2) {
             return Err(BatchError::Version(version));
         }
@@ -119,7 +127,7 @@ impl BatchHeader {
         let kind = match attributes & (TRANSACTIONAL_BIT | CONTROL_BIT) {
             0 => BatchKind::Plain,
             TRANSACTIONAL_BIT => BatchKind::Transactional,
-            _ => marker::parse_kind(bytes, len)?,
+            _ => control_kind(bytes, len)?,
         };
         Ok(BatchHeader {
             base_offset: Offset(u64::from_be_bytes(field(raw, BASE_OFFSET))),
@@ -138,11 +146,14 @@ impl BatchHeader {
 
     /// Like [`parse`](Self::parse), but the whole batch must be there and match its CRC.
     pub fn parse_checked(bytes: &[u8]) -> Result<BatchHeader, BatchError> {
-        let header = BatchHeader::parse(bytes)?;
-        let batch = header.whole_batch(bytes)?;
+        BatchHeader::parse(bytes)?.check_crc(bytes)
+    }
+
+    pub(crate) fn check_crc(self, bytes: &[u8]) -> Result<BatchHeader, BatchError> {
+        let batch = self.whole_batch(bytes)?;
         let stored = batch[CRC].iter().fold(0, |sum, &byte| sum << 8 | u32::from(byte));
         let computed = crc32c(&batch[CRC.end..]);
-        if stored == computed { Ok(header) } else { Err(BatchError::Crc { stored, computed }) }
+        if stored == computed { Ok(self) } else { Err(BatchError::Crc { stored, computed }) }
     }
 
     /// The first offset after this batch.

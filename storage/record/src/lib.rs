@@ -28,7 +28,7 @@ pub use ids::{
     ClusterId, DirectoryId, LeaderEpoch, NodeEpoch, NodeId, Offset, PartitionEpoch, PartitionId, ProducerEpoch,
     ProducerId, TopicId,
 };
-pub use marker::{MARKER_LEN, Marker, TransactionOutcome};
+pub use marker::{MARKER_LEN, Marker, TransactionOutcome, take_kafka_batch};
 #[cfg(feature = "recompress")]
 pub use recompress::Recompression;
 pub use record::{Header, Record, Records};

@@ -53,12 +53,38 @@ impl BatchHeader {
     }
 }
 
+const NO_MARKER: BatchError = BatchError::Malformed("it is a control batch, but not a transaction marker");
+
+/// Takes the first batch off bytes from a log of Apache Kafka, and checks its CRC.
+///
+/// Kafka's cleaner rewrites an old marker in two steps. First it adds a time for the deletion, which changes the length.
+/// Later it may remove the record. The first form is returned as an ordinary marker, and the second as an empty batch.
+pub fn take_kafka_batch(bytes: &mut BytesMut) -> Result<(BatchHeader, BytesMut), BatchError> {
+    // An emptied marker has no outcome, and the one that it gets here is dropped below.
+    let emptied = BatchKind::Marker { outcome: TransactionOutcome::Abort, coordinator_epoch: LeaderEpoch(0) };
+    let control_kind = |bytes: &[u8], len| if len == HEADER_LEN { Ok(emptied) } else { parse_record(bytes, len) };
+    let header = BatchHeader::parse_with(bytes, control_kind)?.check_crc(bytes)?;
+    let batch = bytes.split_to(header.len);
+    let (header, mut batch) = match header.marker() {
+        Some(_) if header.len == HEADER_LEN => {
+            (BatchHeader { kind: BatchKind::Plain, producer: None, record_count: 0, ..header }, batch)
+        }
+        Some(marker) if header.len != MARKER_LEN => {
+            let (encoded, batch) = marker.encode();
+            (BatchHeader { base_offset: header.base_offset, ..encoded }, batch)
+        }
+        _ => return Ok((header, batch)),
+    };
+    header.write(&mut batch);
+    Ok((header, batch))
+}
+
 /// Reads the record of a control batch, which begins at the start of `bytes` and has `len` bytes.
 pub(crate) fn parse_kind(bytes: &[u8], len: usize) -> Result<BatchKind, BatchError> {
-    const NO_MARKER: BatchError = BatchError::Malformed("it is a control batch, but not a transaction marker");
-    if len != MARKER_LEN {
-        return Err(NO_MARKER);
-    }
+    if len == MARKER_LEN { parse_record(bytes, len) } else { Err(NO_MARKER) }
+}
+
+fn parse_record(bytes: &[u8], len: usize) -> Result<BatchKind, BatchError> {
     let mut body = bytes.get(HEADER_LEN..len).ok_or(BatchError::Incomplete { needed: len, available: bytes.len() })?;
     let record = take_record(&mut body, |_, _| ())?;
     let outcome = match record.key {
@@ -68,4 +94,38 @@ pub(crate) fn parse_kind(bytes: &[u8], len: usize) -> Result<BatchKind, BatchErr
     };
     let epoch = record.value.and_then(|value| value.strip_prefix(&[0, 0])?.try_get_u32().ok()).ok_or(NO_MARKER)?;
     Ok(BatchKind::Marker { outcome, coordinator_epoch: LeaderEpoch(epoch) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Offset, ProducerId};
+
+    #[test]
+    fn a_marker_that_kafka_has_cleaned_becomes_an_ordinary_marker_or_an_empty_batch() {
+        let marker = Marker {
+            producer: ProducerEpoch { id: ProducerId(7), epoch: 2 },
+            outcome: TransactionOutcome::Commit,
+            coordinator_epoch: LeaderEpoch(3),
+            decided_at: 1000,
+        };
+        let (header, mut ordinary) = marker.encode();
+        let header = BatchHeader { base_offset: Offset(9), ..header };
+        header.write(&mut ordinary);
+        // The base timestamp is 65 ms later, so the record's delta takes two bytes.
+        let mut longer = [&ordinary[..HEADER_LEN], &[34, 0, 0x81, 1], &ordinary[HEADER_LEN + 3..]].concat();
+        BatchHeader { len: longer.len(), base_timestamp: 1065, ..header }.write(&mut longer);
+        let mut emptied = vec![0; HEADER_LEN];
+        BatchHeader { len: HEADER_LEN, record_count: 0, ..header }.write(&mut emptied);
+        assert_eq!((BatchHeader::parse(&longer), BatchHeader::parse(&emptied)), (Err(NO_MARKER), Err(NO_MARKER)));
+
+        let mut log = BytesMut::from(&[&longer[..], &emptied, &ordinary, &longer[..70]].concat()[..]);
+        assert_eq!(take_kafka_batch(&mut log), Ok((header, ordinary.clone())));
+        let empty = BatchHeader::parse_checked(&take_kafka_batch(&mut log).unwrap().1).unwrap();
+        assert_eq!((empty.kind, empty.record_count, empty.end_offset()), (BatchKind::Plain, 0, Offset(10)));
+        assert_eq!(take_kafka_batch(&mut log), Ok((header, ordinary)));
+        assert!(matches!(take_kafka_batch(&mut log), Err(BatchError::Incomplete { .. })));
+        longer[30] ^= 1;
+        assert!(matches!(take_kafka_batch(&mut longer[..].into()), Err(BatchError::Crc { .. })));
+    }
 }

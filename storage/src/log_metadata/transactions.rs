@@ -15,6 +15,9 @@ use serde::{Deserialize, Serialize};
 use crate::Batch;
 
 /// Enough for the marker that ended a transaction, a repeat of it, and the marker before them.
+///
+/// Only a mirror can have more markers of one producer that are not committed. A replica that truncates those forgets
+/// that the first of their transactions is open again. This shows only if a forced promotion then aborts that transaction.
 const MAX_MARKERS_PER_PRODUCER: usize = 3;
 /// Above this limit, the markers of the producer whose last marker is oldest are forgotten, unless that producer has
 /// an open transaction.

@@ -6,7 +6,7 @@ const PASSWORD: &str = "s3cret \u{e4}";
 
 #[tokio::test]
 async fn a_secured_source_is_copied_with_its_acls_and_its_password_shows_nowhere() {
-    let (source, target) = tokio::join!(setup(1).secure().start(), setup(1).secure().start());
+    let (source, mut target) = tokio::join!(setup(1).secure().start(), setup(1).secure().start());
     source.topic("t", [1], &[]).await;
     source.write("t", 0..3).await;
     source.admin.set_password("mirror", PASSWORD).await.unwrap();
@@ -44,6 +44,21 @@ async fn a_secured_source_is_copied_with_its_acls_and_its_password_shows_nowhere
     target.until_copied().await;
     target.succeeds(&format!("mirror verify {scope}"), b"");
     eventually(async || holds(target.json("acls list"), |acls| *acls == source.json("acls list"))).await;
+
+    // A right that is taken away at the source goes here too, also if the node was down. An ACL made here stays.
+    let acl =
+        |user| abreast_client::Acl::allow(user, abreast_client::Operation::Read, abreast_client::Resource::topic("t"));
+    let until_users = async |target: &Cluster, expected: [bool; 2]| {
+        let has = |acls: &Value| ["\"leaver\"", "\"local\""].map(|user| acls.to_string().contains(user));
+        eventually(async || holds(target.json("acls list"), |acls| has(acls) == expected)).await;
+    };
+    target.admin.add_acls(vec![acl("local")]).await.unwrap();
+    source.admin.add_acls(vec![acl("leaver"), acl("local")]).await.unwrap();
+    until_users(&target, [true, true]).await;
+    target.stop([1]).await;
+    source.admin.remove_acls(vec![acl("leaver"), acl("local")]).await.unwrap();
+    target.start([1]).await;
+    until_users(&target, [false, true]).await;
 
     for line in [
         "mirror status",

@@ -31,12 +31,20 @@ const MAX_WAIT: Duration = Duration::from_millis(500);
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// What one shard fetches at once from all brokers together. As much again may wait for its commit.
 const SHARD_FETCH_BYTES: usize = 8 << 20;
-/// Beside live writes, no fetch is larger than this.
+/// The least that is asked of one broker, and for one partition.
 const MIN_FETCH_BYTES: usize = 1 << 20;
-/// A copied byte is also replicated, so it is paced as this many bytes of other background work.
-const COPIES_PER_BYTE: usize = 3;
+/// Beside live writes, no fetch asks for more than this. The source still sends one whole batch.
+const LIVE_FETCH_BYTES: usize = 256 << 10;
+/// Beside live writes, a copied byte is paced as this many bytes of other background work. Every replica writes it, and the
+/// pace sees only the load of this shard. So a shard copies from 3 to 87 MB/s.
+const PACE_WEIGHT: f64 = 24.0;
 /// The same trouble is logged at most this often.
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
+
+/// A factor for pauses that is 1 on average. Without it, all shards of all nodes would copy at the same moments.
+fn jitter() -> f64 {
+    0.5 + fastrand::f64()
+}
 
 /// For each partition that this shard copies, the offset below which it has copied and committed all that the source has.
 #[derive(Default)]
@@ -298,8 +306,10 @@ impl Copier {
     }
 
     fn limits(&self, partitions: usize) -> FetchLimits {
-        let for_shard = if self.replicas.mirror_scheduler.has_live_writes() { 0 } else { SHARD_FETCH_BYTES };
-        let by_memory = (for_shard / self.arrivals.borrow().len().max(1)).max(MIN_FETCH_BYTES);
+        let by_memory = match self.replicas.mirror_scheduler.has_live_writes() {
+            true => LIVE_FETCH_BYTES,
+            false => (SHARD_FETCH_BYTES / self.arrivals.borrow().len().max(1)).max(MIN_FETCH_BYTES),
+        };
         let max_bytes = self.rate.map_or(by_memory, |rate| by_memory.min((rate * partitions as f64) as usize)).max(1);
         FetchLimits {
             max_bytes,
@@ -329,7 +339,7 @@ impl Copier {
         let bytes: usize = fetched.iter().flatten().map(|fetched| fetched.batches.len()).sum();
         let is_throttled_by_source = fetched.iter().all(|fetched| matches!(fetched, Err(SourceError::NO_ANSWER)));
         self.broker.shared.metrics.mirror_bytes.inc_by(bytes as u64);
-        self.replicas.mirror_scheduler.pace(bytes * COPIES_PER_BYTE).await;
+        self.replicas.mirror_scheduler.pace_weighted(bytes, PACE_WEIGHT * jitter()).await;
         self.replicas.wait_for_write_capacity().await;
 
         // The partitions that got nothing go first in the next fetch.
@@ -357,7 +367,8 @@ impl Copier {
                 None => self.retry(partition.led),
             }
         }
-        let by_throttle = self.rate.map_or(0.0, |rate| (bytes as f64 / (rate * wanted.len() as f64)).min(3600.0));
+        let by_throttle =
+            self.rate.map_or(0.0, |rate| (jitter() * bytes as f64 / (rate * wanted.len() as f64)).min(3600.0));
         let is_in_vain = is_throttled_by_source || bytes > 0 && !has_advanced;
         let pause = Duration::from_secs_f64(by_throttle).max(if is_in_vain { RETRY_DELAY } else { Duration::ZERO });
         if let Some(rest) = pause.checked_sub(began.elapsed()) {

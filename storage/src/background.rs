@@ -75,6 +75,11 @@ impl BackgroundScheduler {
 
     /// Waits for the turn of a transfer of this many bytes.
     pub async fn pace(&self, bytes: usize) {
+        self.pace_weighted(bytes, 1.0).await;
+    }
+
+    /// Like [`pace`](Self::pace), but the transfer is given `weight` times as much time.
+    pub async fn pace_weighted(&self, bytes: usize, weight: f64) {
         if self.admit(bytes) {
             return;
         }
@@ -85,7 +90,7 @@ impl BackgroundScheduler {
         }
         let turn = recent.map_or(now, |next| next.max(now));
         let size = bytes as f64 / MIB;
-        self.next_transfer.set(Some(turn + self.pace.get().mul_f64(size)));
+        self.next_transfer.set(Some(turn + self.pace.get().mul_f64(size * weight)));
         let mut factor = SPEED_UP.powf(size);
         if turn >= now + MIN_REST {
             sleep_until(turn).await;

@@ -28,7 +28,6 @@ offset.storage.partitions=1
 status.storage.partitions=1
 offset.lag.max=100000
 emit.heartbeats.enabled=false
-emit.checkpoints.enabled=false
 sync.topic.acls.enabled=false
 abreast.producer.batch.size=1000000
 abreast.producer.linger.ms=50
@@ -45,6 +44,8 @@ struct Scene<'a> {
     source: String,
     topic: &'a str,
     records: u64,
+    /// The size of the backlog's batches, in words.
+    batches: &'a str,
 }
 
 fn bootstrap(cluster: &dyn Cluster) -> String {
@@ -55,16 +56,19 @@ pub fn run<'a>(rig: &'a Rig<'a>) -> anyhow::Result<()> {
     let kafka = Kafka::found(rig, System::Kafka, &[])?;
     kafka.launch(&Topic::usual())?;
     let records = BACKLOG_RECORDS * u64::from(rig.options.seconds);
-    Trial::on(rig, &kafka, &Topic { faulty: true, last: true, ..Topic::usual() }, |backlog| {
-        backlog.load(Client::Java, &Load::records(records))?;
-        // Reading it warms Kafka, and leaves the backlog in the page cache.
-        (0..3).try_for_each(|_| backlog.count().map(drop))?;
-        warm::await_quiet(&kafka.pids())?;
-        let scene = Scene { rig, source: bootstrap(&kafka), topic: &backlog.topic.name, records };
-        (0..rig.options.runs()).try_for_each(|_| {
-            scene.copy_backlog(false)?;
-            scene.copy_backlog(true)?;
-            scene.copy_beside_live_load()
+    let small = Load { records: Some(records), ..Load::with_defaults(0) };
+    [("1 MB", Load::records(records)), ("16 KiB", small)].iter().try_for_each(|(batches, load)| {
+        Trial::on(rig, &kafka, &Topic { faulty: true, ..Topic::usual() }, |backlog| {
+            backlog.load(Client::Java, load)?;
+            // Reading it warms Kafka, and leaves the backlog in the page cache.
+            (0..3).try_for_each(|_| backlog.count().map(drop))?;
+            warm::await_quiet(&kafka.pids())?;
+            let scene = Scene { rig, source: bootstrap(&kafka), topic: &backlog.topic.name, records, batches };
+            (0..rig.options.runs()).try_for_each(|_| {
+                scene.copy_backlog(false)?;
+                scene.copy_backlog(true)?;
+                scene.copy_beside_live_load()
+            })
         })
     })
 }
@@ -116,7 +120,7 @@ impl Scene<'_> {
         };
         let ((began, first, cpu_before), (ended, last, cpu_after)) = (reach(self.records / 4)?, reach(self.records)?);
         let bytes = (last - first) as f64 * 1024.0;
-        let case = if by_mirror_maker { "MirrorMaker 2" } else { "abreast mirror" };
+        let case = &format!("{}, {}", self.batches, if by_mirror_maker { "MirrorMaker 2" } else { "abreast mirror" });
         self.rig.record([GROUP, "speed", case], bytes / 1e6 / (ended - began).as_secs_f64(), "MB/s")?;
         self.rig.record([GROUP, "CPU", case], (cpu_after - cpu_before) / bytes * f64::from(1 << 30), "s/GiB")?;
         self.rig.record([GROUP, "largest node", case], most_memory, "MiB")
@@ -124,7 +128,7 @@ impl Scene<'_> {
 
     fn copy_beside_live_load(&self) -> anyhow::Result<()> {
         let target = Native::running(self.rig, &Shape::default())?;
-        let load = Load { warmup: 1, ..Load::end_to_end(LIVE_RATE, self.rig.options.seconds) };
+        let load = Load { warmup: 1, ..Load::end_to_end(LIVE_RATE, 2 * self.rig.options.seconds) };
         Trial::on(self.rig, &target, &Topic { faulty: true, last: true, ..Topic::usual() }, |live| {
             let quiet = live.load(Client::Native, &load)?.outcome.latency()?.p99;
             let mut began = Instant::now();
@@ -132,7 +136,7 @@ impl Scene<'_> {
             let beside = live.load_and(Client::Native, &load, start)?.outcome.latency()?.p99;
             let (copied, took) = (self.copied(&target), began.elapsed());
             anyhow::ensure!(copied < self.records, "the copy ended before the live load");
-            let case = "abreast mirror, beside live writes";
+            let case = &format!("{}, abreast mirror beside live writes", self.batches);
             self.rig.record([GROUP, "speed", case], copied as f64 * 1024.0 / 1e6 / took.as_secs_f64(), "MB/s")?;
             self.rig.record([GROUP, "live p99", case], beside, "ms")?;
             self.rig.record([GROUP, "against quiet", case], beside / quiet, "times")

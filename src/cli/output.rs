@@ -5,6 +5,8 @@ use std::io::{self, Write};
 
 use abreast_client::{ErrorCode, ErrorKind};
 
+pub(super) use crate::metadata::pluralize;
+
 pub(super) fn line(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
 }
@@ -47,14 +49,6 @@ pub(super) fn escape_name(name: &str) -> String {
 
 pub(super) fn or_unknown(value: Option<impl Display>) -> String {
     value.map_or("?".into(), |value| value.to_string())
-}
-
-/// The count followed by the noun, such as `1 node` or `3 nodes`.
-pub(super) fn pluralize(count: impl Into<u64>, noun: &str) -> String {
-    match count.into() {
-        1 => format!("1 {noun}"),
-        count => format!("{count} {noun}s"),
-    }
 }
 
 pub(super) fn warn_no_controller() {

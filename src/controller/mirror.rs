@@ -154,7 +154,21 @@ fn start(draft: &mut Draft, options: MirrorOptions, source_cluster: String) -> R
             quoted(other)
         )));
     }
-    let text = format!("the mirror of {:?} was started", options.access.servers);
+    // A forgotten option would cut off the producers that have moved, or copy much more than was meant.
+    let given = |options: &MirrorOptions| {
+        let MirrorOptions { forwards, topics, excluded_topics, groups, .. } = options;
+        [*forwards, topics.is_some(), excluded_topics.is_some(), groups.is_some()]
+    };
+    let before = image.mirror.as_ref().map(|mirror| given(&mirror.options)).unwrap_or_default();
+    let names = ["--forward-writes", "--topics", "--exclude-topics", "--groups"];
+    if let Some((name, _)) = names.iter().zip(before.into_iter().zip(given(&options))).find(|(_, (old, new))| old > new)
+    {
+        return Err(invalid(format!(
+            "the running mirror has {name}; give that option again, or run `abreast mirror stop` first to drop it"
+        )));
+    }
+    let verb = if image.mirror.is_some() { "has new options" } else { "was started" };
+    let text = format!("the mirror of {} {verb}", quoted(&options.access.servers.join(",")));
     draft.push(Change::Mirror(Some(Arc::new(Mirror { options, source_cluster, is_paused: false }))));
     record(draft, text);
     Ok(())

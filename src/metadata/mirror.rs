@@ -47,6 +47,8 @@ pub struct MirrorOptions {
     /// Patterns for whole names. `None` stands for all.
     pub topics: Option<String>,
     pub groups: Option<String>,
+    /// A pattern for topics that are left out, though `topics` selects them.
+    pub excluded_topics: Option<String>,
     /// In bytes a second, for the whole cluster.
     pub throttle: Option<u64>,
     /// Whether writes to the mirrored topics are passed on to the source. Otherwise they are refused.

@@ -27,7 +27,7 @@ pub use level::{acl_level, check_node_supports, setting_level};
 pub use mirror::{Mirror, MirrorOptions, MirrorState, MirroredTopic, SourceAccess, SourceLogin, SourceTls};
 pub use names::{
     ANONYMOUS, MAX_GROUP_NAME_LEN, MAX_NAME_LEN, MAX_TRANSACTIONAL_ID_LEN, NamePattern, check_topic_name,
-    check_user_name, quoted,
+    check_user_name, pluralize, quoted,
 };
 pub use partition::PartitionState;
 pub use quotas::{Allowance, QuotaKind, Quotas};

@@ -15,6 +15,14 @@ const MAX_PATTERN_GROUPS: usize = 100;
 /// The user whose ACLs apply to a client that has not authenticated.
 pub const ANONYMOUS: &str = "ANONYMOUS";
 
+/// The count followed by the noun, such as `1 node` or `3 nodes`.
+pub fn pluralize(count: impl Into<u64>, noun: &str) -> String {
+    match count.into() {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}
+
 /// A name in quotes, with control characters escaped. A long name is shortened.
 pub fn quoted(name: &str) -> String {
     let mut quoted = format!("{:?}", name.chars().take(60).collect::<String>());

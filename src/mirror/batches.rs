@@ -4,8 +4,8 @@
 //! aborted transactions are copied too, so that consumers of both isolation levels see what they see at the source.
 
 use abreast_record::{
-    BatchError, BatchHeader, BatchKind, ClusterId, HEADER_LEN, LeaderEpoch, MAX_BATCH_LEN, Offset, ProducerId, Records,
-    take_kafka_batch,
+    BatchError, BatchHeader, BatchKind, ClusterId, HEADER_LEN, LeaderEpoch, MAX_BATCH_LEN, Marker, Offset, ProducerId,
+    Records, take_kafka_batch,
 };
 use abreast_storage::Batch;
 use bytes::{Bytes, BytesMut};
@@ -160,6 +160,10 @@ pub(super) fn is_copy_of(own: &Batch, forwarded: &Batch, base_offset: Offset) ->
 
 /// Compaction on either side may have removed records from the batch, and encoded the others anew.
 fn is_same(own: &Batch, header: &BatchHeader, bytes: &[u8]) -> bool {
+    // A marker that Kafka has emptied no longer says what it was.
+    if own.header.marker().and(header.marker()).is_some_and(|marker| marker.decided_at == Marker::UNDECIDED) {
+        return true;
+    }
     if (own.header.base_offset, own.header.kind) != (header.base_offset, header.kind) {
         return false;
     }

@@ -9,12 +9,12 @@ use indicatif::DecimalBytes;
 use serde::{Deserialize, Serialize};
 
 use super::batches::take_batch;
-use super::source::{Bound, FetchLimits, Metadata, Source, SourceTopic};
-use super::{Selection, translate};
+use super::source::{Bound, FetchLimits, Metadata, Source, SourceGroup, SourceTopic};
+use super::{GROUPS_HIDDEN, NOTHING_SELECTED, Selection, translate};
 use crate::access::grant::ClusterGrant;
 use crate::broker::Broker;
 use crate::controller::{MAX_CLUSTER_PARTITIONS, MAX_TOPIC_PARTITIONS};
-use crate::metadata::{ANONYMOUS, Image, MirrorOptions, quoted};
+use crate::metadata::{ANONYMOUS, Image, MirrorOptions, pluralize, quoted};
 
 const TOPICS_AT_ONCE: usize = 200;
 const PROBES_AT_ONCE: usize = 4;
@@ -53,10 +53,18 @@ pub(super) async fn check(
     let source = &Source::new(&options.access, None)?;
     let metadata = &source.metadata(None).await?;
     let image = &*broker.image();
-    let selection = Selection::new(options.topics.as_deref())?;
+    let selection = Selection::of_topics(options)?;
     let topics: Vec<_> = metadata.topics.values().filter(|topic| selection.has(&topic.name)).collect();
     let mut check = Check { image, source, metadata, findings: Vec::new() };
+    if topics.is_empty() && options.topics.is_some() {
+        check.add(Verdict::Failure, NOTHING_SELECTED);
+    }
     let factors = check.topics(&topics).await?;
+    if let lone @ 1.. = factors.values().filter(|&&factor| factor == 1).count() {
+        let text =
+            "would have one replica, and so be offline while its node is down; default.replication.factor raises that";
+        check.add(Verdict::Warning, format_args!("{} {text}", pluralize(lone as u64, "topic")));
+    }
     check.records(&topics).await;
     check.disks(broker, grant, &factors).await;
     check.groups(&Selection::new(options.groups.as_deref())?).await;
@@ -84,10 +92,11 @@ impl Check<'_> {
         let Metadata { cluster, brokers, .. } = self.metadata;
         let partitions: usize = topics.iter().map(|topic| topic.partitions.len()).sum();
         let text = format!(
-            "the cluster {} has {} brokers, and {} selected topics with {partitions} partitions",
+            "the cluster {} has {}, and {} with {}",
             quoted(cluster),
-            brokers.len(),
-            topics.len()
+            pluralize(brokers.len() as u64, "broker"),
+            pluralize(topics.len() as u64, "selected topic"),
+            pluralize(partitions as u64, "partition")
         );
         self.add(if topics.is_empty() { Verdict::Warning } else { Verdict::Ok }, text);
         let mut total = self.image.all_partitions().count();
@@ -101,7 +110,7 @@ impl Check<'_> {
                     _ if own == Some(false) => self.add_for(
                         Verdict::Failure,
                         topic,
-                        "this cluster has its own; delete that, or leave it out with --topics",
+                        "this cluster has its own; delete that, or leave it out with --exclude-topics",
                     ),
                     _ if topic.partitions.len() > MAX_TOPIC_PARTITIONS as usize => self.add_for(
                         Verdict::Failure,
@@ -217,12 +226,14 @@ impl Check<'_> {
     }
 
     async fn groups(&mut self, selection: &Selection) {
-        let mut count = 0;
+        let mut count = 0u64;
         for groups in join_all(self.metadata.brokers.values().map(|broker| self.source.groups(broker))).await {
             let groups = groups.inspect_err(|error| {
                 self.add(Verdict::Failure, format_args!("the groups cannot be listed: {error:#}"))
             });
-            for (group, protocol) in groups.into_iter().flatten().filter(|(group, _)| selection.has(group)) {
+            for SourceGroup { name: group, protocol, .. } in
+                groups.into_iter().flatten().filter(|it| selection.has(&it.name))
+            {
                 match protocol.as_str() {
                     "share" => self.add(
                         Verdict::Warning,
@@ -236,7 +247,10 @@ impl Check<'_> {
                 }
             }
         }
-        self.add(Verdict::Ok, format_args!("the offsets of {count} groups would be copied"));
+        self.add(Verdict::Ok, format_args!("the offsets of {} would be copied", pluralize(count, "group")));
+        if self.source.may_hide_groups().await {
+            self.add(if count == 0 { Verdict::Failure } else { Verdict::Warning }, GROUPS_HIDDEN);
+        }
     }
 
     async fn access(&mut self) {
@@ -245,7 +259,7 @@ impl Check<'_> {
             Err(error) => return self.add(Verdict::Warning, format_args!("no ACL would be copied: {error:#}")),
         };
         let mut users: BTreeSet<_> = self.source.users().await.unwrap_or_default().into_iter().collect();
-        let mut count = 0;
+        let mut count = 0u64;
         for acl in &acls {
             match translate::acl(acl) {
                 Ok(acl) => {
@@ -265,7 +279,7 @@ impl Check<'_> {
                 }
             }
         }
-        self.add(Verdict::Ok, format_args!("{count} ACLs would be copied"));
+        self.add(Verdict::Ok, format_args!("{} would be copied", pluralize(count, "ACL")));
         for user in users
             .iter()
             .filter(|user| !["*", ANONYMOUS].contains(&user.as_str()) && self.image.users.get(user).is_empty())

@@ -77,7 +77,7 @@ struct Plan {
 
 fn plan(image: &Image, broker: &Broker, shard: usize) -> Option<Plan> {
     let mirror = image.mirror.clone().filter(|mirror| !mirror.is_paused)?;
-    let selection = Selection::new(mirror.options.topics.as_deref()).ok()?;
+    let selection = Selection::of_topics(&mirror.options).ok()?;
     let mut partitions = Vec::new();
     let mut total = 0;
     for (id, mirrored) in image.mirrored.iter().filter(|(_, mirrored)| mirrored.is_copying()) {

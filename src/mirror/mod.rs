@@ -44,6 +44,9 @@ use crate::replica::{FetchPosition, FetchRequest, ReplicaManager, ReplyFuture, S
 use crate::replication::IsolationLevel;
 
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(10);
+const NOTHING_SELECTED: &str =
+    "--topics selects none of the source's topics; it is a regular expression for the whole name, such as 'a|b.*'";
+const GROUPS_HIDDEN: &str = "the mirror's user lacks Describe on the source's cluster, so the source may hide groups, whose offsets are not copied";
 /// A command that takes longer fails. The command line waits a little longer than this.
 pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -65,16 +68,26 @@ pub enum Command {
     Stop,
 }
 
-/// Selects names by a pattern. Without one, it selects all.
-pub struct Selection(Option<NamePattern>);
+/// Selects the names that match one pattern and not another. The default selects all.
+#[derive(Default)]
+pub struct Selection {
+    included: Option<NamePattern>,
+    excluded: Option<NamePattern>,
+}
 
 impl Selection {
     pub fn new(pattern: Option<&str>) -> Result<Selection, Refusal> {
-        pattern.map(NamePattern::new).transpose().map(Selection)
+        Ok(Selection { included: pattern.map(NamePattern::new).transpose()?, excluded: None })
+    }
+
+    pub fn of_topics(options: &MirrorOptions) -> Result<Selection, Refusal> {
+        let excluded = options.excluded_topics.as_deref().map(NamePattern::new).transpose()?;
+        Ok(Selection { excluded, ..Selection::new(options.topics.as_deref())? })
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.0.as_ref().is_none_or(|pattern| pattern.is_match(name))
+        self.included.as_ref().is_none_or(|pattern| pattern.is_match(name))
+            && !self.excluded.as_ref().is_some_and(|pattern| pattern.is_match(name))
     }
 }
 
@@ -147,7 +160,7 @@ pub async fn carry_out(broker: &Broker, grant: ClusterGrant, command: Command) -
 
 /// Returns once the topics that the source has now exist here.
 async fn start(broker: &Broker, options: MirrorOptions) -> anyhow::Result<()> {
-    Selection::new(options.topics.as_deref())?;
+    Selection::of_topics(&options)?;
     Selection::new(options.groups.as_deref())?;
     let metadata = Source::new(&options.access, None)?.metadata(Some(&[])).await?;
     let image = broker.image();

@@ -8,7 +8,7 @@ use abreast_record::Offset;
 use futures_util::future::join_all;
 
 use super::Selection;
-use super::source::{Source, SourceCommit};
+use super::source::{Source, SourceCommit, SourceGroup};
 use crate::metadata::quoted;
 
 /// Offsets that have not changed are copied again this often. Otherwise they would expire here, where their group has no
@@ -23,6 +23,8 @@ pub(super) type CopiedEnds = BTreeMap<String, Vec<Option<Offset>>>;
 pub(super) struct Leftovers {
     /// The groups that have members here, or have read further here than at the source. Their offsets are their own.
     pub moved: Vec<String>,
+    /// The groups that have offsets in these topics, and still have members at the source.
+    pub active: Vec<String>,
     pub errors: Vec<String>,
 }
 
@@ -34,6 +36,11 @@ pub(super) struct OffsetSync {
 }
 
 impl OffsetSync {
+    /// Whether the last pass has found any group.
+    pub fn has_groups(&self) -> bool {
+        !self.done.is_empty()
+    }
+
     pub async fn run(
         &mut self,
         source: &Source,
@@ -44,9 +51,9 @@ impl OffsetSync {
         let metadata = source.metadata(Some(&[])).await?;
         let read_broker = async |broker: &String| {
             let mut all = Vec::new();
-            for (group, protocol) in source.groups(broker).await? {
-                if groups.has(&group) && protocol != "share" {
-                    all.push((source.committed(broker, &group).await, group));
+            for group in source.groups(broker).await? {
+                if groups.has(&group.name) && group.protocol != "share" {
+                    all.push((source.committed(broker, &group.name).await, group));
                 }
             }
             anyhow::Ok(all)
@@ -58,9 +65,12 @@ impl OffsetSync {
             self.refreshed_at = Some(Instant::now());
         }
         for of_broker in join_all(metadata.brokers.values().map(read_broker)).await {
-            for (committed, group) in
+            for (committed, SourceGroup { name: group, has_members, .. }) in
                 of_broker.inspect_err(|error| leftovers.errors.push(format!("{error:#}"))).unwrap_or_default()
             {
+                if has_members && committed.iter().flatten().any(|commit| ends.contains_key(&commit.topic)) {
+                    leftovers.active.push(group.clone());
+                }
                 let mut done = earlier.remove(&group).unwrap_or_default();
                 let copying =
                     async { anyhow::Ok(copy_group(admin, &group, committed?, ends, &mut done, refreshes).await?) };
@@ -110,7 +120,9 @@ async fn copy_group(
     let here: HashMap<_, _> =
         here.into_iter().filter_map(|it| Some(((it.topic, it.partition), it.committed?))).collect();
     let (due, kept): (Vec<_>, Vec<_>) = committed.into_iter().partition(|commit| {
-        here.get(&key(commit)).is_none_or(|own| *own <= commit.offset || done.get(&key(commit)) == Some(own))
+        let last_copied = done.get(&key(commit));
+        let is_news = last_copied != Some(&commit.offset);
+        here.get(&key(commit)).is_none_or(|own| is_news && *own <= commit.offset || last_copied == Some(own))
     });
     if !due.is_empty() {
         let offsets = due.iter().map(|it| (it.topic.clone(), it.index, it.offset, it.metadata.clone()));

@@ -64,7 +64,9 @@ async fn watch(broker: &Broker, source: &Source, admin: &Admin, ends: &RefCell<C
         let status = status::status(broker, Some(source), admin).await.ok();
         let report = status.as_ref().map(|status| Arc::new((asked_at, status.report(&mut forecast, asked_at))));
         broker.shared.mirror_report.store(report);
-        ends.replace(status.iter().flat_map(|status| status.copied_ends(&broker.image(), &Selection(None))).collect());
+        ends.replace(
+            status.iter().flat_map(|status| status.copied_ends(&broker.image(), &Selection::default())).collect(),
+        );
         for topic in status.iter().flat_map(|status| &status.topics).filter(|topic| topic.is_promoted) {
             if let Some((problem, own)) = topic.problems.first().zip(broker.image().topic_named(&topic.name))
                 && !alerted.contains(&own.id)
@@ -151,7 +153,7 @@ pub(super) struct TopicSync {
 impl TopicSync {
     /// Goes on after a topic has failed, and then reports the first such failure.
     pub async fn run(&mut self, broker: &Broker, mirror: &Mirror, source: &Source) -> anyhow::Result<()> {
-        let selection = Selection::new(mirror.options.topics.as_deref())?;
+        let selection = Selection::of_topics(&mirror.options)?;
         let metadata = source.metadata(None).await?;
         let reads_all = self.settings_read_at.is_none_or(|time| time.elapsed() > SETTINGS_INTERVAL);
         let image = broker.image();

@@ -6,12 +6,12 @@ use abreast_client::Admin;
 use abreast_record::TopicId;
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::offsets::{Leftovers, OffsetSync};
 use super::source::Source;
 use super::status::{Status, status};
-use super::{Selection, acls, edit, overseer, own_client};
+use super::{GROUPS_HIDDEN, Selection, acls, edit, overseer, own_client};
 use crate::broker::Broker;
 use crate::controller::MirrorEdit;
 use crate::metadata::{Mirror, quoted};
@@ -22,6 +22,9 @@ const QUIET_PERIOD_WHILE_FORWARDING: Duration = Duration::from_millis(500);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the copy gets to become level, and the source to become quiet.
 const LEVEL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a forced promotion waits for a first answer of the source.
+const FORCED_WAIT: Duration = Duration::from_secs(3);
+const MAX_ATTEMPTS: usize = 3;
 /// If the promotion fails and cannot say so, forwarding goes on after this long.
 const MAX_DRAINING: Duration = Duration::from_secs(25);
 
@@ -42,7 +45,7 @@ pub(super) async fn promote(broker: &Broker, selection: &Selection, force: bool)
         return force_promotion(broker, &admin, link, selection).await;
     }
     let (mirror, source) =
-        link.context("this cluster has no mirror; start it again, or add --force if the source is gone")?;
+        link.context("this cluster has no mirror; start one, or add --force to promote the topics of a stopped one")?;
     ensure!(!mirror.is_paused, "the mirror is paused; resume it first");
     // A topic or a partition that is new at the source must be here too. If one cannot be, the status shows it.
     let _ = overseer::TopicSync::default().run(broker, mirror, source).await;
@@ -57,6 +60,11 @@ pub(super) async fn promote(broker: &Broker, selection: &Selection, force: bool)
         );
     }
     promoter.copy_offsets(&mut offsets, &before).await?;
+    let may_hide_groups = source.may_hide_groups().await;
+    ensure!(
+        !may_hide_groups || offsets.has_groups() || mirror.options.groups.is_some(),
+        "{GROUPS_HIDDEN}. It shows none. Give the user that right, or start the mirror with --groups if there are none"
+    );
     let acl_warning = acls::copy(broker, source).await.err().map(|error| format!("the ACLs may be old: {error:#}"));
     let topics = ids_of(broker, &before, selection);
     let drain = async |time: Duration| match mirror.options.forwards {
@@ -78,7 +86,7 @@ pub(super) async fn promote(broker: &Broker, selection: &Selection, force: bool)
         let _ = drain(Duration::ZERO).await;
     }
     let mut promotion = outcome?;
-    promotion.warnings.extend(acl_warning);
+    promotion.warnings.extend(acl_warning.into_iter().chain(may_hide_groups.then(|| GROUPS_HIDDEN.into())));
     Ok(promotion)
 }
 
@@ -99,10 +107,12 @@ async fn commit_promotion(broker: &Broker, status: &Status, selection: &Selectio
     Ok(names)
 }
 
-fn describe_moved(Leftovers { moved, .. }: &Leftovers) -> impl Iterator<Item = String> {
-    moved.iter().map(|group| {
-        format!("the group {} has members here or has read further here, so it keeps its own offsets", quoted(group))
-    })
+fn describe_leftovers(Leftovers { moved, active, .. }: &Leftovers) -> impl Iterator<Item = String> {
+    let moved =
+        moved.iter().map(|group| (group, "has members here or has read further here, so it keeps its own offsets"));
+    let active =
+        active.iter().map(|group| (group, "still has members at the source, which get no new records; move them"));
+    moved.chain(active).map(|(group, text)| format!("the group {} {text}", quoted(group)))
 }
 
 /// One promotion while the source can be reached.
@@ -128,29 +138,30 @@ impl Promoter<'_> {
     }
 
     async fn promote_when_level(&self, offsets: &mut OffsetSync) -> anyhow::Result<Promotion> {
-        let began = Instant::now();
-        let (level, leftovers) = loop {
-            let level = self.wait_until_level(began).await?;
+        for _ in 0..MAX_ATTEMPTS {
+            let level = self.wait_until_level().await?;
             let leftovers = self.copy_offsets(offsets, &level).await?;
             // With many groups, that step takes a while.
             let after = status(self.broker, Some(self.source), self.admin).await?;
             let (before, after) = (level.copying(self.selection), after.copying(self.selection));
             if before.map(|topic| &topic.source_ends).eq(after.map(|topic| &topic.source_ends)) {
-                break (level, leftovers);
+                let warnings = describe_leftovers(&leftovers).chain(level.problems.iter().cloned()).collect();
+                return Ok(Promotion {
+                    promoted: commit_promotion(self.broker, &level, self.selection).await?,
+                    warnings,
+                });
             }
-            ensure!(
-                began.elapsed() < LEVEL_TIMEOUT,
-                "something still writes to the source; stop those producers first"
-            );
-        };
-        let warnings = describe_moved(&leftovers).chain(level.problems.iter().cloned()).collect();
-        Ok(Promotion { promoted: commit_promotion(self.broker, &level, self.selection).await?, warnings })
+        }
+        bail!(
+            "each time that the groups' offsets were copied, the source took writes or did not answer; stop its producers"
+        )
     }
 
     /// Returns a status in which no selected topic has lag, and whose ends at the source have stood still for a while.
-    async fn wait_until_level(&self, began: Instant) -> anyhow::Result<Status> {
+    async fn wait_until_level(&self) -> anyhow::Result<Status> {
         let quiet_period = if self.mirror.options.forwards { QUIET_PERIOD_WHILE_FORWARDING } else { QUIET_PERIOD };
-        let mut unchanged_since = Instant::now();
+        let began = Instant::now();
+        let mut unchanged_since = began;
         let mut written = Vec::new();
         let mut last = None::<Status>;
         loop {
@@ -201,7 +212,14 @@ async fn force_promotion(
     link: Option<(&Mirror, &Source)>,
     selection: &Selection,
 ) -> anyhow::Result<Promotion> {
-    let now = status(broker, link.map(|(_, source)| source), admin).await?;
+    let reach = async {
+        let (mirror, source) = link.context("the mirror has been stopped")?;
+        timeout(FORCED_WAIT, source.metadata(Some(&[]))).await.ok().context("the source does not answer")??;
+        anyhow::Ok((mirror, source))
+    };
+    let link = reach.await;
+    let now = status(broker, link.as_ref().ok().map(|&(_, source)| source), admin).await?;
+    ensure!(now.topics.iter().any(|topic| selection.has(&topic.name)), "no mirrored topic is selected");
     let missing = now.missing.iter().filter(|name| selection.has(name));
     let mut warnings: Vec<_> = missing.map(|name| format!("{} has not been created here", quoted(name))).collect();
     for topic in now.copying(selection) {
@@ -214,11 +232,18 @@ async fn force_promotion(
         });
     }
     let copying = async {
-        let (mirror, source) = link.context("the mirror has been stopped")?;
+        let (mirror, source) = link?;
         Promoter { broker, admin, mirror, source, selection }.copy_offsets(&mut OffsetSync::default(), &now).await
     };
     match copying.await {
-        Ok(leftovers) => warnings.extend(describe_moved(&leftovers)),
+        Ok(leftovers) => {
+            warnings.extend(describe_leftovers(&leftovers));
+            let ends = now.copied_ends(&broker.image(), selection);
+            let left_out = ends.iter().filter(|(_, ends)| ends.is_empty() || ends.contains(&None));
+            warnings.extend(left_out.map(|(name, _)| {
+                format!("the groups' offsets may be old or missing in the stopped partitions of {}", quoted(name))
+            }));
+        }
         Err(error) => {
             warnings.push(format!("the groups' offsets may be old, so consumers may read records again: {error:#}"))
         }

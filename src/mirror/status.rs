@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::offsets::CopiedEnds;
 use super::source::{Bound, Source, SourceTopic};
-use super::{Forecast, Selection};
+use super::{Forecast, NOTHING_SELECTED, Selection};
 use crate::broker::{Broker, MirrorLag, MirrorReport};
 use crate::metadata::{Image, MirrorState, MirroredTopic, Topic, quoted};
 
@@ -25,6 +25,11 @@ pub struct Status {
     pub source: Vec<String>,
     pub is_paused: bool,
     pub forwards: bool,
+    /// The options of `abreast mirror start`. The throttle is in bytes a second.
+    pub topics_pattern: Option<String>,
+    pub excluded_topics_pattern: Option<String>,
+    pub groups_pattern: Option<String>,
+    pub throttle: Option<u64>,
     /// The source has not answered, so it may also have topics that are not listed.
     pub is_source_unknown: bool,
     pub topics: Vec<TopicStatus>,
@@ -78,7 +83,7 @@ impl Status {
     }
 
     pub(super) fn report(&self, forecast: &mut Forecast, now: Instant) -> MirrorReport {
-        let all = &Selection(None);
+        let all = &Selection::default();
         let lag = self.sum(all, |topic| topic.lag);
         let topics =
             self.copying(all).map(|topic| MirrorLag { name: topic.name.clone(), lag: topic.lag, total: topic.total });
@@ -125,7 +130,11 @@ pub(super) async fn status(broker: &Broker, source: Option<&Source>, admin: &Adm
         Some(source) => source.metadata(None).await.inspect_err(|error| problems.push(format!("{error:#}"))).ok(),
         None => None,
     };
-    let selection = Selection::new(mirror.and_then(|mirror| mirror.options.topics.as_deref()))?;
+    let selection = mirror.map(|mirror| Selection::of_topics(&mirror.options)).transpose()?.unwrap_or_default();
+    let has_pattern = mirror.is_some_and(|mirror| mirror.options.topics.is_some());
+    if has_pattern && metadata.as_ref().is_some_and(|it| !it.topics.keys().any(|name| selection.has(name))) {
+        problems.push(NOTHING_SELECTED.into());
+    }
     let mut at_source = Vec::new();
     let mut missing = Vec::new();
     for topic in metadata
@@ -136,8 +145,10 @@ pub(super) async fn status(broker: &Broker, source: Option<&Source>, admin: &Adm
         match image.topic_named(&topic.name).map(|own| image.mirrored.contains_key(&own.id)) {
             Some(true) => at_source.push(topic),
             _ if !selection.has(&topic.name) => {}
-            Some(false) => problems
-                .push(format!("the topic {} is not mirrored, because this cluster has its own", quoted(&topic.name))),
+            Some(false) => problems.push(format!(
+                "the topic {} is not mirrored, because this cluster has its own; see --exclude-topics",
+                quoted(&topic.name)
+            )),
             None => missing.push(topic.name.to_string()),
         }
     }
@@ -176,7 +187,7 @@ pub(super) async fn status(broker: &Broker, source: Option<&Source>, admin: &Adm
             if status.source_ends.is_empty() {
                 status.problems.push("the source no longer has this topic, or does not show it".into());
             } else if !selection.has(&topic.name) {
-                status.problems.push("the mirror's --topics no longer selects this topic".into());
+                status.problems.push("the mirror no longer selects this topic".into());
             }
             let mut ends =
                 stable_ends.get(&topic.name).into_iter().flatten().zip(&status.ends).zip(&status.source_ends);
@@ -191,6 +202,10 @@ pub(super) async fn status(broker: &Broker, source: Option<&Source>, admin: &Adm
         source: mirror.map(|mirror| mirror.options.access.servers.clone()).unwrap_or_default(),
         is_paused: mirror.is_some_and(|mirror| mirror.is_paused),
         forwards: mirror.is_some_and(|mirror| mirror.options.forwards),
+        topics_pattern: mirror.and_then(|mirror| mirror.options.topics.clone()),
+        excluded_topics_pattern: mirror.and_then(|mirror| mirror.options.excluded_topics.clone()),
+        groups_pattern: mirror.and_then(|mirror| mirror.options.groups.clone()),
+        throttle: mirror.and_then(|mirror| mirror.options.throttle),
         is_source_unknown: source.is_some() && metadata.is_none(),
         topics,
         missing,
@@ -228,7 +243,7 @@ fn topic_status(
         let late = late.fold(0, u64::saturating_add);
         lag = None;
         problems = Vec::from_iter((late > 0).then(|| {
-            format!("something has written to the source after the promotion, and {late} offsets there are not here")
+            format!("something has written to the source after the promotion; the number of offsets that are only there is {late}")
         }));
     }
     TopicStatus {

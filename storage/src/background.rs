@@ -78,7 +78,8 @@ impl BackgroundScheduler {
         self.pace_weighted(bytes, 1.0).await;
     }
 
-    /// Like [`pace`](Self::pace), but the transfer is given `weight` times as much time.
+    /// Like [`pace`](Self::pace), but the transfer is given `weight` times as much time. That time is never longer
+    /// than the period for which one live write counts.
     pub async fn pace_weighted(&self, bytes: usize, weight: f64) {
         if self.admit(bytes) {
             return;
@@ -90,7 +91,7 @@ impl BackgroundScheduler {
         }
         let turn = recent.map_or(now, |next| next.max(now));
         let size = bytes as f64 / MIB;
-        self.next_transfer.set(Some(turn + self.pace.get().mul_f64(size * weight)));
+        self.next_transfer.set(Some(turn + self.pace.get().mul_f64(size * weight).min(LIVE_PERIOD)));
         let mut factor = SPEED_UP.powf(size);
         if turn >= now + MIN_REST {
             sleep_until(turn).await;
@@ -163,6 +164,15 @@ mod tests {
         let start = Instant::now();
         join_all((0..3).map(|_| scheduler.pace(1 << 20))).await;
         assert_eq!(start.elapsed().as_millis(), 14);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_live_write_holds_up_even_a_heavy_transfer_only_briefly() {
+        let scheduler = BackgroundScheduler::default();
+        scheduler.on_live_write(0);
+        let start = Instant::now();
+        join_all((0..2).map(|_| scheduler.pace_weighted(8 << 20, 24.0))).await;
+        assert_eq!(start.elapsed(), LIVE_PERIOD);
     }
 
     #[tokio::test(start_paused = true)]

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use abreast_client::{Admin, Client};
 use anyhow::{bail, ensure};
 use clap::{Args, Subcommand};
-use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use indicatif::{DecimalBytes, HumanDuration, ProgressBar, ProgressStyle};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
@@ -37,14 +37,24 @@ pub(super) struct Mirror {
     connection: ConnectionOptions,
 }
 
-/// The options that say what to copy.
+/// The options that name some of the source's topics.
 #[derive(Args)]
-struct Scope {
+struct SourceTopics {
     #[command(flatten)]
     source: SourceOptions,
     /// Only the topics whose whole name matches this regular expression
     #[arg(long, value_name = "PATTERN")]
     topics: Option<String>,
+    /// Not the topics whose whole name matches this regular expression
+    #[arg(long, value_name = "PATTERN")]
+    exclude_topics: Option<String>,
+}
+
+/// The options that say what to copy.
+#[derive(Args)]
+struct Scope {
+    #[command(flatten)]
+    source_topics: SourceTopics,
     /// Only the offsets of the groups whose whole name matches this regular expression
     #[arg(long, value_name = "PATTERN")]
     groups: Option<String>,
@@ -55,7 +65,7 @@ struct Scope {
 enum Action {
     /// Say what would be copied, and what would not carry over. This only reads. Exits 3 if something cannot be copied
     Check(Scope),
-    /// Copy the source's topics, ACLs and offsets, and go on copying. Run it again to change the options
+    /// Copy the source's topics, ACLs and offsets, and go on copying. To change an option, run it again with all of them
     Start {
         #[command(flatten)]
         scope: Scope,
@@ -88,23 +98,19 @@ enum Action {
     /// End the mirror, and forget its login. Topics that were not promoted stay read-only
     Stop,
     /// Read both clusters, and compare every record
-    Verify {
-        #[command(flatten)]
-        source: SourceOptions,
-        /// Only the topics whose whole name matches this regular expression
-        #[arg(long, value_name = "PATTERN")]
-        topics: Option<String>,
-    },
+    Verify(SourceTopics),
+}
+
+impl SourceTopics {
+    fn options(self) -> anyhow::Result<MirrorOptions> {
+        let (topics, excluded_topics) = (self.topics, self.exclude_topics);
+        Ok(MirrorOptions { access: self.source.access()?, topics, excluded_topics, ..MirrorOptions::default() })
+    }
 }
 
 impl Scope {
     fn options(self) -> anyhow::Result<MirrorOptions> {
-        Ok(MirrorOptions {
-            access: self.source.access()?,
-            topics: self.topics,
-            groups: self.groups,
-            ..MirrorOptions::default()
-        })
+        Ok(MirrorOptions { groups: self.groups, ..self.source_topics.options()? })
     }
 }
 
@@ -126,22 +132,57 @@ impl Action {
             Action::Check(scope) => return check(admin, scope.options()?, json).await,
             Action::Status { wait } => return status(admin, wait, json).await,
             Action::Promote { topics, force } => return promote(admin, topics, force, json).await,
-            Action::Verify { source, topics } => {
-                return verify::verify(client, &source.access()?, &Selection::new(topics.as_deref())?, json).await;
+            Action::Verify(topics) => {
+                let options = topics.options()?;
+                return verify::verify(client, &options, &ask(admin, Command::Status).await?, json).await;
             }
-            Action::Start { scope, throttle, forward_writes } => (
-                Command::Start(MirrorOptions { throttle, forwards: forward_writes, ..scope.options()? }),
-                "The mirror runs. `abreast mirror status --wait` shows its progress.",
-            ),
+            Action::Start { scope, throttle, forward_writes } => {
+                return start(admin, MirrorOptions { throttle, forwards: forward_writes, ..scope.options()? }, json)
+                    .await;
+            }
             Action::Pause => (Command::Pause, "The mirror is paused."),
             Action::Resume => (Command::Resume, "The mirror runs."),
-            Action::Stop => {
-                (Command::Stop, "The mirror has ended. Promote or delete any topics that are still read-only.")
-            }
+            Action::Stop => (
+                Command::Stop,
+                "This cluster has no mirror now. Any topic that was not promoted stays read-only until `promote --force`.",
+            ),
         };
         ask::<()>(admin, command).await?;
         Ok(json_or_line(json, json!({"done": true}), text)?)
     }
+}
+
+async fn start(admin: &Admin, options: MirrorOptions, json: bool) -> anyhow::Result<()> {
+    ask::<()>(admin, Command::Start(options)).await?;
+    let status: Status = ask(admin, Command::Status).await?;
+    let problems = status.problems.iter().map(|problem| format!("Problem: {problem}\n"));
+    let text = format!(
+        "{}\n{}`abreast mirror status --wait` shows its progress.",
+        describe_mirror(&status),
+        problems.collect::<String>()
+    );
+    Ok(json_or_line(json, json!({"done": true, "problems": status.problems}), text)?)
+}
+
+/// The mirror's state, with its options.
+fn describe_mirror(status: &Status) -> String {
+    if status.source.is_empty() {
+        return "This cluster has no mirror.".into();
+    }
+    let patterns = [
+        ("--topics", &status.topics_pattern),
+        ("--exclude-topics", &status.excluded_topics_pattern),
+        ("--groups", &status.groups_pattern),
+    ];
+    let patterns = patterns.iter().filter_map(|(name, pattern)| Some(format!(", {name} {:?}", pattern.as_ref()?)));
+    format!(
+        "The mirror of {} {}, with {}{}{}.",
+        status.source.join(","),
+        if status.is_paused { "is paused" } else { "runs" },
+        status.throttle.map_or("no throttle".into(), |rate| format!("a throttle of {}/s", DecimalBytes(rate))),
+        patterns.collect::<String>(),
+        if status.forwards { ", and forwards writes there" } else { "" }
+    )
 }
 
 async fn check(admin: &Admin, options: MirrorOptions, json: bool) -> anyhow::Result<()> {
@@ -201,7 +242,7 @@ fn has_reached(now: &Status, earlier: &Status, selection: &Selection) -> bool {
 /// Returns early if the copy cannot become level by itself.
 async fn wait_until_level(admin: &Admin, selection: &Selection) -> anyhow::Result<Status> {
     let bar = ProgressBar::new(1).with_style(ProgressStyle::with_template("{wide_bar} {percent}% {msg}")?);
-    let mut last_report = Instant::now();
+    let mut next_report = Instant::now() + LEVEL_WITHIN;
     let mut missing_since = None;
     let mut forecast = Forecast::default();
     let mut earlier = None::<(Instant, Status)>;
@@ -226,8 +267,8 @@ async fn wait_until_level(admin: &Admin, selection: &Selection) -> anyhow::Resul
             bar.set_position(total.saturating_sub(lag));
         }
         let message = describe_progress(&status, selection, &mut forecast);
-        if bar.is_hidden() && last_report.elapsed() > REPORT_INTERVAL {
-            last_report = Instant::now();
+        if bar.is_hidden() && Instant::now() > next_report {
+            next_report = Instant::now() + REPORT_INTERVAL;
             note(&message);
         }
         bar.set_message(message);
@@ -253,12 +294,7 @@ async fn status(admin: &Admin, wait: bool, json: bool) -> anyhow::Result<()> {
     if json {
         output::line(json!(status))?;
     } else {
-        output::line(match (status.source.join(","), status.is_paused, status.forwards) {
-            (source, ..) if source.is_empty() => "This cluster has no mirror.".into(),
-            (source, true, _) => format!("The mirror of {source} is paused."),
-            (source, _, true) => format!("The mirror of {source} runs, and forwards writes there."),
-            (source, ..) => format!("The mirror of {source} runs."),
-        })?;
+        output::line(describe_mirror(&status))?;
         let row = |topic: &TopicStatus| match topic.is_promoted {
             true => [topic.name.clone(), "promoted".into(), String::new(), String::new()],
             false => [topic.name.clone(), "mirrored".into(), or_unknown(describe_copied(topic)), or_unknown(topic.lag)],
@@ -278,23 +314,26 @@ async fn status(admin: &Admin, wait: bool, json: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn promote(admin: &Admin, topics: Option<String>, force: bool, json: bool) -> anyhow::Result<()> {
-    let selection = Selection::new(topics.as_deref())?;
-    let mut status: Status = ask(admin, Command::Status).await?;
+/// Waits for the backlog here, where the progress can be shown. The node waits only for the last records.
+async fn prepare_promotion(admin: &Admin, selection: &Selection) -> anyhow::Result<()> {
+    let status: Status = ask(admin, Command::Status).await?;
     let mut names = status.topics.iter().map(|topic| &topic.name).chain(&status.missing);
-    ensure!(names.any(|name| selection.has(name)), "no mirrored topic is selected");
-    if !force && status.is_source_unknown {
-        bail!("{}; if the source is gone, add --force", status.problems.join("; "));
-    } else if !force {
-        status = wait_until_level(admin, &selection).await?;
-        if let Some(topic) = status.copying(&selection).find(|topic| topic.is_halted) {
-            bail!("{}: {}. To promote it as it is, add --force", topic.name, topic.problems.join("; "));
-        }
+    ensure!(status.source.is_empty() || names.any(|name| selection.has(name)), "no mirrored topic is selected");
+    ensure!(!status.is_source_unknown, "{}; if the source is gone, add --force", status.problems.join("; "));
+    let status = wait_until_level(admin, selection).await?;
+    if let Some(TopicStatus { name, problems, .. }) = status.copying(selection).find(|topic| topic.is_halted) {
+        bail!("{name}: {}. To promote only this topic as it is, use --force --topics {name}", problems.join("; "));
+    }
+    Ok(())
+}
+
+async fn promote(admin: &Admin, topics: Option<String>, force: bool, json: bool) -> anyhow::Result<()> {
+    if !force {
+        prepare_promotion(admin, &Selection::new(topics.as_deref())?).await?;
     }
     let promotion: Promotion = ask(admin, Command::Promote { topics, force }).await?;
     let mut lines: Vec<_> = promotion.warnings.iter().map(|warning| format!("Warning: {warning}.")).collect();
-    let is_watched = !status.is_source_unknown && !status.source.is_empty();
-    let watching = if is_watched { " The mirror still watches the source for late writes." } else { "" };
+    let watching = if force { "" } else { " The mirror still watches the source for late writes." };
     lines.push(format!("Promoted {}.{watching}", pluralize(promotion.promoted.len() as u64, "topic")));
     Ok(json_or_line(json, json!(promotion), lines.join("\n"))?)
 }

@@ -49,6 +49,11 @@ impl Properties {
             ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"].contains(&&*protocol),
             "security.protocol must be PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL"
         );
+        ensure!(
+            self.get("security.protocol").is_some()
+                || !self.0.keys().any(|name| name.starts_with("sasl.") || name.starts_with("ssl.")),
+            "there are settings of SASL or SSL, but no security.protocol"
+        );
         let tls = protocol.ends_with("SSL").then(|| self.tls()).transpose()?;
         Ok(SourceAccess { servers, tls, login: protocol.starts_with("SASL").then(|| self.login()).transpose()? })
     }
@@ -69,7 +74,9 @@ impl Properties {
         let options = jaas_options(entry);
         let find = |name: &str| {
             let value = options.get(name).map(String::as_str).or(self.get(&format!("sasl.{name}")));
-            value.map(String::from).with_context(|| format!("sasl.jaas.config has no {name}"))
+            value
+                .map(String::from)
+                .with_context(|| format!("the login has no {name}, in sasl.jaas.config or in sasl.{name}"))
         };
         Ok(SourceLogin { mechanism, user: find("username")?, password: find("password")? })
     }

@@ -10,9 +10,9 @@ use futures_util::TryStreamExt;
 use serde::Serialize;
 
 use crate::cli::output::{self, pluralize};
-use crate::metadata::SourceAccess;
-use crate::mirror::Selection;
+use crate::metadata::MirrorOptions;
 use crate::mirror::source::{Bound, FetchLimits, Source, SourceTopic};
+use crate::mirror::{Selection, Status};
 
 const FETCH_BYTES: usize = 4 << 20;
 
@@ -150,7 +150,7 @@ impl Comparison {
 
     async fn of(client: &Client, source: &Source, topic: &SourceTopic) -> anyhow::Result<Comparison> {
         let mut comparison = Comparison { topic: topic.name.to_string(), ..Comparison::default() };
-        let here = client.admin().describe_topic(&topic.name).await?;
+        let here = client.admin().describe_topic(&topic.name).await.context("in this cluster")?;
         let cluster = client.admin().describe_cluster().await?.settings.unwrap_or_default();
         let policy =
             here.settings.as_ref().and_then(|own| own.get("cleanup.policy")).or(cluster.get("log.cleanup.policy"));
@@ -177,13 +177,14 @@ impl Comparison {
     }
 }
 
+/// `status` says which topics are promoted, and so will never get the records that they lack.
 pub(super) async fn verify(
     client: &Client,
-    access: &SourceAccess,
-    topics: &Selection,
+    options: &MirrorOptions,
+    status: &Status,
     json: bool,
 ) -> anyhow::Result<()> {
-    let source = Source::new(access, None)?;
+    let (source, topics) = (Source::new(&options.access, None)?, Selection::of_topics(options)?);
     let metadata = source.metadata(None).await?;
     let mut comparisons = Vec::new();
     for topic in metadata.topics.values().filter(|topic| topics.has(&topic.name)) {
@@ -192,7 +193,11 @@ pub(super) async fn verify(
             differences: vec![format!("{error:#}")],
             ..Comparison::default()
         };
-        let comparison = Comparison::of(client, &source, topic).await.unwrap_or_else(failed);
+        let mut comparison = Comparison::of(client, &source, topic).await.unwrap_or_else(failed);
+        if comparison.not_copied > 0 && !status.copying(&topics).any(|copying| copying.name == comparison.topic) {
+            let missing = pluralize(comparison.not_copied, "offset");
+            comparison.differences.push(format!("it lacks {missing} of the source, and is no longer being copied"));
+        }
         let Comparison { topic, equal, compacted, not_copied, deleted_here, differences, .. } = &comparison;
         if !json {
             let extra = [

@@ -47,14 +47,18 @@ impl Connection {
             tcp.set_nodelay(true)?;
             let Some(tls) = tls else { return anyhow::Ok(Box::new(tcp) as Box<dyn Stream>) };
             let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
-            Ok(Box::new(tls.connect(ServerName::try_from(host.to_owned())?, tcp).await.context("TLS has failed")?))
+            Ok(Box::new(
+                tls.connect(ServerName::try_from(host.to_owned())?, tcp)
+                    .await
+                    .context("TLS has failed; check security.protocol and the truststore")?,
+            ))
         };
-        let stream = timeout(CONNECT_TIMEOUT, connect).await.context("it does not answer")??;
+        let stream = timeout(CONNECT_TIMEOUT, connect).await.ok().context("it does not answer")??;
         let mut connection = Connection { stream, versions: [(API_VERSIONS.key, (0, 0))].into(), correlation_id: 0 };
         let mut response = connection
             .call(&API_VERSIONS, |_| ())
             .await
-            .context("check security.protocol, and the client's certificate")?;
+            .context("if the broker is running, check security.protocol and the client's certificate")?;
         check_code(response.i16()?)?;
         connection.versions = response.array(|api| Ok((api.i16()?, (api.i16()?, api.i16()?))))?.into_iter().collect();
         if let Some(login) = login {
@@ -92,7 +96,11 @@ impl Connection {
         let Some(&version) =
             api.versions.iter().find(|version| served.as_ref().is_some_and(|served| served.contains(version)))
         else {
-            bail!("it does not serve {} in version {:?}; a mirror needs Kafka 2.1 or later", api.name, api.versions);
+            bail!(
+                "it does not serve {} in version {:?}; a mirror needs a broker's port, and Kafka 2.1 or later",
+                api.name,
+                api.versions
+            );
         };
         let is_flexible = version >= api.flexible_from;
         self.correlation_id = self.correlation_id.wrapping_add(1);
@@ -102,7 +110,7 @@ impl Connection {
         let len = request.end_struct().bytes.len() as i32 - 4;
         request.bytes[..4].copy_from_slice(&len.to_be_bytes());
         let exchanged =
-            timeout(REQUEST_TIMEOUT, self.exchange(&request.bytes)).await.context("no answer in time").flatten();
+            timeout(REQUEST_TIMEOUT, self.exchange(&request.bytes)).await.ok().context("no answer in time").flatten();
         let mut response =
             Reader { bytes: exchanged.with_context(|| format!("{} has failed", api.name))?, version, is_flexible };
         ensure!(response.i32()? == self.correlation_id, "it does not speak Kafka's protocol");

@@ -7,11 +7,11 @@ use abreast_record::Offset;
 use anyhow::Context;
 
 use super::wire::{Reader, Writer};
-use super::{Api, Source, check_code};
+use super::{Api, Source, SourceError, check_code};
 use crate::metadata::quoted;
 
 const OFFSET_FETCH: Api = Api { name: "OffsetFetch", key: 9, versions: &[3], flexible_from: 6 };
-const LIST_GROUPS: Api = Api { name: "ListGroups", key: 16, versions: &[1], flexible_from: 3 };
+const LIST_GROUPS: Api = Api { name: "ListGroups", key: 16, versions: &[4, 1], flexible_from: 3 };
 const DESCRIBE_ACLS: Api = Api { name: "DescribeAcls", key: 29, versions: &[1], flexible_from: 2 };
 const DESCRIBE_CONFIGS: Api = Api { name: "DescribeConfigs", key: 32, versions: &[1], flexible_from: 4 };
 const DESCRIBE_LOG_DIRS: Api = Api { name: "DescribeLogDirs", key: 35, versions: &[1], flexible_from: 2 };
@@ -20,6 +20,7 @@ const DESCRIBE_USERS: Api = Api { name: "DescribeUserScramCredentials", key: 50,
 const TOPIC_RESOURCE: i8 = 2;
 /// In a filter of ACLs, this matches everything.
 const ANY: i8 = 1;
+const CLUSTER_AUTHORIZATION_FAILED: SourceError = SourceError(31);
 const SECURITY_DISABLED: i16 = 54;
 
 /// One setting of a topic at the source.
@@ -42,6 +43,14 @@ pub struct SourceAcl {
     pub host: String,
     pub operation: i8,
     pub permission: i8,
+}
+
+/// One group at the source.
+pub struct SourceGroup {
+    pub name: String,
+    pub protocol: String,
+    /// Always false for a source before Kafka 2.6, which does not list this.
+    pub has_members: bool,
 }
 
 /// A group's committed offset in one partition.
@@ -126,14 +135,29 @@ impl Source {
         self.call_any(&DESCRIBE_USERS, |request| _ = request.length(None), read).await
     }
 
-    /// The name and the protocol type of each group that this broker coordinates.
-    pub async fn groups(&self, broker: &str) -> anyhow::Result<Vec<(String, String)>> {
+    /// A user who may not describe the cluster is shown only the groups that it may describe, and gets no error. Listing
+    /// the ACLs needs that same right.
+    pub async fn may_hide_groups(&self) -> bool {
+        self.acls().await.is_err_and(|error| error.downcast_ref() == Some(&CLUSTER_AUTHORIZATION_FAILED))
+    }
+
+    /// The groups that this broker coordinates.
+    pub async fn groups(&self, broker: &str) -> anyhow::Result<Vec<SourceGroup>> {
+        let in_any_state = |request: &mut Writer| {
+            if request.version >= 4 {
+                request.length(Some(0));
+            }
+        };
         let read = |response: &mut Reader| {
             let (_throttle_time, code) = (response.i32()?, response.i16()?);
             check_code(code)?;
-            response.array(|group| Ok((group.text()?, group.text()?)))
+            response.array(|group| {
+                let (name, protocol) = (group.text()?, group.text()?);
+                let has_members = group.version >= 4 && !["Empty", "Dead"].contains(&&*group.text()?);
+                Ok(SourceGroup { name, protocol, has_members })
+            })
         };
-        self.call(broker, &LIST_GROUPS, |_| (), read).await
+        self.call(broker, &LIST_GROUPS, in_any_state, read).await
     }
 
     /// A group's committed offsets.

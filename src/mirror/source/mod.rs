@@ -17,7 +17,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::RootCertStore;
 
 use self::connection::Connection;
-pub use self::describe::{SourceAcl, SourceCommit, SourceSetting};
+pub use self::describe::{SourceAcl, SourceCommit, SourceGroup, SourceSetting};
 pub use self::records::{Bound, FetchLimits, Fetched, Wanted};
 use self::wire::{Reader, Writer};
 use crate::metadata::{Mirror, SourceAccess, SourceLogin, SourceTls, quoted};

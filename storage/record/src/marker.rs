@@ -58,23 +58,17 @@ const NO_MARKER: BatchError = BatchError::Malformed("it is a control batch, but 
 /// Takes the first batch off bytes from a log of Apache Kafka, and checks its CRC.
 ///
 /// Kafka's cleaner rewrites an old marker in two steps. First it adds a time for the deletion, which changes the length.
-/// Later it may remove the record. The first form is returned as an ordinary marker, and the second as an empty batch.
+/// Later it may remove the record. Both forms are returned as ordinary markers. The second has lost its outcome, and none
+/// of its transaction's records remain. So it becomes an abort with the time [`Marker::UNDECIDED`].
 pub fn take_kafka_batch(bytes: &mut BytesMut) -> Result<(BatchHeader, BytesMut), BatchError> {
-    // An emptied marker has no outcome, and the one that it gets here is dropped below.
     let emptied = BatchKind::Marker { outcome: TransactionOutcome::Abort, coordinator_epoch: LeaderEpoch(0) };
     let control_kind = |bytes: &[u8], len| if len == HEADER_LEN { Ok(emptied) } else { parse_record(bytes, len) };
     let header = BatchHeader::parse_with(bytes, control_kind)?.check_crc(bytes)?;
     let batch = bytes.split_to(header.len);
-    let (header, mut batch) = match header.marker() {
-        Some(_) if header.len == HEADER_LEN => {
-            (BatchHeader { kind: BatchKind::Plain, producer: None, record_count: 0, ..header }, batch)
-        }
-        Some(marker) if header.len != MARKER_LEN => {
-            let (encoded, batch) = marker.encode();
-            (BatchHeader { base_offset: header.base_offset, ..encoded }, batch)
-        }
-        _ => return Ok((header, batch)),
-    };
+    let Some(marker) = header.marker().filter(|_| header.len != MARKER_LEN) else { return Ok((header, batch)) };
+    let decided_at = if header.len == HEADER_LEN { Marker::UNDECIDED } else { marker.decided_at };
+    let (encoded, mut batch) = Marker { decided_at, ..marker }.encode();
+    let header = BatchHeader { base_offset: header.base_offset, ..encoded };
     header.write(&mut batch);
     Ok((header, batch))
 }
@@ -102,7 +96,7 @@ mod tests {
     use crate::{Offset, ProducerId};
 
     #[test]
-    fn a_marker_that_kafka_has_cleaned_becomes_an_ordinary_marker_or_an_empty_batch() {
+    fn a_marker_that_kafka_has_cleaned_becomes_an_ordinary_marker() {
         let marker = Marker {
             producer: ProducerEpoch { id: ProducerId(7), epoch: 2 },
             outcome: TransactionOutcome::Commit,
@@ -121,8 +115,10 @@ mod tests {
 
         let mut log = BytesMut::from(&[&longer[..], &emptied, &ordinary, &longer[..70]].concat()[..]);
         assert_eq!(take_kafka_batch(&mut log), Ok((header, ordinary.clone())));
-        let empty = BatchHeader::parse_checked(&take_kafka_batch(&mut log).unwrap().1).unwrap();
-        assert_eq!((empty.kind, empty.record_count, empty.end_offset()), (BatchKind::Plain, 0, Offset(10)));
+        let abort = BatchHeader::parse_checked(&take_kafka_batch(&mut log).unwrap().1).unwrap();
+        let (outcome, coordinator_epoch) = (TransactionOutcome::Abort, LeaderEpoch(0));
+        let expected = Marker { outcome, coordinator_epoch, decided_at: Marker::UNDECIDED, ..marker };
+        assert_eq!((abort.marker(), abort.end_offset()), (Some(expected), Offset(10)));
         assert_eq!(take_kafka_batch(&mut log), Ok((header, ordinary)));
         assert!(matches!(take_kafka_batch(&mut log), Err(BatchError::Incomplete { .. })));
         longer[30] ^= 1;

@@ -10,7 +10,7 @@ async fn a_secured_source_is_copied_with_its_acls_and_its_password_shows_nowhere
     source.topic("t", [1], &[]).await;
     source.write("t", 0..3).await;
     source.admin.set_password("mirror", PASSWORD).await.unwrap();
-    for rights in ["read --topic t", "describe-configs --topic t", "describe --group *", "describe --cluster"] {
+    for rights in ["read --topic t", "describe-configs --topic t", "describe --group *"] {
         source.succeeds(&format!("acls add --user mirror --operation {rights}"), b"");
     }
     let file = target.file("client.properties");
@@ -27,6 +27,7 @@ async fn a_secured_source_is_copied_with_its_acls_and_its_password_shows_nowhere
         ("SASL_SSL", "SASL_PLAINTEXT", "check security.protocol"),
         ("SASL_SSL", "TLS", "security.protocol must be"),
         ("SCRAM-SHA-512", "GSSAPI", "sasl.mechanism must be"),
+        ("security.protocol", "security.protocl", "no security.protocol"),
         ("password=", "pasword=", "has no password"),
         ("ssl.truststore.location", "#", "TLS has failed"),
         ("ca.pem", "missing.pem", "missing.pem"),
@@ -38,6 +39,11 @@ async fn a_secured_source_is_copied_with_its_acls_and_its_password_shows_nowhere
     }
     std::fs::write(&file, format!("\u{feff}{}\n\n", clean.replace("SASL_SSL", "sasl_ssl ")).replace('\n', "\r\n"))
         .unwrap();
+    let hidden = target.run(&format!("mirror check {scope}"), b"");
+    assert!(!hidden.status.success() && String::from_utf8_lossy(&hidden.stdout).contains("may hide groups"));
+    target.succeeds(&format!("mirror start {scope}"), b"");
+    assert_fails(target.run("mirror promote", b""), &["may hide groups"]);
+    source.succeeds("acls add --user mirror --operation describe --cluster", b"");
     said += &target.json(&format!("mirror check {scope}")).to_string();
     assert!(said.contains("\\\"mirror\\\" needs a password here"), "{said}");
     target.succeeds(&format!("mirror start {scope}"), b"");

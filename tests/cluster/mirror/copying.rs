@@ -50,7 +50,9 @@ async fn later_topics_partitions_and_settings_follow_and_a_promoted_topic_takes_
     assert!(checked.status.code() == Some(3) && said.contains("FAIL  the topic \"taken\""), "{said}");
     assert!(said.contains("has the least room") && target.admin.list_topics().await.unwrap() == ["taken"], "{said}");
 
-    target.start_mirror(&source, "--topics t|later");
+    assert!(target.json(&format!("mirror start {from} --topics t,later")).to_string().contains("selects none"));
+    target.start_mirror(&source, "--topics t.*|later --exclude-topics taken");
+    assert_fails(target.run(&format!("mirror start {from} --topics t"), b""), &["has --exclude-topics"]);
     assert_fails(target.run("produce --topic t", b"x\n"), &["is a mirror", "abreast mirror promote"]);
     assert_fails(target.run("topics alter --topic t --partitions 9", b""), &["is a mirror"]);
     source.topic("later", [1], &[]).await;
@@ -74,6 +76,8 @@ async fn later_topics_partitions_and_settings_follow_and_a_promoted_topic_takes_
     assert_eq!(target.read("later").await, numbers(0..12));
 
     source.write("later", 100..101).await;
+    source.write("t", 100..101).await;
+    assert_fails(target.run(&format!("mirror verify {from} --topics t"), b""), &["differs"]);
     target.until_alert("later", "after the promotion").await;
     assert_fails(target.run(&format!("mirror verify {from} --topics later"), b""), &["differs"]);
     target.succeeds("mirror stop", b"");
@@ -106,7 +110,10 @@ async fn an_offset_waits_for_the_copy_and_a_group_that_has_moved_keeps_its_own()
     assert_eq!(text(member.try_next().await.unwrap().unwrap()), "2");
     commit("moved", 9).await;
     open.commit().await.unwrap();
-    assert!(target.json("mirror promote")["warnings"][0].as_str().unwrap().contains("\"moved\" has members"));
+    let mut forgotten = source.client.consumer("t").group("moved").build().await.unwrap();
+    assert_eq!(text(forgotten.try_next().await.unwrap().unwrap()), "9");
+    let warnings = target.json("mirror promote")["warnings"].to_string();
+    assert!(warnings.contains("has members here") && warnings.contains("has members at the source"), "{warnings}");
     assert_eq!((target.committed("ahead").await, target.committed("left-out").await), (Some(11), None));
     assert!(target.committed("moved").await < Some(9));
 }

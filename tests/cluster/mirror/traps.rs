@@ -109,6 +109,8 @@ async fn a_tail_that_an_unclean_election_has_cut_stops_only_that_partition() {
     target.admin.delete_topic("rewritten").await.unwrap();
     target.succeeds("mirror promote --topics rewritten|whole", b"");
     target.assert_equals(&source, "rewritten").await;
+    let forced = target.json("mirror promote --force --topics shorter").to_string();
+    assert!(forced.contains("offsets may be old or missing"), "{forced}");
 }
 
 #[tokio::test]

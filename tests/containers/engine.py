@@ -124,7 +124,15 @@ class Engine:
             "--kill-child",
             "--mount-proc",
         ]
-        prepare = ["sh", "-c", PREPARE, "-", container.name, str(self.volume(container)), *map(instruction, ["VOLUME", "WORKDIR"])]
+        prepare = [
+            "sh",
+            "-c",
+            PREPARE,
+            "-",
+            container.name,
+            str(self.volume(container)),
+            *map(instruction, ["VOLUME", "WORKDIR"]),
+        ]
         command = [*json.loads(instruction("ENTRYPOINT")), *(container.arguments or json.loads(instruction("CMD")))]
         with (self.directory / f"{container.name}.log").open("a") as log:
             container.process = subprocess.Popen(

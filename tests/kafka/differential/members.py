@@ -58,6 +58,8 @@ class Member:
 
     def obtain_id(self, **fields: object) -> None:
         self.learn(self.broker.ask(self.join(**fields)))
+        # Kafka answers before it has committed a new group, and describes only what it has committed.
+        self.broker.wait(describe_groups(self.group), lambda response: response["groups"][0]["groupState"] != "Dead")
 
     def settle_alone(self, **fields: object) -> None:
         """Becomes the only member of a stable group."""

@@ -143,6 +143,18 @@ pub(super) fn alter_mirror(draft: &mut Draft, edit: MirrorEdit) -> Result<(), Re
     Ok(())
 }
 
+/// The first option that `old` has and `new` lacks, of those that must not be dropped by mistake. That would cut off the
+/// producers that have moved, or copy much more than was meant.
+fn dropped_option(old: &MirrorOptions, new: &MirrorOptions) -> Option<&'static str> {
+    let options = [
+        ("--forward-writes", old.forwards && !new.forwards),
+        ("--topics", old.topics.is_some() && new.topics.is_none()),
+        ("--exclude-topics", old.excluded_topics.is_some() && new.excluded_topics.is_none()),
+        ("--groups", old.groups.is_some() && new.groups.is_none()),
+    ];
+    options.into_iter().find_map(|(name, is_dropped)| is_dropped.then_some(name))
+}
+
 fn start(draft: &mut Draft, options: MirrorOptions, source_cluster: String) -> Result<(), Refusal> {
     let image = draft.image();
     let running = image.mirror.iter().map(|mirror| &mirror.source_cluster);
@@ -154,15 +166,7 @@ fn start(draft: &mut Draft, options: MirrorOptions, source_cluster: String) -> R
             quoted(other)
         )));
     }
-    // A forgotten option would cut off the producers that have moved, or copy much more than was meant.
-    let given = |options: &MirrorOptions| {
-        let MirrorOptions { forwards, topics, excluded_topics, groups, .. } = options;
-        [*forwards, topics.is_some(), excluded_topics.is_some(), groups.is_some()]
-    };
-    let before = image.mirror.as_ref().map(|mirror| given(&mirror.options)).unwrap_or_default();
-    let names = ["--forward-writes", "--topics", "--exclude-topics", "--groups"];
-    if let Some((name, _)) = names.iter().zip(before.into_iter().zip(given(&options))).find(|(_, (old, new))| old > new)
-    {
+    if let Some(name) = image.mirror.as_ref().and_then(|mirror| dropped_option(&mirror.options, &options)) {
         return Err(invalid(format!(
             "the running mirror has {name}; give that option again, or run `abreast mirror stop` first to drop it"
         )));

@@ -280,7 +280,7 @@ async fn wait_until_level(admin: &Admin, selection: &Selection) -> anyhow::Resul
 }
 
 async fn status(admin: &Admin, wait: bool, json: bool) -> anyhow::Result<()> {
-    let all = &Selection::new(None)?;
+    let all = &Selection::default();
     let mut status: Status =
         if wait { wait_until_level(admin, all).await? } else { ask(admin, Command::Status).await? };
     // The speed takes two looks.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use abreast_net::ErrorCode;
 use abreast_record::Offset;
 use anyhow::Context;
 
@@ -20,7 +21,6 @@ const DESCRIBE_USERS: Api = Api { name: "DescribeUserScramCredentials", key: 50,
 const TOPIC_RESOURCE: i8 = 2;
 /// In a filter of ACLs, this matches everything.
 const ANY: i8 = 1;
-const CLUSTER_AUTHORIZATION_FAILED: SourceError = SourceError(31);
 const SECURITY_DISABLED: i16 = 54;
 
 /// One setting of a topic at the source.
@@ -138,7 +138,8 @@ impl Source {
     /// A user who may not describe the cluster is shown only the groups that it may describe, and gets no error. Listing
     /// the ACLs needs that same right.
     pub async fn may_hide_groups(&self) -> bool {
-        self.acls().await.is_err_and(|error| error.downcast_ref() == Some(&CLUSTER_AUTHORIZATION_FAILED))
+        let refused = SourceError(ErrorCode::ClusterAuthorizationFailed.number());
+        self.acls().await.is_err_and(|error| error.downcast_ref() == Some(&refused))
     }
 
     /// The groups that this broker coordinates.

@@ -112,8 +112,9 @@ async fn an_offset_waits_for_the_copy_and_a_group_that_has_moved_keeps_its_own()
     open.commit().await.unwrap();
     let mut forgotten = source.client.consumer("t").group("moved").build().await.unwrap();
     assert_eq!(text(forgotten.try_next().await.unwrap().unwrap()), "9");
-    let warnings = target.json("mirror promote")["warnings"].to_string();
-    assert!(warnings.contains("has members here") && warnings.contains("has members at the source"), "{warnings}");
+    let warnings = &target.json("mirror promote")["warnings"];
+    assert!(warnings[0].as_str().unwrap().contains("\"moved\" has members here"), "{warnings}");
+    assert!(warnings[1].as_str().unwrap().contains("\"moved\" still has members at the source"), "{warnings}");
     assert_eq!((target.committed("ahead").await, target.committed("left-out").await), (Some(11), None));
     assert!(target.committed("moved").await < Some(9));
 }

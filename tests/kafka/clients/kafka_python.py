@@ -32,6 +32,10 @@ def consume(bootstrap: str, topic: str, group: str) -> None:
     consumer = KafkaConsumer(
         topic, bootstrap_servers=bootstrap.split(","), group_id=group, auto_offset_reset="earliest"
     )
+    # Without an initial rebalance delay, version 3.0.13 may assign partitions before it has metadata, and then joins
+    # again. If a poll times out during that second join, the client hangs for ever, on Kafka too. This fetches the
+    # metadata first.
+    consumer.topics()
     while reader.is_alive():
         for messages in consumer.poll(100).values():
             for message in messages:

@@ -6,7 +6,7 @@ use abreast_record::MAX_BATCH_LEN;
 
 use super::source::{SourceAcl, SourceSetting, SourceTopic};
 use crate::controller::{TopicCopy, check_acl};
-use crate::metadata::{Image, check_user_name, quoted};
+use crate::metadata::{Image, quoted};
 
 const MAX_BATCH: &str = "max.message.bytes";
 const MIN_IN_SYNC: &str = "min.insync.replicas";
@@ -84,8 +84,7 @@ pub(super) fn acl(acl: &SourceAcl) -> Result<Acl, String> {
         4 => resource.prefixed(),
         _ => return Err("Abreast has no such kind of pattern".into()),
     };
-    let user = acl.principal.strip_prefix("User:").filter(|user| *user == WILDCARD || check_user_name(user).is_ok());
-    let user = user.ok_or("its principal is not a user's name")?;
+    let user = acl.principal.strip_prefix("User:").ok_or("its principal is not a user's name")?;
     let operation = usize::try_from(i16::from(acl.operation) - 2).ok().and_then(|index| Operation::EACH.get(index));
     let operation = *operation.ok_or("Abreast has no such operation")?;
     let translated =
@@ -129,5 +128,25 @@ mod tests {
         assert_eq!(copied, [(MIN_IN_SYNC, "1"), ("retention.ms", "604800000")]);
         let causes = ["3 replicas", "remote.storage.enable", "becomes 1"];
         assert!(notes.len() == 3 && notes.iter().zip(causes).all(|(note, cause)| note.contains(cause)), "{notes:?}");
+    }
+
+    #[test]
+    fn an_acl_is_copied_for_every_user_that_an_acl_here_can_name() {
+        let deny_read = |principal: &str| SourceAcl {
+            resource_type: 2,
+            name: "t".into(),
+            pattern_type: 3,
+            principal: principal.into(),
+            host: "*".into(),
+            operation: 3,
+            permission: 2,
+        };
+        for user in ["alice", "CN=alice,O=shop", "ANONYMOUS", "*"] {
+            let copy = Acl::deny(user, Operation::Read, Resource::topic("t"));
+            assert_eq!(acl(&deny_read(&format!("User:{user}"))), Ok(copy));
+        }
+        for principal in ["Group:admins", "alice", "User:", "User: alice"] {
+            assert!(acl(&deny_read(principal)).is_err(), "{principal}");
+        }
     }
 }

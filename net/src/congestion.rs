@@ -23,13 +23,19 @@ const LONG_PATH: Duration = Duration::from_millis(5);
 pub(crate) struct CubicThenBbr {
     /// The receiver has been asked for one acknowledgement for each [`PACKETS_PER_ACK`] packets.
     pub has_rare_acks: bool,
+    /// The largest packet that is sent to find the path's MTU.
+    pub max_probe: u16,
 }
 
 impl ControllerFactory for CubicThenBbr {
     fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
         let min_packets = if self.has_rare_acks { MIN_WINDOW_PACKETS } else { 0 };
         let current = cubic(now, mtu, min_packets);
-        Box::new(Switching { current, uses_bbr: false, min_rtt: Duration::ZERO, rtt: Duration::ZERO, min_packets, mtu })
+        // A probe that is too large for the path takes up the window until it counts as lost. If it filled the window,
+        // every heartbeat behind it would wait for that timeout.
+        let min_bytes = 2 * u64::from(self.max_probe);
+        let [min_rtt, rtt] = [Duration::ZERO; 2];
+        Box::new(Switching { current, uses_bbr: false, min_rtt, rtt, min_packets, min_bytes, mtu })
     }
 }
 
@@ -47,7 +53,9 @@ struct Switching {
     uses_bbr: bool,
     min_rtt: Duration,
     rtt: Duration,
+    /// The window is never below either of these.
     min_packets: u64,
+    min_bytes: u64,
     mtu: u16,
 }
 
@@ -86,7 +94,7 @@ impl Controller for Switching {
     }
 
     fn window(&self) -> u64 {
-        self.current.window().max(self.min_packets * u64::from(self.mtu))
+        self.current.window().max(self.min_packets * u64::from(self.mtu)).max(self.min_bytes)
     }
 
     fn initial_window(&self) -> u64 {
@@ -107,9 +115,22 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_lost_probe_of_the_mtu_leaves_room_for_other_packets() {
+        let now = Instant::now();
+        for (has_rare_acks, max_probe) in [(false, 65_000), (true, 6_500)] {
+            let mut controller = Arc::new(CubicThenBbr { has_rare_acks, max_probe }).build(now, 1200);
+            let needed = u64::from(max_probe) + 4 * 1200;
+            assert!(controller.window() > needed);
+            let later = now + Duration::from_secs(1);
+            controller.on_congestion_event(later, later, true, 1200);
+            assert!(controller.window() > needed);
+        }
+    }
+
+    #[test]
     fn bbr_is_used_only_for_loss_on_a_long_path_with_no_long_queue() {
         let now = Instant::now();
-        let controller = Arc::new(CubicThenBbr { has_rare_acks: true }).build(now, 1200);
+        let controller = Arc::new(CubicThenBbr { has_rare_acks: true, max_probe: 6_500 }).build(now, 1200);
         let mut controller: Box<Switching> = controller.into_any().downcast().unwrap();
         for (min_rtt, rtt, is_persistent, expected) in [
             (1, 1, false, false),

@@ -51,13 +51,13 @@ pub fn is_loopback(address: SocketAddr) -> bool {
 }
 
 fn transport(loopback: bool, window: u32) -> Arc<TransportConfig> {
+    let max_packet = if loopback { MAX_LOOPBACK_PACKET } else { MAX_NETWORK_PACKET };
     let mut discovery = MtuDiscoveryConfig::default();
+    discovery.upper_bound(max_packet);
     if loopback {
         // Probe only the full size. A search needs a dozen probes, whose padding costs 10 ms of CPU for each
         // connection.
-        discovery.upper_bound(MAX_LOOPBACK_PACKET).minimum_change(MAX_LOOPBACK_PACKET / 2).interval(MTU_RETRY_INTERVAL);
-    } else {
-        discovery.upper_bound(MAX_NETWORK_PACKET);
+        discovery.minimum_change(max_packet / 2).interval(MTU_RETRY_INTERVAL);
     }
     discovery.black_hole_cooldown(MTU_RETRY_INTERVAL);
     let mut config = TransportConfig::default();
@@ -68,7 +68,7 @@ fn transport(loopback: bool, window: u32) -> Arc<TransportConfig> {
         config.ack_frequency_config(Some(acks));
     }
     config
-        .congestion_controller_factory(Arc::new(CubicThenBbr { has_rare_acks: !loopback }))
+        .congestion_controller_factory(Arc::new(CubicThenBbr { has_rare_acks: !loopback, max_probe: max_packet }))
         .mtu_discovery_config(Some(discovery))
         .enable_segmentation_offload(!loopback)
         .initial_rtt(Duration::from_millis(if loopback { 10 } else { 50 }))

@@ -4,7 +4,7 @@
 //! given to the leader. A follower that has evidence against the leader ends its own lease early, and asks for pre-votes.
 //! The other followers refuse those until they have evidence too, so one follower alone cannot depose a leader.
 //!
-//! Safety does not depend on the lease: no voter answers from its own state because it holds one. Raft's own
+//! Safety does not depend on the lease, because every change of the metadata needs a commit. Raft's own
 //! timer still covers a leader whose process runs and whose Raft does not.
 
 use std::rc::Rc;

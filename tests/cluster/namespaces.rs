@@ -141,6 +141,25 @@ async fn voters_that_are_cut_off_from_the_controller_one_after_the_other_depose_
 
 #[tokio::test]
 #[ignore = "needs tests/in-namespaces"]
+async fn the_controller_stays_while_every_answer_to_its_raft_heartbeats_is_late() {
+    // Raft's heartbeats are then 400 ms apart, and a round trip takes 440 ms.
+    let line = Line::open(Duration::from_millis(220), 0.0).unwrap();
+    let cluster = nodes(3).set(NO_FENCING).set(("controller.quorum.election.timeout.ms", "600")).start().await;
+    cluster.topic("t", [1, 2, 3], &[]).await;
+    let first = cluster.next_event().await;
+    for node in 1..=3 {
+        let port = cluster.settings(node).controller_address().unwrap().port;
+        line.divert(&format!("dport {port}")).unwrap();
+        line.divert(&format!("sport {port}")).unwrap();
+    }
+    // Over twice the time after which a controller that hears no majority resigns.
+    tokio::time::sleep(Duration::from_secs(4)).await;
+    cluster.admin.alter_topic("t", TopicChange::new().set("segment.ms", 100_000)).await.unwrap();
+    assert_eq!(cluster.event_texts(first, &["controller"]).await, [""; 0]);
+}
+
+#[tokio::test]
+#[ignore = "needs tests/in-namespaces"]
 async fn a_full_disk_refuses_writes_while_reads_retention_and_restart_go_on() {
     let mut cluster = nodes(1).set(("log.retention.check.interval.ms", "100")).start().await;
     cluster.stop([1]).await;

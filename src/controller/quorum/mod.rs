@@ -7,6 +7,7 @@
 
 mod directory;
 pub mod format;
+mod heartbeat;
 mod journal;
 mod lease;
 mod log;

@@ -22,13 +22,14 @@ use openraft::raft::{
     VoteRequest, VoteResponse,
 };
 use openraft::storage::Snapshot;
-use openraft::type_config::alias::{SnapshotOf, VoteOf};
+use openraft::type_config::alias::{LogIdOf, SnapshotOf, VoteOf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
+use super::heartbeat::HeartbeatSender;
 use super::restart::{self, RestartGuard};
 use super::{Quorum, Types, VoterId, format};
 use crate::controller::LevelMark;
@@ -169,7 +170,7 @@ impl Network {
 
     pub(super) fn client(&self, target: VoterId, node: &BasicNode) -> VoterClient {
         let contact = Contact { node: target.node, address: node.addr.clone() };
-        VoterClient { network: self.clone(), target, contact }
+        VoterClient { network: self.clone(), target, contact, heartbeats: HeartbeatSender::new() }
     }
 
     /// Connects to the other voters in advance, so that an election does not wait for a handshake. Connections to any
@@ -257,6 +258,8 @@ pub struct VoterClient {
     network: Network,
     target: VoterId,
     contact: Contact,
+    /// A heartbeat's content is the leader's vote, and the last entry that the leader knows this voter to have.
+    heartbeats: HeartbeatSender<(VoteOf<Types>, Option<LogIdOf<Types>>)>,
 }
 
 impl RaftNetworkFactory<Types> for Network {
@@ -281,7 +284,11 @@ impl VoterClient {
         checked.map_err(|refusal| Unreachable::new(&NetError::from(refusal)))
     }
 
-    async fn call<T: DeserializeOwned>(&mut self, call: RaftCall, limit: Duration) -> Result<T, Unreachable<Types>> {
+    fn call<T: DeserializeOwned>(
+        &self,
+        call: RaftCall,
+        limit: Duration,
+    ) -> impl Future<Output = Result<T, Unreachable<Types>>> + use<T> {
         let kind = match &call {
             RaftCall::Append(append) if !append.entries.is_empty() => ConnectionKind::Entries,
             RaftCall::Snapshot(..) => ConnectionKind::Entries,
@@ -289,7 +296,9 @@ impl VoterClient {
         };
         let level = call.level();
         let request = Control::Raft { to: self.target, call: Box::new(call) };
-        self.network.call(&self.contact, kind, &request, level, limit).await.map_err(|error| Unreachable::new(&error))
+        let network = self.network.clone();
+        let contact = self.contact.clone();
+        async move { network.call(&contact, kind, &request, level, limit).await.map_err(|error| Unreachable::new(&error)) }
     }
 }
 
@@ -303,7 +312,13 @@ impl RaftNetworkV2<Types> for VoterClient {
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
         // Only an elected leader sends this call.
         self.network.restart_guard.mark_caught_up();
-        Ok(self.call::<format::AppendResponse>(RaftCall::Append(call.into()), option.hard_ttl()).await?.into())
+        let heartbeat = call.entries.is_empty().then_some((call.vote, call.prev_log_id));
+        let calling = self.call::<format::AppendResponse>(RaftCall::Append(call.into()), option.hard_ttl());
+        let answer = async { Ok(calling.await?.into()) };
+        match heartbeat {
+            Some(content) => self.heartbeats.send(content, option.soft_ttl(), answer).await,
+            None => answer.await,
+        }
     }
 
     async fn vote(

@@ -1,5 +1,6 @@
 //! A fresh cluster for each measurement.
 
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -23,13 +24,18 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start(settings: &[(&str, &str)]) -> anyhow::Result<Cluster> {
+        Cluster::start_at(Ipv4Addr::LOCALHOST, settings).await
+    }
+
+    pub async fn start_at(host: Ipv4Addr, settings: &[(&str, &str)]) -> anyhow::Result<Cluster> {
         let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-        let settings = settings.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-        let layout = Layout::open(directory.path(), &Plan { port: Some(PORT), settings, ..Plan::default() })?;
+        let is_open = (!host.is_loopback()).then_some(&("allow.anonymous", "true"));
+        let settings = settings.iter().chain(is_open).map(|&(name, value)| (name.into(), value.into())).collect();
+        let layout = Layout::open_at(directory.path(), &Plan { port: Some(PORT), settings, ..Plan::default() }, host)?;
         let mut nodes = LocalCluster::new(layout, &PROGRAM);
         nodes.start_all()?;
         nodes.ready(PATIENCE).await?;
-        let client = Client::connect(nodes.layout.bootstrap()).await?;
+        let client = nodes.layout.client()?.connect().await?;
         let described = client.admin().describe_cluster().await?;
         let on_uring = described.nodes.iter().all(|node| node.disk_engine.as_deref() == Some("io_uring"));
         ensure!(on_uring, "the nodes are not using io_uring");

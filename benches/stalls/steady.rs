@@ -1,5 +1,6 @@
 //! Long runs under `abreast bench`, judged by what the controller did meanwhile.
 
+use std::net::Ipv4Addr;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -8,7 +9,7 @@ use abreast_client::{Event, NewTopic};
 use anyhow::{Context, ensure};
 
 use crate::cluster::{Cluster, PROGRAM, others};
-use crate::line::{INSIDE, Line, ip};
+use crate::line::{HOST, INSIDE, Line, ip};
 use crate::neighbours::Neighbours;
 
 #[derive(clap::Parser)]
@@ -52,6 +53,7 @@ impl Cluster {
         let mut command = Command::new(&*PROGRAM);
         command.args(["bench", "--topic", topic, "--json", "--timeout-ms", "600000"]).args(options.split_whitespace());
         command.args(["--bootstrap-server", &self.nodes.layout.bootstrap()]).stderr(Stdio::inherit());
+        command.envs(self.nodes.layout.ca_file().map(|path| ("ABREAST_CA_FILE", path)));
         let output = tokio::task::spawn_blocking(move || command.output()).await??;
         ensure!(output.status.success(), "the load failed");
         Ok(serde_json::from_slice(&output.stdout)?)
@@ -100,8 +102,9 @@ pub async fn flat_out(options: FlatOutOptions) -> anyhow::Result<()> {
     let open_line = || Line::open(Duration::from_millis(20), if lossy { 0.01 } else { 0.0 });
     let line = (delayed || lossy).then(|| enter_namespace().and_then(|()| open_line())).transpose()?;
     line.iter().try_for_each(|line| line.divert("dport 1-65534"))?;
+    let host = if line.is_some() { HOST } else { Ipv4Addr::LOCALHOST };
     // Retention is all that is not at its default, so that the disk does not fill.
-    let cluster = Cluster::start(&[("log.retention.check.interval.ms", "1000")]).await?;
+    let cluster = Cluster::start_at(host, &[("log.retention.check.interval.ms", "1000")]).await?;
     let topic = NewTopic::new("t").partitions(12).replication_factor(3).set("min.insync.replicas", 2);
     cluster.client.admin().create_topic(topic.set("segment.bytes", 64 << 20).set("retention.bytes", 64 << 20)).await?;
 

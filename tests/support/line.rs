@@ -1,8 +1,9 @@
-//! A slow, lossy line for chosen loopback packets, in a network namespace of this process's own. They are routed out
+//! A slow, lossy line for chosen packets within this host, in a network namespace of this process's own. They are routed out
 //! of a TUN device, held, and written back in. That needs no netem in the kernel.
 
 use std::fs::File;
 use std::io::{Read, Write};
+use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::sync::mpsc;
@@ -14,6 +15,9 @@ use anyhow::{Context, ensure};
 
 /// Set in the environment of a process that has a network namespace of its own.
 pub const INSIDE: &str = "ABREAST_IN_NAMESPACES";
+/// An address of this host that a node does not take for loopback, so it sends to it as on a real network. It is reserved
+/// for documentation, and exists while a [`Line`] does.
+pub const HOST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const DEVICE: &str = "line0";
 const MTU: usize = 1500;
 const PACKETS_ON_THE_LINE: usize = 100_000;
@@ -51,7 +55,10 @@ impl Line {
             }
         }
         ip(&format!("link set {DEVICE} mtu {MTU} txqueuelen 10000 up"))?;
-        ip(&format!("route add 127.0.0.1 dev {DEVICE} src 127.0.0.1 table 100"))?;
+        ip(&format!("address add {HOST}/32 dev lo"))?;
+        for host in [Ipv4Addr::LOCALHOST, HOST] {
+            ip(&format!("route add {host} dev {DEVICE} src {host} table 100"))?;
+        }
         ip(&format!("rule add pref 10 iif {DEVICE} lookup local"))?;
         ip("rule add pref 30 lookup local")?;
         ip("rule del pref 0")?;
@@ -94,6 +101,7 @@ impl Drop for Line {
     fn drop(&mut self) {
         let _ = ip("rule flush table 100").and_then(|()| ip("rule add pref 0 lookup local"));
         let _ = ["rule del pref 10", "rule del pref 30", &format!("link del {DEVICE}")].map(ip);
+        let _ = ip(&format!("address del {HOST}/32 dev lo"));
     }
 }
 

@@ -160,8 +160,11 @@ pub(super) fn is_copy_of(own: &Batch, forwarded: &Batch, base_offset: Offset) ->
 
 /// Compaction on either side may have removed records from the batch, and encoded the others anew.
 fn is_same(own: &Batch, header: &BatchHeader, bytes: &[u8]) -> bool {
-    // A marker that Kafka has emptied no longer says what it was.
-    if own.header.marker().and(header.marker()).is_some_and(|marker| marker.decided_at == Marker::UNDECIDED) {
+    // A marker that Kafka has emptied no longer says what it was. Each of Kafka's replicas empties it at its own time, so the
+    // emptied one can be on either side.
+    if let Some((own, theirs)) = own.header.marker().zip(header.marker())
+        && [own.decided_at, theirs.decided_at].contains(&Marker::UNDECIDED)
+    {
         return true;
     }
     if (own.header.base_offset, own.header.kind) != (header.base_offset, header.kind) {
@@ -177,7 +180,7 @@ fn is_same(own: &Batch, header: &BatchHeader, bytes: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use abreast_record::{BatchBuilder, Compression, ProducerEpoch};
+    use abreast_record::{BatchBuilder, Compression, ProducerEpoch, TransactionOutcome};
 
     use super::*;
 
@@ -244,6 +247,21 @@ mod tests {
         for other in [batch(3, &["a", "x"], None), batch(4, &["b"], None), batch(4, &["b", "c"], None)] {
             assert_eq!(convert(5, &other.bytes, Some(&own)), Err(Halt::Diverged(Offset(5))));
         }
+    }
+
+    #[test]
+    fn a_marker_that_is_emptied_on_only_one_side_is_the_same_marker() {
+        let marker = |outcome, decided_at| {
+            let producer = ProducerEpoch { id: ProducerId(7), epoch: 0 };
+            let (header, bytes) = Marker { producer, outcome, coordinator_epoch: LeaderEpoch(0), decided_at }.encode();
+            Batch { header, bytes: bytes.freeze() }
+        };
+        let commit = marker(TransactionOutcome::Commit, 5);
+        let emptied = marker(TransactionOutcome::Abort, Marker::UNDECIDED);
+        assert_eq!(convert(1, &emptied.bytes, Some(&commit)), Ok(Vec::new()));
+        assert_eq!(convert(1, &commit.bytes, Some(&emptied)), Ok(Vec::new()));
+        let abort = marker(TransactionOutcome::Abort, 5);
+        assert_eq!(convert(1, &abort.bytes, Some(&commit)), Err(Halt::Diverged(Offset(1))));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use indicatif::DecimalBytes;
 use serde::{Deserialize, Serialize};
 
 use super::batches::take_batch;
-use super::source::{Bound, FetchLimits, Metadata, Source, SourceGroup, SourceTopic};
+use super::source::{Bound, FetchLimits, Metadata, Source, SourceAcl, SourceGroup, SourceTopic};
 use super::{GROUPS_HIDDEN, NOTHING_SELECTED, Selection, translate};
 use crate::access::grant::ClusterGrant;
 use crate::broker::Broker;
@@ -67,8 +67,15 @@ pub(super) async fn check(
     }
     check.records(&topics).await;
     check.disks(broker, grant, &factors).await;
-    check.groups(&Selection::new(options.groups.as_deref())?).await;
-    check.access().await;
+    let acls = source.acls().await;
+    let group_count = check.groups(&Selection::new(options.groups.as_deref())?).await;
+    match acls {
+        Ok(acls) => check.access(&acls).await,
+        Err(error) => {
+            check.add(if group_count == 0 { Verdict::Failure } else { Verdict::Warning }, GROUPS_HIDDEN);
+            check.add(Verdict::Warning, format_args!("no ACL would be copied: {error:#}"));
+        }
+    }
     check.add(
         Verdict::Warning,
         "quotas, the settings of brokers and groups, and open transactions are not copied. Clients that use Kerberos or \
@@ -225,7 +232,8 @@ impl Check<'_> {
         }
     }
 
-    async fn groups(&mut self, selection: &Selection) {
+    /// Returns how many groups would be copied.
+    async fn groups(&mut self, selection: &Selection) -> u64 {
         let mut count = 0u64;
         for groups in join_all(self.metadata.brokers.values().map(|broker| self.source.groups(broker))).await {
             let groups = groups.inspect_err(|error| {
@@ -248,19 +256,13 @@ impl Check<'_> {
             }
         }
         self.add(Verdict::Ok, format_args!("the offsets of {} would be copied", pluralize(count, "group")));
-        if self.source.may_hide_groups().await {
-            self.add(if count == 0 { Verdict::Failure } else { Verdict::Warning }, GROUPS_HIDDEN);
-        }
+        count
     }
 
-    async fn access(&mut self) {
-        let acls = match self.source.acls().await {
-            Ok(acls) => acls,
-            Err(error) => return self.add(Verdict::Warning, format_args!("no ACL would be copied: {error:#}")),
-        };
+    async fn access(&mut self, acls: &[SourceAcl]) {
         let mut users: BTreeSet<_> = self.source.users().await.unwrap_or_default().into_iter().collect();
         let mut count = 0u64;
-        for acl in &acls {
+        for acl in acls {
             match translate::acl(acl) {
                 Ok(acl) => {
                     count += 1;

@@ -44,9 +44,12 @@ use crate::replica::{FetchPosition, FetchRequest, ReplicaManager, ReplyFuture, S
 use crate::replication::IsolationLevel;
 
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(10);
+/// If the controller takes longer to say its version of the metadata, a command goes on with this node's version.
+const VERSION_TIMEOUT: Duration = Duration::from_secs(2);
 const NOTHING_SELECTED: &str =
     "--topics selects none of the source's topics; it is a regular expression for the whole name, such as 'a|b.*'";
-const GROUPS_HIDDEN: &str = "the mirror's user lacks Describe on the source's cluster, so the source may hide groups, whose offsets are not copied";
+const GROUPS_HIDDEN: &str = "the source does not list its ACLs, so the mirror's user may lack Describe on its cluster. The source \
+                             then may hide groups, whose offsets are not copied";
 /// A command that takes longer fails. The command line waits a little longer than this.
 pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -103,10 +106,13 @@ pub fn spawn(broker: Rc<Broker>, replicas: Rc<ReplicaManager>, shard: usize) {
 
 /// Returns once this node's metadata shows the change.
 async fn edit(broker: &Broker, edit: MirrorEdit) -> Result<(), Refusal> {
-    let version = broker.controller().alter_mirror(edit, CONTROLLER_TIMEOUT).await?;
+    catch_up_to(broker, broker.controller().alter_mirror(edit, CONTROLLER_TIMEOUT).await?).await;
+    Ok(())
+}
+
+async fn catch_up_to(broker: &Broker, version: u64) {
     let mut view = broker.controller().view.clone();
     let _ = timeout(CONTROLLER_TIMEOUT, view.wait_for(|view| view.image.version >= version)).await;
-    Ok(())
 }
 
 /// Reads the committed batch that has this offset from a replica on this shard. `None` if that fails.
@@ -134,6 +140,10 @@ async fn own_client(broker: &Broker) -> anyhow::Result<Client> {
 /// The caller must have checked the client's right to this command.
 pub async fn carry_out(broker: &Broker, grant: ClusterGrant, command: Command) -> Result<Value, Refusal> {
     let work = async {
+        // The operator's last command may have gone through another node, and this one must see its effect.
+        if let Ok(quorum) = broker.controller().describe_quorum(VERSION_TIMEOUT).await {
+            catch_up_to(broker, quorum.version).await;
+        }
         match command {
             Command::Check(options) => return Ok(json!(check::check(broker, grant, &options).await?)),
             Command::Status => {

@@ -60,7 +60,7 @@ pub(super) async fn promote(broker: &Broker, selection: &Selection, force: bool)
         );
     }
     promoter.copy_offsets(&mut offsets, &before).await?;
-    let may_hide_groups = source.may_hide_groups().await;
+    let may_hide_groups = source.acls().await.is_err();
     ensure!(
         !may_hide_groups || offsets.has_groups() || mirror.options.groups.is_some(),
         "{GROUPS_HIDDEN}. It shows none. Give the user that right, or start the mirror with --groups if there are none"

@@ -322,7 +322,8 @@ async fn prepare_promotion(admin: &Admin, selection: &Selection) -> anyhow::Resu
     ensure!(!status.is_source_unknown, "{}; if the source is gone, add --force", status.problems.join("; "));
     let status = wait_until_level(admin, selection).await?;
     if let Some(TopicStatus { name, problems, .. }) = status.copying(selection).find(|topic| topic.is_halted) {
-        bail!("{name}: {}. To promote only this topic as it is, use --force --topics {name}", problems.join("; "));
+        let pattern = regex_lite::escape(name);
+        bail!("{name}: {}. To promote only this topic as it is, use --force --topics '{pattern}'", problems.join("; "));
     }
     Ok(())
 }

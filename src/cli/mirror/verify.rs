@@ -177,7 +177,7 @@ impl Comparison {
     }
 }
 
-/// `status` says which topics are promoted, and so will never get the records that they lack.
+/// `status` says which topics are promoted or stopped, and so will not get the records that they lack.
 pub(super) async fn verify(
     client: &Client,
     options: &MirrorOptions,
@@ -194,7 +194,9 @@ pub(super) async fn verify(
             ..Comparison::default()
         };
         let mut comparison = Comparison::of(client, &source, topic).await.unwrap_or_else(failed);
-        if comparison.not_copied > 0 && !status.copying(&topics).any(|copying| copying.name == comparison.topic) {
+        let is_being_copied = !status.source.is_empty()
+            && status.copying(&topics).any(|copying| copying.name == comparison.topic && !copying.is_halted);
+        if comparison.not_copied > 0 && !is_being_copied {
             let missing = pluralize(comparison.not_copied, "offset");
             comparison.differences.push(format!("it lacks {missing} of the source, and is no longer being copied"));
         }

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use abreast_net::ErrorCode;
 use abreast_record::Offset;
 use anyhow::Context;
 
 use super::wire::{Reader, Writer};
-use super::{Api, Source, SourceError, check_code};
+use super::{Api, Source, check_code};
 use crate::metadata::quoted;
 
 const OFFSET_FETCH: Api = Api { name: "OffsetFetch", key: 9, versions: &[3], flexible_from: 6 };
@@ -95,6 +94,9 @@ impl Source {
     }
 
     /// Empty if the source has no authorizer.
+    ///
+    /// This needs Describe on the cluster. A user without that right is also shown only the groups that it may describe, and
+    /// gets no error there. So only a success here proves that the source hides no group.
     pub async fn acls(&self) -> anyhow::Result<Vec<SourceAcl>> {
         let write = |request: &mut Writer| {
             _ = request.i8(ANY).optional_text(None).i8(ANY).optional_text(None).optional_text(None).i8(ANY).i8(ANY)
@@ -133,13 +135,6 @@ impl Source {
             })
         };
         self.call_any(&DESCRIBE_USERS, |request| _ = request.length(None), read).await
-    }
-
-    /// A user who may not describe the cluster is shown only the groups that it may describe, and gets no error. Listing
-    /// the ACLs needs that same right.
-    pub async fn may_hide_groups(&self) -> bool {
-        let refused = SourceError(ErrorCode::ClusterAuthorizationFailed.number());
-        self.acls().await.is_err_and(|error| error.downcast_ref() == Some(&refused))
     }
 
     /// The groups that this broker coordinates.

@@ -12,7 +12,9 @@ use std::sync::Arc;
 use abreast_net::{ErrorCode, listener_tls};
 use abreast_record::Offset;
 use anyhow::{Context, anyhow, ensure};
-use futures_util::future::{join_all, select_ok};
+use futures_util::StreamExt;
+use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::RootCertStore;
 
@@ -156,11 +158,18 @@ impl Source {
         let mut addresses = self.servers.clone();
         addresses.extend(self.brokers.borrow().iter().filter(|known| !self.servers.contains(known)).cloned());
         fastrand::shuffle(&mut addresses);
-        let attempts = addresses
-            .iter()
-            .take(MAX_BOOTSTRAP_ATTEMPTS)
-            .map(|address| Box::pin(self.call(address, api, &write, &read)));
-        Ok(select_ok(attempts).await?.0)
+        let attempts = addresses.iter().take(MAX_BOOTSTRAP_ATTEMPTS);
+        let mut attempts: FuturesUnordered<_> =
+            attempts.map(|address| self.call(address, api, &write, &read)).collect();
+        // Each cause is reported, so that one broker that is down does not hide why the others refuse.
+        let mut errors_by_cause = BTreeMap::new();
+        while let Some(outcome) = attempts.next().await {
+            match outcome {
+                Ok(answer) => return Ok(answer),
+                Err(error) => errors_by_cause.insert(error.root_cause().to_string(), format!("{error:#}")),
+            };
+        }
+        Err(anyhow!(errors_by_cause.into_values().collect::<Vec<_>>().join("; ")))
     }
 
     /// Describes these topics, or all of them. Fails if the addresses lead to another cluster.

@@ -14,7 +14,13 @@ async fn a_secured_source_is_copied_with_its_acls_and_its_password_shows_nowhere
         source.succeeds(&format!("acls add --user mirror --operation {rights}"), b"");
     }
     let file = target.file("client.properties");
-    let scope = format!("--source {} --source-config {}", source.address(1), file.display());
+    // This broker is always the last to fail, and must not hide what the other one says.
+    let failing = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let servers = format!("{},{}", source.address(1), failing.local_addr().unwrap());
+    std::thread::spawn(move || {
+        failing.incoming().for_each(|_held| std::thread::sleep(std::time::Duration::from_millis(300)))
+    });
+    let scope = format!("--source {servers} --source-config {}", file.display());
     let module = "org.apache.kafka.common.security.scram.ScramLoginModule";
     let clean = format!(
         "security.protocol=SASL_SSL\nsasl.mechanism=SCRAM-SHA-512\nssl.truststore.type=PEM\nssl.truststore.location={}\n\

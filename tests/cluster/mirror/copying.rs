@@ -85,6 +85,34 @@ async fn later_topics_partitions_and_settings_follow_and_a_promoted_topic_takes_
 }
 
 #[tokio::test]
+async fn verify_fails_for_missing_records_that_will_not_be_copied() {
+    let (source, target) = pair(1, 1).await;
+    for name in ["kept", "dropped"] {
+        source.topic(name, [1], &[]).await;
+    }
+    target.start_mirror(&source, "");
+    target.start_mirror(&source, "--exclude-topics dropped");
+    target.succeeds("mirror pause", b"");
+    let verify = |topic| format!("mirror verify --source {} --topics {topic}", source.address(1));
+    // A fetch that was already waiting at the source may still bring the first records.
+    let until_behind = async |topic| {
+        let is_behind = async || {
+            source.write(topic, 0..1).await;
+            let compared: Value =
+                serde_json::from_slice(&target.run(&(verify(topic) + " --json"), b"").stdout).unwrap();
+            holds(compared, |compared| compared["topics"][0]["not_copied"].as_u64() > Some(0))
+        };
+        eventually(is_behind).await
+    };
+    until_behind("kept").await;
+    until_behind("dropped").await;
+    target.succeeds(&verify("kept"), b"");
+    assert_fails(target.run(&verify("dropped"), b""), &["differs"]);
+    target.succeeds("mirror stop", b"");
+    assert_fails(target.run(&verify("kept"), b""), &["differs"]);
+}
+
+#[tokio::test]
 async fn an_offset_waits_for_the_copy_and_a_group_that_has_moved_keeps_its_own() {
     let (source, target) = pair(1, 1).await;
     source.topic("t", [1], &[]).await;

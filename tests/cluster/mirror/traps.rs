@@ -75,7 +75,7 @@ async fn a_copy_that_could_miss_tombstones_warns() {
 async fn a_tail_that_an_unclean_election_has_cut_stops_only_that_partition() {
     let (mut source, mut target) = tokio::join!(setup(2).dedicated(1).start(), setup(1).start());
     let compacted = [("cleanup.policy", "compact")];
-    for (name, settings) in [("shorter", &[][..]), ("rewritten", &[]), ("compacted", &compacted), ("whole", &[])] {
+    for (name, settings) in [("shorter", &[][..]), ("rewritten", &[]), ("compacted.v1", &compacted), ("whole", &[])] {
         source.topic(name, [1, 2], settings).await;
     }
     let write = async |source: &Cluster, topic: &str, range: std::ops::Range<u64>| {
@@ -84,7 +84,7 @@ async fn a_tail_that_an_unclean_election_has_cut_stops_only_that_partition() {
             producer.send(topic, Record::new(number.clone()).key(number)).await.unwrap().await.unwrap();
         }
     };
-    let cut = ["shorter", "rewritten", "compacted"];
+    let cut = ["shorter", "rewritten", "compacted.v1"];
     source.stop([2]).await;
     for name in cut {
         write(&source, name, 0..3).await;
@@ -95,7 +95,7 @@ async fn a_tail_that_an_unclean_election_has_cut_stops_only_that_partition() {
     source.stop([1]).await;
     source.nodes.start(NodeId(2)).unwrap();
     eventually(async || source.admin.elect(Election::Unclean, None, None).await).await;
-    for name in ["rewritten", "compacted", "whole"] {
+    for name in ["rewritten", "compacted.v1", "whole"] {
         write(&source, name, 100..105).await;
     }
     target.start([1]).await;
@@ -104,7 +104,7 @@ async fn a_tail_that_an_unclean_election_has_cut_stops_only_that_partition() {
         assert_eq!(target.read(name).await, numbers(0..3));
     }
     target.until("whole", |partition| partition.high_watermark == Some(Offset(5))).await;
-    assert_fails(target.run("mirror promote", b""), &["unclean election", "--force"]);
+    assert_fails(target.run("mirror promote", b""), &["unclean election", r"--force --topics 'compacted\.v1'"]);
 
     target.admin.delete_topic("rewritten").await.unwrap();
     target.succeeds("mirror promote --topics rewritten|whole", b"");

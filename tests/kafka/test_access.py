@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from harness.admin import Admin
 from harness.clients import Clients
 from harness.cluster import Secured
 from harness.installed import ABREAST
@@ -70,8 +71,10 @@ def test_a_client_logs_in(client, login, secured, abreast, processes, topic, gro
         abreast("certs", "issue", user, "--out", secured.directory / f"{user}.pem")
     else:
         abreast("users", "set", user, lines=[PASSWORD])
-    abreast("topics", "create", "--topic", topic)
     abreast("acls", "add", "--user", user, "--producer", "--consumer", "--topic", topic, "--group", group)
+    # A node that shows the topic also has the user and the ACLs.
+    abreast("topics", "create", "--topic", topic)
+    Admin(secured, settings("librdkafka", "certificate", secured.directory, "admin")).await_health(topic)
 
     options = settings(client, login, secured.directory, user)
     clients.produce(client, topic, [{"key": "k", "value": "v"}], **options)

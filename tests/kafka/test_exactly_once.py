@@ -95,7 +95,8 @@ class Run:
 
     def progress(self, name):
         records = self.admin.read(f"once-{name}-out")
-        return sum(record["key"] == "every" for record in records) if name == "streams" else len(records)
+        # Streams counts two words for each record. Their tasks commit one by one.
+        return len(records) // 2 if name == "streams" else len(records)
 
     def await_output(self):
         """Waits until each application has committed all its input so far. One's trouble does not stop the others."""

@@ -164,6 +164,7 @@ def test_every_shape_of_topic_is_equal_after_kills_on_both_sides(release, reques
     scope = ["--source", source.bootstrap, "--topics", "shape-.*"]
     assert "FAIL" not in str(mirror("check", *scope))
     mirror("start", *scope, "--throttle", "300KB")
+    here.await_health("shape-large")
 
     def large():
         return next(topic for topic in mirror("status", status=None)["topics"] if topic["name"] == "shape-large")
@@ -249,11 +250,12 @@ def test_a_streams_application_moves_over_with_exact_counts(kafka, target, mirro
 
 def test_a_user_who_may_only_read_copies_over_every_protocol(kafka, target, mirror, processes, tmp_path):
     tools, admin = Tools(kafka.bootstrap, processes), Admin(kafka)
-    admin.create("guarded", 2)
     tools.run(f"configs --alter --user mirror --add-config SCRAM-SHA-256=[password={PASSWORD}]")
     allow = "acls --add --allow-principal User:mirror"
     tools.run(f"{allow} --operation Read --operation DescribeConfigs --topic guarded")
     tools.run(f"{allow} --operation Describe --cluster --group *")
+    # This waits for every broker, which then also has the user and the ACLs.
+    admin.create("guarded", 2)
 
     def jaas(module):
         entry = f'org.apache.kafka.common.security.{module} required username="mirror" password="{PASSWORD}";'
@@ -274,6 +276,7 @@ def test_a_user_who_may_only_read_copies_over_every_protocol(kafka, target, mirr
         scope = ["--source", kafka.address(protocol), "--source-config", file]
         assert "4 ACLs would be copied" in str(mirror("check", *scope))
         mirror("start", *scope)
+        Admin(target).await_health("guarded")
         send(producer_of(kafka), "guarded", [turn])
         assert Admin(target).read("guarded", turn) == admin.read("guarded")
     mirror("promote")

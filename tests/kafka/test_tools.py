@@ -212,12 +212,13 @@ def test_broker_loggers(tools):
 def test_quotas(tools, admin, topic):
     entity = f"configs --entity-type clients --entity-name {topic}"
     admin.create(topic, 1)
-    tools.run(f"{entity} --alter --add-config producer_byte_rate=100000")
-    wait_for("the quota", lambda: "producer_byte_rate=100000.0" in tools.run(f"{entity} --describe"))
-    load = f"--topic {topic} --num-records 1300 --record-size 1000 --throughput -1 --print-metrics"
+    tools.run(f"{entity} --alter --add-config producer_byte_rate=10000")
+    wait_for("the quota", lambda: "producer_byte_rate=10000.0" in tools.run(f"{entity} --describe"))
+    # A client may send ten seconds of its quota at once. These are only a few requests more than that.
+    load = f"--topic {topic} --num-records 130 --record-size 1000 --throughput -1 --print-metrics"
     produced = tools.run(f"producer-perf-test {load} --command-property client.id={topic}")
     assert float(re.findall(r"produce-throttle-time-max.*: ([\d.]+)", produced)[0]) > 0
-    assert len(admin.read(topic)) == 1300
+    assert len(admin.read(topic)) == 130
 
 
 def test_perf_tests(tools, admin, topic):

@@ -24,9 +24,10 @@ class Partition:
 
 
 class Admin:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, login: Mapping[str, object] | None = None) -> None:
         self._cluster = cluster
         self._settings: dict[str, Any] = {"bootstrap.servers": cluster.bootstrap, "log_level": 0}
+        self._settings.update({name: str(value) for name, value in (login or {}).items()})
 
     def _client(self, node: int | None = None) -> AdminClient:
         """A new one each time, so that it knows nothing stale and is not backing off from a node that was dead."""

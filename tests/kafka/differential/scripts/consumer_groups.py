@@ -62,8 +62,15 @@ def _assignment(topic: str, *partitions: int, user_data: bytes = b"") -> bytes:
     return _subscription(topic)[:-4] + indexes + struct.pack(">i", len(user_data)) + user_data
 
 
+def _await_coordinator_metadata(broker: Conversation, label: str) -> None:
+    """Kafka shows a change in its answers before its group coordinator has it. It applies one change after another, so
+    once a later change shows, the coordinator has the earlier ones."""
+    given_topic(broker, f"after-{label}")
+
+
 def _given(broker: Conversation, name: str, partitions: int) -> None:
     given_topic(broker, name, partitions)
+    _await_coordinator_metadata(broker, name)
     await_coordinator(broker, name)
 
 
@@ -242,6 +249,7 @@ def group_settings(broker: Conversation) -> None:
     describe = Request("DescribeConfigs", {"resources": [resource]})
     alter("set", {interval: "7000", timeout: "50000"})
     broker.settled("set", describe, lambda response: "7000" in str(response))
+    _await_coordinator_metadata(broker, "settings")
     _Consumer(broker, "tuned", "member", ["tuned"]).beat("has the group's interval")
     alter("too long", {timeout: "60001"})
     alter("too short", {interval: "10"})

@@ -151,7 +151,7 @@ pub async fn carry_out(broker: &Broker, grant: ClusterGrant, command: Command) -
                 return Ok(json!(status::status(broker, source.as_ref(), &own_client(broker).await?.admin()).await?));
             }
             Command::Promote { topics, force } => {
-                return Ok(json!(promotion::promote(broker, &Selection::new(topics.as_deref())?, force).await?));
+                return Ok(json!(promotion::promote(broker, topics.as_deref(), force).await?));
             }
             Command::Start(options) => start(broker, options).await?,
             Command::Pause => edit(broker, MirrorEdit::Pause).await?,

@@ -14,7 +14,7 @@ use super::status::{Status, status};
 use super::{GROUPS_HIDDEN, Selection, acls, edit, overseer, own_client};
 use crate::broker::Broker;
 use crate::controller::MirrorEdit;
-use crate::metadata::{Mirror, quoted};
+use crate::metadata::{Image, Mirror, quoted};
 
 /// The source's ends must stand still for this long. With forwarding, producers wait meanwhile, so the time is shorter.
 const QUIET_PERIOD: Duration = Duration::from_secs(2);
@@ -36,7 +36,24 @@ pub struct Promotion {
     pub warnings: Vec<String>,
 }
 
-pub(super) async fn promote(broker: &Broker, selection: &Selection, force: bool) -> anyhow::Result<Promotion> {
+/// Fails if the pattern is one topic's name, and its dots also match another topic that would be promoted. Whoever typed
+/// `orders.eu` has hardly meant `orders-eu` too, and a promotion cannot be undone.
+fn select(image: &Image, pattern: Option<&str>) -> anyhow::Result<Selection> {
+    let selection = Selection::new(pattern)?;
+    let Some(name) = pattern.filter(|name| image.topic_named(name).is_some()) else { return Ok(selection) };
+    for other in image.topics_by_name().filter(|other| *other.name != *name && selection.has(&other.name)) {
+        ensure!(
+            !image.mirrored.get(&other.id).is_some_and(|mirrored| mirrored.is_copying()),
+            "--topics is a regular expression, so {name} also matches the topic {}. To promote only {name}, use --topics '{}'",
+            other.name,
+            regex_lite::escape(name)
+        );
+    }
+    Ok(selection)
+}
+
+pub(super) async fn promote(broker: &Broker, pattern: Option<&str>, force: bool) -> anyhow::Result<Promotion> {
+    let selection = &select(&broker.image(), pattern)?;
     let admin = own_client(broker).await?.admin();
     let mirror = broker.image().mirror.clone();
     let source = mirror.as_deref().map(Source::of_mirror).transpose()?;

@@ -114,6 +114,21 @@ async fn a_tail_that_an_unclean_election_has_cut_stops_only_that_partition() {
 }
 
 #[tokio::test]
+async fn the_dot_in_a_topics_name_promotes_no_other_topic() {
+    let (source, target) = pair(1, 1).await;
+    for name in ["orders.eu", "orders-eu"] {
+        source.topic(name, [1], &[]).await;
+    }
+    target.start_mirror(&source, "");
+    for force in ["", "--force"] {
+        let promoting = target.run(&format!("mirror promote --topics orders.eu {force}"), b"");
+        assert_fails(promoting, &["also matches the topic orders-eu", r"--topics 'orders\.eu'"]);
+    }
+    let promotion = target.json(r"mirror promote --topics orders\.eu");
+    assert_eq!(promotion["promoted"], serde_json::json!(["orders.eu"]));
+}
+
+#[tokio::test]
 async fn a_deletion_a_new_topic_of_the_same_name_and_another_cluster_are_never_copied() {
     let (mut source, target) = pair(1, 1).await;
     assert_fails(target.run(&format!("mirror start --source {}", target.address(1)), b""), &["this cluster itself"]);

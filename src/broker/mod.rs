@@ -156,7 +156,7 @@ impl Broker {
     }
 
     /// The metadata once `is_ready` is true of it, or as it is after `max_wait`. Fails if the node still has none.
-    async fn wait_for_image(
+    pub(crate) async fn wait_for_image(
         &self,
         max_wait: Duration,
         mut is_ready: impl FnMut(&Image) -> bool,

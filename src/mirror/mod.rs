@@ -111,8 +111,7 @@ async fn edit(broker: &Broker, edit: MirrorEdit) -> Result<(), Refusal> {
 }
 
 async fn catch_up_to(broker: &Broker, version: u64) {
-    let mut view = broker.controller().view.clone();
-    let _ = timeout(CONTROLLER_TIMEOUT, view.wait_for(|view| view.image.version >= version)).await;
+    let _ = broker.wait_for_image(CONTROLLER_TIMEOUT, |image| image.version >= version).await;
 }
 
 /// Reads the committed batch that has this offset from a replica on this shard. `None` if that fails.
